@@ -1,0 +1,50 @@
+"""oarlock: an event-driven trainer for JAX.
+
+Names are imported on first use, so that `oarlock.readers` loads without JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from oarlock.base.errors import (
+    ArgumentError,
+    ConfigError,
+    DataError,
+    FileAccessError,
+    FileFormatError,
+    OarlockError,
+    StaleEventError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ConfigError",
+    "DataError",
+    "FileAccessError",
+    "FileFormatError",
+    "OarlockError",
+    "StaleEventError",
+    "infer",
+    "parameters",
+    "proto",
+    "readers",
+    "topology",
+    "trainer",
+]
+
+if TYPE_CHECKING:
+    from oarlock import parameters, proto, readers, topology, trainer
+    from oarlock.trainer.inference import infer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "infer":
+            return import_module("oarlock.trainer.inference").infer
+        if name in __all__:
+            return import_module(f"oarlock.{name}")
+        raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,77 @@
+"""Reading files with clear errors, and writing them atomically."""
+
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, FileAccessError, MissingFileError, OarlockError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: object, name: str = "path") -> Path:
+    """Return `path` as a Path with `~` expanded, or refuse it by `name`."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{name} must be a string or a Path, got {describe(path)}.")
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def file_errors(action: str, path: PathLike) -> Iterator[None]:
+    """Raise an OSError from the block again as "Cannot <action> <path>: <reason>", errno kept."""
+    try:
+        yield
+    except OarlockError:
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
+        raise kind(error.errno, f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """The whole content of a file."""
+    with file_errors("read", path):
+        return path.read_bytes()
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to fill, then flush it to disk and move it over `path`.
+
+    If the block fails, or the process dies, an earlier file at `path` stays whole. The temporary
+    name starts with a dot. Missing folders are made, and a symbolic link is written through.
+    """
+    target = Path(os.path.realpath(path))
+    temporary = target.parent / f".{target.name[:48]}.{secrets.token_hex(6)}.tmp"
+    with file_errors("write", path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.touch(exist_ok=False)
+            mode = (target if target.exists() else temporary).stat().st_mode
+            yield temporary
+            _sync(temporary, os.O_RDWR)
+            temporary.chmod(stat.S_IMODE(mode))
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+        # Some systems cannot sync a folder. The file is in place all the same.
+        with suppress(OSError):
+            _sync(target.parent, os.O_RDONLY)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace the file at `path` atomically."""
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

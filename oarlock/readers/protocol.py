@@ -1,0 +1,70 @@
+"""What a reader is, and how one is checked, started and ended."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+
+T = TypeVar("T")
+
+Reader: TypeAlias = Callable[[], Iterator[T]]
+"""A callable with no arguments that returns a fresh iterator."""
+
+ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T]
+"""A reader, or a collection that can be iterated again and again."""
+
+
+class Batch(list[T]):
+    """A list of samples that the trainer takes as one batch, through any other decorator."""
+
+
+def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Iterable[T]]:
+    """Check `reader` without calling it or taking a sample from it."""
+    if isinstance(reader, Iterator):
+        raise ArgumentError(
+            f"{name} is a {type(reader).__name__} object, which can be read only once. Pass the "
+            "function that makes it: `reader`, not `reader()`."
+        )
+    if callable(reader):
+        _check_takes_no_arguments(reader, name)
+        return reader
+    if isinstance(reader, Iterable) and not isinstance(reader, str | bytes | Mapping):
+        return lambda: reader
+    raise ArgumentError(
+        f"{name} must be a function that returns an iterator of samples, or a list of samples, "
+        f"got {describe(reader)}."
+    )
+
+
+@contextmanager
+def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator[Iterator[T]]:
+    """Start a pass over `reader`, and close its iterator when the block is left."""
+    items = reader()
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+        raise ArgumentError(
+            f"{name} must return an iterator of samples, but returned {describe(items)}. "
+            "Does it `return` where it should `yield`?"
+        )
+    iterator = iter(items)
+    try:
+        yield iterator
+    finally:
+        if inspect.isgenerator(iterator):
+            iterator.close()
+
+
+def _check_takes_no_arguments(reader: Callable[..., object], name: str) -> None:
+    try:
+        signature = inspect.signature(reader, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind()
+    except TypeError as error:
+        raise ArgumentError(
+            f"{name} must take no arguments, but calling it fails with: {error}. "
+            "Wrap it, as in `lambda: reader(path)`."
+        ) from None
