@@ -1,0 +1,52 @@
+"""Weights as safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from oarlock.base.errors import ArgumentError, FileAccessError, FileFormatError
+from oarlock.base.files import atomic_path, file_errors
+
+FORMAT_VERSION = "1"
+
+
+def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
+    """Write C-contiguous arrays atomically. safetensors sorts them, so the order is noted too."""
+    if path.suffix.lower() != ".safetensors":
+        raise ArgumentError(f"The suffix of {path} names no weight format. Use .safetensors.")
+    metadata = {"oarlock.format": FORMAT_VERSION, "oarlock.order": json.dumps(list(arrays))}
+    with atomic_path(path) as temporary:
+        try:
+            save_file(dict(arrays), temporary, metadata)
+        except SafetensorError as error:
+            raise FileAccessError(f"Cannot write {path}: {error}.") from error
+
+
+def read_weights(path: Path) -> dict[str, NDArray[Any]]:
+    """Read every array of a safetensors file, which need not be one of ours."""
+    with file_errors("read", path):
+        # Python's errors for a folder or a missing file are clearer than the library's.
+        path.open("rb").close()
+        try:
+            with safe_open(path, framework="numpy") as file:
+                metadata = file.metadata() or {}
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, AttributeError, TypeError) as error:
+            raise FileFormatError(
+                f"{path} is not a whole safetensors file of types that NumPy holds ({error})."
+            ) from error
+    if (version := metadata.get("oarlock.format", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise FileFormatError(
+            f"{path} has weight format {version}, and this version of oarlock reads format "
+            f"{FORMAT_VERSION}. Upgrade oarlock to read it."
+        )
+    try:
+        rank = {name: at for at, name in enumerate(json.loads(metadata.get("oarlock.order", "[]")))}
+    except (ValueError, TypeError) as error:
+        raise FileFormatError(f"{path} has a damaged list of parameter names.") from error
+    return {name: arrays[name] for name in sorted(arrays, key=lambda n: rank.get(n, len(rank)))}

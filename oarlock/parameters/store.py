@@ -1,0 +1,177 @@
+"""Where a pool's arrays live, and how the compiled step takes and returns them.
+
+The step donates the arrays that it takes, so they are gone until it puts their successors back.
+Hold `lock` from `take` to `put`.
+"""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.errors import ArgumentError, UnknownNameError, choices
+from oarlock.parameters.interface import IParameterPool, ParameterFlag
+from oarlock.proto.shapes import Shape
+
+
+class Store(Protocol):
+    """The trainer's side of a pool."""
+
+    lock: threading.RLock
+
+    @property
+    def owner(self) -> object:
+        """The object that lives as long as these weights do."""
+
+    def shapes(self) -> dict[str, Shape]:
+        """Every parameter's shape, with no copy of its values."""
+
+    def peek(self, names: Sequence[str]) -> list[jax.Array]:
+        """The current values as float32, to read and not to donate."""
+
+    def take(self, names: Sequence[str]) -> list[jax.Array]:
+        """The current values as float32, for a step that will replace them."""
+
+    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
+        """Keep a step's results, which may still be being computed."""
+
+
+class DeviceStore:
+    """Arrays that move to the device on first use and stay there.
+
+    An array that was lent for editing is the parameter's true value until a step takes it.
+    """
+
+    def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
+        """Keep `arrays`, which nothing else may refer to."""
+        self.lock = threading.RLock()
+        self._values: dict[str, Any] = dict(arrays)
+        self._on_host = set(arrays)
+        self._lent: set[str] = set()
+
+    @property
+    def owner(self) -> object:
+        return self
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: value.shape for name, value in self._values.items()}
+
+    def names(self) -> list[str]:
+        return list(self._values)
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A copy. A mere view of a device array would stop the step from reusing its memory."""
+        with self.lock:
+            return np.array(self._find(name), order="C")
+
+    def lend(self, name: str) -> NDArray[Any]:
+        """An array whose edits count until the next step takes it."""
+        with self.lock:
+            self._find(name)
+            if name not in self._lent:
+                self._values[name] = self.read(name)
+                self._on_host.add(name)
+                self._lent.add(name)
+            lent: NDArray[Any] = self._values[name]
+            return lent
+
+    def write(self, name: str, value: NDArray[Any]) -> None:
+        with self.lock:
+            current = self._find(name)
+            # A bias is stored as one row, and a plain vector is what users have.
+            if current.shape not in (value.shape, (1, *value.shape)):
+                raise ArgumentError(
+                    f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
+                    f"{value.shape}. Reshape or transpose it."
+                )
+            if name in self._lent:
+                current[...] = value
+            else:
+                self._values[name] = value.astype(current.dtype, order="C").reshape(current.shape)
+                self._on_host.add(name)
+
+    def peek(self, names: Sequence[str]) -> list[jax.Array]:
+        with self.lock:
+            if not self._on_host:
+                return [self._values[name] for name in names]
+            for name in self._on_host.intersection(names) - self._lent:
+                if self._values[name].dtype == np.float32:
+                    self._move_to_device(name)
+            return [
+                _upload(self._values[name]) if name in self._on_host else self._values[name]
+                for name in names
+            ]
+
+    def take(self, names: Sequence[str]) -> list[jax.Array]:
+        if self._on_host:
+            for name in self._on_host.intersection(names):
+                self._move_to_device(name)
+        return [self._values[name] for name in names]
+
+    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
+        self._values.update(zip(names, values, strict=True))
+
+    def _move_to_device(self, name: str) -> None:
+        on_host = self._values[name]
+        self._values[name] = _upload(on_host)
+        on_host.flags.writeable = False
+        self._on_host.discard(name)
+        self._lent.discard(name)
+
+    def _find(self, name: str) -> Any:
+        if name not in self._values:
+            raise UnknownNameError(
+                f"The pool has no parameter {name!r}. {choices(name, self._values)}"
+            )
+        return self._values[name]
+
+
+class ForeignStore:
+    """A user's own pool. It may change unseen at any time, so each step copies in and out."""
+
+    def __init__(self, pool: IParameterPool) -> None:
+        self.lock = threading.RLock()
+        self._pool = pool
+        self._writes_checked = False
+
+    @property
+    def owner(self) -> object:
+        return self._pool
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: np.shape(self._read(name)) for name in self._pool.get_names()}
+
+    def peek(self, names: Sequence[str]) -> list[jax.Array]:
+        return [_upload(self._read(name)) for name in names]
+
+    take = peek
+
+    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
+        for name, value in zip(names, values, strict=True):
+            target = self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY)
+            if not isinstance(target, np.ndarray) or target.dtype.kind != "f":
+                raise self._cannot_write(name)
+            target[...] = value
+            if not self._writes_checked and not np.array_equal(
+                self._read(name), target, equal_nan=True
+            ):
+                raise self._cannot_write(name)
+        self._writes_checked = True
+
+    def _read(self, name: str) -> NDArray[Any]:
+        return self._pool.get_parameter(name, ParameterFlag.READ_ONLY)
+
+    def _cannot_write(self, name: str) -> ArgumentError:
+        return ArgumentError(
+            f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
+            "flag, get_parameter must return the pool's own floating-point array, not a copy."
+        )
+
+
+def _upload(value: NDArray[Any]) -> jax.Array:
+    # On the CPU, device_put may share the NumPy array's memory, so it gets a copy of its own.
+    uploaded: jax.Array = jax.device_put(np.array(value, np.float32, order="C"))
+    return uploaded

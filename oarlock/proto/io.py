@@ -1,0 +1,145 @@
+"""Reading and writing messages as text and as binary."""
+
+import codecs
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from google.protobuf import text_format
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError
+from oarlock.base.files import read_bytes, write_bytes
+from oarlock.base.text import decode_text
+
+M = TypeVar("M", bound=Message)
+
+TEXT_SUFFIXES = (".pbtxt", ".txtpb", ".textproto", ".prototxt", ".protostr", ".txt")
+BINARY_SUFFIXES = (".pb", ".binpb", ".bin")
+
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_FIXED32 = 5
+_FIRST_OWN_FIELD = 1000
+
+
+def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
+    """Read a text or binary file, told apart by content, as the first message type that fits."""
+    content = read_bytes(path)
+    if not content.strip():
+        raise FileFormatError(f"{path} is empty; a {_names(candidates)} was expected.")
+    if content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content):
+        return _parse_text(decode_text(content, path), path, candidates)
+    return _parse_binary(content, path, candidates)
+
+
+def write_message(message: Message, path: Path) -> None:
+    """Write `message` atomically, as text or binary by the suffix of `path`."""
+    if not message.IsInitialized():
+        raise ConfigError(f"Cannot save {path}: it lacks {_missing_fields(message)}.")
+    suffix = path.suffix.lower()
+    if suffix in TEXT_SUFFIXES:
+        write_bytes(path, text_format.MessageToString(message, as_utf8=True).encode())
+    elif suffix in BINARY_SUFFIXES:
+        write_bytes(path, message.SerializeToString(deterministic=True))
+    else:
+        raise ArgumentError(
+            f"The suffix of {path} names no format. Use one of {', '.join(TEXT_SUFFIXES)} for "
+            f"text, or one of {', '.join(BINARY_SUFFIXES)} for binary."
+        )
+
+
+def _parse_text(text: str, path: Path, candidates: Sequence[type[M]]) -> M:
+    errors = []
+    for candidate in candidates:
+        try:
+            message = text_format.Parse(text, candidate())
+        except text_format.ParseError as error:
+            errors.append(error)
+            continue
+        except RecursionError:
+            raise FileFormatError(f"{path} nests its messages too deeply to be read.") from None
+        if not message.IsInitialized():
+            raise FileFormatError(f"{path} lacks {_missing_fields(message)}.")
+        return message
+    # The type that was read furthest is the one that the author meant.
+    furthest = max(errors, key=lambda error: (error.GetLine() or 0, error.GetColumn() or 0))
+    reason = re.sub(r"^\d+(:\d+)? : ", "", str(furthest))
+    if len(reason) > 300:
+        reason = f"{reason[:80]} ... {reason[-200:]}"
+    place = f", line {furthest.GetLine()}" if furthest.GetLine() else ""
+    raise FileFormatError(f"{path}{place}: {reason}")
+
+
+def _parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
+    for candidate in candidates:
+        try:
+            message = candidate.FromString(content)
+        except DecodeError:
+            continue
+        _widen_floats(message)
+        if message.IsInitialized():
+            _refuse_newer_fields(message, path)
+            return message
+    raise FileFormatError(
+        f"{path} is not a {_names(candidates)} in text or binary form. It may be cut short, or "
+        "be another kind of file."
+    )
+
+
+def _widen_floats(root: Message) -> None:
+    """Recover the fields that Paddle 0.9 wrote as float and that are doubles since.
+
+    The parser sets them aside as unknown, which would silently leave their defaults in force.
+    """
+    found = False
+    for message in _walk(root):
+        for unknown in UnknownFieldSet(message):
+            field = message.DESCRIPTOR.fields_by_number.get(unknown.field_number)
+            if field and field.type == FieldDescriptor.TYPE_DOUBLE and unknown.wire_type == _FIXED32:
+                found = True
+                (value,) = struct.unpack("<f", struct.pack("<I", unknown.data))
+                if isinstance(getattr(message, field.name), float):
+                    setattr(message, field.name, value)
+                else:
+                    getattr(message, field.name).append(value)
+    if not found:
+        return
+    root.DiscardUnknownFields()
+    for message in _walk(root):
+        for field, values in message.ListFields():
+            if field.type == FieldDescriptor.TYPE_DOUBLE and field.GetOptions().packed:
+                packed = struct.pack(f"<{len(values)}d", *values)
+                values[:] = struct.unpack(f"<{2 * len(values)}f", packed)
+
+
+def _refuse_newer_fields(root: Message, path: Path) -> None:
+    for message in _walk(root):
+        for unknown in UnknownFieldSet(message):
+            if unknown.field_number >= _FIRST_OWN_FIELD:
+                raise FileFormatError(
+                    f"{path} sets field {unknown.field_number} of {message.DESCRIPTOR.name}, which "
+                    "this version of oarlock does not know. Upgrade oarlock to read it."
+                )
+
+
+def _walk(root: Message) -> Iterator[Any]:
+    pending = [root]
+    while pending:
+        message = pending.pop()
+        yield message
+        for field, value in message.ListFields():
+            if field.type == FieldDescriptor.TYPE_MESSAGE:
+                pending.extend([value] if isinstance(value, Message) else value)
+
+
+def _missing_fields(message: Any) -> str:
+    return "the required field " + ", ".join(message.FindInitializationErrors()[:5])
+
+
+def _names(candidates: Sequence[type[Message]]) -> str:
+    return " or ".join(candidate.DESCRIPTOR.name for candidate in candidates)
