@@ -1,0 +1,38 @@
+"""Sources of samples, and decorators that wrap one reader in another. Nothing here imports JAX.
+
+A reader is a callable with no arguments that returns a fresh iterator. Wherever one is wanted, a
+list of samples will do as well.
+"""
+
+from oarlock.base.passes import current_pass
+from oarlock.readers import datasets
+from oarlock.readers.arrays import np_array
+from oarlock.readers.combining import ComposeNotAligned, chain, compose
+from oarlock.readers.holding import batch, cache, shuffle
+from oarlock.readers.idx_format import idx
+from oarlock.readers.lines import text_file
+from oarlock.readers.mapping import map_readers, xmap_readers
+from oarlock.readers.prefetch import buffered
+from oarlock.readers.protocol import Batch, Reader
+from oarlock.readers.selecting import filter, firstn
+
+__all__ = [
+    "Batch",
+    "ComposeNotAligned",
+    "Reader",
+    "batch",
+    "buffered",
+    "cache",
+    "chain",
+    "compose",
+    "current_pass",
+    "datasets",
+    "filter",
+    "firstn",
+    "idx",
+    "map_readers",
+    "np_array",
+    "shuffle",
+    "text_file",
+    "xmap_readers",
+]
