@@ -45,7 +45,9 @@ def _split(pieces: Iterator[str]) -> Iterator[str]:
     # labels. So CR ends lines only if the start of the file shows no other line end.
     head = _head(pieces)
     following = next(pieces, "")
-    body = (head + following).rstrip("\r\n")
+    body = head + following
+    if body.endswith("\n"):
+        body = body.rstrip("\r\n")
     pieces = chain([head, following], pieces)
     if "\r" in body and "\n" not in body:
         pieces = _with_line_feeds(pieces)
