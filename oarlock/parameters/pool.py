@@ -38,7 +38,11 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         Edits count until the next training step. That step makes the array read-only, so a late
         write fails rather than gets lost.
         """
-        if flag not in (ParameterFlag.READ_ONLY, ParameterFlag.WRITE_ONLY, ParameterFlag.READ_WRITE):
+        if flag not in (
+            ParameterFlag.READ_ONLY,
+            ParameterFlag.WRITE_ONLY,
+            ParameterFlag.READ_WRITE,
+        ):
             raise ArgumentError(f"flag must be a ParameterFlag, got {describe(flag)}.")
         if flag & ParameterFlag.WRITE_ONLY:
             return self._store.lend(name)
@@ -107,7 +111,9 @@ def _numbers(name: str, value: ArrayLike) -> NDArray[Any]:
     except ValueError:
         array = None
     # bfloat16 is floating to JAX alone.
-    if array is None or not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
+    if array is None or not (
+        array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)
+    ):
         raise ArgumentError(
             f"Parameter {name!r} needs an array of real numbers, got {describe(value)}."
         )

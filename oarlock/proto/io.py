@@ -100,7 +100,11 @@ def _widen_floats(root: Message) -> None:
     for message in _walk(root):
         for unknown in UnknownFieldSet(message):
             field = message.DESCRIPTOR.fields_by_number.get(unknown.field_number)
-            if field and field.type == FieldDescriptor.TYPE_DOUBLE and unknown.wire_type == _FIXED32:
+            if (
+                field
+                and field.type == FieldDescriptor.TYPE_DOUBLE
+                and unknown.wire_type == _FIXED32
+            ):
                 found = True
                 (value,) = struct.unpack("<f", struct.pack("<I", unknown.data))
                 if isinstance(getattr(message, field.name), float):

@@ -1,0 +1,31 @@
+"""Describing a model as a ModelConfig, and compiling it to pure JAX functions."""
+
+from oarlock.proto import ModelConfig
+from oarlock.topology import attr, data_type, evaluator, layer
+from oarlock.topology.compiler import CompiledModel, compile
+from oarlock.topology.files import load, save
+from oarlock.topology.kind import LayerKind, Run, Spec, Value, Weight, layer_kind
+from oarlock.topology.network import parse_network
+from oarlock.topology.node import Layer
+from oarlock.topology.summary import summary
+
+__all__ = [
+    "CompiledModel",
+    "Layer",
+    "LayerKind",
+    "ModelConfig",
+    "Run",
+    "Spec",
+    "Value",
+    "Weight",
+    "attr",
+    "compile",
+    "data_type",
+    "evaluator",
+    "layer",
+    "layer_kind",
+    "load",
+    "parse_network",
+    "save",
+    "summary",
+]

@@ -1,0 +1,222 @@
+"""The one compiler: a ModelConfig as pure JAX functions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError, DataError
+from oarlock.proto import ModelConfig
+from oarlock.proto.shapes import Shape, parameter_shape, same_layout
+from oarlock.topology.epilogue import apply_epilogue
+from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.kind import CostKind, Run, Value
+
+Arrays = dict[str, jax.Array]
+Fed = Mapping[str, ArrayLike]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One pass over one batch.
+
+    Attributes:
+        values: The output of each layer that ran.
+        costs: Each cost layer's sum and normaliser, before its `coeff`.
+        state: The next values of the state parameters that changed.
+    """
+
+    values: dict[str, Value]
+    costs: dict[str, tuple[jax.Array, jax.Array | float]]
+    state: Arrays
+
+
+def run_layers(
+    graph: Graph,
+    layers: Iterable[str],
+    params: Fed,
+    batch: Fed,
+    *,
+    training: bool,
+    key: jax.Array | None,
+) -> Outcome:
+    """Run `layers`, which come in running order and include all that they read."""
+    vertices = {name: graph.vertices[name] for name in layers}
+    fed = _fed_arrays(batch, [name for name in vertices if name in graph.inputs])
+    num_samples = len(next(iter(fed.values()))) if fed else 1
+    if not isinstance(params, Mapping):
+        raise ArgumentError(f"params must be a dict of arrays, got {describe(params)}.")
+    used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
+    arrays = {name: jnp.asarray(params[name], jnp.float32) for name in used if name in params}
+    check_parameters(graph, used, {name: array.shape for name, array in arrays.items()})
+
+    outcome = Outcome({}, {}, {})
+    for name, vertex in vertices.items():
+        kind = vertex.kind
+        inputs = [Value(fed[name])] if name in fed else []
+        for source, extra in vertex.sources:
+            whole = outcome.values[source]
+            inputs.append(Value(whole.extras[extra]) if extra else whole)
+        weights = {
+            slot: outcome.state.get(parameter, arrays[parameter]).reshape(kind.weights[slot].shape)
+            for slot, parameter in vertex.slots.items()
+        }
+        run = Run(name, training, num_samples, key)
+        with jax.named_scope(name):
+            result = kind.forward(weights, inputs, run)
+            value = result if isinstance(result, Value) else Value(result)
+            outcome.values[name] = value = apply_epilogue(kind, value, run)
+            if isinstance(kind, CostKind):
+                outcome.costs[name] = kind.total(value, run)
+        axis, promised = kind.output.batch_axis, kind.output.shape
+        if name not in fed and value.data.shape[:axis] + value.data.shape[axis + 1 :] != promised:
+            raise kind.error(
+                f"declared samples of shape {promised}, but returned a batch of shape "
+                f"{value.data.shape}."
+            )
+        for slot, update in run.updates.items():
+            if slot not in kind.weights or not kind.weights[slot].is_state:
+                raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
+            parameter = vertex.slots[slot]
+            outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+    return outcome
+
+
+def objective(graph: Graph, outcome: Outcome, *, mean: bool = True) -> jax.Array:
+    """What training minimises: every cost times its `coeff`, as a mean or as a sum."""
+    require_cost(graph)
+    first, *rest = (
+        graph.costs[name].conf.coeff * (total / normaliser if mean else total)
+        for name, (total, normaliser) in outcome.costs.items()
+    )
+    return sum(rest, first)
+
+
+def reported_scale(cost: CostKind) -> float:
+    """The factor of a cost in reports. Paddle leaves `coeff` out of them."""
+    return cost.conf.coeff if cost.conf.coeff_scales_value else 1.0
+
+
+def require_cost(graph: Graph) -> None:
+    """Refuse a model that has nothing to minimise."""
+    if not graph.costs:
+        raise ConfigError(
+            "The topology has no cost layer. Pass one to parse_network, such as "
+            "layer.classification_cost(output, label)."
+        )
+
+
+def check_parameters(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape]) -> None:
+    """Refuse weights, given by their `shapes`, that lack or misshape one of `names`."""
+    for name in names:
+        declared = parameter_shape(graph.parameters[name])
+        if name in shapes and same_layout(shapes[name], declared):
+            continue
+        layer = next(each for each, v in graph.vertices.items() if name in v.slots.values())
+        found = f"has shape {shapes[name]}" if name in shapes else "is missing"
+        raise ConfigError(
+            f"Parameter {name!r} {found} in the weights given, but layer {layer!r} needs it with "
+            f"shape {declared}. Were they made for another topology?"
+        )
+
+
+def _fed_arrays(batch: Fed, names: Sequence[str]) -> Arrays:
+    if not isinstance(batch, Mapping):
+        raise ArgumentError(f"batch must be a dict of arrays by data layer, got {describe(batch)}.")
+    if missing := [name for name in names if name not in batch]:
+        raise DataError(f"The batch has no field {missing[0]!r}. It has {list(batch)}.")
+    fed = {name: jnp.asarray(batch[name]) for name in names}
+    if len({array.shape[:1] for array in fed.values()}) > 1 or any(
+        not a.ndim for a in fed.values()
+    ):
+        shapes = {name: array.shape for name, array in fed.items()}
+        raise DataError(f"All fields need the same number of samples on axis 0, but have {shapes}.")
+    return fed
+
+
+class CompiledModel:
+    """A model's pure functions, which work under `jax.jit`, `jax.grad` and `jax.vmap`.
+
+    `params` is a dict of arrays, such as `dict(pool)`. `batch` maps the names of data layers to
+    arrays with samples on their first axis.
+    """
+
+    def __init__(self, config: ModelConfig, data_types: DataTypes | None = None) -> None:
+        self._graph = Graph(config, data_types)
+
+    def forward(
+        self,
+        params: Fed,
+        batch: Fed,
+        *,
+        outputs: str | Sequence[str] | None = None,
+        training: bool = False,
+        key: jax.Array | None = None,
+    ) -> Arrays:
+        """The values of the layers named in `outputs`, by default the topology's outputs.
+
+        Only the layers and fields that they need are used. Dropout in training needs a `key`.
+        """
+        graph = self._graph
+        names = [outputs] if isinstance(outputs, str) else outputs or graph.outputs
+        layers = graph.needed_for(names)
+        outcome = run_layers(graph, layers, params, batch, training=training, key=key)
+        return {name: outcome.values[name].data for name in names}
+
+    @overload
+    def value_and_grad(
+        self,
+        params: Fed,
+        batch: Fed,
+        key: jax.Array | None = None,
+        *,
+        with_state: Literal[False] = False,
+    ) -> tuple[jax.Array, Arrays]: ...
+
+    @overload
+    def value_and_grad(
+        self, params: Fed, batch: Fed, key: jax.Array | None = None, *, with_state: Literal[True]
+    ) -> tuple[tuple[jax.Array, Arrays], Arrays]: ...
+
+    def value_and_grad(
+        self, params: Fed, batch: Fed, key: jax.Array | None = None, *, with_state: bool = False
+    ) -> tuple[Any, Arrays]:
+        """`(cost, gradients)` in training mode, for the cost's mean over the samples.
+
+        There is a gradient for each entry of `params`, and it is zero for a static one. With
+        `with_state` the result is `((cost, state), gradients)`, where `state` holds the next values
+        of batch norm's moving statistics.
+        """
+        graph = self._graph
+
+        def differentiable(trained: Fed) -> tuple[jax.Array, tuple[Any, Arrays]]:
+            merged = {**params, **trained}
+            outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
+            reported = sum(
+                reported_scale(graph.costs[name]) * total / normaliser
+                for name, (total, normaliser) in outcome.costs.items()
+            )
+            return objective(graph, outcome), (reported, outcome.state)
+
+        trained = {
+            name: jnp.asarray(params[name], jnp.float32)
+            for name in graph.trainable
+            if name in params
+        }
+        found, (cost, state) = jax.grad(differentiable, has_aux=True)(trained)
+        gradients = {
+            name: found[name] if name in found else jnp.zeros_like(params[name]) for name in params
+        }
+        return ((cost, state) if with_state else cost), gradients
+
+
+def compile(config: ModelConfig, data_types: DataTypes | None = None) -> CompiledModel:
+    """Check a topology, and give its `forward` and `value_and_grad` functions.
+
+    `data_types` gives the types of data layers, by name, for a config that does not carry them.
+    """
+    return CompiledModel(config, data_types)

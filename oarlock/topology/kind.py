@@ -1,0 +1,241 @@
+"""What a layer kind is, what it is given, and the registry of kinds."""
+
+import json
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import jax
+
+from oarlock.base.errors import ArgumentError, ConfigError, choices
+from oarlock.proto import LayerConfig
+from oarlock.proto.shapes import Shape
+
+BIAS = "wbias"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is known of a layer's output before it runs.
+
+    Attributes:
+        shape: The axes of one sample, such as (size,) or (channels, height, width).
+        classes: For integer values, how many there are. None for real values.
+        batch_axis: Where the axis of samples stands among those of `shape`.
+        declared: False for a data layer whose type the config does not give.
+    """
+
+    shape: Shape
+    _: KW_ONLY
+    classes: int | None = None
+    batch_axis: int = 0
+    declared: bool = True
+
+    @property
+    def size(self) -> int:
+        """The number of values in one sample."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter that a layer needs, and the normal distribution that it starts from.
+
+    With `is_state` it has no gradient, and the layer sets it with `Run.update`.
+    """
+
+    shape: Shape
+    _: KW_ONLY
+    mean: float = 0.0
+    std: float = 0.0
+    is_state: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    """A layer's output for one batch.
+
+    Attributes:
+        data: The main output.
+        extras: Further outputs, which an input picks by its `input_layer_argument`.
+        logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
+    """
+
+    data: jax.Array
+    _: KW_ONLY
+    extras: Mapping[str, jax.Array] = field(default_factory=dict)
+    logits: tuple[str, jax.Array] | None = None
+
+    @property
+    def rows(self) -> jax.Array:
+        """`data` as [samples, size]."""
+        return as_rows(self.data)
+
+
+def as_rows(array: jax.Array) -> jax.Array:
+    """Flatten each sample."""
+    return array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
+class Run:
+    """One layer's part in one forward pass.
+
+    Attributes:
+        training: Whether this is a training pass.
+        num_samples: The number of samples in the batch.
+    """
+
+    def __init__(self, layer: str, training: bool, num_samples: int, key: jax.Array | None) -> None:
+        self.training = training
+        self.num_samples = num_samples
+        self.updates: dict[str, jax.Array] = {}
+        self._layer = layer
+        self._key = key
+        self._draws = 0
+
+    def key(self) -> jax.Array:
+        """A new random key, which depends on the pass's key and this layer's name."""
+        if self._key is None:
+            raise ArgumentError(
+                f"Layer {self._layer!r} draws random numbers here. Pass key=jax.random.key(step)."
+            )
+        self._draws += 1
+        own = jax.random.fold_in(self._key, zlib.crc32(self._layer.encode()))
+        return jax.random.fold_in(own, self._draws)
+
+    def update(self, slot: str, value: jax.Array) -> None:
+        """Give a state weight its next value. Only a training step keeps it."""
+        self.updates[slot] = jax.lax.stop_gradient(value)
+
+
+class LayerKind(ABC):
+    """A type of layer: its shape rule, its parameters and its forward function.
+
+    One instance is made for each layer of the type. The compiler applies the layer's activation
+    and dropout to what `forward` returns.
+
+    Attributes:
+        conf: The layer's message.
+        inputs: The specs of its inputs.
+        output: The spec of its output, which `setup` returned.
+        weights: Its parameters by slot, filled by `setup`. `w0`, `w1`, ... belong to the inputs of
+            those numbers, `wbias` is the bias, and any other name may be used too.
+        extras: The specs of further outputs, filled by `setup`.
+    """
+
+    applies_activation: ClassVar[bool] = True
+    needs_batch_first: ClassVar[bool] = True
+
+    def __init__(self, conf: LayerConfig, inputs: Sequence[Spec]) -> None:
+        self.conf = conf
+        self.inputs = tuple(inputs)
+        self.weights: dict[str, Weight] = {}
+        self.extras: dict[str, Spec] = {}
+        if self.needs_batch_first and any(spec.batch_axis for spec in self.inputs):
+            raise self.error("needs inputs whose first axis is the batch.")
+        self.output = self.setup()
+
+    @abstractmethod
+    def setup(self) -> Spec:
+        """Check `conf` against `inputs`, fill `weights`, and return the output's spec."""
+
+    @abstractmethod
+    def forward(
+        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
+    ) -> jax.Array | Value:
+        """Compute the output, as a pure JAX function. Weights come in their declared shapes."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that `layer.of_kind` was given for this layer."""
+        try:
+            return dict(json.loads(self.conf.options or "{}"))
+        except (ValueError, TypeError):
+            raise self.error("has options that are not a JSON object.") from None
+
+    def error(self, complaint: str) -> ConfigError:
+        """An error that names this layer. `complaint` goes on from the name: "needs ..."."""
+        return layer_error(self.conf, complaint)
+
+    def expect_inputs(self, least: int, most: float | None = None) -> None:
+        """Refuse any other number of inputs. `most` defaults to `least`."""
+        most = least if most is None else most
+        if not least <= len(self.inputs) <= most:
+            more = "" if most == least else " or more" if most == math.inf else f" to {most}"
+            raise self.error(f"takes {least}{more} input(s), but has {len(self.inputs)}.")
+
+    def real_input(self, index: int) -> Spec:
+        """The spec of an input that must hold real numbers."""
+        spec = self.inputs[index]
+        if spec.classes is not None:
+            raise self.error(
+                f"needs real numbers, but its {self.input_name(index)} is "
+                f"integer_value({spec.classes}). Declare that input as a dense_vector."
+            )
+        return spec
+
+    def input_name(self, index: int) -> str:
+        """An input as an error message should call it."""
+        name = self.conf.inputs[index].input_layer_name
+        return f"input {name!r}" if name else f"input {index}"
+
+
+class CostKind(LayerKind):
+    """A layer whose output joins the model's cost."""
+
+    applies_activation = False
+
+    def total(self, value: Value, run: Run) -> tuple[jax.Array, jax.Array | float]:
+        """The batch's cost as a sum, and the normaliser that makes it a mean."""
+        return value.data.sum(), run.num_samples
+
+
+def layer_error(conf: LayerConfig, complaint: str) -> ConfigError:
+    """An error about the layer of `conf`, which may have no name yet."""
+    subject = f"Layer {conf.name!r} ({conf.type})" if conf.name else f"This {conf.type} layer"
+    return ConfigError(f"{subject} {complaint}")
+
+
+KINDS: dict[str, type[LayerKind]] = {}
+
+K = TypeVar("K", bound=type[LayerKind])
+
+
+def layer_kind(*types: str) -> Callable[[K], K]:
+    """Register a LayerKind class under the values of `LayerConfig.type` that it runs.
+
+    Registering a name again replaces your earlier class, so a notebook cell can be run twice.
+    oarlock's own types cannot be replaced.
+    """
+    if not types or not all(isinstance(name, str) and name for name in types):
+        raise ArgumentError('layer_kind takes the name of the type, as in @layer_kind("scale").')
+
+    def register(kind: K) -> K:
+        if not (isinstance(kind, type) and issubclass(kind, LayerKind)):
+            raise ArgumentError(f"@layer_kind needs a subclass of LayerKind, got {kind!r}.")
+        for name in types:
+            if name in KINDS and is_built_in(KINDS[name]) and not is_built_in(kind):
+                raise ArgumentError(f"Layer type {name!r} is built in. Choose another name.")
+        KINDS.update(dict.fromkeys(types, kind))
+        return kind
+
+    return register
+
+
+def is_built_in(kind: type[LayerKind]) -> bool:
+    """Whether oarlock itself defines `kind`."""
+    return kind.__module__.startswith("oarlock.")
+
+
+def kind_of(conf: LayerConfig) -> type[LayerKind]:
+    """The class that runs a layer."""
+    if conf.type not in KINDS:
+        raise layer_error(
+            conf,
+            f"has a type that oarlock cannot run. {choices(conf.type, sorted(KINDS))} A type of "
+            "your own needs its @layer_kind class to be imported first.",
+        )
+    return KINDS[conf.type]

@@ -1,0 +1,114 @@
+"""The layer that a field of each sample feeds."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError, DataError
+from oarlock.proto import LayerConfig
+from oarlock.proto.shapes import Shape, same_layout
+from oarlock.topology.data_type import DENSE, INTEGER, InputType
+from oarlock.topology.kind import LayerKind, Run, Spec, Value, layer_error, layer_kind
+from oarlock.topology.node import Layer, finish, start
+
+__all__ = ["data"]
+
+
+def data(name: str, type: InputType, height: int | None = None, width: int | None = None) -> Layer:
+    """The field `name` of each sample.
+
+    With `height` and `width`, a dense vector is an image in channel, height, width order.
+    """
+    if name is None:
+        raise ArgumentError("A data layer needs a name: the key of its field in a sample.")
+    conf = start("data", name, [])
+    set_input_type(conf, type)
+    conf.size = type.dim
+    if height is not None or width is not None:
+        conf.height = whole_number("height", height)
+        conf.width = whole_number("width", width)
+    return finish(conf, [], "data")
+
+
+def set_input_type(conf: LayerConfig, input_type: object) -> None:
+    """Record in a data layer what it is fed."""
+    if not isinstance(input_type, InputType):
+        raise ArgumentError(
+            f"The type of data layer {conf.name!r} must come from data_type, such as "
+            f"data_type.dense_vector(784), got {describe(input_type)}."
+        )
+    if conf.HasField("input_type") and _input_type(conf) != input_type:
+        raise layer_error(conf, f"is {_input_type(conf)}, but data_types gives {input_type}.")
+    conf.input_type.type = input_type.type
+    conf.input_type.dim = input_type.dim
+    if input_type.seq_type:
+        conf.input_type.seq_type = input_type.seq_type
+
+
+def _input_type(conf: LayerConfig) -> InputType:
+    stored = conf.input_type
+    return InputType(dim=stored.dim, type=stored.type, seq_type=stored.seq_type)
+
+
+@layer_kind("data")
+class Data(LayerKind):
+    """Real numbers as [samples, *shape], or integers as [samples].
+
+    A layer whose type the config does not give is dense, unless it is fed one integer a sample.
+    """
+
+    applies_activation = False
+
+    def setup(self) -> Spec:
+        self.expect_inputs(0)
+        conf = self.conf
+        if conf.size < 1:
+            raise self.error("needs a size of at least 1.")
+        if not conf.HasField("input_type"):
+            return Spec(self._dense_shape(), declared=False)
+        given = _input_type(conf)
+        if given.seq_type or given.type not in (DENSE, INTEGER):
+            raise self.error(f"has type {given}, which oarlock cannot feed.")
+        # Paddle configs often give a label the size 1, whatever the number of classes.
+        if given.dim != conf.size and not (given.type == INTEGER and conf.size == 1):
+            raise self.error(f"has size {conf.size}, but its type is {given}.")
+        if given.type == DENSE:
+            return Spec(self._dense_shape())
+        if conf.height * conf.width > 1:
+            raise self.error(f"is {given}, which cannot have a height and a width.")
+        return Spec((), classes=given.dim)
+
+    def _dense_shape(self) -> Shape:
+        conf = self.conf
+        if not (conf.height and conf.width):
+            return (conf.size,)
+        extent = (conf.depth,) * (conf.depth > 1) + (conf.height, conf.width)
+        channels, rest = divmod(conf.size, max(conf.depth, 1) * conf.height * conf.width)
+        if rest:
+            raise self.error(
+                f"has size {conf.size}, which is no whole number of "
+                f"{' x '.join(map(str, extent))} channels."
+            )
+        return (channels, *extent)
+
+    def forward(
+        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
+    ) -> jax.Array:
+        """Check and shape the fed array, which the compiler passes as the only input."""
+        fed, spec = inputs[0].data, self.output
+        ids = jnp.issubdtype(fed.dtype, jnp.integer) and fed.shape[1:] in ((), (1,))
+        if spec.classes is not None or (ids and not spec.declared and spec.size > 1):
+            if not ids:
+                raise self._misfit(fed, "integers of shape (samples,)")
+            return fed.reshape(-1).astype(jnp.int32)
+        if not same_layout(fed.shape[1:], spec.shape) or jnp.iscomplexobj(fed):
+            raise self._misfit(fed, f"real numbers of shape {spec.shape} for each sample")
+        return fed.reshape(len(fed), *spec.shape).astype(jnp.float32)
+
+    def _misfit(self, fed: jax.Array, needed: str) -> DataError:
+        return DataError(
+            f"Field {self.conf.name!r} of the batch is {fed.dtype} of shape {fed.shape}, but its "
+            f"data layer needs {needed}."
+        )

@@ -1,0 +1,16 @@
+"""The builder functions. Each is defined beside the kind of layer that it builds."""
+
+# ruff: noqa: F403
+
+from typing import TYPE_CHECKING
+
+from oarlock.topology.kinds.convolution import *
+from oarlock.topology.kinds.costs import *
+from oarlock.topology.kinds.data import *
+from oarlock.topology.kinds.dense import *
+from oarlock.topology.kinds.normalization import *
+from oarlock.topology.kinds.pooling import *
+from oarlock.topology.kinds.registered import *
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for name in dir() if name.islower() and not name.startswith("_"))

@@ -1,0 +1,189 @@
+"""From built layers to a ModelConfig."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
+from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_UNIFORM
+from oarlock.topology.attr import Param
+from oarlock.topology.graph import Graph, bind_slot, repeated_name, unique_names
+from oarlock.topology.kind import Weight
+from oarlock.topology.node import Evaluator, Layer
+
+Output = Layer | Evaluator
+_Use = tuple[Layer, Weight, Param]
+
+_TRAINING_FIELDS = {
+    "learning_rate": "learning_rate",
+    "l1_rate": "decay_rate_l1",
+    "l2_rate": "decay_rate",
+    "gradient_clipping_threshold": "gradient_clipping_threshold",
+}
+
+
+def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig:
+    """The ModelConfig of `outputs` (costs, other layers, evaluators) and all that they need.
+
+    Unnamed layers are numbered in the order in which they were made. They keep that name in later
+    calls, so a part of a model finds its weights in the whole model's pool.
+    """
+    roots = [each for group in outputs for each in _as_list(group)]
+    for root in roots:
+        if not isinstance(root, Layer | Evaluator):
+            raise ArgumentError(f"parse_network takes layers and evaluators, got {describe(root)}.")
+    output_layers = list(dict.fromkeys(root for root in roots if isinstance(root, Layer)))
+    if not output_layers:
+        raise ArgumentError("parse_network needs at least one layer, usually the cost.")
+
+    nodes = _ancestors(roots)
+    layers = [node for node in nodes if isinstance(node, Layer)]
+    names = _name_layers(layers)
+    model = ModelConfig(type="nn")
+    uses: dict[str, list[_Use]] = defaultdict(list)
+    for layer in layers:
+        model.layers.append(_layer_config(layer, names, uses))
+    model.parameters.extend(_parameter_config(name, each) for name, each in uses.items())
+    model.input_layer_names.extend(conf.name for conf in model.layers if conf.type == "data")
+    model.output_layer_names.extend(names[layer] for layer in output_layers)
+    _add_evaluators(model, [node for node in nodes if isinstance(node, Evaluator)], names)
+    Graph(model)
+    return model
+
+
+def _as_list(group: Any) -> list[Any]:
+    return list(group) if isinstance(group, list | tuple) else [group]
+
+
+def _ancestors(roots: Iterable[Output]) -> list[Output]:
+    """In order of creation, which puts every layer after its inputs."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        attached = node._evaluators if isinstance(node, Layer) else ()
+        fresh: set[Output] = {*node._inputs, *attached}
+        fresh -= found
+        found |= fresh
+        pending.extend(fresh)
+    return sorted(found, key=lambda node: node._order)
+
+
+def _name_layers(layers: Sequence[Layer]) -> dict[Layer, str]:
+    owners: dict[str, Layer] = {}
+    for layer in layers:
+        if (given := layer._kind.conf.name) and owners.setdefault(given, layer) is not layer:
+            raise repeated_name(given)
+    for layer in layers:
+        if layer._generated_name:
+            owners.setdefault(layer._generated_name, layer)
+    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    for layer in layers:
+        while owners.get(layer.name or "") is not layer:
+            layer._generated_name = f"__{layer._prefix}_{next(counters[layer._prefix])}__"
+            owners.setdefault(layer._generated_name, layer)
+    return {layer: name for name, layer in owners.items()}
+
+
+def _layer_config(
+    layer: Layer, names: dict[Layer, str], uses: dict[str, list[_Use]]
+) -> LayerConfig:
+    conf = LayerConfig()
+    conf.CopyFrom(layer._kind.conf)
+    conf.name = names[layer]
+    conf.ClearField("bias_parameter_name")
+    for entry, source in zip(conf.inputs, layer._inputs, strict=True):
+        entry.input_layer_name = names[source]
+    for slot, weight in layer._kind.weights.items():
+        attr = layer._attrs.get(slot, Param())
+        parameter = attr.name or f"_{conf.name}.{slot}"
+        bind_slot(conf, slot, parameter)
+        uses[parameter].append((layer, weight, attr))
+    return conf
+
+
+def _parameter_config(name: str, uses: Sequence[_Use]) -> ParameterConfig:
+    first, weight, _ = uses[0]
+    for layer, other, _ in uses[1:]:
+        if other.shape != weight.shape:
+            raise ConfigError(
+                f"Layers {first.name!r} and {layer.name!r} share parameter {name!r}, but need "
+                f"shapes {weight.shape} and {other.shape}. Give one of them another name."
+            )
+    attr = _merge(name, [attr for _, _, attr in uses])
+    conf = ParameterConfig(name=name, size=int(np.prod(weight.shape)), dims=weight.shape)
+    conf.initial_mean = weight.mean if attr.initial_mean is None else attr.initial_mean
+    conf.initial_std = weight.std if attr.initial_std is None else attr.initial_std
+    if attr.initial_min is not None and attr.initial_max is not None:
+        conf.initial_strategy = PARAMETER_INIT_UNIFORM
+        conf.initial_mean = (attr.initial_max + attr.initial_min) / 2
+        conf.initial_std = (attr.initial_max - attr.initial_min) / 2
+    if attr.initializer is not None:
+        _store_initial_values(conf, attr.initializer)
+    if attr.is_static or weight.is_state:
+        conf.is_static = True
+    for ours, paddles in _TRAINING_FIELDS.items():
+        if getattr(attr, ours) is not None:
+            setattr(conf, paddles, getattr(attr, ours))
+    return conf
+
+
+def _merge(name: str, attrs: Sequence[Param]) -> Param:
+    """Any user of a shared parameter may give an attribute, but no two may disagree."""
+    merged: dict[str, Any] = {}
+    for attr, field in itertools.product(attrs, fields(Param)):
+        value = getattr(attr, field.name)
+        if value is None:
+            continue
+        earlier = merged.setdefault(field.name, value)
+        if earlier is not value and not np.array_equal(earlier, value):
+            raise ConfigError(
+                f"Shared parameter {name!r} is given {field.name} twice: {describe(earlier)} and "
+                f"{describe(value)}. Give it once."
+            )
+    try:
+        return Param(**merged)
+    except ArgumentError as error:
+        raise ConfigError(
+            f"The attributes of shared parameter {name!r} disagree. {error}"
+        ) from None
+
+
+def _store_initial_values(conf: ParameterConfig, initializer: Any) -> None:
+    given = initializer(conf.name) if callable(initializer) else initializer
+    values, shape = np.asarray(given), tuple(conf.dims)
+    if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+        raise ConfigError(
+            f"The initializer of parameter {conf.name!r} must give finite numbers, got "
+            f"{describe(given)}."
+        )
+    if values.ndim == 0:
+        conf.initial_mean, conf.initial_std = float(values), 0
+    elif shape in (values.shape, (1, *values.shape)):
+        conf.initial_values = values.astype("<f4").tobytes()
+    else:
+        raise ConfigError(
+            f"Parameter {conf.name!r} has shape {shape}, but its initializer has shape "
+            f"{values.shape}. Reshape or transpose it."
+        )
+
+
+def _add_evaluators(
+    model: ModelConfig, evaluators: Sequence[Evaluator], names: dict[Layer, str]
+) -> None:
+    given = [each._conf.name for each in evaluators if each._conf.name]
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise ConfigError(f"Two evaluators are named {repeated[0]!r}. Rename one.")
+    unnamed = [each._conf.type for each in evaluators if not each._conf.name]
+    generated = iter(unique_names([*given, *unnamed])[len(given) :])
+    for each in evaluators:
+        conf = model.evaluators.add()
+        conf.CopyFrom(each._conf)
+        conf.name = each._conf.name or next(generated)
+        conf.input_layers.extend(names[source] for source in each._inputs)

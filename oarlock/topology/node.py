@@ -1,0 +1,140 @@
+"""A layer while a model is being built, and what all builder functions share."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from oarlock.base.checks import describe, one_of
+from oarlock.base.errors import ArgumentError
+from oarlock.proto import EvaluatorConfig, LayerConfig
+from oarlock.proto.shapes import Shape
+from oarlock.topology.attr import Extra, Param
+from oarlock.topology.epilogue import ACTIVATIONS, check_epilogue, clips_in_paddle
+from oarlock.topology.kind import BIAS, LayerKind, Spec, kind_of
+
+# Only the order of these numbers is used: it is the order of fields in a tuple sample.
+_creation = itertools.count()
+
+
+@dataclass(eq=False, repr=False)
+class Layer:
+    """What a builder function returns. Pass it to other builders, and then to `parse_network`."""
+
+    _kind: LayerKind
+    _inputs: Sequence["Layer"]
+    _prefix: str
+    _attrs: Mapping[str, Param]
+    _evaluators: Sequence["Evaluator"] = ()
+    _generated_name: str | None = None
+    _order: int = field(default_factory=lambda: next(_creation))
+
+    @property
+    def name(self) -> str | None:
+        """The name that it was given, or else the one from `parse_network`; before that, None."""
+        return self._kind.conf.name or self._generated_name
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one sample's output: (size,), or (channels, height, width)."""
+        return self._kind.output.shape
+
+    @property
+    def size(self) -> int:
+        """The number of values in one sample's output."""
+        return self._kind.output.size
+
+    def __repr__(self) -> str:
+        return f"<Layer {self.name or '(unnamed)'}: {self._kind.conf.type} {self.shape}>"
+
+
+@dataclass(eq=False, repr=False)
+class Evaluator:
+    """A metric to pass to `parse_network`."""
+
+    _conf: EvaluatorConfig
+    _inputs: Sequence[Layer]
+    _order: int = field(default_factory=lambda: next(_creation))
+
+
+def spec_of(layer: Layer) -> Spec:
+    """What a layer outputs."""
+    return layer._kind.output
+
+
+def one_layer(value: object, argument: str = "input") -> Layer:
+    """Return `value` if it is a layer, or refuse it."""
+    if not isinstance(value, Layer):
+        raise ArgumentError(
+            f"{argument} must be a layer, as made by layer.data or layer.fc, got {describe(value)}."
+        )
+    return value
+
+
+def layers(value: Layer | Sequence[Layer]) -> list[Layer]:
+    """One layer or several, as a list."""
+    return [one_layer(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def start(
+    type: str,
+    name: str | None,
+    inputs: Sequence[Layer],
+    act: str | None = None,
+    layer_attr: Extra | None = None,
+) -> LayerConfig:
+    """A layer's message, with the fields that all types have."""
+    if name is not None and not (isinstance(name, str) and name):
+        raise ArgumentError(f"A layer's name must be text, got {describe(name)}.")
+    conf = LayerConfig(name=name or "", type=type, active_type="")
+    if (
+        act
+        and one_of(f"The act of layer {name!r}" if name else "act", act, ACTIVATIONS) != "linear"
+    ):
+        conf.active_type = act
+    if clips_in_paddle(conf.active_type):
+        conf.unclipped_activation = True
+    for each in inputs:
+        conf.inputs.add(input_layer_name=each._kind.conf.name)
+    if layer_attr is not None:
+        if not isinstance(layer_attr, Extra):
+            raise ArgumentError(f"layer_attr must be an attr.Extra, got {describe(layer_attr)}.")
+        if layer_attr.drop_rate:
+            conf.drop_rate = layer_attr.drop_rate
+            conf.inverted_dropout = True
+        if layer_attr.error_clipping_threshold:
+            conf.error_clipping_threshold = layer_attr.error_clipping_threshold
+    return conf
+
+
+def finish(
+    conf: LayerConfig,
+    inputs: Sequence[Layer],
+    prefix: str,
+    attrs: Mapping[str, Param | None] | None = None,
+    bias_attr: Param | bool | None = False,
+    evaluators: Sequence[Evaluator] = (),
+) -> Layer:
+    """Check a layer against its inputs now, while the user's line is on the stack.
+
+    `attrs` go by slot, `prefix` starts the name of an unnamed layer, and any `bias_attr` but False
+    asks for a bias.
+    """
+    given = {slot: attr for slot, attr in (attrs or {}).items() if attr is not None}
+    if bias_attr is not False:
+        # Kinds look at whether the field is set. parse_network gives the real name.
+        conf.bias_parameter_name = BIAS
+        if bias_attr is not None and bias_attr is not True:
+            given[BIAS] = bias_attr
+    for slot, attr in given.items():
+        if not isinstance(attr, Param):
+            argument = "bias_attr" if slot == BIAS else "param_attr"
+            raise ArgumentError(f"{argument} must be an attr.Param, got {describe(attr)}.")
+    kind = kind_of(conf)(conf, [spec_of(each) for each in inputs])
+    check_epilogue(kind)
+    if unused := given.keys() - kind.weights.keys():
+        raise kind.error(f"has no parameter {min(unused)!r} to take the attributes given.")
+    if not conf.HasField("size"):
+        conf.size = kind.output.size
+    if len(kind.output.shape) == 3:
+        conf.height, conf.width = kind.output.shape[1:]
+    return Layer(kind, tuple(inputs), prefix, given, tuple(evaluators))
