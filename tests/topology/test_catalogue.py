@@ -1,0 +1,93 @@
+"""The checks that every case of the catalogue gets, and that nothing lacks a case."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from oarlock import topology
+from oarlock.topology import evaluator, layer
+from oarlock.topology.compiler import run_layers
+from oarlock.topology.epilogue import ACTIVATIONS
+from oarlock.topology.graph import Graph
+from oarlock.topology.kind import KINDS, is_built_in
+from oarlock.topology.metrics import METRIC_KINDS
+from tests.topology.catalogue import CASES, METRIC_CASES
+from tests.topology.catalogue.case import by_key, conf_of
+from tests.topology.catalogue.checks import check_case, widened
+
+
+def each_of(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+@each_of(CASES)
+def test_output_and_gradients_match_the_reference(case):
+    check_case(case)
+
+
+@each_of(METRIC_CASES)
+def test_metric_matches_the_reference_and_adds_up_over_batches(case):
+    graph = Graph(case.config())
+    params, batch = case.draw(graph.config)
+    ((name, metric),) = graph.metrics.items()
+
+    def statistics(batch):
+        values = run_layers(graph, graph.vertices, params, batch, training=False, key=None).values
+        return metric.statistics([values[each] for each in metric.conf.input_layers])
+
+    parts = [{k: field[part] for k, field in batch.items()} for part in (slice(2), slice(2, None))]
+    whole, *pieces = jax.jit(lambda each: list(map(statistics, each)))([batch, *parts])
+    expected = pytest.approx(case.reference(widened(by_key(params, batch))), rel=1e-6)
+    assert whole.shape == (metric.width,)
+    assert metric.results(name, np.float64(whole)) == expected
+    assert metric.results(name, np.float64(pieces).sum(axis=0)) == expected
+
+
+@each_of(CASES + METRIC_CASES)
+def test_config_survives_text_and_binary(case, tmp_path):
+    config = case.config()
+    for path in (tmp_path / "model.pbtxt", tmp_path / "model.pb"):
+        topology.save(config, path)
+        assert topology.load(path) == config
+
+
+def test_case_names_are_unique():
+    names = [case.name for case in CASES + METRIC_CASES]
+    assert len(set(names)) == len(names)
+
+
+def test_every_layer_type_has_a_case():
+    built_in = {name for name, kind in KINDS.items() if is_built_in(kind)}
+    assert built_in - {conf_of(case.config()).type for case in CASES} == set()
+
+
+def test_every_activation_has_a_case():
+    covered = {conf_of(case.config()).active_type or "linear" for case in CASES}
+    assert ACTIVATIONS.keys() - covered == set()
+
+
+def test_every_metric_kind_has_a_case():
+    covered = {conf.type for case in METRIC_CASES for conf in case.config().evaluators}
+    assert METRIC_KINDS.keys() - covered == set()
+
+
+@pytest.mark.parametrize(("module", "cases"), [(layer, CASES), (evaluator, METRIC_CASES)])
+def test_every_builder_has_a_case(module, cases):
+    spies = {name: mock.Mock(wraps=getattr(module, name)) for name in module.__all__}
+    with mock.patch.multiple(module, **spies):
+        for case in cases:
+            case.build()
+    assert [name for name, spy in spies.items() if not spy.called] == []
+
+
+@pytest.mark.parametrize("fault", ["output", "gradient"])
+def test_the_checks_notice_a_small_fault(fault, monkeypatch):
+    def tanh(x):
+        error = x if fault == "output" else x - jax.lax.stop_gradient(x)
+        return jax.numpy.tanh(x) + 1e-4 * error
+
+    monkeypatch.setitem(ACTIVATIONS, "tanh", tanh)
+    with pytest.raises(AssertionError, match=f"tanh: {fault}"):
+        check_case(next(case for case in CASES if case.name == "tanh"))
