@@ -23,6 +23,7 @@ BINARY_SUFFIXES = (".pb", ".binpb", ".bin")
 
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_HEAD = 32
 _FIXED32 = 5
 _FIRST_OWN_FIELD = 1000
 
@@ -33,8 +34,16 @@ def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
     if not content.strip():
         raise FileFormatError(f"{path} is empty; a {_names(candidates)} was expected.")
     if content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content):
-        return _parse_text(decode_text(content, path), path, candidates)
-    return _parse_binary(content, path, candidates)
+        return _parse_text(content, path, candidates)
+    if (message := _parse_binary(content, path, candidates)) is not None:
+        return message
+    # A binary message shows its tags at once, so this is text with a stray byte, and has lines.
+    if not _CONTROL_BYTE.search(content[:_HEAD]):
+        return _parse_text(content, path, candidates)
+    raise FileFormatError(
+        f"{path} is not a {_names(candidates)} in text or binary form. It may be cut short, or "
+        "be another kind of file."
+    )
 
 
 def write_message(message: Message, path: Path) -> None:
@@ -53,7 +62,9 @@ def write_message(message: Message, path: Path) -> None:
         )
 
 
-def _parse_text(text: str, path: Path, candidates: Sequence[type[M]]) -> M:
+def _parse_text(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
+    # The parser ends a comment at a line feed alone, so it would skip what follows a bare return.
+    text = re.sub(r"\r+\n|\r", "\n", decode_text(content, path))
     errors = []
     for candidate in candidates:
         try:
@@ -75,20 +86,18 @@ def _parse_text(text: str, path: Path, candidates: Sequence[type[M]]) -> M:
     raise FileFormatError(f"{path}{place}: {reason}")
 
 
-def _parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
+def _parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M | None:
     for candidate in candidates:
         try:
             message = candidate.FromString(content)
-        except DecodeError:
+        except (DecodeError, UnicodeDecodeError):
             continue
         _widen_floats(message)
         if message.IsInitialized():
             _refuse_newer_fields(message, path)
+            _refuse_damaged_text(message, path)
             return message
-    raise FileFormatError(
-        f"{path} is not a {_names(candidates)} in text or binary form. It may be cut short, or "
-        "be another kind of file."
-    )
+    return None
 
 
 def _widen_floats(root: Message) -> None:
@@ -98,7 +107,7 @@ def _widen_floats(root: Message) -> None:
     """
     found = False
     for message in _walk(root):
-        for unknown in UnknownFieldSet(message):
+        for unknown in _unknown_fields(message):
             field = message.DESCRIPTOR.fields_by_number.get(unknown.field_number)
             if (
                 field
@@ -123,11 +132,25 @@ def _widen_floats(root: Message) -> None:
 
 def _refuse_newer_fields(root: Message, path: Path) -> None:
     for message in _walk(root):
-        for unknown in UnknownFieldSet(message):
+        for unknown in _unknown_fields(message):
             if unknown.field_number >= _FIRST_OWN_FIELD:
                 raise FileFormatError(
                     f"{path} sets field {unknown.field_number} of {message.DESCRIPTOR.name}, which "
                     "this version of oarlock does not know. Upgrade oarlock to read it."
+                )
+
+
+def _refuse_damaged_text(root: Message, path: Path) -> None:
+    """proto2 lets any bytes through in a string field, and then returns them undecoded."""
+    for message in _walk(root):
+        for field, value in message.ListFields():
+            if field.type != FieldDescriptor.TYPE_STRING:
+                continue
+            values = [value] if isinstance(value, str | bytes) else value
+            if any(isinstance(each, bytes) for each in values):
+                raise FileFormatError(
+                    f"{path} is damaged: the {field.name} of a {message.DESCRIPTOR.name} is not "
+                    "UTF-8 text."
                 )
 
 
@@ -139,6 +162,11 @@ def _walk(root: Message) -> Iterator[Any]:
         for field, value in message.ListFields():
             if field.type == FieldDescriptor.TYPE_MESSAGE:
                 pending.extend([value] if isinstance(value, Message) else value)
+
+
+def _unknown_fields(message: Message) -> list[Any]:
+    fields = UnknownFieldSet(message)
+    return [fields[at] for at in range(len(fields))]
 
 
 def _missing_fields(message: Any) -> str:
