@@ -14,11 +14,22 @@ from oarlock.base.files import atomic_path, file_errors
 
 FORMAT_VERSION = "1"
 
+_FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+
 
 def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
     """Write C-contiguous arrays atomically. safetensors sorts them, so the order is noted too."""
     if path.suffix.lower() != ".safetensors":
         raise ArgumentError(f"The suffix of {path} names no weight format. Use .safetensors.")
+    # The library would write some of these, to a file that it then cannot read.
+    for name, array in arrays.items():
+        if name == "__metadata__":
+            raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
+        if array.dtype.kind not in "biu" and array.dtype.name not in _FLOAT_TYPES:
+            raise ArgumentError(
+                f"Parameter {name!r} is {array.dtype}, which cannot be saved. Convert it to one "
+                f"of {', '.join(_FLOAT_TYPES)}."
+            )
     metadata = {"oarlock.format": FORMAT_VERSION, "oarlock.order": json.dumps(list(arrays))}
     with atomic_path(path) as temporary:
         try:

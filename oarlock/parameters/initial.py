@@ -1,7 +1,6 @@
 """Initial values."""
 
 import hashlib
-import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,9 @@ from oarlock.parameters.pool import ParameterPool
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
 from oarlock.proto.shapes import parameter_shape
+
+# Far enough below float32's largest value that no draw can overflow.
+_LARGEST = 1e36
 
 
 def create(*topologies: ModelConfig, seed: int = 0) -> ParameterPool:
@@ -51,10 +53,10 @@ def _initial_values(config: ParameterConfig, seed: int) -> NDArray[np.float32]:
             )
         return np.frombuffer(config.initial_values, "<f4").reshape(shape)
     mean, spread = config.initial_mean, config.initial_std
-    if not (math.isfinite(mean) and 0 <= spread < math.inf):
+    if not (abs(mean) <= _LARGEST and 0 <= spread <= _LARGEST):
         raise ConfigError(
             f"Parameter {config.name!r} has initial_mean {mean} and initial_std {spread}. Both "
-            "must be finite, and initial_std must not be negative."
+            "must be finite in float32, and initial_std must not be negative."
         )
     name = int.from_bytes(hashlib.sha256(config.name.encode()).digest()[:16])
     random = np.random.default_rng([name, seed])

@@ -87,6 +87,11 @@ class DeviceStore:
                     f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
                     f"{value.shape}. Reshape or transpose it."
                 )
+            if current.dtype.kind in "biu" and not _fits(value, current.dtype):
+                raise ArgumentError(
+                    f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "
+                    "Make the pool from floating-point arrays."
+                )
             if name in self._lent:
                 current[...] = value
             else:
@@ -152,7 +157,11 @@ class ForeignStore:
     def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
         for name, value in zip(names, values, strict=True):
             target = self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY)
-            if not isinstance(target, np.ndarray) or target.dtype.kind != "f":
+            if not (
+                isinstance(target, np.ndarray)
+                and target.dtype.kind == "f"
+                and target.flags.writeable
+            ):
                 raise self._cannot_write(name)
             target[...] = value
             if not self._writes_checked and not np.array_equal(
@@ -167,8 +176,13 @@ class ForeignStore:
     def _cannot_write(self, name: str) -> ArgumentError:
         return ArgumentError(
             f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
-            "flag, get_parameter must return the pool's own floating-point array, not a copy."
+            "flag, get_parameter must return the pool's own writable array of floats, not a copy."
         )
+
+
+def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(value.astype(dtype), value)
 
 
 def _upload(value: NDArray[Any]) -> jax.Array:
