@@ -4,13 +4,14 @@ from oarlock.proto import ModelConfig
 from oarlock.topology import attr, data_type, evaluator, layer
 from oarlock.topology.compiler import CompiledModel, compile
 from oarlock.topology.files import load, save
-from oarlock.topology.kind import LayerKind, Run, Spec, Value, Weight, layer_kind
+from oarlock.topology.kind import CostKind, LayerKind, Run, Spec, Value, Weight, layer_kind
 from oarlock.topology.network import parse_network
 from oarlock.topology.node import Layer
 from oarlock.topology.summary import summary
 
 __all__ = [
     "CompiledModel",
+    "CostKind",
     "Layer",
     "LayerKind",
     "ModelConfig",

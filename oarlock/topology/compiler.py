@@ -1,6 +1,6 @@
 """The one compiler: a ModelConfig as pure JAX functions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
@@ -14,7 +14,7 @@ from oarlock.proto import ModelConfig
 from oarlock.proto.shapes import Shape, parameter_shape, same_layout
 from oarlock.topology.epilogue import apply_epilogue
 from oarlock.topology.graph import DataTypes, Graph
-from oarlock.topology.kind import CostKind, Run, Value
+from oarlock.topology.kind import CostKind, LayerKind, Run, Value
 
 Arrays = dict[str, jax.Array]
 Fed = Mapping[str, ArrayLike]
@@ -48,8 +48,7 @@ def run_layers(
     vertices = {name: graph.vertices[name] for name in layers}
     fed = _fed_arrays(batch, [name for name in vertices if name in graph.inputs])
     num_samples = len(next(iter(fed.values()))) if fed else 1
-    if not isinstance(params, Mapping):
-        raise ArgumentError(f"params must be a dict of arrays, got {describe(params)}.")
+    _check_mapping(params)
     used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
     arrays = {name: jnp.asarray(params[name], jnp.float32) for name in used if name in params}
     check_parameters(graph, used, {name: array.shape for name, array in arrays.items()})
@@ -61,6 +60,7 @@ def run_layers(
         for source, extra in vertex.sources:
             whole = outcome.values[source]
             inputs.append(Value(whole.extras[extra]) if extra else whole)
+        _check_undeclared_inputs(kind, inputs)
         weights = {
             slot: outcome.state.get(parameter, arrays[parameter]).reshape(kind.weights[slot].shape)
             for slot, parameter in vertex.slots.items()
@@ -78,6 +78,8 @@ def run_layers(
                 f"declared samples of shape {promised}, but returned a batch of shape "
                 f"{value.data.shape}."
             )
+        if absent := kind.extras.keys() - value.extras.keys():
+            raise kind.error(f"declared the extra output {min(absent)!r}, but did not return it.")
         for slot, update in run.updates.items():
             if slot not in kind.weights or not kind.weights[slot].is_state:
                 raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
@@ -124,12 +126,36 @@ def check_parameters(graph: Graph, names: Iterable[str], shapes: Mapping[str, Sh
         )
 
 
+def _check_mapping(params: object) -> None:
+    if not isinstance(params, Mapping):
+        raise ArgumentError(f"params must be a dict of arrays, got {describe(params)}.")
+
+
+def _check_undeclared_inputs(kind: LayerKind, inputs: Sequence[Value]) -> None:
+    """A data layer with no type may be fed integers, which would broadcast in place of a vector."""
+    for at in sorted(kind.real_inputs):
+        if not kind.inputs[at].declared and jnp.issubdtype(inputs[at].data.dtype, jnp.integer):
+            raise DataError(
+                f"Layer {kind.conf.name!r} needs real numbers of shape {kind.inputs[at].shape} "
+                f"from its {kind.input_name(at)}, which was fed one integer a sample."
+            )
+
+
+def _fed_array(name: str, field: ArrayLike) -> jax.Array:
+    try:
+        return jnp.asarray(field)
+    except (TypeError, ValueError, OverflowError):
+        raise DataError(
+            f"Field {name!r} of the batch must be an array of numbers, got {describe(field)}."
+        ) from None
+
+
 def _fed_arrays(batch: Fed, names: Sequence[str]) -> Arrays:
     if not isinstance(batch, Mapping):
         raise ArgumentError(f"batch must be a dict of arrays by data layer, got {describe(batch)}.")
     if missing := [name for name in names if name not in batch]:
         raise DataError(f"The batch has no field {missing[0]!r}. It has {list(batch)}.")
-    fed = {name: jnp.asarray(batch[name]) for name in names}
+    fed = {name: _fed_array(name, batch[name]) for name in names}
     if len({array.shape[:1] for array in fed.values()}) > 1 or any(
         not a.ndim for a in fed.values()
     ):
@@ -163,6 +189,8 @@ class CompiledModel:
         """
         graph = self._graph
         names = [outputs] if isinstance(outputs, str) else outputs or graph.outputs
+        if not (isinstance(names, Collection) and all(isinstance(each, str) for each in names)):
+            raise ArgumentError(f"outputs must be the names of layers, got {describe(outputs)}.")
         layers = graph.needed_for(names)
         outcome = run_layers(graph, layers, params, batch, training=training, key=key)
         return {name: outcome.values[name].data for name in names}
@@ -192,6 +220,7 @@ class CompiledModel:
         of batch norm's moving statistics.
         """
         graph = self._graph
+        _check_mapping(params)
 
         def differentiable(trained: Fed) -> tuple[jax.Array, tuple[Any, Arrays]]:
             merged = {**params, **trained}

@@ -27,7 +27,7 @@ class InputType:
 
 def dense_vector(dim: int) -> InputType:
     """`dim` real numbers, as a list or an array."""
-    return InputType(dim=whole_number("dim", dim), type=DENSE)
+    return InputType(dim=whole_number("dim", dim, most=2**31 - 1), type=DENSE)
 
 
 def integer_value(value_range: int) -> InputType:

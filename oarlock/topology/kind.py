@@ -124,6 +124,7 @@ class LayerKind(ABC):
         weights: Its parameters by slot, filled by `setup`. `w0`, `w1`, ... belong to the inputs of
             those numbers, `wbias` is the bias, and any other name may be used too.
         extras: The specs of further outputs, filled by `setup`.
+        real_inputs: The numbers of the inputs that `real_input` was asked for.
     """
 
     applies_activation: ClassVar[bool] = True
@@ -134,6 +135,7 @@ class LayerKind(ABC):
         self.inputs = tuple(inputs)
         self.weights: dict[str, Weight] = {}
         self.extras: dict[str, Spec] = {}
+        self.real_inputs: set[int] = set()
         if self.needs_batch_first and any(spec.batch_axis for spec in self.inputs):
             raise self.error("needs inputs whose first axis is the batch.")
         self.output = self.setup()
@@ -170,6 +172,7 @@ class LayerKind(ABC):
     def real_input(self, index: int) -> Spec:
         """The spec of an input that must hold real numbers."""
         spec = self.inputs[index]
+        self.real_inputs.add(index)
         if spec.classes is not None:
             raise self.error(
                 f"needs real numbers, but its {self.input_name(index)} is "

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.kind import Spec
+from oarlock.base.errors import DataError
+from oarlock.topology.kind import Spec, Value
 
 
 def label_complaint(prediction: Spec, label: Spec, *, dense: bool) -> str | None:
@@ -27,6 +28,16 @@ def weight_complaint(weights: Sequence[Spec]) -> str | None:
     if any(spec.classes is not None or spec.size != 1 for spec in weights):
         return "needs one real number a sample as its weight. Declare it as dense_vector(1)."
     return None
+
+
+def dense_labels(label: Value, classes: int, subject: str) -> jax.Array:
+    """One value for each class. A label with no declared type may have another width."""
+    if label.rows.shape[1] != classes:
+        raise DataError(
+            f"{subject} needs an integer label or {classes} values a sample, but has "
+            f"{label.rows.shape[1]} real value(s). Give the label's type in data_types."
+        )
+    return label.rows
 
 
 def pick(rows: jax.Array, labels: jax.Array) -> jax.Array:

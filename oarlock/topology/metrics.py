@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from oarlock.base.errors import ConfigError, choices
 from oarlock.proto import EvaluatorConfig
 from oarlock.topology.kind import Spec, Value, as_rows
-from oarlock.topology.labels import label_complaint, pick, weight_complaint
+from oarlock.topology.labels import dense_labels, label_complaint, pick, weight_complaint
 
 
 class MetricKind(ABC):
@@ -68,10 +68,9 @@ class ClassificationError(MetricKind):
             wrong = (ahead.sum(axis=1) >= self.conf.top_k) | unknown
             errors = wrong.astype(jnp.float32)
         else:
-            threshold = self.conf.classification_threshold
-            wrong = ((prediction.rows > threshold) != (label.rows > 0.5)) | jnp.isnan(
-                prediction.rows
-            )
+            scores = prediction.rows
+            has = dense_labels(label, scores.shape[1], f"Evaluator {self.conf.name!r}") > 0.5
+            wrong = ((scores > self.conf.classification_threshold) != has) | jnp.isnan(scores)
             errors = wrong.astype(jnp.float32).mean(axis=1)
         weights = inputs[2].rows[:, 0] if len(inputs) == 3 else jnp.ones_like(errors)
         return jnp.stack([(errors * weights).sum(), weights.sum()])

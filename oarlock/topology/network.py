@@ -157,11 +157,15 @@ def _merge(name: str, attrs: Sequence[Param]) -> Param:
 
 def _store_initial_values(conf: ParameterConfig, initializer: Any) -> None:
     given = initializer(conf.name) if callable(initializer) else initializer
-    values, shape = np.asarray(given), tuple(conf.dims)
-    if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+    shape = tuple(conf.dims)
+    try:
+        values = np.asarray(given)
+    except ValueError:
+        values = np.asarray(None)
+    if values.dtype.kind not in "biuf" or not (abs(values) <= np.finfo(np.float32).max).all():
         raise ConfigError(
-            f"The initializer of parameter {conf.name!r} must give finite numbers, got "
-            f"{describe(given)}."
+            f"The initializer of parameter {conf.name!r} must give an array of numbers that are "
+            f"finite in float32, got {describe(given)}."
         )
     if values.ndim == 0:
         conf.initial_mean, conf.initial_std = float(values), 0

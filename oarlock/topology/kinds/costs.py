@@ -10,7 +10,13 @@ from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
 from oarlock.topology.evaluator import classification_error
 from oarlock.topology.kind import CostKind, Run, Spec, Value, as_rows, layer_error, layer_kind
-from oarlock.topology.labels import label_complaint, nan_unless_in_range, pick, weight_complaint
+from oarlock.topology.labels import (
+    dense_labels,
+    label_complaint,
+    nan_unless_in_range,
+    pick,
+    weight_complaint,
+)
 from oarlock.topology.node import Layer, finish, one_layer, start
 
 __all__ = [
@@ -182,7 +188,7 @@ class MultiLabelCrossEntropy(_PredictionCost):
             has = jnp.arange(classes)[None] == label.rows
             valid = nan_unless_in_range(label.data, classes)
         else:
-            has = label.rows > 0.5
+            has = dense_labels(label, classes, f"Layer {self.conf.name!r}") > 0.5
             valid = jnp.where(jnp.isnan(label.rows), label.rows, 1)
         if (logits := self.logits(prediction, "sigmoid")) is not None:
             return valid * jax.nn.softplus(jnp.where(has, -logits, logits))

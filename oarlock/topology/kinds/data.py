@@ -27,8 +27,8 @@ def data(name: str, type: InputType, height: int | None = None, width: int | Non
     set_input_type(conf, type)
     conf.size = type.dim
     if height is not None or width is not None:
-        conf.height = whole_number("height", height)
-        conf.width = whole_number("width", width)
+        conf.height = whole_number("height", height, most=2**31 - 1)
+        conf.width = whole_number("width", width, most=2**31 - 1)
     return finish(conf, [], "data")
 
 

@@ -32,7 +32,7 @@ def fc(
     """
     inputs = layers(input)
     conf = start("fc", name, inputs, act, layer_attr)
-    conf.size = whole_number("size", size)
+    conf.size = whole_number("size", size, most=2**31 - 1)
     attrs = param_attr if isinstance(param_attr, Sequence) else [param_attr] * len(inputs)
     if len(attrs) != len(inputs):
         raise ArgumentError(f"param_attr needs one attr.Param for each of {len(inputs)} input(s).")
