@@ -28,7 +28,9 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
                 f"A pool is made from a dict of names and arrays, got {describe(arrays)}. "
                 "For a topology's parameters, call parameters.create(topology)."
             )
-        self._store = DeviceStore({name: _numbers(name, arrays[name]).copy() for name in arrays})
+        self._store: Store = DeviceStore(
+            {name: _numbers(name, arrays[name]).copy() for name in arrays}
+        )
 
     def get_parameter(
         self, name: str, flag: ParameterFlag = ParameterFlag.READ_WRITE

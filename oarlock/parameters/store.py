@@ -18,7 +18,7 @@ from oarlock.proto.shapes import Shape
 
 
 class Store(Protocol):
-    """The trainer's side of a pool."""
+    """The inside of a pool."""
 
     lock: threading.RLock
 
@@ -28,6 +28,18 @@ class Store(Protocol):
 
     def shapes(self) -> dict[str, Shape]:
         """Every parameter's shape, with no copy of its values."""
+
+    def names(self) -> list[str]:
+        """Every parameter's name."""
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A copy."""
+
+    def lend(self, name: str) -> NDArray[Any]:
+        """An array whose edits count until the next step takes it."""
+
+    def write(self, name: str, value: NDArray[Any]) -> None:
+        """Check `value` and copy it in."""
 
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         """The current values as float32, to read and not to donate."""
@@ -63,12 +75,11 @@ class DeviceStore:
         return list(self._values)
 
     def read(self, name: str) -> NDArray[Any]:
-        """A copy. A mere view of a device array would stop the step from reusing its memory."""
+        # A mere view of a device array would stop the step from reusing its memory.
         with self.lock:
             return np.array(self._find(name), order="C")
 
     def lend(self, name: str) -> NDArray[Any]:
-        """An array whose edits count until the next step takes it."""
         with self.lock:
             self._find(name)
             if name not in self._lent:
@@ -81,17 +92,7 @@ class DeviceStore:
     def write(self, name: str, value: NDArray[Any]) -> None:
         with self.lock:
             current = self._find(name)
-            # A bias is stored as one row, and a plain vector is what users have.
-            if current.shape not in (value.shape, (1, *value.shape)):
-                raise ArgumentError(
-                    f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
-                    f"{value.shape}. Reshape or transpose it."
-                )
-            if current.dtype.kind in "biu" and not _fits(value, current.dtype):
-                raise ArgumentError(
-                    f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "
-                    "Make the pool from floating-point arrays."
-                )
+            _check_write(name, current, value)
             if name in self._lent:
                 current[...] = value
             else:
@@ -149,6 +150,20 @@ class ForeignStore:
     def shapes(self) -> dict[str, Shape]:
         return {name: np.shape(self._read(name)) for name in self._pool.get_names()}
 
+    def names(self) -> list[str]:
+        return list(self._pool.get_names())
+
+    def read(self, name: str) -> NDArray[Any]:
+        return np.array(self._read(name))
+
+    def lend(self, name: str) -> NDArray[Any]:
+        return self._pool.get_parameter(name, ParameterFlag.READ_WRITE)
+
+    def write(self, name: str, value: NDArray[Any]) -> None:
+        target = self.lend(name)
+        _check_write(name, target, value)
+        target[...] = value
+
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         return [_upload(self._read(name)) for name in names]
 
@@ -177,6 +192,20 @@ class ForeignStore:
         return ArgumentError(
             f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
             "flag, get_parameter must return the pool's own writable array of floats, not a copy."
+        )
+
+
+def _check_write(name: str, current: Any, value: NDArray[Any]) -> None:
+    # A bias is stored as one row, and a plain vector is what users have.
+    if current.shape not in (value.shape, (1, *value.shape)):
+        raise ArgumentError(
+            f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
+            f"{value.shape}. Reshape or transpose it."
+        )
+    if current.dtype.kind in "biu" and not _fits(value, current.dtype):
+        raise ArgumentError(
+            f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "
+            "Make the pool from floating-point arrays."
         )
 
 

@@ -201,13 +201,18 @@ def _parameters_by_name(config: ModelConfig) -> dict[str, ParameterConfig]:
     return confs
 
 
-def _declare_types(confs: Mapping[str, LayerConfig], data_types: DataTypes | None) -> None:
+def types_by_name(data_types: DataTypes | None) -> dict[str, InputType]:
+    """`data_types` as a dict."""
     try:
-        given = dict(data_types or {})
+        return dict(data_types or {})
     except (TypeError, ValueError):
         raise ArgumentError(
             f"data_types must map the names of data layers to types, got {describe(data_types)}."
         ) from None
+
+
+def _declare_types(confs: Mapping[str, LayerConfig], data_types: DataTypes | None) -> None:
+    given = types_by_name(data_types)
     data = [name for name, conf in confs.items() if conf.type == "data"]
     for name, input_type in given.items():
         if name in data:

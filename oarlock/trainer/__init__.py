@@ -1,0 +1,37 @@
+"""Training: the trainer, its events and handlers, and update equations."""
+
+from oarlock.trainer import handlers, optimizer
+from oarlock.trainer.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.events import (
+    BaseEvent,
+    BeginIteration,
+    BeginPass,
+    BeginTraining,
+    CompleteTrainOneBatch,
+    EndIteration,
+    EndPass,
+    EndTraining,
+    LazyParameterPool,
+    StopTraining,
+    TestResult,
+)
+from oarlock.trainer.sgd import ITrainer, SGDTrainer
+
+__all__ = [
+    "BaseEvent",
+    "BeginIteration",
+    "BeginPass",
+    "BeginTraining",
+    "CompleteTrainOneBatch",
+    "CustomizeUpdateEquation",
+    "EndIteration",
+    "EndPass",
+    "EndTraining",
+    "ITrainer",
+    "LazyParameterPool",
+    "SGDTrainer",
+    "StopTraining",
+    "TestResult",
+    "handlers",
+    "optimizer",
+]

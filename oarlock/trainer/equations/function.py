@@ -1,0 +1,101 @@
+"""An update equation's signature, and how it is called."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+from oarlock.proto import ParameterConfig
+
+_FILLED_IN = ("step", "name", "config")
+_FORM = "An update equation is f(value, gradient, *state), such as `value -= 0.1 * gradient`."
+
+
+class CustomizeUpdateEquation:
+    """A function `f(value, gradient, *state)`, checked for use as an update equation.
+
+    `SGDTrainer` wraps a function in this itself.
+
+    Attributes:
+        callback: The function.
+        local_params_count: How many state arrays it takes for each parameter.
+    """
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        if isinstance(callback, type):
+            raise ArgumentError(
+                f"update_equation is the class {callback.__name__}. Make one of it, as in "
+                f"{callback.__name__}(0.01)."
+            )
+        try:
+            parameters = list(inspect.signature(callback).parameters.values())
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"update_equation must be a Python function, one of trainer.optimizer's rules or "
+                f"an Optax transformation, got {describe(callback)}."
+            ) from None
+        self.callback = callback
+        self._name = getattr(callback, "__name__", type(callback).__name__)
+        kinds = inspect.Parameter
+        positional = [each for each in parameters if each.kind <= kinds.POSITIONAL_OR_KEYWORD]
+        keywords = [each for each in parameters if each.kind is kinds.KEYWORD_ONLY]
+        if len(positional) < 2:
+            raise self._error(f"names {len(positional)} positional argument(s). {_FORM}")
+        self._value_name = positional[0].name
+        self._state_names = [each.name for each in positional[2:] if each.default is kinds.empty]
+        self.local_params_count = len(self._state_names)
+        self._keywords = [each.name for each in keywords if each.name in _FILLED_IN]
+        for each in keywords:
+            if each.name not in _FILLED_IN and each.default is kinds.empty:
+                raise self._error(
+                    f"needs {each.name!r}, but only step, name and config are filled in. Give it "
+                    "a default, or use functools.partial."
+                )
+
+    def _error(self, complaint: str) -> ArgumentError:
+        return ArgumentError(f"The update equation {self._name} {complaint}")
+
+
+def takes(equation: CustomizeUpdateEquation, keyword: str) -> bool:
+    """Whether the function asks for `step`, `name` or `config`."""
+    return keyword in equation._keywords
+
+
+def call(
+    equation: CustomizeUpdateEquation,
+    function: Callable[..., Any],
+    arrays: Sequence[Any],
+    config: ParameterConfig,
+    step: int,
+) -> None:
+    """Call `function` on value, gradient and state, and write what it returns into them."""
+    filled = {"step": step, "name": config.name, "config": config}
+    result = function(*arrays, **{name: filled[name] for name in equation._keywords})
+    if result is None:
+        return
+    targets = [arrays[0], *arrays[2:]]
+    results = list(result) if type(result) is list or isinstance(result, tuple) else [result]
+    if len(results) not in (1, len(targets)):
+        wanted = ", ".join([equation._value_name, *equation._state_names])
+        raise equation._error(f"returned {len(results)} values. Return the new ({wanted}).")
+    for each, target in zip(results, targets, strict=False):
+        if not hasattr(each, "shape") or each.shape != target.shape:
+            raise equation._error(
+                f"returned {describe(each)} for parameter {config.name!r}, whose shape is "
+                f"{target.shape}. Return the new value, or edit it in place and return nothing."
+            )
+    # One result may be a view of the target of another.
+    for copy, target in zip([np.copy(each) for each in results], targets, strict=False):
+        target[...] = copy
+
+
+def does_nothing(equation: CustomizeUpdateEquation) -> ArgumentError:
+    """The error for a function that changed no parameter on the first batch."""
+    value = equation._value_name
+    return equation._error(
+        f"neither wrote to nor returned a value for any parameter. `{value} = {value} - ...` only "
+        f"rebinds a name: write `{value} -= ...` or `{value}[:] = ...`, or return the new value."
+    )

@@ -1,0 +1,174 @@
+"""The NumPy operations that can be compiled, each with its JAX counterpart."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One thing that a tape can hold.
+
+    Attributes:
+        operands: How many leading arguments are values. Later ones, such as an axis, are fixed
+            when the step is compiled. None for a JAX function, whose floats are its values.
+        options: How many more arguments may be given by position.
+        elementwise: Each result depends on the operands at its own place alone.
+        rearranges: The result holds elements of the first operand, and may be a view of it.
+        writes: It changes its first operand.
+    """
+
+    name: str
+    numpy: Function
+    jax: Function
+    operands: int | None = 1
+    options: int = 0
+    elementwise: bool = False
+    rearranges: bool = False
+    writes: bool = False
+
+    @cached_property
+    def on_jax_arrays(self) -> "Operation":
+        """The same as an operator or method of a JAX array, whose result cannot be edited."""
+        return replace(self, numpy=_on_copies(self.jax))
+
+
+def _on_copies(function: Function) -> Function:
+    """JAX may read a NumPy array's memory later, after the equation has changed it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*(jnp.array(a) if isinstance(a, np.ndarray) else a for a in args), **kwargs)
+
+    return call
+
+
+@cache
+def jax_operation(function: Function) -> Operation:
+    """A call of one of JAX's own functions."""
+    name = f"jax's {getattr(function, '__name__', 'function')}"
+    return Operation(name, _on_copies(function), function, operands=None)
+
+
+def _keeping_nan(reduce: Function) -> Function:
+    """XLA's reductions with max and min can drop a NaN on the CPU."""
+
+    def call(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        result = reduce(x, axis, keepdims=keepdims)
+        return jnp.where(jnp.isnan(x).any(axis, keepdims=keepdims), jnp.nan, result)
+
+    return call
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
+    return jnp.clip(x, bounds.get("min", a_min), bounds.get("max", a_max))
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    whole = isinstance(exponent, float) and exponent.is_integer()
+    return jnp.power(x, int(exponent) if whole else exponent)
+
+
+def _fit(value: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcast as assignment does, which also drops leading axes of length 1."""
+    value = jnp.asarray(value)
+    return jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
+
+
+def _assign(target: Any, index: Any, value: Any) -> Any:
+    value = _fit(value, target[index].shape).astype(target.dtype)
+    if all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in index):
+        return value
+    # Without the barrier, XLA's simplifier aborts the process on some reversals of the result.
+    return jax.lax.optimization_barrier(target.at[index].set(value))
+
+
+def _assign_where(target: Any, mask: Any, value: Any) -> Any:
+    return jnp.where(mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim)), value, target)
+
+
+_UFUNC_NAMES = """
+    absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
+    bitwise_xor cbrt ceil copysign cos cosh divide equal exp exp2 expm1 fabs floor floor_divide fmax
+    fmin fmod greater greater_equal heaviside hypot invert isfinite isinf isnan less less_equal log
+    log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
+    multiply negative not_equal positive reciprocal remainder rint sign signbit sin sinh sqrt square
+    subtract tan tanh trunc
+"""
+
+# Names, how many operands they take, and how many options may follow by position.
+_FUNCTIONS = [
+    ("all any cumsum mean median prod round around sort std sum tril triu var", 1, 1),
+    ("copy count_nonzero nan_to_num ones_like trace zeros_like", 1, 0),
+    ("dot full_like inner outer vdot", 2, 0),
+    ("percentile quantile", 2, 1),
+    ("roll", 1, 2),
+]
+_REARRANGING = [
+    ("ravel", 0),
+    ("expand_dims flip reshape squeeze transpose", 1),
+    ("moveaxis swapaxes", 2),
+]
+
+
+def _table() -> dict[Function, Operation]:
+    table: dict[Function, Operation] = {}
+
+    def add(function: Function, lowered: Function | None, *counts: int, **traits: bool) -> None:
+        name = function.__name__
+        operands, options = counts
+        lowered = lowered or getattr(jnp, name)
+        table[function] = Operation(f"np.{name}", function, lowered, operands, options, **traits)
+
+    for name in _UFUNC_NAMES.split():
+        add(getattr(np, name), None, getattr(np, name).nin, 0, elementwise=True)
+    for names, operands, options in _FUNCTIONS:
+        for name in names.split():
+            add(getattr(np, name), None, operands, options)
+    for names, options in _REARRANGING:
+        for name in names.split():
+            add(getattr(np, name), None, 1, options, rearranges=True)
+    for extreme in (np.max, np.amax, np.min, np.amin):
+        add(extreme, _keeping_nan(getattr(jnp, extreme.__name__)), 1, 1)
+    add(np.power, _power, 2, 0, elementwise=True)
+    add(np.clip, _clip, 3, 0, elementwise=True)
+    add(np.where, None, 3, 0, elementwise=True)
+    add(np.matmul, None, 2, 0)
+    add(np.linalg.norm, jnp.linalg.norm, 1, 3)
+    add(np.copyto, lambda target, value: _assign(target, (), value), 2, 0, writes=True)
+    return table
+
+
+OPERATIONS = _table()
+"""By NumPy function or ufunc."""
+
+POWER = OPERATIONS[np.power]
+COPY = Operation("copy", lambda x: x.copy(), jnp.copy)
+FLATTEN = Operation("flatten", lambda x: x.flatten(), jnp.ravel)
+# The result's kind of number is applied to every result, so the cast itself has nothing to do.
+ASTYPE = Operation("astype", lambda x, dtype: x.astype(dtype), lambda x, dtype: x, 1, 1)
+INDEX = Operation("indexing", operator.getitem, operator.getitem, 1, 1, rearranges=True)
+ASSIGN = Operation(
+    "assignment",
+    lambda target, value, index: operator.setitem(target, index, value),
+    lambda target, value, index: _assign(target, index, value),
+    2,
+    1,
+    writes=True,
+)
+# x[mask] has no fixed shape. It is compiled as all of x, and may only flow back under that mask.
+SELECT = Operation("indexing with a mask", operator.getitem, lambda x, mask: x, 2)
+ASSIGN_WHERE = Operation("assignment with a mask", operator.setitem, _assign_where, 3, writes=True)
+CONSTANT = Operation("an array from outside", np.copy, lambda x: x)
+
+OPERAND_KEYWORDS = frozenset(
+    {"a_min", "a_max", "min", "max", "fill_value", "nan", "posinf", "neginf"}
+)
+OPTION_KEYWORDS = frozenset({"axes", "axis", "ddof", "decimals", "k", "keepdims", "ord", "shape"})

@@ -1,0 +1,186 @@
+"""The update by a Python function: compiled if it can be, and on the host if not."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from oarlock.proto import ParameterConfig
+from oarlock.proto.shapes import Shape
+from oarlock.trainer.equations import function
+from oarlock.trainer.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.equations.host import HostArray, host_copy
+from oarlock.trainer.equations.jax_names import with_recorded_jax
+from oarlock.trainer.equations.lowering import run_tape
+from oarlock.trainer.equations.purity import discards_new_value, outside_values
+from oarlock.trainer.equations.recording import Recording
+from oarlock.trainer.equations.tape import Info, Node, Tape
+from oarlock.trainer.update import Arrays, Compiled, Computed, Update
+
+MOST_PROGRAMS = 16
+
+Fetch = Callable[[], tuple[Arrays, Arrays]]
+
+
+@dataclass(frozen=True)
+class TapeProgram:
+    """One tape for each parameter. `shared` numbers follow each one's state as arguments."""
+
+    tapes: tuple[Tape, ...]
+
+    def __call__(
+        self, values: Arrays, gradients: Arrays, state: Any, inputs: Any
+    ) -> tuple[Arrays, Any]:
+        numbers, arrays, shared = (iter(() if each is None else each) for each in inputs)
+        common = list(shared)
+        new_values, new_state = [], []
+        for tape, value, gradient, slots in zip(self.tapes, values, gradients, state, strict=True):
+            results = run_tape(tape, [value, gradient, *slots, *common], numbers, arrays)
+            new_values.append(results[0])
+            new_state.append(results[2 : 2 + len(slots)])
+        return new_values, new_state
+
+
+def zero_state(values: Arrays, count: int) -> list[Arrays]:
+    """`count` zero-filled arrays for each parameter."""
+    return [[jax.device_put(np.zeros(v.shape, np.float32)) for _ in range(count)] for v in values]
+
+
+def empty_tape(shapes: Sequence[Shape]) -> Node:
+    """The start of all tapes on arguments of these shapes."""
+    dtype = np.dtype(np.float32)
+    return Node(tuple(Info(shape, dtype, slot) for slot, shape in enumerate(shapes)))
+
+
+def tape_inputs(recordings: Sequence[Recording]) -> tuple[Any, list[Any]]:
+    """The numbers and the arrays that the recordings brought from outside."""
+    numbers = [number for each in recordings for number in each.numbers]
+    arrays = [array for each in recordings for array in each.arrays]
+    cast = [array if array.dtype.kind == "b" else array.astype(np.float32) for array in arrays]
+    return np.array(numbers, np.float32) if numbers else None, cast
+
+
+@dataclass
+class Experience:
+    """What a trainer has learned of its equation, across all the models that it trains."""
+
+    starts: dict[Shape, Node] = field(default_factory=dict)
+    needs_host: bool = False
+
+
+class FunctionUpdate(Update):
+    """Calls the equation exactly once per parameter and batch, unless no call could show."""
+
+    def __init__(
+        self,
+        configs: Sequence[ParameterConfig],
+        shapes: Sequence[Shape],
+        equation: CustomizeUpdateEquation,
+        experience: Experience,
+    ) -> None:
+        # The equation may be handed these, and must not change the model's own.
+        super().__init__([ParameterConfig.FromString(each.SerializeToString()) for each in configs])
+        self.reads_config = function.takes(equation, "config")
+        self._equation = equation
+        self._experience = experience
+        width = 2 + equation.local_params_count
+        self._starts = [
+            experience.starts.setdefault(shape, empty_tape([shape] * width)) for shape in shapes
+        ]
+        self._programs: set[TapeProgram] = set()
+        self._reusable: tuple[list[Any], Compiled] | None = None
+
+    def initial_state(self, values: Arrays) -> Any:
+        return zero_state(values, self._equation.local_params_count)
+
+    def plan(self, step: int, state: Any, fetch: Fetch) -> Compiled | Computed:
+        equation = self._equation
+        if self._experience.needs_host and step > 1:
+            arguments = [_host_arguments(fetch, state, at) for at in range(len(self.configs))]
+            for arrays, config in zip(arguments, self.configs, strict=True):
+                function.call(equation, equation.callback, arrays, config, step)
+            return _computed(arguments)
+
+        outside = None if function.takes(equation, "step") else outside_values(equation.callback)
+        if self._reusable is not None and self._reusable[0] == outside:
+            return self._reusable[1]
+
+        recordings = [
+            Recording(start, partial(_host_arguments, fetch, state, at))
+            for at, start in enumerate(self._starts)
+        ]
+        try:
+            plan = self._record(recordings, step, state, fetch)
+        finally:
+            for recording in recordings:
+                recording.fetch = None
+        if outside is not None and isinstance(plan, Compiled):
+            plan = Compiled(plan.program, jax.device_put(plan.inputs))
+            self._reusable = outside, plan
+        return plan
+
+    def _record(
+        self, recordings: Sequence[Recording], step: int, state: Any, fetch: Fetch
+    ) -> Compiled | Computed:
+        callback = with_recorded_jax(self._equation.callback)
+        for recording, config in zip(recordings, self.configs, strict=True):
+            function.call(self._equation, callback, recording.arguments(), config, step)
+            recording.finish()
+        if step == 1 and recordings:
+            self._require_a_write(recordings, state, fetch)
+
+        reason = next((each.reason for each in recordings if each.reason), None)
+        if reason is None:
+            program = TapeProgram(tuple([each.node.tape() for each in recordings]))
+            self._programs.add(program)
+            if len(self._programs) <= MOST_PROGRAMS:
+                return Compiled(program, (*tape_inputs(recordings), None))
+            reason = f"has taken more than {MOST_PROGRAMS} different courses, each a new compile"
+        width = 2 + self._equation.local_params_count
+        computed = _computed([each.go_to_host(reason)[:width] for each in recordings])
+        if not self._experience.needs_host:
+            self._experience.needs_host = True
+            warnings.warn(
+                f"The update equation {self._equation._name} runs on the host, because it {reason}. "
+                "The results are the same, but each batch takes longer.",
+                stacklevel=_level_of_caller(),
+            )
+        return computed
+
+    def _require_a_write(self, recordings: Sequence[Recording], state: Any, fetch: Fetch) -> None:
+        written: set[int] = set()
+        slots = [0, *range(2, 2 + self._equation.local_params_count)]
+        for at, recording in enumerate(recordings):
+            written |= recording.node.tape().written | recording.written_on_host
+            if recording.real is not None:
+                before = _host_arguments(fetch, state, at)
+                written |= {n for n in slots if before[n].tobytes() != recording.real[n].tobytes()}
+        # Writing state alone is fine, as when gradients are gathered over several batches.
+        if 0 not in written and (
+            written.isdisjoint(slots)
+            or discards_new_value(self._equation.callback, self._equation._value_name)
+        ):
+            raise function.does_nothing(self._equation)
+
+
+def _host_arguments(fetch: Fetch, state: Any, at: int) -> list[HostArray]:
+    values, gradients = fetch()
+    return [host_copy(each) for each in (values[at], gradients[at], *state[at])]
+
+
+def _computed(arguments: Sequence[Sequence[Any]]) -> Computed:
+    # The equation may have kept its arrays, and device_put may share memory.
+    values = [jax.device_put(np.array(arrays[0])) for arrays in arguments]
+    return Computed(values, [[np.array(each) for each in arrays[2:]] for arrays in arguments])
+
+
+def _level_of_caller() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("oarlock."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,188 @@
+"""From what a reader yields to checked batches of arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError, DataError
+from oarlock.readers import Batch
+from oarlock.topology.graph import Graph
+from oarlock.trainer.fields import BATCHES_HINT, Unfit, field_for
+
+Feeding = Mapping[str, int | str] | Sequence[str]
+
+
+class Fed(NamedTuple):
+    """One batch: an array for each field, and the number of samples."""
+
+    arrays: list[Any]
+    size: int
+
+
+class Feeder:
+    """Feeds the data layers in `names`, which may be fewer than the graph has."""
+
+    def __init__(
+        self, graph: Graph, names: Sequence[str], batch_size: int | None, feeding: Feeding | None
+    ) -> None:
+        self._names = list(names)
+        self._all_names = list(graph.inputs)
+        self._fields = [field_for(graph.inputs[name].output) for name in names]
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        chosen = {} if feeding is None else _read_feeding(feeding, self._names)
+        self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
+        self._positions = None if feeding is None else [chosen[name] for name in names]
+
+    def batches(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
+        """Group `items` into batches. `source` ends "sample 3 of ..." in errors."""
+        seen = 0
+        for fed in self._group(items, source):
+            seen += fed.size
+            yield fed
+        if not seen:
+            raise DataError(
+                f"There are no samples in {source}. A reader must start afresh each time that it "
+                "is called, so it cannot return a generator or a file that was already read."
+            )
+
+    def _group(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
+        size, first = self._batch_size, 0
+        rows: list[list[Any]] = []
+        for item in items:
+            if size is not None and type(item) is not Batch:
+                rows.append(self._take(item, first + len(rows), source))
+                if len(rows) == size:
+                    yield self._stack(rows)
+                    first, rows = first + size, []
+                continue
+            if rows:
+                yield self._stack(rows)
+                first, rows = first + len(rows), []
+            if _holds_samples(item):
+                fed = self._stack([self._take(s, first + at, source) for at, s in enumerate(item)])
+            else:
+                fed = self._take_ready(item, first, source)
+            if fed.size:
+                yield fed
+                first += fed.size
+        if rows:
+            yield self._stack(rows)
+
+    def _stack(self, rows: list[list[Any]]) -> Fed:
+        columns = zip(self._fields, zip(*rows, strict=True), strict=False)
+        return Fed([field.stack(list(column)) for field, column in columns], len(rows))
+
+    def _take(self, sample: Any, index: int, source: str) -> list[Any]:
+        taken = []
+        try:
+            values = self._split(sample)
+        except Unfit as problem:
+            raise DataError(f"In {source}, sample {index} {problem}") from None
+        try:
+            for field, value in zip(self._fields, values):  # noqa: B905
+                taken.append(field.take(value))
+        except Unfit as problem:
+            raise self._unfit(len(taken), index, source, problem) from None
+        return taken
+
+    def _take_ready(self, batch: Any, first: int, source: str) -> Fed:
+        where = f"In {source}, the batch from sample {first}"
+        try:
+            columns = self._split(batch)
+        except Unfit as problem:
+            raise DataError(f"{where} {problem}") from None
+        lengths = dict(zip(self._names, map(_length, columns), strict=True))
+        count = lengths[self._names[0]]
+        if count is None or set(lengths.values()) != {count}:
+            raise DataError(
+                f"{where} needs one row a sample in every field, but their lengths are {lengths}. "
+                "With batch_size=None, the reader must yield whole batches."
+            )
+        arrays = []
+        try:
+            for field, column in zip(self._fields, columns, strict=True):
+                arrays.append(field.take_all(column))
+        except Unfit as problem:
+            raise self._unfit(len(arrays), first + problem.row, source, problem) from None
+        return Fed(arrays, count)
+
+    def _unfit(self, field: int, sample: int, source: str, problem: Unfit) -> DataError:
+        return DataError(f"In {source}, field {self._names[field]!r} of sample {sample} {problem}")
+
+    def _split(self, sample: Any) -> Sequence[Any]:
+        """The value for each field."""
+        if type(sample) is dict or isinstance(sample, Mapping):
+            try:
+                return [sample[key] for key in self._keys]
+            except KeyError:
+                if (key := next((key for key in self._keys if key not in sample), None)) is None:
+                    raise
+                raise Unfit(f"has no field {key!r}. It has {describe(list(sample))}.") from None
+        if isinstance(sample, tuple | list):
+            return self._split_sequence(sample)
+        if len(self._names) == 1:
+            return [sample]
+        raise Unfit(f"is {describe(sample)}, but must be a dict or a tuple of {self._names}.")
+
+    def _split_sequence(self, sample: Sequence[Any]) -> Sequence[Any]:
+        names, count = self._names, len(sample)
+        if self._positions is not None:
+            for name, position in zip(names, self._positions, strict=True):
+                if isinstance(position, str) or position >= count:
+                    raise Unfit(
+                        f"has {count} field(s), but feeding takes field {name!r} from {position!r}."
+                    )
+            return [sample[int(position)] for position in self._positions]
+        if hasattr(sample, "_fields") and set(names) <= set(sample._fields):
+            return [getattr(sample, name) for name in names]
+        if count == len(names):
+            return sample
+        if len(names) == 1 and type(sample) is list and all(map(_is_number, sample)):
+            return [sample]
+        if count == len(self._all_names):
+            return [sample[self._all_names.index(name)] for name in names]
+        missing = f", so it lacks {names[count]!r}" if count < len(names) else ""
+        hint = BATCHES_HINT if count and isinstance(sample[0], dict | tuple) else ""
+        raise Unfit(
+            f"has {count} field(s), but the data layers are {names}{missing}. To pick fields by "
+            f"position, pass feeding=.{hint}"
+        )
+
+
+def _holds_samples(item: Any) -> bool:
+    """A list of arrays is a ready batch, as torch's DataLoader gives. Any other holds samples."""
+    if type(item) is Batch:
+        return True
+    return isinstance(item, list) and not (item and all(hasattr(each, "shape") for each in item))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def _length(column: Any) -> int | None:
+    try:
+        return None if isinstance(column, str | Mapping) else len(column)
+    except TypeError:
+        return None
+
+
+def _read_feeding(feeding: Feeding, names: Sequence[str]) -> dict[str, int | str]:
+    if isinstance(feeding, list | tuple):
+        chosen: dict[str, int | str] = {name: at for at, name in enumerate(feeding)}
+    elif isinstance(feeding, Mapping):
+        chosen = {
+            name: at if isinstance(at, str) else whole_number(f"feeding[{name!r}]", at, least=0)
+            for name, at in feeding.items()
+        }
+    else:
+        raise ArgumentError(
+            "feeding must be a list of data layers' names in the order of a sample's fields, or a "
+            f"dict from those names to positions, got {describe(feeding)}."
+        )
+    for name in names:
+        if name not in chosen:
+            raise ArgumentError(f"feeding lacks data layer {name!r}. It has {list(chosen)}.")
+        if isinstance(feeding, list | tuple) and feeding.count(name) > 1:
+            raise ArgumentError(f"feeding names data layer {name!r} twice.")
+    return chosen

@@ -1,0 +1,77 @@
+"""A tqdm bar for each pass."""
+
+import sys
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from oarlock.trainer.events import (
+    BaseEvent,
+    BeginPass,
+    BeginTraining,
+    CompleteTrainOneBatch,
+    EndPass,
+    EndTraining,
+    TestResult,
+)
+
+
+class ProgressBar:
+    """Shows each pass's batches and a recent cost, and ends its line with the pass's figures.
+
+    `train(progress=True)` adds one. It writes to `file`, by default standard error.
+    """
+
+    def __init__(self, *, file: TextIO | None = None) -> None:
+        self._file = file
+        self._bar: Any = None
+        self._num_passes = 0
+        self._batches: int | None = None
+        self._earlier: CompleteTrainOneBatch | None = None
+        self._tested = ""
+
+    def __call__(self, event: BaseEvent) -> None:
+        if isinstance(event, CompleteTrainOneBatch):
+            if self._bar.update():
+                # The batch of the redraw before is long done, so reading it waits for nothing.
+                if self._earlier is not None:
+                    self._bar.set_postfix_str(f"cost {self._earlier.cost:.4g}", refresh=False)
+                self._earlier = event
+        elif isinstance(event, BeginTraining):
+            self._num_passes, self._batches = event.num_passes, None
+        elif isinstance(event, BeginPass):
+            self._open(f"pass {event.pass_id + 1}/{self._num_passes}")
+        elif isinstance(event, TestResult):
+            self._tested = f" | test {_figures(event)}"
+        elif isinstance(event, EndPass):
+            self._batches = self._bar.total = self._bar.n
+            self._bar.bar_format = "{desc} [{elapsed}]{postfix}"
+            self._bar.set_postfix_str(_figures(event) + self._tested, refresh=False)
+            self.close()
+        elif isinstance(event, EndTraining):
+            self.close()
+
+    def close(self) -> None:
+        """End the current bar, if there is one."""
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._tested = None, ""
+
+    def _open(self, title: str) -> None:
+        self.close()
+        # A reader has no length, so the pass before is the best guess at this one's.
+        self._bar = tqdm(
+            desc=title, total=self._batches, unit=" batches", file=self._file, dynamic_ncols=True
+        )
+
+
+def is_watched() -> bool:
+    """Whether standard error goes to a terminal or a notebook."""
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+def _figures(event: TestResult | EndPass) -> str:
+    figures = {"cost": event.cost, **event.metrics}
+    return ", ".join(
+        f"{name.removeprefix('classification_')} {value:.4g}" for name, value in figures.items()
+    )

@@ -1,0 +1,112 @@
+"""Running a trained model on new samples."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+from oarlock.base.passes import reading_pass
+from oarlock.parameters import IParameterPool
+from oarlock.parameters.pool import store_of
+from oarlock.proto import ModelConfig
+from oarlock.readers.protocol import ReaderLike, as_reader, reading
+from oarlock.topology import Layer
+from oarlock.topology.compiler import check_parameters
+from oarlock.topology.graph import DataTypes, Graph
+from oarlock.trainer.feeder import Feeder, Feeding
+from oarlock.trainer.model import model_for
+
+Output = str | Layer
+
+
+@overload
+def infer(
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    input: ReaderLike[Any],
+    output: Output | None = None,
+    *,
+    batch_size: int | None = ...,
+    data_types: DataTypes | None = None,
+    feeding: Feeding | None = None,
+) -> NDArray[Any]: ...
+
+
+@overload
+def infer(
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    input: ReaderLike[Any],
+    output: list[Output] | list[str] | list[Layer] | tuple[Output, ...],
+    *,
+    batch_size: int | None = ...,
+    data_types: DataTypes | None = None,
+    feeding: Feeding | None = None,
+) -> dict[str, NDArray[Any]]: ...
+
+
+def infer(
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    input: ReaderLike[Any],
+    output: Output | Sequence[Output] | None = None,
+    *,
+    batch_size: int | None = 128,
+    data_types: DataTypes | None = None,
+    feeding: Feeding | None = None,
+) -> NDArray[Any] | dict[str, NDArray[Any]]:
+    """A layer's values in test mode, with one row for each sample of `input`.
+
+    Args:
+        input: A list of samples, any other iterable of them, or a reader. They need only the
+            fields that the output depends on.
+        output: A layer or its name. A list of them gives a dict of arrays by name. By default it
+            is the topology's output, or if that is a cost, the prediction that the cost reads.
+        batch_size, data_types, feeding: As in `SGDTrainer.train`. A data layer whose type is not
+            known is taken to be dense.
+    """
+    model, store = model_for(topology, data_types), store_of(parameters)
+    several = isinstance(output, list | tuple)
+    wanted: Any = output if several else [_prediction(model.graph) if output is None else output]
+    names = tuple(map(_name, wanted))
+    if not names:
+        raise ArgumentError("output is an empty list. Name at least one layer.")
+    evaluate = model.evaluation(names)
+    check_parameters(model.graph, evaluate.parameters, store.shapes())
+    feeder = Feeder(model.graph, evaluate.inputs, batch_size, feeding)
+
+    # One pass is all that inference needs, so a generator will do.
+    reader = (lambda: input) if hasattr(input, "__next__") else as_reader(input, "input")
+    results: list[Any] = []
+    with reading_pass(0), reading(reader, "input") as items:  # type: ignore[arg-type]
+        for fed in feeder.batches(items, "the input"):
+            results.append(evaluate(store, fed.arrays))
+            # Fetching the batch before lets the device work while the next one is read.
+            if len(results) > 1:
+                results[-2] = [np.asarray(each) for each in results[-2]]
+    joined = {
+        name: np.concatenate(parts, axis=model.graph.vertices[name].kind.output.batch_axis)
+        for name, parts in zip(names, zip(*results, strict=True), strict=True)
+    }
+    return joined if several else joined[names[0]]
+
+
+def _name(output: Output) -> str:
+    name = output.name if isinstance(output, Layer) else output
+    if not isinstance(name, str):
+        raise ArgumentError(
+            f"output must be a layer of the topology, or its name, got {describe(output)}."
+        )
+    return name
+
+
+def _prediction(graph: Graph) -> str:
+    plain = [name for name in graph.outputs if name not in graph.costs]
+    costs = [graph.vertices[name] for name in graph.outputs if name in graph.costs]
+    found = list(dict.fromkeys(plain or [cost.sources[0][0] for cost in costs]))
+    if len(found) != 1:
+        raise ArgumentError(f"The topology has the outputs {found}. Choose with output=.")
+    return found[0]

@@ -1,0 +1,54 @@
+"""The update by an Optax transformation. Optax itself is never imported."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.proto import ParameterConfig
+from oarlock.trainer.update import Arrays, Compiled, Update
+
+
+@runtime_checkable
+class Transformation(Protocol):
+    """Optax's GradientTransformation."""
+
+    @property
+    def init(self) -> Callable[..., Any]: ...
+
+    @property
+    def update(self) -> Callable[..., Any]: ...
+
+
+@dataclass(frozen=True)
+class _OptaxProgram:
+    update: Callable[..., Any]
+    names: tuple[str, ...]
+
+    def __call__(
+        self, values: Arrays, gradients: Arrays, state: Any, inputs: Any
+    ) -> tuple[Arrays, Any]:
+        params = dict(zip(self.names, values, strict=True))
+        changes, state = self.update(dict(zip(self.names, gradients, strict=True)), state, params)
+        return [
+            (value + changes[name]).astype(value.dtype) for name, value in params.items()
+        ], state
+
+
+class OptaxUpdate(Update):
+    """The transformation sees a dict of the trainable parameters by name."""
+
+    def __init__(self, configs: Sequence[ParameterConfig], transformation: Transformation) -> None:
+        super().__init__(configs)
+        self._init = transformation.init
+        self._program = _OptaxProgram(transformation.update, tuple(each.name for each in configs))
+
+    def initial_state(self, values: Arrays) -> Any:
+        state = self._init(dict(zip(self._program.names, values, strict=True)))
+        # The step donates every leaf, so none may be a weight, or appear twice.
+        return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+
+    def plan(self, step: int, state: Any, fetch: Callable[[], tuple[Arrays, Arrays]]) -> Compiled:
+        return Compiled(self._program, None)

@@ -1,0 +1,127 @@
+"""What the built-in rules share, and their short way into the step."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oarlock.base.checks import number
+from oarlock.base.errors import ArgumentError, choices
+from oarlock.proto import ParameterConfig
+from oarlock.proto.shapes import Shape
+from oarlock.trainer.equations.recording import Recording
+from oarlock.trainer.equations.update import (
+    Fetch,
+    TapeProgram,
+    empty_tape,
+    tape_inputs,
+    zero_state,
+)
+from oarlock.trainer.optimizer.schedules import Rate, rate_at
+from oarlock.trainer.update import Arrays, Compiled, Update
+
+_FRACTIONS = ("momentum", "beta1", "beta2", "rho")
+
+
+class Optimizer(ABC):
+    """An update equation in two parts, so that it need not be recorded again for each batch.
+
+    `_coefficients` does the arithmetic on plain numbers, in float64. `_rule` is an ordinary
+    in-place equation, which takes those as keyword arguments.
+    """
+
+    learning_rate: Rate
+    weight_decay: float
+    _rule: ClassVar[Callable[..., None]]
+
+    def __post_init__(self) -> None:
+        if is_plain(self):
+            arrays = _array_parameters(type(self)._rule)
+            step = inspect.Parameter("step", inspect.Parameter.KEYWORD_ONLY, default=1)
+            self.__signature__ = inspect.Signature([*arrays, step])
+
+    def __call__(self, value: Any, gradient: Any, *state: Any, step: int = 1) -> None:
+        """Update `value` and `state` in place, for the batch numbered `step` from 1."""
+        type(self)._rule(value, gradient, *state, **self._coefficients(step))
+
+    @abstractmethod
+    def _coefficients(self, step: int) -> dict[str, float]:
+        """The rule's numbers for this step. A bool among them picks a branch of the rule."""
+
+    def _common(self, step: int) -> dict[str, float]:
+        return {"rate": rate_at(self.learning_rate, step), "decay": self.weight_decay}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = [each.name for each in fields(self)]  # type: ignore[arg-type]
+        if name in _FRACTIONS:
+            value = number(name, value, least=0, below=1)
+        elif name in ("epsilon", "weight_decay") or (
+            name == "learning_rate" and not callable(value)
+        ):
+            value = number(name, value, least=0)
+        elif name == "nesterov":
+            value = bool(value)
+        elif name not in (*settings, "__signature__") and type(self).__module__.startswith(
+            "oarlock."
+        ):
+            # Otherwise `optimizer.lr = 0.1` would silently change nothing.
+            raise ArgumentError(
+                f"{type(self).__name__} has no setting {name!r}. {choices(name, settings)}"
+            )
+        super().__setattr__(name, value)
+
+
+def is_plain(equation: object) -> bool:
+    """Whether `equation` is a built-in rule whose call no subclass has changed."""
+    return isinstance(equation, Optimizer) and type(equation).__call__ is Optimizer.__call__
+
+
+def _array_parameters(rule: Callable[..., None]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(rule).parameters.values()
+    return [each for each in parameters if each.kind is not inspect.Parameter.VAR_KEYWORD]
+
+
+class BuiltInUpdate(Update):
+    """Records the rule once, with stand-ins for its coefficients too."""
+
+    def __init__(
+        self, configs: Sequence[ParameterConfig], shapes: Sequence[Shape], optimizer: Optimizer
+    ) -> None:
+        super().__init__(configs)
+        self._optimizer = optimizer
+        self._shapes = shapes
+        self._width = len(_array_parameters(type(optimizer)._rule))
+        self._recorded: dict[tuple[Any, ...], tuple[TapeProgram, tuple[Any, Any]]] = {}
+        self._last: tuple[dict[str, float], Compiled] | None = None
+
+    def initial_state(self, values: Arrays) -> Any:
+        return zero_state(values, self._width - 2)
+
+    def plan(self, step: int, state: Any, fetch: Fetch) -> Compiled:
+        coefficients = self._optimizer._coefficients(step)
+        if self._last is None or self._last[0] != coefficients:
+            branches = {name: each for name, each in coefficients.items() if type(each) is bool}
+            numbers = {name: each for name, each in coefficients.items() if name not in branches}
+            key = tuple(branches.items())
+            if key not in self._recorded:
+                self._recorded[key] = self._record(branches, list(numbers))
+            program, inputs = self._recorded[key]
+            shared = np.array(list(numbers.values()), np.float32)
+            self._last = coefficients, Compiled(program, (*inputs, shared))
+        return self._last[1]
+
+    def _record(
+        self, branches: dict[str, Any], names: Sequence[str]
+    ) -> tuple[TapeProgram, tuple[Any, Any]]:
+        by_shape = {}
+        for shape in dict.fromkeys(self._shapes):
+            start = empty_tape([shape] * self._width + [()] * len(names))
+            by_shape[shape] = recording = Recording(start, fetch=None)
+            arguments = recording.arguments()
+            numbers = dict(zip(names, arguments[self._width :], strict=True))
+            type(self._optimizer)._rule(*arguments[: self._width], **numbers, **branches)
+        recordings = [by_shape[shape] for shape in self._shapes]
+        return TapeProgram(tuple(each.node.tape() for each in recordings)), tape_inputs(recordings)

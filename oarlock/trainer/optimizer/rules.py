@@ -1,0 +1,177 @@
+"""The textbook update rules.
+
+In the formulas w is the parameter, g its gradient, t the step from 1, and lr the learning rate: a
+number, or a function of t. State starts at zero. `weight_decay` adds `weight_decay * w` to g,
+except in AdamW. A handler may change any setting, and the change counts from the next batch.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.trainer.optimizer.base import Optimizer
+from oarlock.trainer.optimizer.schedules import Rate
+
+
+@dataclass(eq=False)
+class Momentum(Optimizer):
+    """`v = momentum * v + g`, then `w -= lr * v`. With momentum 0 it is plain SGD.
+
+    With `nesterov`, `w -= lr * (g + momentum * v)`.
+    """
+
+    learning_rate: Rate
+    momentum: float = 0.0
+    nesterov: bool = False
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def _coefficients(self, step: int) -> dict[str, float]:
+        return {**self._common(step), "momentum": self.momentum, "nesterov": self.nesterov}
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, velocity: Any, **c: Any) -> None:
+        gradient = gradient + c["decay"] * value
+        velocity[...] = c["momentum"] * velocity + gradient
+        value -= c["rate"] * (gradient + c["momentum"] * velocity if c["nesterov"] else velocity)
+
+
+@dataclass(eq=False)
+class _Moments(Optimizer):
+    learning_rate: Rate = 0.001
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def _coefficients(self, step: int) -> dict[str, float]:
+        return {
+            **self._common(step),
+            "beta1": self.beta1,
+            "beta2": self.beta2,
+            "rest1": 1 - self.beta1,
+            "rest2": 1 - self.beta2,
+            "debias1": 1 / (1 - self.beta1**step),
+            "debias2": 1 / (1 - self.beta2**step),
+            "epsilon": self.epsilon,
+        }
+
+
+def _adam_direction(gradient: Any, mean: Any, square: Any, c: dict[str, Any]) -> Any:
+    mean[...] = c["beta1"] * mean + c["rest1"] * gradient
+    square[...] = c["beta2"] * square + c["rest2"] * gradient * gradient
+    return c["debias1"] * mean / (np.sqrt(c["debias2"] * square) + c["epsilon"])
+
+
+@dataclass(eq=False)
+class Adam(_Moments):
+    """`m = beta1 * m + (1 - beta1) * g` and `s = beta2 * s + (1 - beta2) * g**2`, then
+    `w -= lr * (m / (1 - beta1**t)) / (sqrt(s / (1 - beta2**t)) + epsilon)`.
+    """
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, mean: Any, square: Any, **c: Any) -> None:
+        value -= c["rate"] * _adam_direction(gradient + c["decay"] * value, mean, square, c)
+
+
+@dataclass(eq=False)
+class AdamW(_Moments):
+    """Adam, whose decay stays out of the gradient: each step also takes `lr * weight_decay * w`."""
+
+    _: KW_ONLY
+    weight_decay: float = 0.01
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, mean: Any, square: Any, **c: Any) -> None:
+        value -= c["rate"] * (_adam_direction(gradient, mean, square, c) + c["decay"] * value)
+
+
+@dataclass(eq=False)
+class Adamax(_Moments):
+    """`m` as in Adam and `u = max(beta2 * u, abs(g) + epsilon)`, then
+    `w -= lr * (m / (1 - beta1**t)) / u`.
+    """
+
+    learning_rate: Rate = 0.002
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, mean: Any, peak: Any, **c: Any) -> None:
+        gradient = gradient + c["decay"] * value
+        mean[...] = c["beta1"] * mean + c["rest1"] * gradient
+        np.maximum(c["beta2"] * peak, np.abs(gradient) + c["epsilon"], out=peak)
+        value -= c["rate"] * c["debias1"] * mean / peak
+
+
+@dataclass(eq=False)
+class AdaGrad(Optimizer):
+    """`s += g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
+
+    learning_rate: Rate = 0.01
+    epsilon: float = 1e-10
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def _coefficients(self, step: int) -> dict[str, float]:
+        return {**self._common(step), "epsilon": self.epsilon}
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
+        gradient = gradient + c["decay"] * value
+        square += gradient * gradient
+        value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
+
+
+@dataclass(eq=False)
+class RMSProp(Optimizer):
+    """`s = rho * s + (1 - rho) * g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
+
+    learning_rate: Rate = 0.001
+    rho: float = 0.9
+    epsilon: float = 1e-8
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def _coefficients(self, step: int) -> dict[str, float]:
+        return {
+            **self._common(step),
+            "rho": self.rho,
+            "rest": 1 - self.rho,
+            "epsilon": self.epsilon,
+        }
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
+        gradient = gradient + c["decay"] * value
+        square[...] = c["rho"] * square + c["rest"] * gradient * gradient
+        value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
+
+
+@dataclass(eq=False)
+class AdaDelta(Optimizer):
+    """`s = rho * s + (1 - rho) * g**2` and `d = g * sqrt((u + epsilon) / (s + epsilon))`, then
+    `u = rho * u + (1 - rho) * d**2` and `w -= lr * d`.
+    """
+
+    learning_rate: Rate = 1.0
+    rho: float = 0.95
+    epsilon: float = 1e-6
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def _coefficients(self, step: int) -> dict[str, float]:
+        return {
+            **self._common(step),
+            "rho": self.rho,
+            "rest": 1 - self.rho,
+            "epsilon": self.epsilon,
+        }
+
+    @staticmethod
+    def _rule(value: Any, gradient: Any, square: Any, moved: Any, **c: Any) -> None:
+        gradient = gradient + c["decay"] * value
+        square[...] = c["rho"] * square + c["rest"] * gradient * gradient
+        change = gradient * np.sqrt((moved + c["epsilon"]) / (square + c["epsilon"]))
+        moved[...] = c["rho"] * moved + c["rest"] * change * change
+        value -= c["rate"] * change

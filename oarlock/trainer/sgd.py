@@ -1,0 +1,213 @@
+"""The trainer that users call."""
+
+import inspect
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, Literal
+
+from oarlock.base.checks import describe, number, one_of, whole_number
+from oarlock.base.errors import ArgumentError
+from oarlock.parameters import IParameterPool
+from oarlock.parameters.pool import store_of
+from oarlock.parameters.store import Store
+from oarlock.proto import ModelConfig, ParameterConfig
+from oarlock.proto.shapes import Shape
+from oarlock.readers.protocol import ReaderLike, as_reader
+from oarlock.topology.graph import DataTypes
+from oarlock.trainer.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.equations.update import Experience, FunctionUpdate
+from oarlock.trainer.events import TestResult
+from oarlock.trainer.feeder import Feeder, Feeding
+from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
+from oarlock.trainer.loop import Handler, Loop, measure
+from oarlock.trainer.model import Model, model_for
+from oarlock.trainer.optax_update import OptaxUpdate, Transformation
+from oarlock.trainer.optimizer.base import BuiltInUpdate, Optimizer, is_plain
+from oarlock.trainer.progress import Progress
+from oarlock.trainer.step import Settings, Step
+from oarlock.trainer.update import Update
+
+UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation
+
+
+class ITrainer(ABC):
+    """Anything that trains a topology's parameters from a reader."""
+
+    @abstractmethod
+    def train(
+        self,
+        train_data_reader: ReaderLike[Any],
+        topology: ModelConfig,
+        parameters: IParameterPool,
+        *,
+        test_data_reader: ReaderLike[Any] | None = None,
+        event_handler: Handler | Sequence[Handler] | None = None,
+    ) -> None:
+        """Train, and leave the trained values in `parameters`."""
+
+
+class SGDTrainer(ITrainer):
+    """Trains by gradient descent, one batch at a time.
+
+    Args:
+        update_equation: A function `f(value, gradient, *state)`, a rule from `trainer.optimizer`,
+            or an Optax transformation.
+        reduction: "mean" takes the gradient of the mean cost over a batch's samples. "sum" takes
+            that of their sum, as Paddle does. The reported cost is the mean either way.
+        clip_norm: Scale the gradients down together, so that their joint norm is at most this.
+        seed: Picks the random numbers of layers such as dropout.
+    """
+
+    def __init__(
+        self,
+        update_equation: UpdateEquation,
+        *,
+        reduction: Literal["mean", "sum"] = "mean",
+        clip_norm: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._make_update = _update_maker(update_equation)
+        self._settings = Settings(
+            mean=one_of("reduction", reduction, ("mean", "sum")) == "mean",
+            clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
+            seed=whole_number("seed", seed, least=0, most=2**32 - 1),
+        )
+        self._steps: dict[Hashable, Step] = {}
+        # By the identity of the pool, since a user's own may be unhashable.
+        self._progress: dict[int, tuple[object, dict[Hashable, Progress]]] = {}
+
+    def train(
+        self,
+        train_data_reader: ReaderLike[Any],
+        topology: ModelConfig,
+        parameters: IParameterPool,
+        num_passes: int = 1,
+        test_data_reader: ReaderLike[Any] | None = None,
+        event_handler: Handler | Sequence[Handler] | None = None,
+        batch_size: int | None = 32,
+        data_types: DataTypes | None = None,
+        *,
+        feeding: Feeding | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        """Train `parameters` in place.
+
+        Another call with the same topology and pool continues the step count, the update's state
+        and the random streams.
+
+        Args:
+            train_data_reader: Called once a pass, and yields samples or `readers.batch` batches.
+            topology: The model, with at least one cost.
+            parameters: The pool. It holds the latest weights when this returns or raises.
+            num_passes: How many times to go through the reader.
+            test_data_reader: Measured after each pass, for a `TestResult` event.
+            event_handler: A function of one event, or a list of them.
+            batch_size: Samples in a batch, or None if the readers yield dicts or tuples of arrays.
+            data_types: The type of each data layer, for a topology that does not carry them.
+            feeding: Which field of a sample goes to which data layer, as a list of the layers'
+                names or a dict from those to positions or keys.
+            progress: Whether to show a bar. None shows one on a terminal or in a notebook.
+        """
+        reader = as_reader(train_data_reader, "train_data_reader")
+        test_reader = None
+        if test_data_reader is not None:
+            test_reader = as_reader(test_data_reader, "test_data_reader")
+        num_passes = whole_number("num_passes", num_passes, least=0)
+        handlers = _handlers(event_handler)
+        model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
+        so_far = self._progress_of(model, store)
+        with ExitStack() as stack:
+            if progress is None:
+                progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
+            if progress:
+                handlers.insert(0, ProgressBar())
+            for bar in handlers:
+                if isinstance(bar, ProgressBar):
+                    stack.enter_context(closing(bar))
+            Loop(model, so_far, parameters, feeder, reader, test_reader, handlers).run(num_passes)
+
+    def test(
+        self,
+        reader: ReaderLike[Any],
+        topology: ModelConfig,
+        parameters: IParameterPool,
+        batch_size: int | None = 32,
+        data_types: DataTypes | None = None,
+        *,
+        feeding: Feeding | None = None,
+    ) -> TestResult:
+        """The `cost`, `metrics` and `num_samples` of a reader's samples, in test mode.
+
+        It changes nothing, and the batch size does not affect the figures. Arguments are as in
+        `train`.
+        """
+        source = as_reader(reader)
+        model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
+        return TestResult(*measure(model, store, feeder, source, "pass 0 of the test data"))
+
+    def _progress_of(self, model: Model, store: Store) -> Progress:
+        pools, pool_id = self._progress, id(store.owner)
+        if pool_id not in pools:
+            pools[pool_id] = weakref.ref(store.owner, lambda _: pools.pop(pool_id, None)), {}
+        by_model = pools[pool_id][1]
+        if model.key not in by_model:
+            graph, shapes = model.graph, store.shapes()
+            update = self._make_update(
+                [graph.parameters[name] for name in graph.trainable],
+                [shapes[name] for name in graph.trainable],
+            )
+            if model.key not in self._steps:
+                self._steps[model.key] = Step(model, self._settings, update.reads_config)
+            by_model[model.key] = Progress(self._steps[model.key], update, store)
+        return by_model[model.key]
+
+
+def _prepare(
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    batch_size: int | None,
+    data_types: DataTypes | None,
+    feeding: Feeding | None,
+) -> tuple[Model, Store, Feeder]:
+    model, store = model_for(topology, data_types), store_of(parameters)
+    model.require_trainable(store)
+    return model, store, Feeder(model.graph, list(model.graph.inputs), batch_size, feeding)
+
+
+def _update_maker(equation: Any) -> Callable[[Sequence[ParameterConfig], Sequence[Shape]], Update]:
+    if isinstance(equation, Optimizer) and is_plain(equation):
+        return lambda configs, shapes: BuiltInUpdate(configs, shapes, equation)
+    if isinstance(equation, Transformation) and not callable(equation):
+        return lambda configs, _: OptaxUpdate(configs, equation)
+    if not isinstance(equation, CustomizeUpdateEquation):
+        equation = CustomizeUpdateEquation(equation)
+    experience = Experience()
+    return lambda configs, shapes: FunctionUpdate(configs, shapes, equation, experience)
+
+
+def _handlers(given: Handler | Sequence[Handler] | None) -> list[Handler]:
+    handlers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    for handler in handlers:
+        try:
+            inspect.signature(handler, follow_wrapped=False).bind(None)
+        except ValueError:
+            pass  # Some built-in functions have no signature to check.
+        except TypeError:
+            raise ArgumentError(
+                "event_handler must be a function of one argument, the event, or a list of such "
+                f"functions, got {getattr(handler, '__name__', None) or describe(handler)}."
+            ) from None
+        if (
+            isinstance(handler, type)
+            or inspect.iscoroutinefunction(handler)
+            or inspect.isgeneratorfunction(handler)
+        ):
+            raise ArgumentError(
+                f"The event handler {handler.__name__} is a class, a generator or async, so "
+                "calling it would handle nothing. Pass a plain function or an instance."
+            )
+    return handlers

@@ -1,0 +1,133 @@
+"""The one training step: forward, backward and update, jitted together with donated buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.errors import ConfigError
+from oarlock.proto import ParameterConfig
+from oarlock.topology.compiler import objective, run_layers
+from oarlock.trainer.model import Model
+from oarlock.trainer.update import Arrays, Program
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The trainer's arguments that the compiled step depends on."""
+
+    mean: bool
+    clip_norm: float | None
+    seed: int
+
+
+class Step:
+    """The compiled functions for one model, shared by all the pools that it is trained with.
+
+    Attributes:
+        trained, changed, frozen: The names of the trainable parameters; of those and then the
+            layers' state; and of all others. Arrays are passed in these orders.
+        gradients: The step up to the update, for one that runs on the host.
+    """
+
+    def __init__(self, model: Model, settings: Settings, update_reads_config: bool) -> None:
+        graph = model.graph
+        self.trained = graph.trainable
+        self.changed = (*graph.trainable, *graph.state)
+        self.frozen = tuple(name for name in graph.parameters if name not in {*self.changed})
+        self._model = model
+        self._settings = settings
+        self._configs = [graph.parameters[name] for name in self.trained]
+        self._update_reads_config = update_reads_config
+        self._whole: dict[Program, Callable[..., Any]] = {}
+        self.gradients = jax.jit(self._gradients)
+        for config in self._configs:
+            if config.update_hooks:
+                raise ConfigError(
+                    f"Parameter {config.name!r} has update_hooks, which oarlock does not run. "
+                    "Remove them to train it."
+                )
+
+    def whole(self, program: Program) -> Callable[..., tuple[Arrays, Any, jax.Array]]:
+        """`f(changed, state, frozen, arrays, step, inputs) -> (changed, state, report)`."""
+        jitted = self._whole.get(program)
+        if jitted is None:
+            jitted = jax.jit(partial(self._train_step, program), donate_argnums=(0, 1))
+            self._whole[program] = jitted
+        return jitted
+
+    def apply_multipliers(self, old: Arrays, new: Arrays) -> Arrays:
+        """Scale each trainable parameter's change by its rate multiplier."""
+        if self._update_reads_config:
+            return new
+        return [
+            after if config.learning_rate == 1 else before + config.learning_rate * (after - before)
+            for config, before, after in zip(self._configs, old, new, strict=True)
+        ]
+
+    def _train_step(
+        self,
+        program: Program,
+        changed: Arrays,
+        state: Any,
+        frozen: Arrays,
+        arrays: Sequence[Any],
+        step: jax.Array,
+        inputs: Any,
+    ) -> tuple[Arrays, Any, jax.Array]:
+        gradients, layer_state, report = self._gradients(changed, frozen, arrays, step)
+        values = changed[: len(self.trained)]
+        new_values, state = program(values, gradients, state, inputs)
+        return [*self.apply_multipliers(values, new_values), *layer_state], state, report
+
+    def _gradients(
+        self, changed: Arrays, frozen: Arrays, arrays: Sequence[Any], step: jax.Array
+    ) -> tuple[Arrays, Arrays, jax.Array]:
+        graph, settings = self._model.graph, self._settings
+        params = dict(zip((*self.changed, *self.frozen), (*changed, *frozen), strict=True))
+        batch = dict(zip(graph.inputs, arrays, strict=True))
+        key = jax.random.fold_in(jax.random.key(settings.seed), step)
+
+        def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
+            merged = {**params, **dict(zip(self.trained, values, strict=True))}
+            outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
+            layer_state = [outcome.state.get(name, params[name]) for name in graph.state]
+            report = self._model.reporter.pack(outcome)
+            return objective(graph, outcome, mean=settings.mean), (layer_state, report)
+
+        values = changed[: len(self.trained)]
+        gradients, (layer_state, report) = jax.grad(minimised, has_aux=True)(values)
+        if settings.clip_norm is not None and gradients:
+            gradients = _clip_by_norm(gradients, settings.clip_norm)
+        gradients = [
+            self._adjust(*each) for each in zip(self._configs, values, gradients, strict=True)
+        ]
+        return gradients, layer_state, report
+
+    def _adjust(self, config: ParameterConfig, value: jax.Array, gradient: jax.Array) -> jax.Array:
+        if (threshold := config.gradient_clipping_threshold) > 0:
+            gradient = jnp.clip(gradient, -threshold, threshold)
+        if config.decay_rate and not self._update_reads_config:
+            gradient += config.decay_rate * value
+        if config.decay_rate_l1 and not self._update_reads_config:
+            gradient += config.decay_rate_l1 * jnp.sign(value)
+        return gradient
+
+
+def _clip_by_norm(gradients: Arrays, limit: float) -> Arrays:
+    """Scale all gradients together, so that their joint norm is at most `limit`."""
+
+    def norm(scale: float) -> jax.Array:
+        return jnp.sqrt(sum(jnp.square(scale * each).sum() for each in gradients))
+
+    # Squares overflow long before gradients do, and an infinite norm would silently zero them.
+    small, plain = 2.0**-80, norm(1.0)
+    factor = jax.lax.cond(
+        jnp.isinf(plain),
+        lambda: limit / norm(small) * small,
+        lambda: limit / jnp.maximum(plain, limit),
+    )
+    return [factor * each for each in gradients]

@@ -1,0 +1,389 @@
+"""Update equations as users write them. Each factory makes a fresh one, with fresh side effects."""
+
+import copy
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+COMPILED, ON_HOST = {}, {}
+
+
+def compiled(equation):
+    COMPILED[equation.__name__] = lambda: equation
+
+
+def compiled_factory(factory):
+    COMPILED[factory.__name__] = factory
+
+
+def on_host(reason):
+    return lambda equation: ON_HOST.update({equation.__name__: (lambda: equation, reason)})
+
+
+def on_host_factory(reason):
+    return lambda factory: ON_HOST.update({factory.__name__: (factory, reason)})
+
+
+@compiled
+def momentum(value, gradient, velocity):
+    velocity[:] = 0.9 * velocity - 0.05 * gradient
+    value += velocity
+
+
+@compiled
+def adam(value, gradient, m, v, *, step):
+    m *= 0.9
+    m += 0.1 * gradient
+    v[...] = 0.999 * v + 0.001 * gradient**2
+    value -= 0.01 * np.sqrt(1 - 0.999**step) / (1 - 0.9**step) * m / (np.sqrt(v) + 1e-8)
+
+
+@compiled
+def returns_value(value, gradient):
+    return value - 0.1 * gradient
+
+
+@compiled
+def returns_value_and_state(value, gradient, velocity):
+    velocity = 0.5 * velocity + gradient
+    return value - 0.05 * velocity, velocity
+
+
+@compiled
+def returns_value_and_edits_state(value, gradient, total):
+    total += gradient * gradient
+    return value - 0.1 * gradient / np.sqrt(total + 1e-6)
+
+
+@compiled
+def returns_the_old_value_as_state(value, gradient, previous):
+    return value - 0.05 * gradient + 0.01 * (value - previous), value
+
+
+@compiled
+def writes_through_views(value, gradient):
+    flat = value.reshape(-1)
+    flat[::2] -= 0.1 * gradient.ravel()[::2]
+    last = value.T[-1]
+    last *= 0.9
+    value[0, 1] = value[0, 0]
+    np.flip(value, axis=1)[:, 0] += 0.01
+
+
+@compiled
+def view_sees_later_writes(value, gradient, state):
+    row, before = value[0], value[0].copy()
+    value -= 0.1 * gradient
+    state[0] += row - before
+    value += 0.1 * state
+
+
+@compiled
+def writes_to_copies_are_lost(value, gradient):
+    value.flatten()[:] = 0
+    scrambled = value.T.reshape(-1)
+    scrambled *= 0.5
+    copy.deepcopy(value).fill(7)
+    value.astype(np.float32)[...] = 3
+    value.astype(np.float32, copy=False)[...] -= 0.1 * gradient
+
+
+@compiled
+def overlapping_slices(value, gradient):
+    value[:, 1:] -= 0.1 * value[:, :-1]
+    value[:, ::-1] = value - 0.1 * gradient
+
+
+@compiled
+def rows_in_a_loop(value, gradient):
+    for at, (row, slope) in enumerate(zip(value, gradient, strict=True)):
+        row -= 0.1 / (at + 1) * slope
+
+
+@compiled
+def list_index(value, gradient):
+    value[:, [0, 2]] -= 0.1 * gradient[:, [0, 2]]
+
+
+@compiled
+def masked_constant(value, gradient):
+    value -= 0.1 * gradient
+    value[np.abs(value) < 0.2] = 0
+
+
+@compiled
+def masked_update(value, gradient, speed):
+    rising = gradient > 0
+    value[rising] -= 0.1 * gradient[rising]
+    speed[~rising] = 0.5 * speed[~rising] + np.abs(gradient[~rising])
+    value[gradient < 0] += 0.05 * speed[gradient < 0]
+
+
+@compiled
+def masked_rows(value, gradient):
+    value -= 0.1 * gradient
+    value[np.linalg.norm(value, axis=1) > 0.8] *= 0.9
+
+
+@compiled
+def fixed_mask(value, gradient):
+    chosen = np.arange(value.size).reshape(value.shape) % 2 == 0
+    value[chosen] -= 0.1 * gradient[chosen]
+
+
+@compiled
+def out_and_where(value, gradient, scratch):
+    np.multiply(gradient, 0.1, out=scratch)
+    np.subtract(value, scratch, value)
+    np.divide(value, 1.1, out=value, where=gradient > 0)
+    np.clip(value, -0.9, 0.9, out=value)
+    np.copyto(value, 0.25, where=(value > 0.2) & (value < 0.3))
+
+
+@compiled
+def edits_the_gradient(value, gradient):
+    gradient *= np.minimum(1.0, 0.5 / np.linalg.norm(gradient))
+    value -= gradient.clip(min=-0.2)
+
+
+@compiled
+def reductions(value, gradient):
+    centred = gradient - gradient.mean(axis=0, keepdims=True) / 2
+    value -= (
+        0.1 * centred / (np.abs(gradient).max() + gradient.std() + np.sum(gradient**2) / value.size)
+    )
+    value -= 0.01 * np.median(gradient) + 0.001 * np.count_nonzero(gradient > 0)
+
+
+@compiled
+def numbers_are_not_edited_in_place(value, gradient):
+    total = same = np.abs(gradient).sum()
+    total += 5
+    corner = value[0, 0]
+    value -= 0.1 * gradient * same / total
+    value[0, 1] = corner
+
+
+@compiled
+def signs_and_integers(value, gradient):
+    value -= 0.02 * (2 * (gradient > 0) - 1) + 0.01 * np.sign(value)
+    value -= 0.001 * (gradient * 3).astype(int) + 0.001 * (gradient > 0).astype(float)
+    value += 0.01 * np.where(gradient > 0, -1, 0.5) + np.zeros_like(value)
+
+
+@compiled
+def matrix_products(value, gradient):
+    value -= 0.05 * gradient + 0.001 * gradient @ gradient.T @ gradient
+
+
+@compiled
+def default_arguments(value, gradient, velocity, rate=0.05, *, keep=0.5):
+    velocity[:] = keep * velocity + gradient
+    value -= rate * velocity
+
+
+@compiled
+def by_name_and_step(value, gradient, gathered, *, name, step):
+    gathered += gradient
+    if step % 2 == 0:
+        value -= (0.01 if name.endswith("wbias") else 0.05) / math.sqrt(step) * gathered
+        gathered.fill(0)
+
+
+@compiled
+def looks_at_the_type(value, gradient):
+    assert isinstance(value, np.ndarray)
+    assert (value.dtype, value.ndim, np.shape(value)) == (np.float32, 2, gradient.shape)
+    value -= np.float32(0.1) * gradient / len(value)
+
+
+@compiled
+def jax_numpy(value, gradient, square):
+    square = 0.9 * square + 0.1 * jnp.square(gradient)
+    change = same = jnp.clip(gradient * jax.lax.rsqrt(square + 1e-3), -2.0, 2.0) * 0.01
+    change += 0.001
+    return value - change - same / jnp.linalg.norm(gradient, axis=1, keepdims=True), square
+
+
+def _direction(gradient):
+    return jnp.tanh(gradient)
+
+
+@compiled
+def jax_numpy_in_a_helper(value, gradient):
+    return value - 0.1 * _direction(gradient)
+
+
+@compiled_factory
+def partial_application():
+    def rule(rate, value, gradient, velocity, keep):
+        velocity[:] = keep * velocity - rate * gradient
+        value += velocity
+
+    return functools.partial(rule, 0.05, keep=0.8)
+
+
+@compiled_factory
+def callable_object_with_a_counter():
+    class Decaying:
+        calls = 0
+
+        def __call__(self, value, gradient):
+            self.calls += 1
+            value -= 0.2 * gradient / self.calls
+
+    return Decaying()
+
+
+@compiled_factory
+def counter_in_a_list():
+    calls = []
+
+    def rule(value, gradient):
+        calls.append(None)
+        value -= 0.2 / len(calls) * gradient
+
+    return rule
+
+
+@compiled_factory
+def noise():
+    random, buffer = np.random.default_rng(5), np.empty(12)
+
+    def rule(value, gradient):
+        random.standard_normal(out=buffer)
+        value -= 0.1 * gradient + 0.01 * buffer[: value.size].reshape(value.shape)
+
+    return rule
+
+
+@compiled_factory
+def decorated():
+    def rule(value, gradient, velocity):
+        velocity[:] = 0.5 * velocity + gradient
+        value -= 0.05 * velocity
+
+    return functools.wraps(rule)(lambda *args: rule(*args))
+
+
+@on_host("branches on array values")
+def branch(value, gradient, velocity):
+    velocity *= 0.5
+    row = velocity[0]
+    if np.linalg.norm(gradient) > 3:
+        gradient = gradient / 3
+    row += 0.1
+    velocity += gradient
+    value -= 0.05 * velocity
+
+
+@on_host("branches on array values")
+def branch_from_a_later_step(value, gradient, velocity, *, step, name):
+    velocity[:] = 0.5 * velocity + gradient
+    scale = max(1.0, np.abs(gradient).max()) if step > 3 and "bias" in name else 1
+    value -= 0.05 * velocity / scale
+
+
+@on_host("branches on array values")
+def zero_rate_at_first(value, gradient, *, step):
+    if np.isfinite(gradient).all():
+        value -= 0.02 * (step - 1) * gradient
+
+
+@on_host("Python number")
+def python_number(value, gradient):
+    value -= 0.1 * gradient / math.sqrt(1 + float(np.sum(gradient**2)))
+
+
+@on_host("np.svd")
+def unknown_function(value, gradient):
+    left, _, right = np.linalg.svd(gradient, full_matrices=False)
+    value -= 0.05 * left @ right
+
+
+@on_host("real array")
+def through_asarray(value, gradient):
+    np.asarray(value)[...] -= 0.1 * np.asarray(gradient)
+
+
+@on_host("masked selection")
+def mean_of_a_selection(value, gradient):
+    value -= 0.1 * gradient + 0.01 * np.abs(gradient)[gradient**2 > 0].mean()
+
+
+@on_host("masked selection")
+def selections_under_different_masks(value, gradient):
+    chosen = gradient == gradient.max()
+    picked = gradient[chosen]
+    chosen[:] = gradient == gradient.min()
+    value[chosen] -= 0.1 * picked
+
+
+@on_host("np.argsort")
+def index_from_values(value, gradient):
+    largest = np.argsort(-np.abs(gradient), axis=None)[:2]
+    value.flat[largest] -= 0.1 * gradient.flat[largest]
+
+
+@on_host("repeat a position")
+def repeated_index(value, gradient):
+    value[:, [0, 0, 1]] = value - 0.1 * gradient
+
+
+@on_host("float64")
+def double_precision(value, gradient):
+    wide = gradient.astype(np.float64)
+    value -= 0.1 * ((wide + 1e9) - 1e9)
+
+
+@on_host("copy=False")
+def option_that_writes(value, gradient):
+    gradient[0, 0] = np.nan
+    np.nan_to_num(gradient, copy=False)
+    value -= 0.1 * gradient
+
+
+@on_host("JAX code")
+def jitted_helper(value, gradient):
+    return value - _jitted(gradient)
+
+
+_jitted = jax.jit(lambda gradient: 0.1 * gradient)
+
+
+@on_host_factory("keeps an array")
+def state_in_a_dict():
+    velocities = {}
+
+    def rule(value, gradient, *, name):
+        velocities[name] = 0.5 * velocities.get(name, 0) + gradient
+        value -= 0.05 * velocities[name]
+
+    return rule
+
+
+@on_host_factory("not given")
+def state_in_its_own_arrays():
+    totals = {}
+
+    def rule(value, gradient, *, name):
+        total = totals.setdefault(name, np.zeros(value.shape, np.float32))
+        total += gradient**2
+        value -= 0.1 * gradient / np.sqrt(total)
+
+    return rule
+
+
+@on_host_factory("branches on array values")
+def side_effects_around_a_branch():
+    random = np.random.default_rng(0)
+
+    def rule(value, gradient):
+        value -= random.uniform(0, 0.1) * gradient
+        if gradient.sum() > 0:
+            value += random.normal(0, 0.01, value.shape)
+
+    return rule
