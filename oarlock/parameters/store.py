@@ -5,7 +5,7 @@ Hold `lock` from `take` to `put`.
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -50,6 +50,11 @@ class Store(Protocol):
     def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
         """Keep a step's results, which may still be being computed."""
 
+    def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
+        """Say that the values are behind. Until this is withdrawn with None, any use of them calls
+        `catch_up` first, which must `put` the right ones.
+        """
+
 
 class DeviceStore:
     """Arrays that move to the device on first use and stay there.
@@ -63,6 +68,7 @@ class DeviceStore:
         self._values: dict[str, Any] = dict(arrays)
         self._on_host = set(arrays)
         self._lent: set[str] = set()
+        self._catch_up: Callable[[], None] | None = None
 
     @property
     def owner(self) -> object:
@@ -101,6 +107,7 @@ class DeviceStore:
 
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         with self.lock:
+            self._make_current()
             if not self._on_host:
                 return [self._values[name] for name in names]
             for name in self._on_host.intersection(names) - self._lent:
@@ -112,6 +119,7 @@ class DeviceStore:
             ]
 
     def take(self, names: Sequence[str]) -> list[jax.Array]:
+        self._make_current()
         if self._on_host:
             for name in self._on_host.intersection(names):
                 self._move_to_device(name)
@@ -119,6 +127,13 @@ class DeviceStore:
 
     def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
         self._values.update(zip(names, values, strict=True))
+
+    def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
+        self._catch_up = catch_up
+
+    def _make_current(self) -> None:
+        if self._catch_up is not None:
+            self._catch_up()
 
     def _move_to_device(self, name: str) -> None:
         on_host = self._values[name]
@@ -128,6 +143,7 @@ class DeviceStore:
         self._lent.discard(name)
 
     def _find(self, name: str) -> Any:
+        self._make_current()
         if name not in self._values:
             raise UnknownNameError(
                 f"The pool has no parameter {name!r}. {choices(name, self._values)}"
@@ -184,6 +200,10 @@ class ForeignStore:
             ):
                 raise self._cannot_write(name)
         self._writes_checked = True
+
+    def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
+        if catch_up is not None:
+            catch_up()
 
     def _read(self, name: str) -> NDArray[Any]:
         return self._pool.get_parameter(name, ParameterFlag.READ_ONLY)

@@ -1,17 +1,13 @@
 """The events that handlers receive."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-import jax
-import numpy as np
-from numpy.typing import NDArray
+from typing import ClassVar
 
 from oarlock.base.errors import StaleEventError
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
-from oarlock.trainer.reports import Reporter
+from oarlock.trainer.reports import Report, Reporter
 
 
 class StopTraining(Exception):
@@ -113,22 +109,18 @@ class CompleteTrainOneBatch(BaseEvent):
     batch_id: int
     step: int
     num_samples: int
-    _report: jax.Array | NDArray[Any] = field(repr=False)
+    _report: Report = field(repr=False)
     _reporter: Reporter = field(repr=False)
 
     @property
     def cost(self) -> float:
         """The mean cost of the batch's samples."""
-        return self._reporter.cost(self._fetched())
+        return self._reporter.cost(self._report.fetch())
 
     @property
     def metrics(self) -> dict[str, float]:
         """The batch's metrics by name."""
-        return self._reporter.metrics(self._fetched())
-
-    def _fetched(self) -> NDArray[Any]:
-        self._report = np.asarray(self._report)
-        return self._report
+        return self._reporter.metrics(self._report.fetch())
 
 
 EndIteration = CompleteTrainOneBatch

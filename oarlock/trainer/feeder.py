@@ -46,44 +46,63 @@ class Feeder:
             )
 
     def _group(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
-        size, first = self._batch_size, 0
-        rows: list[list[Any]] = []
+        size, first, count = self._batch_size, 0, 0
+        columns: list[list[Any]] = [[] for _ in self._fields]
+        routes = [
+            (key, field.take, column.append)
+            for key, field, column in zip(self._keys, self._fields, columns, strict=True)
+        ]
         for item in items:
-            if size is not None and type(item) is not Batch:
-                rows.append(self._take(item, first + len(rows), source))
-                if len(rows) == size:
-                    yield self._stack(rows)
-                    first, rows = first + size, []
+            kind = type(item)
+            if size is None or kind is Batch:
+                if count:
+                    yield self._stack(columns, count)
+                    first, count = first + count, 0
+                if _holds_samples(item):
+                    for at, sample in enumerate(item):
+                        self._take(sample, columns, first + at, source)
+                    fed = self._stack(columns, len(item))
+                else:
+                    fed = self._take_ready(item, first, source)
+                if fed.size:
+                    yield fed
+                    first += fed.size
                 continue
-            if rows:
-                yield self._stack(rows)
-                first, rows = first + len(rows), []
-            if _holds_samples(item):
-                fed = self._stack([self._take(s, first + at, source) for at, s in enumerate(item)])
-            else:
-                fed = self._take_ready(item, first, source)
-            if fed.size:
-                yield fed
-                first += fed.size
-        if rows:
-            yield self._stack(rows)
+            # This runs for every sample, so the usual dict skips the calls of the general way.
+            general = kind is not dict
+            if not general:
+                try:
+                    for key, take, append in routes:
+                        append(take(item[key]))
+                except (KeyError, Unfit):
+                    general = True  # It will say what is wrong, and where.
+            if general:
+                self._take(item, columns, first + count, source)
+            count += 1
+            if count == size:
+                yield self._stack(columns, count)
+                first, count = first + count, 0
+        if count:
+            yield self._stack(columns, count)
 
-    def _stack(self, rows: list[list[Any]]) -> Fed:
-        columns = zip(self._fields, zip(*rows, strict=True), strict=False)
-        return Fed([field.stack(list(column)) for field, column in columns], len(rows))
+    def _stack(self, columns: list[list[Any]], count: int) -> Fed:
+        """Make a batch of the columns, and empty them."""
+        arrays = []
+        for field, column in zip(self._fields, columns, strict=True):
+            arrays.append(field.stack(column))
+            column.clear()
+        return Fed(arrays, count)
 
-    def _take(self, sample: Any, index: int, source: str) -> list[Any]:
-        taken = []
+    def _take(self, sample: Any, columns: list[list[Any]], index: int, source: str) -> None:
         try:
             values = self._split(sample)
         except Unfit as problem:
             raise DataError(f"In {source}, sample {index} {problem}") from None
-        try:
-            for field, value in zip(self._fields, values):  # noqa: B905
-                taken.append(field.take(value))
-        except Unfit as problem:
-            raise self._unfit(len(taken), index, source, problem) from None
-        return taken
+        for at, field in enumerate(self._fields):
+            try:
+                columns[at].append(field.take(values[at]))
+            except Unfit as problem:
+                raise self._unfit(at, index, source, problem) from None
 
     def _take_ready(self, batch: Any, first: int, source: str) -> Fed:
         where = f"In {source}, the batch from sample {first}"

@@ -70,7 +70,7 @@ class DenseField(Field):
         return np.frombuffer(b"".join(taken), np.float32).reshape(len(taken), self._size)
 
     def take_all(self, column: Any) -> Any:
-        array = _plain_array(column)
+        array = _plain_array(column) if hasattr(column, "shape") else None
         if array is None or not same_layout(array.shape[1:], self._shape):
             return super().take_all(column)
         return np.array(array, np.float32, order="C").reshape(len(array), self._size)
@@ -110,7 +110,7 @@ class IntegerField(Field):
         return np.array(taken, np.int32)
 
     def take_all(self, column: Any) -> Any:
-        array = _plain_array(column)
+        array = _plain_array(column) if hasattr(column, "shape") else None
         return super().take_all(column if array is None else array.tolist())
 
     def _whole(self, value: Any) -> int:

@@ -1,5 +1,7 @@
 """The loop, which only steps and announces."""
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,10 +29,12 @@ from oarlock.trainer.feeder import Fed, Feeder
 from oarlock.trainer.interrupts import InterruptGuard
 from oarlock.trainer.model import Model
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.reports import Figures, Tally
+from oarlock.trainer.reports import Figures, Report, Reports, Tally
 
 Handler = Callable[[Any], object]
 Source = Callable[[], Iterable[Any]]
+
+_LONGEST_READ_AHEAD = 0.25  # seconds
 
 
 def measure(model: Model, store: Store, feeder: Feeder, reader: Source, source: str) -> Figures:
@@ -38,8 +42,34 @@ def measure(model: Model, store: Store, feeder: Feeder, reader: Source, source: 
     evaluate, tally = model.evaluation(None), Tally(model.reporter)
     with reading_pass(0), reading(reader, "The test reader") as items:
         for fed in feeder.batches(items, source):
-            tally.add(evaluate(store, fed.arrays), fed.size)
+            tally.add(Report(Reports(evaluate(store, fed.arrays))), fed.size)
     return tally.figures()
+
+
+class _ReadAhead:
+    """The batches that have been read and not yet trained on.
+
+    Attributes:
+        fault: The error that ended the reading. It waits until the batches before it are done.
+    """
+
+    def __init__(self, batches: Iterator[Fed]) -> None:
+        self.upcoming: deque[Fed] = deque()
+        self.fault: Exception | None = None
+        self._batches = batches
+
+    def fill(self, count: int) -> None:
+        """Read until there are `count`, but do not let a slow reader hold events back for long."""
+        if len(self.upcoming) >= count:
+            return
+        deadline = time.monotonic() + _LONGEST_READ_AHEAD
+        try:
+            for fed in self._batches:
+                self.upcoming.append(fed)
+                if len(self.upcoming) == count or time.monotonic() > deadline:
+                    return
+        except Exception as error:
+            self.fault = error
 
 
 @dataclass
@@ -68,6 +98,8 @@ class Loop:
                     self._run_pass(pass_id)
             except StopTraining:
                 stopped = True
+            finally:
+                self.progress.settle(self._store)
             with suppress(StopTraining):
                 self._announce(EndTraining(self.progress.steps, stopped))
 
@@ -85,27 +117,23 @@ class Loop:
 
     def _train_on(self, batches: Iterator[Fed], pass_id: int) -> Figures:
         progress, reporter = self.progress, self.model.reporter
-        tally, batch_id, fed = Tally(reporter), 0, next(batches, None)
-        while fed is not None:
+        tally, batch_id, ahead = Tally(reporter), 0, _ReadAhead(batches)
+        ahead.fill(1)
+        while ahead.upcoming:
             self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
-            report = progress.advance(self._store, fed.arrays, self._guard)
+            report = progress.advance(self._store, ahead.upcoming, self._guard)
             if batch_id == 0:
                 progress.passes += 1
-            done = CompleteTrainOneBatch(
-                pass_id, batch_id, progress.steps, fed.size, report, reporter
+            size = ahead.upcoming.popleft().size
+            tally.add(report, size)
+            # Reading goes on while the device works, and before a handler waits for the device.
+            ahead.fill(progress.batches_wanted())
+            self._announce(
+                CompleteTrainOneBatch(pass_id, batch_id, progress.steps, size, report, reporter)
             )
-            tally.add(report, fed.size)
-            # The next batch is read while the device works, and before a handler waits for it. A
-            # fault in that batch must not cost this one its event.
-            fault = None
-            try:
-                fed = next(batches, None)
-            except Exception as error:
-                fault = error
-            self._announce(done)
-            if fault is not None:
-                raise fault
             batch_id += 1
+        if ahead.fault is not None:
+            raise ahead.fault
         return tally.figures()
 
     def _announce(self, event: BaseEvent) -> None:

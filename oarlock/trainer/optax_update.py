@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.proto import ParameterConfig
-from oarlock.trainer.update import Arrays, Compiled, Update
+from oarlock.trainer.update import Arrays, Compiled, Fetch, Update
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ class _OptaxProgram:
     names: tuple[str, ...]
 
     def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, inputs: Any
+        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
     ) -> tuple[Arrays, Any]:
         params = dict(zip(self.names, values, strict=True))
         changes, state = self.update(dict(zip(self.names, gradients, strict=True)), state, params)
@@ -48,7 +48,15 @@ class OptaxUpdate(Update):
     def initial_state(self, values: Arrays) -> Any:
         state = self._init(dict(zip(self._program.names, values, strict=True)))
         # The step donates every leaf, so none may be a weight, or appear twice.
-        return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+        state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+        _, later = jax.eval_shape(self._program, values, values, state, None, None)
+        self.keeps_state_types = _types(later) == _types(state)
+        return state
 
-    def plan(self, step: int, state: Any, fetch: Callable[[], tuple[Arrays, Arrays]]) -> Compiled:
-        return Compiled(self._program, None)
+    def plan(self, step: int, fetch: Fetch) -> Compiled:
+        return Compiled(self._program)
+
+
+def _types(state: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]

@@ -40,6 +40,29 @@ class Figures(NamedTuple):
     num_samples: int
 
 
+class Reports:
+    """What one dispatch reported, fetched from the device at most once."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._array: Any = array
+
+    def fetch(self) -> NDArray[np.float32]:
+        """The numbers, which waits for the device."""
+        self._array = fetched = np.asarray(self._array)
+        return fetched
+
+
+class Report(NamedTuple):
+    """One batch's report: a row of a burst's reports, or with no row all of a single step's."""
+
+    reports: Reports
+    row: int | None = None
+
+    def fetch(self) -> NDArray[np.float32]:
+        """The numbers, which waits for the device."""
+        return self.reports.fetch() if self.row is None else self.reports.fetch()[self.row]
+
+
 class Reporter:
     """A report is one vector that adds up over batches, so that it takes one transfer to read.
 
@@ -49,6 +72,7 @@ class Reporter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._scales = [reported_scale(cost) for cost in graph.costs.values()]
+        self.width = 2 * len(graph.costs) + sum(each.width for each in graph.metrics.values())
         types = [metric.conf.type for metric in graph.metrics.values()]
         names = zip(types, graph.metrics, strict=True)
         self._aliases = {type: name for type, name in names if types.count(type) == 1}
@@ -83,11 +107,11 @@ class Tally:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._pending: deque[jax.Array] = deque()
+        self._pending: deque[Report] = deque()
         self._total: Any = np.zeros(1)
         self._num_samples = 0
 
-    def add(self, report: jax.Array, num_samples: int) -> None:
+    def add(self, report: Report, num_samples: int) -> None:
         """Count one batch."""
         self._num_samples += num_samples
         self._pending.append(report)
@@ -101,4 +125,4 @@ class Tally:
 
     def _fold(self, keep: int) -> None:
         while len(self._pending) > keep:
-            self._total = self._total + np.asarray(self._pending.popleft())
+            self._total = self._total + self._pending.popleft().fetch()

@@ -34,15 +34,17 @@ class Step:
     """
 
     def __init__(self, model: Model, settings: Settings, update_reads_config: bool) -> None:
-        graph = model.graph
+        self.graph = graph = model.graph
         self.trained = graph.trainable
         self.changed = (*graph.trainable, *graph.state)
-        self.frozen = tuple(name for name in graph.parameters if name not in {*self.changed})
-        self._model = model
+        changed = set(self.changed)
+        self.frozen = tuple(name for name in graph.parameters if name not in changed)
+        self._reporter = model.reporter
         self._settings = settings
         self._configs = [graph.parameters[name] for name in self.trained]
         self._update_reads_config = update_reads_config
-        self._whole: dict[Program, Callable[..., Any]] = {}
+        self._single: dict[Program, Callable[..., Any]] = {}
+        self._looped: dict[Program, Callable[..., Any]] = {}
         self.gradients = jax.jit(self._gradients)
         for config in self._configs:
             if config.update_hooks:
@@ -51,12 +53,21 @@ class Step:
                     "Remove them to train it."
                 )
 
-    def whole(self, program: Program) -> Callable[..., tuple[Arrays, Any, jax.Array]]:
-        """`f(changed, state, frozen, arrays, step, inputs) -> (changed, state, report)`."""
-        jitted = self._whole.get(program)
-        if jitted is None:
+    def single(self, program: Program) -> Callable[..., tuple[Arrays, Any, jax.Array]]:
+        """`f(changed, state, frozen, batch, step, numbers, arrays) -> (changed, state, report)`."""
+        if (jitted := self._single.get(program)) is None:
             jitted = jax.jit(partial(self._train_step, program), donate_argnums=(0, 1))
-            self._whole[program] = jitted
+            self._single[program] = jitted
+        return jitted
+
+    def looped(self, program: Program) -> Callable[..., tuple[Arrays, Any, jax.Array]]:
+        """The same step `count` times, which comes first among the arguments.
+
+        Batch, numbers and report have a row for each step. The weights and the state are copied
+        once, and then updated in place.
+        """
+        if (jitted := self._looped.get(program)) is None:
+            jitted = self._looped[program] = jax.jit(partial(self._train_steps, program))
         return jitted
 
     def apply_multipliers(self, old: Arrays, new: Arrays) -> Arrays:
@@ -68,25 +79,50 @@ class Step:
             for config, before, after in zip(self._configs, old, new, strict=True)
         ]
 
+    def _train_steps(
+        self,
+        program: Program,
+        count: jax.Array,
+        changed: Arrays,
+        state: Any,
+        frozen: Arrays,
+        batches: Sequence[jax.Array],
+        first: jax.Array,
+        numbers: jax.Array,
+        arrays: Any,
+    ) -> tuple[Arrays, Any, jax.Array]:
+        def body(at: jax.Array, carried: Any) -> tuple[Arrays, Any, jax.Array]:
+            changed, state, reports = carried
+            batch, step = [each[at] for each in batches], first + at.astype(first.dtype)
+            changed, state, report = self._train_step(
+                program, changed, state, frozen, batch, step, numbers[at], arrays
+            )
+            return changed, state, reports.at[at].set(report)
+
+        reports = jnp.zeros((len(numbers), self._reporter.width), jnp.float32)
+        changed, state, reports = jax.lax.fori_loop(0, count, body, (changed, state, reports))
+        return changed, state, reports
+
     def _train_step(
         self,
         program: Program,
         changed: Arrays,
         state: Any,
         frozen: Arrays,
-        arrays: Sequence[Any],
+        batch: Sequence[Any],
         step: jax.Array,
-        inputs: Any,
+        numbers: jax.Array,
+        arrays: Any,
     ) -> tuple[Arrays, Any, jax.Array]:
-        gradients, layer_state, report = self._gradients(changed, frozen, arrays, step)
+        gradients, layer_state, report = self._gradients(changed, frozen, batch, step)
         values = changed[: len(self.trained)]
-        new_values, state = program(values, gradients, state, inputs)
+        new_values, state = program(values, gradients, state, numbers, arrays)
         return [*self.apply_multipliers(values, new_values), *layer_state], state, report
 
     def _gradients(
         self, changed: Arrays, frozen: Arrays, arrays: Sequence[Any], step: jax.Array
     ) -> tuple[Arrays, Arrays, jax.Array]:
-        graph, settings = self._model.graph, self._settings
+        graph, settings = self.graph, self._settings
         params = dict(zip((*self.changed, *self.frozen), (*changed, *frozen), strict=True))
         batch = dict(zip(graph.inputs, arrays, strict=True))
         key = jax.random.fold_in(jax.random.key(settings.seed), step)
@@ -95,7 +131,7 @@ class Step:
             merged = {**params, **dict(zip(self.trained, values, strict=True))}
             outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
             layer_state = [outcome.state.get(name, params[name]) for name in graph.state]
-            report = self._model.reporter.pack(outcome)
+            report = self._reporter.pack(outcome)
             return objective(graph, outcome, mean=settings.mean), (layer_state, report)
 
         values = changed[: len(self.trained)]

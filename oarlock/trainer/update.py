@@ -10,21 +10,25 @@ from oarlock.proto import ParameterConfig
 
 Arrays = list[jax.Array]
 
+Fetch = Callable[[], tuple[Arrays, Arrays, Any]]
+"""Computes a batch's values, gradients and state outside the step, for work on the host."""
+
 
 class Program(Protocol):
     """The update's part of the step. It is hashable, and equal programs share one compile."""
 
     def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, inputs: Any
+        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
     ) -> tuple[Arrays, Any]:
         """The new values and state, as a pure JAX function."""
 
 
 class Compiled(NamedTuple):
-    """Run `program` inside the step, with `inputs` as its run-time arguments."""
+    """Run `program` inside the step, with these run-time arguments."""
 
     program: Program
-    inputs: Any
+    numbers: tuple[float, ...] = ()
+    arrays: tuple[Any, ...] = ()
 
 
 class Computed(NamedTuple):
@@ -39,9 +43,11 @@ class Update(ABC):
 
     Attributes:
         reads_config: It applies each parameter's decay and rate multiplier itself.
+        keeps_state_types: Its state always has the same structure, shapes and dtypes.
     """
 
     reads_config = False
+    keeps_state_types = True
 
     def __init__(self, configs: Sequence[ParameterConfig]) -> None:
         self.configs = configs
@@ -51,10 +57,9 @@ class Update(ABC):
         """A pytree of arrays that share memory with nothing else."""
 
     @abstractmethod
-    def plan(
-        self, step: int, state: Any, fetch: Callable[[], tuple[Arrays, Arrays]]
-    ) -> Compiled | Computed:
-        """Decide this batch's update, and leave `state` as it is.
+    def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
+        """Decide this batch's update. It is called once a batch, and changes no weight or state."""
 
-        `fetch` computes the values and gradients outside the step, for work on the host.
-        """
+    def guess(self, step: int, latest: Compiled) -> Compiled:
+        """The likely plan of a later step, without running any of the user's code."""
+        return latest

@@ -27,9 +27,7 @@ class HostArray(np.ndarray[Any, np.dtype[Any]]):
     A plain one lets JAX compute a new array instead, so the update would silently be lost.
     """
 
-    def __array_wrap__(
-        self, array: Any, context: Any = None, return_scalar: bool = False
-    ) -> Any:
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if array is self:
             return self
         return array[()] if return_scalar or not array.ndim else array.view(np.ndarray)

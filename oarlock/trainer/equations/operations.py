@@ -12,6 +12,8 @@ import numpy as np
 
 Function = Callable[..., Any]
 
+_BARRIER: Function = jax.lax.optimization_barrier
+
 
 @dataclass(frozen=True, eq=False)
 class Operation:
@@ -87,7 +89,7 @@ def _assign(target: Any, index: Any, value: Any) -> Any:
     if all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in index):
         return value
     # Without the barrier, XLA's simplifier aborts the process on some reversals of the result.
-    return jax.lax.optimization_barrier(target.at[index].set(value))
+    return _BARRIER(target.at[index].set(value))
 
 
 def _assign_where(target: Any, mask: Any, value: Any) -> Any:

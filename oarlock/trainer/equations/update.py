@@ -2,9 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
@@ -20,24 +21,23 @@ from oarlock.trainer.equations.lowering import run_tape
 from oarlock.trainer.equations.purity import discards_new_value, outside_values
 from oarlock.trainer.equations.recording import Recording
 from oarlock.trainer.equations.tape import Info, Node, Tape
-from oarlock.trainer.update import Arrays, Compiled, Computed, Update
+from oarlock.trainer.update import Arrays, Compiled, Computed, Fetch, Program, Update
 
 MOST_PROGRAMS = 16
-
-Fetch = Callable[[], tuple[Arrays, Arrays]]
 
 
 @dataclass(frozen=True)
 class TapeProgram:
-    """One tape for each parameter. `shared` numbers follow each one's state as arguments."""
+    """One tape for each parameter. The first `shared` numbers follow each one's state."""
 
     tapes: tuple[Tape, ...]
+    shared: int = 0
 
     def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, inputs: Any
+        self, values: Arrays, gradients: Arrays, state: Any, numbers: Any, arrays: Any
     ) -> tuple[Arrays, Any]:
-        numbers, arrays, shared = (iter(() if each is None else each) for each in inputs)
-        common = list(shared)
+        numbers, arrays = iter(numbers), iter(arrays)
+        common = list(islice(numbers, self.shared))
         new_values, new_state = [], []
         for tape, value, gradient, slots in zip(self.tapes, values, gradients, state, strict=True):
             results = run_tape(tape, [value, gradient, *slots, *common], numbers, arrays)
@@ -57,12 +57,13 @@ def empty_tape(shapes: Sequence[Shape]) -> Node:
     return Node(tuple(Info(shape, dtype, slot) for slot, shape in enumerate(shapes)))
 
 
-def tape_inputs(recordings: Sequence[Recording]) -> tuple[Any, list[Any]]:
-    """The numbers and the arrays that the recordings brought from outside."""
-    numbers = [number for each in recordings for number in each.numbers]
+def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
+    """The plan that runs the recordings' tapes, on what they brought from outside."""
+    program = TapeProgram(tuple([each.node.tape() for each in recordings]), shared)
+    numbers = [float(number) for each in recordings for number in each.numbers]
     arrays = [array for each in recordings for array in each.arrays]
     cast = [array if array.dtype.kind == "b" else array.astype(np.float32) for array in arrays]
-    return np.array(numbers, np.float32) if numbers else None, cast
+    return Compiled(program, tuple(numbers), tuple(cast))
 
 
 @dataclass
@@ -92,16 +93,16 @@ class FunctionUpdate(Update):
         self._starts = [
             experience.starts.setdefault(shape, empty_tape([shape] * width)) for shape in shapes
         ]
-        self._programs: set[TapeProgram] = set()
+        self._programs: set[Program] = set()
         self._reusable: tuple[list[Any], Compiled] | None = None
 
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._equation.local_params_count)
 
-    def plan(self, step: int, state: Any, fetch: Fetch) -> Compiled | Computed:
+    def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
         equation = self._equation
         if self._experience.needs_host and step > 1:
-            arguments = [_host_arguments(fetch, state, at) for at in range(len(self.configs))]
+            arguments = [_host_arguments(fetch, at) for at in range(len(self.configs))]
             for arrays, config in zip(arguments, self.configs, strict=True):
                 function.call(equation, equation.callback, arrays, config, step)
             return _computed(arguments)
@@ -111,35 +112,34 @@ class FunctionUpdate(Update):
             return self._reusable[1]
 
         recordings = [
-            Recording(start, partial(_host_arguments, fetch, state, at))
+            Recording(start, partial(_host_arguments, fetch, at))
             for at, start in enumerate(self._starts)
         ]
         try:
-            plan = self._record(recordings, step, state, fetch)
+            plan = self._record(recordings, step, fetch)
         finally:
             for recording in recordings:
                 recording.fetch = None
         if outside is not None and isinstance(plan, Compiled):
-            plan = Compiled(plan.program, jax.device_put(plan.inputs))
             self._reusable = outside, plan
         return plan
 
     def _record(
-        self, recordings: Sequence[Recording], step: int, state: Any, fetch: Fetch
+        self, recordings: Sequence[Recording], step: int, fetch: Fetch
     ) -> Compiled | Computed:
         callback = with_recorded_jax(self._equation.callback)
         for recording, config in zip(recordings, self.configs, strict=True):
             function.call(self._equation, callback, recording.arguments(), config, step)
             recording.finish()
         if step == 1 and recordings:
-            self._require_a_write(recordings, state, fetch)
+            self._require_a_write(recordings, fetch)
 
         reason = next((each.reason for each in recordings if each.reason), None)
         if reason is None:
-            program = TapeProgram(tuple([each.node.tape() for each in recordings]))
-            self._programs.add(program)
+            plan = compiled(recordings)
+            self._programs.add(plan.program)
             if len(self._programs) <= MOST_PROGRAMS:
-                return Compiled(program, (*tape_inputs(recordings), None))
+                return plan
             reason = f"has taken more than {MOST_PROGRAMS} different courses, each a new compile"
         width = 2 + self._equation.local_params_count
         computed = _computed([each.go_to_host(reason)[:width] for each in recordings])
@@ -152,13 +152,13 @@ class FunctionUpdate(Update):
             )
         return computed
 
-    def _require_a_write(self, recordings: Sequence[Recording], state: Any, fetch: Fetch) -> None:
+    def _require_a_write(self, recordings: Sequence[Recording], fetch: Fetch) -> None:
         written: set[int] = set()
         slots = [0, *range(2, 2 + self._equation.local_params_count)]
         for at, recording in enumerate(recordings):
             written |= recording.node.tape().written | recording.written_on_host
             if recording.real is not None:
-                before = _host_arguments(fetch, state, at)
+                before = _host_arguments(fetch, at)
                 written |= {n for n in slots if before[n].tobytes() != recording.real[n].tobytes()}
         # Writing state alone is fine, as when gradients are gathered over several batches.
         if 0 not in written and (
@@ -168,8 +168,8 @@ class FunctionUpdate(Update):
             raise function.does_nothing(self._equation)
 
 
-def _host_arguments(fetch: Fetch, state: Any, at: int) -> list[HostArray]:
-    values, gradients = fetch()
+def _host_arguments(fetch: Fetch, at: int) -> list[HostArray]:
+    values, gradients, state = fetch()
     return [host_copy(each) for each in (values[at], gradients[at], *state[at])]
 
 

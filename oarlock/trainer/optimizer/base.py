@@ -6,22 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar
 
-import numpy as np
-
 from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.trainer.equations.recording import Recording
-from oarlock.trainer.equations.update import (
-    Fetch,
-    TapeProgram,
-    empty_tape,
-    tape_inputs,
-    zero_state,
-)
-from oarlock.trainer.optimizer.schedules import Rate, rate_at
-from oarlock.trainer.update import Arrays, Compiled, Update
+from oarlock.trainer.equations.update import compiled, empty_tape, zero_state
+from oarlock.trainer.optimizer.schedules import Rate, is_built_in, rate_at
+from oarlock.trainer.update import Arrays, Compiled, Fetch, Update
 
 _FRACTIONS = ("momentum", "beta1", "beta2", "rho")
 
@@ -94,13 +86,19 @@ class BuiltInUpdate(Update):
         self._optimizer = optimizer
         self._shapes = shapes
         self._width = len(_array_parameters(type(optimizer)._rule))
-        self._recorded: dict[tuple[Any, ...], tuple[TapeProgram, tuple[Any, Any]]] = {}
+        self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
 
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._width - 2)
 
-    def plan(self, step: int, state: Any, fetch: Fetch) -> Compiled:
+    def plan(self, step: int, fetch: Fetch) -> Compiled:
+        return self._at(step)
+
+    def guess(self, step: int, latest: Compiled) -> Compiled:
+        return self._at(step) if is_built_in(self._optimizer.learning_rate) else latest
+
+    def _at(self, step: int) -> Compiled:
         coefficients = self._optimizer._coefficients(step)
         if self._last is None or self._last[0] != coefficients:
             branches = {name: each for name, each in coefficients.items() if type(each) is bool}
@@ -108,14 +106,11 @@ class BuiltInUpdate(Update):
             key = tuple(branches.items())
             if key not in self._recorded:
                 self._recorded[key] = self._record(branches, list(numbers))
-            program, inputs = self._recorded[key]
-            shared = np.array(list(numbers.values()), np.float32)
-            self._last = coefficients, Compiled(program, (*inputs, shared))
+            program, literals, arrays = self._recorded[key]
+            self._last = coefficients, Compiled(program, (*numbers.values(), *literals), arrays)
         return self._last[1]
 
-    def _record(
-        self, branches: dict[str, Any], names: Sequence[str]
-    ) -> tuple[TapeProgram, tuple[Any, Any]]:
+    def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
         by_shape = {}
         for shape in dict.fromkeys(self._shapes):
             start = empty_tape([shape] * self._width + [()] * len(names))
@@ -123,5 +118,4 @@ class BuiltInUpdate(Update):
             arguments = recording.arguments()
             numbers = dict(zip(names, arguments[self._width :], strict=True))
             type(self._optimizer)._rule(*arguments[: self._width], **numbers, **branches)
-        recordings = [by_shape[shape] for shape in self._shapes]
-        return TapeProgram(tuple(each.node.tape() for each in recordings)), tape_inputs(recordings)
+        return compiled([by_shape[shape] for shape in self._shapes], shared=len(names))

@@ -22,6 +22,13 @@ def rate_at(rate: Rate, step: int) -> float:
     return number(f"The scheduled learning rate at step {step}", rate(step), least=0)
 
 
+def is_built_in(rate: Rate) -> bool:
+    """Whether asking for a rate runs none of the user's code."""
+    while type(rate) is Warmup:
+        rate = rate.learning_rate
+    return not callable(rate) or type(rate).__module__ == __name__
+
+
 @dataclass(frozen=True)
 class _Geometric:
     learning_rate: float

@@ -7,18 +7,17 @@ import pytest
 from oarlock.trainer.equations.lowering import run_tape
 from oarlock.trainer.equations.operations import OPERATIONS
 from oarlock.trainer.equations.recording import Recording
-from oarlock.trainer.equations.update import empty_tape, tape_inputs
+from oarlock.trainer.equations.update import compiled, empty_tape
 
 
 def assert_lowers_like_numpy(program, arrays):
     recording = Recording(empty_tape([each.shape for each in arrays]), fetch=None)
     program(*recording.arguments())
-    numbers, constants = tape_inputs([recording])
+    _, numbers, constants = compiled([recording])
 
     @jax.jit
     def lowered(arrays, numbers, constants):
-        numbers = iter(() if numbers is None else numbers)
-        return run_tape(recording.node.tape(), arrays, numbers, iter(constants))
+        return run_tape(recording.node.tape(), arrays, iter(numbers), iter(constants))
 
     expected = [each.copy() for each in arrays]
     program(*expected)

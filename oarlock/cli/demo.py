@@ -1,0 +1,68 @@
+"""`oarlock demo`: train on the handwritten digits that ship with the package."""
+
+import argparse
+import math
+from typing import Any
+
+from oarlock.base.checks import whole_number
+from oarlock.base.files import as_path
+
+_BATCH_SIZE = 32
+
+
+def add_command(commands: Any) -> None:
+    """Register the command and its flags."""
+    summary = "train a small network on the handwritten digits that ship with oarlock"
+    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser.add_argument(
+        "--out", default="oarlock-demo", help="the folder for the model (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--passes", type=int, default=15, help="passes over the data (default: %(default)s)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    """Train, test, and save the topology and the weights."""
+    # JAX takes a second to import, which --help should not wait for.
+    from oarlock import parameters, readers, topology
+    from oarlock.topology import data_type, layer
+    from oarlock.trainer import EndPass, SGDTrainer, optimizer
+    from oarlock.trainer.handlers.progress_bar import is_watched
+
+    passes = whole_number("--passes", options.passes)
+    folder = as_path(options.out).absolute()
+    topology_file, weights_file = folder / "model.pbtxt", folder / "weights.safetensors"
+    train, test = (list(readers.datasets.digits(split)()) for split in ("train", "test"))
+
+    pixel = layer.data("pixel", data_type.dense_vector(64), height=8, width=8)
+    label = layer.data("label", data_type.integer_value(10))
+    features = layer.img_conv(pixel, 3, 16, padding="same", act="relu", name="features")
+    hidden = layer.fc(layer.img_pool(features, 2, name="pool"), 64, act="relu", name="hidden")
+    output = layer.fc(hidden, 10, act="softmax", name="output")
+    model = topology.parse_network(layer.classification_cost(output, label, name="cost"))
+    pool = parameters.create(model)
+    print(f"Training on {len(train):,} handwritten digits of 8 x 8 pixels.\n")
+    print(topology.summary(model), end="\n\n", flush=True)
+
+    def log(event: object) -> None:
+        if isinstance(event, EndPass):
+            print(f"pass {event.pass_id + 1}/{passes}, cost {event.cost:.4f}", flush=True)
+
+    steps = passes * math.ceil(len(train) / _BATCH_SIZE)
+    trainer = SGDTrainer(optimizer.Adam(optimizer.CosineDecay(0.01, steps)))
+    trainer.train(
+        readers.shuffle(train, len(train)),
+        model,
+        pool,
+        passes,
+        event_handler=None if is_watched() else log,
+        batch_size=_BATCH_SIZE,
+    )
+    result = trainer.test(test, model, pool, batch_size=len(test))
+    accuracy = 1 - result.metrics["classification_error"]
+    print(f"\nTest accuracy: {accuracy:.1%} on {result.num_samples} digits that it has not seen.")
+    pool.save(weights_file)
+    topology.save(model, topology_file)
+    print(f"Saved the topology to {topology_file}\nSaved the weights to {weights_file}")

@@ -1,0 +1,111 @@
+"""Several steps in one dispatch, for models so small that dispatching costs as much as a step.
+
+A burst runs ahead from a state that it keeps, on a guess of each update's plan. The steps are then
+used one by one, each with its own event. If a handler touches the weights or stops, or a plan is
+not as guessed, the burst is run again up to that step. The compiled loop is the same for any
+number of steps, so the length of a burst never changes a bit of the result.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import islice, takewhile
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.topology.graph import Graph
+from oarlock.topology.kind import is_built_in
+from oarlock.trainer.feeder import Fed
+from oarlock.trainer.reports import Report, Reports
+from oarlock.trainer.step import Step
+from oarlock.trainer.update import Arrays, Compiled, Computed
+
+LONGEST_BURST = 16
+_ALIGNMENT = 64
+# Beyond these, a step is long beside its dispatch, or keeping a second state has a cost.
+_MOST_WEIGHTS = 1 << 20
+_MOST_PRODUCTS = 1 << 25
+_MOST_BATCH_BYTES = 1 << 19
+
+
+def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
+    """Whether to use the looped step. It depends on shapes alone, so that runs are repeatable."""
+    weights = sum(config.size for config in graph.parameters.values())
+    layers = [vertex.kind for name, vertex in graph.vertices.items() if name not in graph.inputs]
+    return (
+        jax.default_backend() == "cpu"
+        and weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // fed.size)
+        and sum(array.nbytes for array in fed.arrays) <= _MOST_BATCH_BYTES
+        # XLA's convolutions can be far slower inside a loop, and a user's kind may hold one.
+        and all(is_built_in(type(kind)) and len(kind.output.shape) < 2 for kind in layers)
+    )
+
+
+class Burst:
+    """Starts on construction.
+
+    Attributes:
+        length: How many steps it computes.
+        used: How many of them count so far.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        start: tuple[Arrays, Any, Arrays],
+        first: int,
+        plans: Sequence[Compiled],
+        upcoming: Sequence[Fed],
+    ) -> None:
+        """`plans` has the plan of step number `first`, then guesses up to one step past the end."""
+        size = upcoming[0].size
+        batches = list(takewhile(lambda fed: fed.size == size, islice(upcoming, len(plans) - 1)))
+        self.length = len(batches)
+        self.used = 0
+        self._plans = plans
+        self._batches = batches
+        self._loop = step.looped(plans[0].program)
+        self._arguments = (
+            *start,
+            [_stacked(column) for column in zip(*(fed.arrays for fed in batches), strict=True)],
+            np.uint32(first),
+            _stacked(np.array([plan.numbers for plan in plans[: self.length]], np.float32)),
+            plans[0].arrays,
+        )
+        *self._end, reports = self._loop(np.int32(self.length), *self._arguments)
+        self._reports = Reports(reports)
+
+    def expects(self, plan: Compiled | Computed) -> bool:
+        """Whether `plan` is what was guessed for the next step."""
+        guess = self._plans[self.used]
+        return isinstance(plan, Compiled) and not (plan.arrays or guess.arrays) and plan == guess
+
+    def has_next(self, fed: Fed) -> bool:
+        """Whether its next step was computed, and on this batch."""
+        return self.used < self.length and self._batches[self.used] is fed
+
+    def use_next(self) -> Report:
+        """Let one more step count."""
+        self.used += 1
+        return Report(self._reports, self.used - 1)
+
+    def result(self) -> Sequence[Any]:
+        """The changed parameters and the update's state after the steps that count."""
+        if self.used == self.length:
+            return self._end
+        results: Sequence[Any] = self._loop(np.int32(self.used), *self._arguments)
+        return results[:2]
+
+
+def _stacked(rows: Any) -> NDArray[Any]:
+    """`rows` at the start of an array of the full length, aligned so that XLA need not copy it."""
+    shape, dtype = (LONGEST_BURST, *rows[0].shape), rows[0].dtype
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    stacked: NDArray[Any] = memory[offset : offset + size].view(dtype).reshape(shape)
+    for at, row in enumerate(rows):
+        stacked[at] = row
+    return stacked

@@ -1,0 +1,61 @@
+"""The step's use of the device."""
+
+import jax
+import pytest
+
+from oarlock.parameters.pool import store_of
+from oarlock.trainer import EndIteration, SGDTrainer, optimizer
+from oarlock.trainer.burst import LONGEST_BURST, Burst
+from oarlock.trainer.reports import Reports
+from tests.trainer.models import W, regression, regression_samples
+
+
+def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch):
+    monkeypatch.setattr("oarlock.trainer.progress.runs_in_bursts", lambda graph, fed: False)
+    topology, pool = regression()
+    trainer = SGDTrainer(optimizer.Adam())
+    trainer.train(regression_samples(), topology, pool)
+    (before,), copy = store_of(pool).peek([W]), pool[W]
+    trainer.train(regression_samples(), topology, pool)
+    assert before.is_deleted()
+    assert (pool[W] != copy).all()
+
+
+@pytest.mark.usefixtures("either_step")
+def test_no_recent_result_is_fetched_unless_a_handler_asks(monkeypatch):
+    fetch, fetched, counts = Reports.fetch, [], []
+    monkeypatch.setattr(Reports, "fetch", lambda self: fetched.append(self) or fetch(self))
+
+    def handler(event):
+        if isinstance(event, EndIteration):
+            counts.append(len(fetched))
+
+    SGDTrainer(optimizer.Adam()).train(regression_samples(30), *regression(), 1, None, handler, 1)
+    assert counts == [0] * 30
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="bursts are for the CPU alone")
+@pytest.mark.parametrize("looks", [False, True])
+def test_bursts_grow_while_nothing_disturbs_them(monkeypatch, looks):
+    start, lengths, read, ahead = Burst.__init__, [], [], []
+
+    def noting(burst, *arguments):
+        start(burst, *arguments)
+        lengths.append(burst.length)
+
+    def reader():
+        for sample in regression_samples(100):
+            read.append(None)
+            yield sample
+
+    def handler(event):
+        if isinstance(event, EndIteration):
+            ahead.append(len(read) - event.step)
+            assert not looks or event.parameters[W].any()
+
+    monkeypatch.setattr(Burst, "__init__", noting)
+    rule = optimizer.Adam(optimizer.CosineDecay(0.01, 100))
+    SGDTrainer(rule).train(reader, *regression(), event_handler=handler, batch_size=1)
+    assert sum(lengths) == 100
+    assert max(lengths) == (1 if looks else LONGEST_BURST)
+    assert max(ahead) < 2 * max(lengths)
