@@ -1,14 +1,17 @@
-PYTHON ?= python3
+# Every target sets up what it needs, in $(VENV). To choose its interpreter: make PYTHON=python3.13
 VENV ?= .venv
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := $(VENV)/bin
+PROTO_VENV := .venv-proto
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test lint bench proto
+.PHONY: demo test lint bench proto check-proto
 
 demo: $(VENV)/.installed
-	$(BIN)/oarlock demo
+	$(BIN)/python -m oarlock demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -17,25 +20,52 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+PROTOC = PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" $(PROTO_VENV)/bin/python -m grpc_tools.protoc \
+	-I. --python_out=$(1) --mypy_out=quiet:$(1) oarlock/proto/*.proto
+
+proto: $(PROTO_VENV)/.installed
+	$(call PROTOC,.)
+
+check-proto: $(PROTO_VENV)/.installed
+	rm -rf build/proto && mkdir -p build/proto
+	$(call PROTOC,build/proto)
+	@for file in $$(cd build/proto && ls oarlock/proto/*) oarlock/proto/*_pb2.py*; do \
+		cmp $$file build/proto/$$file || { echo "Run make proto." >&2; exit 1; }; \
+	done
+
+# Makes the environment $(1), unless it works. One that is half made or too old is emptied first.
+define ensure_venv
+@$(1)/bin/python -c 'import pip._internal.cli.main; $(NEW_ENOUGH)' 2>/dev/null && exit 0; \
+for python in $(PYTHON); do \
+	if $$python -c '$(NEW_ENOUGH)' 2>/dev/null; then \
+		echo "Making $(1) with $$python. The first install takes a minute or two."; \
+		exec $$python -m venv $$(test -f $(1)/pyvenv.cfg && echo --clear) $(1); \
+	fi; \
+done; \
+echo "oarlock needs Python 3.11 or later (tried: $(PYTHON))." \
+	"Name one with: make PYTHON=/path/to/python" >&2; \
+exit 1
+endef
+
+# A stamp is written last, so an install that was cut short runs again.
+$(VENV)/.installed: pyproject.toml constraints.txt $(BIN)/python
+	$(call ensure_venv,$(VENV))
+	$(BIN)/python -m pip install -q --disable-pip-version-check -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt $(BIN)/python
+	$(call ensure_venv,$(VENV))
+	$(BIN)/python -m pip install -q --disable-pip-version-check -c constraints.txt -e '.[$*]'
+	@touch $@
 
 # The generator has an environment of its own: its version sets the oldest protobuf that users need.
-proto: .venv-proto/.installed
-	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I. \
-		--python_out=. --mypy_out=quiet:. oarlock/proto/*.proto
+$(PROTO_VENV)/.installed: Makefile $(PROTO_VENV)/bin/python
+	$(call ensure_venv,$(PROTO_VENV))
+	$(PROTO_VENV)/bin/python -m pip install -q --disable-pip-version-check \
+		grpcio-tools==1.71.2 mypy-protobuf==3.6.0 protobuf==5.29.6
+	@touch $@
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
-	touch $@
-
-$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[$*]'
-	touch $@
-
-.venv-proto/.installed:
-	$(PYTHON) -m venv .venv-proto
-	.venv-proto/bin/python -m pip install -q grpcio-tools==1.71.2 mypy-protobuf==3.6.0
-	touch $@
+# A missing interpreter makes the stamps out of date.
+$(BIN)/python $(PROTO_VENV)/bin/python:
