@@ -1,6 +1,7 @@
 """The `oarlock` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -25,10 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
+        sys.stdout.flush()
     except OarlockError as error:
         print(f"oarlock: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("oarlock: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:
+        # As under `| head`. Python flushes once more on exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print("oarlock: stopped, because its output was closed", file=sys.stderr)
+        return 141
     return 0

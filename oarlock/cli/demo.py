@@ -2,10 +2,13 @@
 
 import argparse
 import math
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from oarlock.base.checks import whole_number
-from oarlock.base.files import as_path
+from oarlock.base.errors import ArgumentError
+from oarlock.base.files import as_path, file_errors
 
 _BATCH_SIZE = 32
 
@@ -25,15 +28,17 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Train, test, and save the topology and the weights."""
+    passes = whole_number("--passes", options.passes)
+    folder = as_path(options.out).absolute()
+    topology_file, weights_file = folder / "model.pbtxt", folder / "weights.safetensors"
+    _require_writable(folder, topology_file, weights_file)
+
     # JAX takes a second to import, which --help should not wait for.
     from oarlock import parameters, readers, topology
     from oarlock.topology import data_type, layer
     from oarlock.trainer import EndPass, SGDTrainer, optimizer
     from oarlock.trainer.handlers.progress_bar import is_watched
 
-    passes = whole_number("--passes", options.passes)
-    folder = as_path(options.out).absolute()
-    topology_file, weights_file = folder / "model.pbtxt", folder / "weights.safetensors"
     train, test = (list(readers.datasets.digits(split)()) for split in ("train", "test"))
 
     pixel = layer.data("pixel", data_type.dense_vector(64), height=8, width=8)
@@ -66,3 +71,15 @@ def run(options: argparse.Namespace) -> None:
     pool.save(weights_file)
     topology.save(model, topology_file)
     print(f"Saved the topology to {topology_file}\nSaved the weights to {weights_file}")
+
+
+def _require_writable(folder: Path, *files: Path) -> None:
+    """Fail now, rather than after the training."""
+    with file_errors("save the model in", folder):
+        if folder.is_file():
+            raise ArgumentError(f"--out must be a folder, but {folder} is a file.")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for file in files:
+            if file.is_dir():
+                raise ArgumentError(f"Cannot save {file}: it is a folder. Choose another --out.")
