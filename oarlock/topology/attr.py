@@ -26,6 +26,7 @@ class Param:
         learning_rate: A multiplier of each update's change.
         l1_rate, l2_rate: Add `l1_rate * sign(w) + l2_rate * w` to the gradient.
         gradient_clipping_threshold: Clip each element of the gradient to plus or minus this.
+        sparse_update: For a table, update only the rows that a batch used, under any rule.
     """
 
     name: str | None = None
@@ -40,6 +41,7 @@ class Param:
     l1_rate: float | None = None
     l2_rate: float | None = None
     gradient_clipping_threshold: float | None = None
+    sparse_update: bool | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and self.name):

@@ -1,23 +1,28 @@
 """The one compiler: a ModelConfig as pure JAX functions."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from oarlock.base.checks import describe
-from oarlock.base.errors import ArgumentError, ConfigError, DataError
+from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNameError, choices
 from oarlock.proto import ModelConfig
 from oarlock.proto.shapes import Shape, parameter_shape, same_layout
+from oarlock.topology.batching import check_lengths, stack_fields
 from oarlock.topology.epilogue import apply_epilogue
-from oarlock.topology.graph import DataTypes, Graph
-from oarlock.topology.kind import CostKind, LayerKind, Run, Value
+from oarlock.topology.fields import Unfit, field_for
+from oarlock.topology.graph import DataTypes, Graph, Vertex
+from oarlock.topology.kind import CostKind, LayerKind, Run
+from oarlock.topology.kinds.data import Data
+from oarlock.topology.packing import Packed, SparseRows, along
+from oarlock.topology.tables import TableRows
+from oarlock.topology.values import Value
 
 Arrays = dict[str, jax.Array]
-Fed = Mapping[str, ArrayLike]
+Fed = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,42 +55,68 @@ def run_layers(
     num_samples = len(next(iter(fed.values()))) if fed else 1
     _check_mapping(params)
     used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
-    arrays = {name: jnp.asarray(params[name], jnp.float32) for name in used if name in params}
-    check_parameters(graph, used, {name: array.shape for name, array in arrays.items()})
+    arrays = {name: _parameter(params[name]) for name in used if name in params}
+    whole = {name: each.shape for name, each in arrays.items() if not isinstance(each, TableRows)}
+    check_parameters(graph, [name for name in used if name in whole or name not in arrays], whole)
 
     outcome = Outcome({}, {}, {})
     for name, vertex in vertices.items():
-        kind = vertex.kind
         inputs = [Value(fed[name])] if name in fed else []
         for source, extra in vertex.sources:
-            whole = outcome.values[source]
-            inputs.append(Value(whole.extras[extra]) if extra else whole)
-        _check_undeclared_inputs(kind, inputs)
-        weights = {
-            slot: outcome.state.get(parameter, arrays[parameter]).reshape(kind.weights[slot].shape)
-            for slot, parameter in vertex.slots.items()
-        }
-        run = Run(name, training, num_samples, key)
+            value = outcome.values[source]
+            inputs.append(Value(value.extras[extra], levels=value.levels) if extra else value)
         with jax.named_scope(name):
-            result = kind.forward(weights, inputs, run)
-            value = result if isinstance(result, Value) else Value(result)
-            outcome.values[name] = value = apply_epilogue(kind, value, run)
-            if isinstance(kind, CostKind):
-                outcome.costs[name] = kind.total(value, run)
-        axis, promised = kind.output.batch_axis, kind.output.shape
-        if name not in fed and value.data.shape[:axis] + value.data.shape[axis + 1 :] != promised:
-            raise kind.error(
-                f"declared samples of shape {promised}, but returned a batch of shape "
-                f"{value.data.shape}."
-            )
-        if absent := kind.extras.keys() - value.extras.keys():
-            raise kind.error(f"declared the extra output {min(absent)!r}, but did not return it.")
-        for slot, update in run.updates.items():
-            if slot not in kind.weights or not kind.weights[slot].is_state:
-                raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
-            parameter = vertex.slots[slot]
-            outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+            _run_layer(vertex, inputs, arrays, Run(name, training, num_samples, key), outcome)
     return outcome
+
+
+def _run_layer(
+    vertex: Vertex, inputs: Sequence[Value], arrays: Mapping[str, Any], run: Run, outcome: Outcome
+) -> None:
+    """Add one layer's value, cost and state to `outcome`."""
+    kind, name = vertex.kind, vertex.kind.conf.name
+    _check_undeclared_inputs(kind, inputs)
+    inputs = kind.paired(inputs)
+    weights = {}
+    for slot, parameter in vertex.slots.items():
+        array = outcome.state.get(parameter, arrays[parameter])
+        is_part = isinstance(array, TableRows)
+        weights[slot] = array if is_part else array.reshape(kind.weights[slot].shape)
+
+    result = kind.forward(weights, inputs, run)
+    value = result if isinstance(result, Value) else Value(result)
+    if not isinstance(kind, Data):
+        _check_output(kind, value)
+        if kind.rowwise and inputs:
+            value = replace(value, levels=inputs[0].levels)
+        if value.levels and not (kind.rowwise and not any(spec.sparse for spec in kind.inputs)):
+            value = value.map_rows(value.levels[-1].repadded)
+    outcome.values[name] = value = apply_epilogue(kind, value, run)
+
+    if isinstance(kind, CostKind):
+        if value.levels:
+            value = replace(value, data=jnp.where(along(value.valid, value.data), value.data, 0))
+        outcome.costs[name] = kind.total(value, run)
+    for slot, update in run.updates.items():
+        if slot not in kind.weights or not kind.weights[slot].is_state:
+            raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
+        parameter = vertex.slots[slot]
+        outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+
+
+def _parameter(given: Any) -> Any:
+    return given if isinstance(given, TableRows) else jnp.asarray(given, jnp.float32)
+
+
+def _check_output(kind: LayerKind, value: Value) -> None:
+    axis, promised = kind.output.batch_axis, kind.output.shape
+    if value.data.shape[:axis] + value.data.shape[axis + 1 :] != promised:
+        raise kind.error(
+            f"declared samples of shape {promised}, but returned a batch of shape "
+            f"{value.data.shape}."
+        )
+    if absent := kind.extras.keys() - value.extras.keys():
+        raise kind.error(f"declared the extra output {min(absent)!r}, but did not return it.")
 
 
 def objective(graph: Graph, outcome: Outcome, *, mean: bool = True) -> jax.Array:
@@ -134,14 +165,16 @@ def _check_mapping(params: object) -> None:
 def _check_undeclared_inputs(kind: LayerKind, inputs: Sequence[Value]) -> None:
     """A data layer with no type may be fed integers, which would broadcast in place of a vector."""
     for at in sorted(kind.real_inputs):
-        if not kind.inputs[at].declared and jnp.issubdtype(inputs[at].data.dtype, jnp.integer):
+        if not kind.inputs[at].declared and inputs[at].holds_ids:
             raise DataError(
                 f"Layer {kind.conf.name!r} needs real numbers of shape {kind.inputs[at].shape} "
                 f"from its {kind.input_name(at)}, which was fed one integer a sample."
             )
 
 
-def _fed_array(name: str, field: ArrayLike) -> jax.Array:
+def _fed_array(name: str, field: Any) -> Any:
+    if isinstance(field, Packed | SparseRows):
+        return jax.tree.map(jnp.asarray, field)
     try:
         return jnp.asarray(field)
     except (TypeError, ValueError, OverflowError):
@@ -156,12 +189,14 @@ def _fed_arrays(batch: Fed, names: Sequence[str]) -> Arrays:
     if missing := [name for name in names if name not in batch]:
         raise DataError(f"The batch has no field {missing[0]!r}. It has {list(batch)}.")
     fed = {name: _fed_array(name, batch[name]) for name in names}
-    if len({array.shape[:1] for array in fed.values()}) > 1 or any(
-        not a.ndim for a in fed.values()
-    ):
-        shapes = {name: array.shape for name, array in fed.items()}
+    shapes = {name: getattr(each, "shape", None) or _count(each) for name, each in fed.items()}
+    if len({shape[:1] for shape in shapes.values()}) > 1 or not all(shapes.values()):
         raise DataError(f"All fields need the same number of samples on axis 0, but have {shapes}.")
     return fed
+
+
+def _count(field: Any) -> Shape:
+    return (len(field),) if isinstance(field, Packed | SparseRows) else ()
 
 
 class CompiledModel:
@@ -182,10 +217,11 @@ class CompiledModel:
         outputs: str | Sequence[str] | None = None,
         training: bool = False,
         key: jax.Array | None = None,
-    ) -> Arrays:
+    ) -> dict[str, Any]:
         """The values of the layers named in `outputs`, by default the topology's outputs.
 
         Only the layers and fields that they need are used. Dropout in training needs a `key`.
+        A sequence comes as a pytree, whose `unpack()` gives one array for each sample.
         """
         graph = self._graph
         names = [outputs] if isinstance(outputs, str) else outputs or graph.outputs
@@ -193,7 +229,34 @@ class CompiledModel:
             raise ArgumentError(f"outputs must be the names of layers, got {describe(outputs)}.")
         layers = graph.needed_for(names)
         outcome = run_layers(graph, layers, params, batch, training=training, key=key)
-        return {name: outcome.values[name].data for name in names}
+        return {name: outcome.values[name].result() for name in names}
+
+    def pack(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """A checked batch, from a list of the samples' values for each data layer.
+
+        Sequences and sparse vectors need this. It runs on the host, so call it outside `jax.jit`.
+        """
+        graph, taken = self._graph, {}
+        for name in columns:
+            if name not in graph.inputs:
+                raise UnknownNameError(
+                    f"There is no data layer {name!r}. {choices(name, graph.inputs)}"
+                )
+        counts = {name: len(column) for name, column in columns.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            raise DataError(f"All fields need the same number of samples, but have {counts}.")
+        fields = {name: field_for(graph.inputs[name]) for name in columns}
+        try:
+            for name, field in fields.items():
+                taken[name] = field.take_all(columns[name])
+            arrays = stack_fields(list(fields.values()), list(taken.values()), short=False)
+            batch = dict(zip(fields, arrays, strict=True))
+            check_lengths(graph.length_rules(graph.computable_from(batch)), batch)
+        except Unfit as problem:
+            raise DataError(
+                f"Field {problem.field or name!r} of sample {problem.row} {problem}"
+            ) from None
+        return batch
 
     @overload
     def value_and_grad(

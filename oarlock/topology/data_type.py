@@ -1,14 +1,38 @@
-"""The types of the fields in a sample."""
+"""The types of the fields in a sample.
+
+Each kind of item comes plain, as a sequence (a list of items), and as a sub-sequence (a list of
+lists of items).
+"""
 
 from dataclasses import dataclass
 
 from oarlock.base.checks import whole_number
 
-__all__ = ["InputType", "dense_vector", "integer_value"]
+__all__ = [
+    "InputType",
+    "dense_vector",
+    "dense_vector_sequence",
+    "dense_vector_sub_sequence",
+    "integer_value",
+    "integer_value_sequence",
+    "integer_value_sub_sequence",
+    "sparse_binary_vector",
+    "sparse_binary_vector_sequence",
+    "sparse_binary_vector_sub_sequence",
+    "sparse_float_vector",
+    "sparse_float_vector_sequence",
+    "sparse_float_vector_sub_sequence",
+]
 
 # Paddle's numbers, which InputTypeConfig stores.
-DENSE = 0
-INTEGER = 3
+DENSE, SPARSE_BINARY, SPARSE_FLOAT, INTEGER = range(4)
+ITEM_NAMES = {
+    DENSE: "dense_vector",
+    SPARSE_BINARY: "sparse_binary_vector",
+    SPARSE_FLOAT: "sparse_float_vector",
+    INTEGER: "integer_value",
+}
+NESTING_NAMES = {0: "", 1: "_sequence", 2: "_sub_sequence"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,16 +44,74 @@ class InputType:
     seq_type: int = 0
 
     def __repr__(self) -> str:
-        if self.seq_type == 0 and self.type in (DENSE, INTEGER):
-            return f"{'dense_vector' if self.type == DENSE else 'integer_value'}({self.dim})"
+        if self.type in ITEM_NAMES and self.seq_type in NESTING_NAMES:
+            return f"{ITEM_NAMES[self.type]}{NESTING_NAMES[self.seq_type]}({self.dim})"
         return f"InputType(dim={self.dim}, type={self.type}, seq_type={self.seq_type})"
 
 
-def dense_vector(dim: int) -> InputType:
+def _input_type(type: int, dim: int, seq_type: int) -> InputType:
+    return InputType(
+        dim=whole_number("value_range" if type == INTEGER else "dim", dim, most=2**31 - 1),
+        type=type,
+        seq_type=whole_number("seq_type", seq_type, least=0, most=2),
+    )
+
+
+def dense_vector(dim: int, seq_type: int = 0) -> InputType:
     """`dim` real numbers, as a list or an array."""
-    return InputType(dim=whole_number("dim", dim, most=2**31 - 1), type=DENSE)
+    return _input_type(DENSE, dim, seq_type)
 
 
-def integer_value(value_range: int) -> InputType:
-    """One whole number from 0 to `value_range - 1`, such as a class label."""
-    return InputType(dim=whole_number("value_range", value_range, most=2**31 - 1), type=INTEGER)
+def dense_vector_sequence(dim: int) -> InputType:
+    """A list of `dense_vector` items."""
+    return dense_vector(dim, 1)
+
+
+def dense_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `dense_vector` items."""
+    return dense_vector(dim, 2)
+
+
+def integer_value(value_range: int, seq_type: int = 0) -> InputType:
+    """One whole number from 0 to `value_range - 1`, such as a class label or a word."""
+    return _input_type(INTEGER, value_range, seq_type)
+
+
+def integer_value_sequence(value_range: int) -> InputType:
+    """A list of `integer_value` items."""
+    return integer_value(value_range, 1)
+
+
+def integer_value_sub_sequence(value_range: int) -> InputType:
+    """A list of lists of `integer_value` items."""
+    return integer_value(value_range, 2)
+
+
+def sparse_binary_vector(dim: int, seq_type: int = 0) -> InputType:
+    """A vector of `dim` zeros and ones, as the list of the indices of its ones."""
+    return _input_type(SPARSE_BINARY, dim, seq_type)
+
+
+def sparse_binary_vector_sequence(dim: int) -> InputType:
+    """A list of `sparse_binary_vector` items."""
+    return sparse_binary_vector(dim, 1)
+
+
+def sparse_binary_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `sparse_binary_vector` items."""
+    return sparse_binary_vector(dim, 2)
+
+
+def sparse_float_vector(dim: int, seq_type: int = 0) -> InputType:
+    """A vector of `dim` numbers, as (index, value) pairs or a dict of those that are not zero."""
+    return _input_type(SPARSE_FLOAT, dim, seq_type)
+
+
+def sparse_float_vector_sequence(dim: int) -> InputType:
+    """A list of `sparse_float_vector` items."""
+    return sparse_float_vector(dim, 1)
+
+
+def sparse_float_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `sparse_float_vector` items."""
+    return sparse_float_vector(dim, 2)

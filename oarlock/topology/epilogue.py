@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.errors import choices
-from oarlock.topology.kind import LayerKind, Run, Value, as_rows
+from oarlock.topology.kind import LayerKind, Run
+from oarlock.topology.packing import Level, along
+from oarlock.topology.values import Value, as_rows
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -56,6 +58,15 @@ ACTIVATIONS: dict[str, Activation] = {
     "sqrt": jnp.sqrt,
     "reciprocal": jnp.reciprocal,
 }
+ACTIVATION_NAMES = (*ACTIVATIONS, "sequence_softmax")
+
+
+def _sequence_softmax(x: jax.Array, level: Level) -> jax.Array:
+    """Over the steps of each innermost sequence."""
+    shifted = jnp.where(along(level.valid, x), x - level.spread(level.max(x)), 0)
+    totals = jnp.where(along(level.valid, x), level.spread(level.sum(jnp.exp(shifted))), 1)
+    return level.repadded(jnp.exp(shifted) / totals)
+
 
 _CLIPPED_AS_IN_PADDLE: dict[str, Activation] = {
     "sigmoid": lambda x: jax.nn.sigmoid(_clip_value_only(x, -40, 13)),
@@ -74,15 +85,19 @@ def check_epilogue(kind: LayerKind) -> None:
     conf = kind.conf
     if not kind.applies_activation:
         return
-    if conf.active_type and conf.active_type not in ACTIVATIONS:
+    if conf.active_type and conf.active_type not in ACTIVATION_NAMES:
         raise kind.error(
             f"has the unknown activation {conf.active_type!r}. "
-            f"{choices(conf.active_type, ACTIVATIONS, most=30)}"
+            f"{choices(conf.active_type, ACTIVATION_NAMES, most=30)}"
         )
     if conf.active_type == "softmax" and (kind.output.batch_axis or kind.output.size == 1):
         raise kind.error(
             "cannot take a softmax: that needs a batch-first output of two or more values a "
             'sample. For one probability, use act="sigmoid".'
+        )
+    if conf.active_type == "sequence_softmax" and not (kind.output.steps and kind.output.size == 1):
+        raise kind.error(
+            "cannot take a sequence_softmax: that needs a sequence of one value a step."
         )
     if not 0 <= conf.drop_rate < 1:
         raise kind.error(f"has drop_rate {conf.drop_rate}, which must be at least 0 and below 1.")
@@ -94,7 +109,9 @@ def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
     if not kind.applies_activation:
         return value
     name = conf.active_type or "linear"
-    if name != "linear":
+    if name == "sequence_softmax":
+        value = replace(value, data=_sequence_softmax(value.data, value.levels[-1]), logits=None)
+    elif name != "linear":
         clipped = clips_in_paddle(name) and not conf.unclipped_activation
         activation = (_CLIPPED_AS_IN_PADDLE if clipped else ACTIVATIONS)[name]
         logits = (name, value.data) if name in ("softmax", "sigmoid") else None

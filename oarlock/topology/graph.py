@@ -2,18 +2,20 @@
 
 import graphlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
 from oarlock.proto.shapes import parameter_shape
+from oarlock.topology.consumer import LengthRule
 from oarlock.topology.data_type import InputType
 from oarlock.topology.epilogue import check_epilogue
-from oarlock.topology.kind import BIAS, CostKind, LayerKind, Spec, kind_of, layer_error
+from oarlock.topology.kind import BIAS, CostKind, LayerKind, kind_of, layer_error
 from oarlock.topology.kinds.data import Data, set_input_type
 from oarlock.topology.metrics import MetricKind, metric_kind_of
+from oarlock.topology.values import Spec
 
 DataTypes = Mapping[str, InputType] | Sequence[tuple[str, InputType]]
 
@@ -83,6 +85,35 @@ class Graph:
             if name in needed:
                 needed.update(source for source, _ in vertex.sources)
         return [name for name in self.vertices if name in needed]
+
+    def computable_from(self, fields: Collection[str]) -> list[str]:
+        """The layers that need no data layers but these, in running order."""
+        able: dict[str, None] = {}
+        for name, vertex in self.vertices.items():
+            fed = name in fields or name not in self.inputs
+            if fed and all(source in able for source, _ in vertex.sources):
+                able[name] = None
+        return list(able)
+
+    def length_rules(self, layers: Collection[str]) -> list[LengthRule]:
+        """What these layers, and the metrics that read them alone, need of sequences' lengths."""
+        metrics = [each for each in self.metrics.values() if {*each.conf.input_layers} <= {*layers}]
+        consumers = [*(self.vertices[name].kind for name in layers), *metrics]
+        rules = [rule for each in consumers for rule in each.length_rules]
+        # One rule is enough for each condition: that of the first layer to need it.
+        return list({rule[1:]: rule for rule in reversed(rules)}.values())[::-1]
+
+    def tables(self) -> dict[str, list[str]]:
+        """The parameters that are only read at rows which data layers pick, with those layers."""
+        pickers: dict[str, list[str]] = {name: [] for name in self.parameters}
+        for vertex in self.vertices.values():
+            for slot, parameter in vertex.slots.items():
+                at = vertex.kind.lookups.get(slot)
+                if at is None or vertex.sources[at][0] not in self.inputs:
+                    pickers.pop(parameter, None)
+                elif parameter in pickers:
+                    pickers[parameter].append(vertex.sources[at][0])
+        return {name: list(dict.fromkeys(sources)) for name, sources in pickers.items()}
 
     def _vertex(self, conf: LayerConfig, declared: Mapping[str, ParameterConfig]) -> Vertex:
         sources = tuple((each.input_layer_name, each.input_layer_argument) for each in conf.inputs)

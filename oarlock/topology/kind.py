@@ -1,43 +1,22 @@
 """What a layer kind is, what it is given, and the registry of kinds."""
 
 import json
-import math
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from oarlock.base.errors import ArgumentError, ConfigError, choices
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape
+from oarlock.topology.consumer import Consumer
+from oarlock.topology.values import Spec, Value
 
 BIAS = "wbias"
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What is known of a layer's output before it runs.
-
-    Attributes:
-        shape: The axes of one sample, such as (size,) or (channels, height, width).
-        classes: For integer values, how many there are. None for real values.
-        batch_axis: Where the axis of samples stands among those of `shape`.
-        declared: False for a data layer whose type the config does not give.
-    """
-
-    shape: Shape
-    _: KW_ONLY
-    classes: int | None = None
-    batch_axis: int = 0
-    declared: bool = True
-
-    @property
-    def size(self) -> int:
-        """The number of values in one sample."""
-        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -52,32 +31,6 @@ class Weight:
     mean: float = 0.0
     std: float = 0.0
     is_state: bool = False
-
-
-@dataclass(frozen=True)
-class Value:
-    """A layer's output for one batch.
-
-    Attributes:
-        data: The main output.
-        extras: Further outputs, which an input picks by its `input_layer_argument`.
-        logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
-    """
-
-    data: jax.Array
-    _: KW_ONLY
-    extras: Mapping[str, jax.Array] = field(default_factory=dict)
-    logits: tuple[str, jax.Array] | None = None
-
-    @property
-    def rows(self) -> jax.Array:
-        """`data` as [samples, size]."""
-        return as_rows(self.data)
-
-
-def as_rows(array: jax.Array) -> jax.Array:
-    """Flatten each sample."""
-    return array.reshape(array.shape[0], math.prod(array.shape[1:]))
 
 
 class Run:
@@ -111,7 +64,7 @@ class Run:
         self.updates[slot] = jax.lax.stop_gradient(value)
 
 
-class LayerKind(ABC):
+class LayerKind(Consumer):
     """A type of layer: its shape rule, its parameters and its forward function.
 
     One instance is made for each layer of the type. The compiler applies the layer's activation
@@ -119,12 +72,12 @@ class LayerKind(ABC):
 
     Attributes:
         conf: The layer's message.
-        inputs: The specs of its inputs.
         output: The spec of its output, which `setup` returned.
         weights: Its parameters by slot, filled by `setup`. `w0`, `w1`, ... belong to the inputs of
             those numbers, `wbias` is the bias, and any other name may be used too.
         extras: The specs of further outputs, filled by `setup`.
-        real_inputs: The numbers of the inputs that `real_input` was asked for.
+        lookups: For each weight that only `tables.look_up` or a sparse `tables.times` reads, the
+            number of the input that picks its rows. The step may then supply those rows alone.
     """
 
     applies_activation: ClassVar[bool] = True
@@ -132,13 +85,17 @@ class LayerKind(ABC):
 
     def __init__(self, conf: LayerConfig, inputs: Sequence[Spec]) -> None:
         self.conf = conf
-        self.inputs = tuple(inputs)
+        super().__init__(inputs)
         self.weights: dict[str, Weight] = {}
         self.extras: dict[str, Spec] = {}
-        self.real_inputs: set[int] = set()
+        self.lookups: dict[str, int] = {}
         if self.needs_batch_first and any(spec.batch_axis for spec in self.inputs):
             raise self.error("needs inputs whose first axis is the batch.")
         self.output = self.setup()
+        if self.rowwise and inputs:
+            steps = inputs[0].steps
+            self.output = replace(self.output, steps=steps)
+            self.extras = {name: replace(spec, steps=steps) for name, spec in self.extras.items()}
 
     @abstractmethod
     def setup(self) -> Spec:
@@ -158,32 +115,12 @@ class LayerKind(ABC):
         except (ValueError, TypeError):
             raise self.error("has options that are not a JSON object.") from None
 
-    def error(self, complaint: str) -> ConfigError:
-        """An error that names this layer. `complaint` goes on from the name: "needs ..."."""
-        return layer_error(self.conf, complaint)
+    @property
+    def subject(self) -> str:
+        return _subject(self.conf)
 
-    def expect_inputs(self, least: int, most: float | None = None) -> None:
-        """Refuse any other number of inputs. `most` defaults to `least`."""
-        most = least if most is None else most
-        if not least <= len(self.inputs) <= most:
-            more = "" if most == least else " or more" if most == math.inf else f" to {most}"
-            raise self.error(f"takes {least}{more} input(s), but has {len(self.inputs)}.")
-
-    def real_input(self, index: int) -> Spec:
-        """The spec of an input that must hold real numbers."""
-        spec = self.inputs[index]
-        self.real_inputs.add(index)
-        if spec.classes is not None:
-            raise self.error(
-                f"needs real numbers, but its {self.input_name(index)} is "
-                f"integer_value({spec.classes}). Declare that input as a dense_vector."
-            )
-        return spec
-
-    def input_name(self, index: int) -> str:
-        """An input as an error message should call it."""
-        name = self.conf.inputs[index].input_layer_name
-        return f"input {name!r}" if name else f"input {index}"
+    def source_name(self, index: int) -> str:
+        return self.conf.inputs[index].input_layer_name
 
 
 class CostKind(LayerKind):
@@ -192,14 +129,17 @@ class CostKind(LayerKind):
     applies_activation = False
 
     def total(self, value: Value, run: Run) -> tuple[jax.Array, jax.Array | float]:
-        """The batch's cost as a sum, and the normaliser that makes it a mean."""
-        return value.data.sum(), run.num_samples
+        """The batch's cost as a sum, and the normaliser that makes it a mean. Padding is zero."""
+        return jnp.sum(value.data), run.num_samples
 
 
 def layer_error(conf: LayerConfig, complaint: str) -> ConfigError:
     """An error about the layer of `conf`, which may have no name yet."""
-    subject = f"Layer {conf.name!r} ({conf.type})" if conf.name else f"This {conf.type} layer"
-    return ConfigError(f"{subject} {complaint}")
+    return ConfigError(f"{_subject(conf)} {complaint}")
+
+
+def _subject(conf: LayerConfig) -> str:
+    return f"Layer {conf.name!r} ({conf.type})" if conf.name else f"This {conf.type} layer"
 
 
 KINDS: dict[str, type[LayerKind]] = {}

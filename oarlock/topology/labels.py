@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.errors import DataError
-from oarlock.topology.kind import Spec, Value
+from oarlock.topology.values import Spec, Value
 
 
 def label_complaint(prediction: Spec, label: Spec, *, dense: bool) -> str | None:
     """Why `label` cannot be one class of `prediction` or, if `dense`, one value for each class."""
     if prediction.classes is not None:
         return "has integers as its prediction. The prediction comes first, and then the label."
+    if prediction.sparse:
+        return "has a sparse input as its prediction. The prediction comes first."
     size = prediction.size
     if not label.declared or label.classes == size:
         return None

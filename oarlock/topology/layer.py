@@ -8,9 +8,11 @@ from oarlock.topology.kinds.convolution import *
 from oarlock.topology.kinds.costs import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
+from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
 from oarlock.topology.kinds.pooling import *
 from oarlock.topology.kinds.registered import *
+from oarlock.topology.kinds.sequences import *
 
 if not TYPE_CHECKING:
     __all__ = sorted(name for name in dir() if name.islower() and not name.startswith("_"))

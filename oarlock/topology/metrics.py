@@ -1,6 +1,6 @@
 """Metric kinds. Each sums statistics over batches, so the batch size never changes its result."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import jax
@@ -10,21 +10,34 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ConfigError, choices
 from oarlock.proto import EvaluatorConfig
-from oarlock.topology.kind import Spec, Value, as_rows
+from oarlock.topology.consumer import Consumer
 from oarlock.topology.labels import dense_labels, label_complaint, pick, weight_complaint
+from oarlock.topology.values import Spec, Value, as_rows
 
 
-class MetricKind(ABC):
-    """A type of evaluator. One instance is made for each evaluator of the type."""
+class MetricKind(Consumer):
+    """A type of evaluator. One instance is made for each evaluator of the type.
 
-    width: int
-    """How many numbers `statistics` returns."""
+    Attributes:
+        width: How many numbers `statistics` returns, to be summed over batches. With None it
+            returns a matrix instead, and `results` gets all batches' matrices, one below the other.
+    """
+
+    width: int | None
 
     def __init__(self, conf: EvaluatorConfig, inputs: Sequence[Spec]) -> None:
         self.conf = conf
+        super().__init__(inputs)
         if complaint := self.complaint(inputs):
-            subject = f"Evaluator {conf.name!r}" if conf.name else f"This {conf.type} evaluator"
-            raise ConfigError(f"{subject} {complaint}")
+            raise self.error(complaint)
+
+    @property
+    def subject(self) -> str:
+        conf = self.conf
+        return f"Evaluator {conf.name!r}" if conf.name else f"This {conf.type} evaluator"
+
+    def source_name(self, index: int) -> str:
+        return self.conf.input_layers[index] if self.conf.input_layers else ""
 
     @abstractmethod
     def complaint(self, inputs: Sequence[Spec]) -> str | None:
@@ -32,7 +45,7 @@ class MetricKind(ABC):
 
     @abstractmethod
     def statistics(self, inputs: Sequence[Value]) -> jax.Array:
-        """A vector that adds up over batches."""
+        """This batch's numbers, which must leave out the rows that are not `valid`."""
 
     @abstractmethod
     def results(self, name: str, statistics: NDArray[np.float64]) -> dict[str, float]:
@@ -58,7 +71,7 @@ class ClassificationError(MetricKind):
 
     def statistics(self, inputs: Sequence[Value]) -> jax.Array:
         prediction, label = inputs[:2]
-        if jnp.issubdtype(label.data.dtype, jnp.integer):
+        if label.holds_ids:
             # Probabilities tie by rounding where their logits do not.
             scores = as_rows(prediction.logits[1]) if prediction.logits else prediction.rows
             own = pick(scores, label.data)
@@ -73,6 +86,7 @@ class ClassificationError(MetricKind):
             wrong = ((scores > self.conf.classification_threshold) != has) | jnp.isnan(scores)
             errors = wrong.astype(jnp.float32).mean(axis=1)
         weights = inputs[2].rows[:, 0] if len(inputs) == 3 else jnp.ones_like(errors)
+        weights = jnp.where(prediction.valid, weights, 0)
         return jnp.stack([(errors * weights).sum(), weights.sum()])
 
     def results(self, name: str, statistics: NDArray[np.float64]) -> dict[str, float]:

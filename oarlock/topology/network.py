@@ -25,6 +25,7 @@ _TRAINING_FIELDS = {
     "l1_rate": "decay_rate_l1",
     "l2_rate": "decay_rate",
     "gradient_clipping_threshold": "gradient_clipping_threshold",
+    "sparse_update": "sparse_update",
 }
 
 

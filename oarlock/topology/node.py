@@ -9,8 +9,9 @@ from oarlock.base.errors import ArgumentError
 from oarlock.proto import EvaluatorConfig, LayerConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.epilogue import ACTIVATIONS, check_epilogue, clips_in_paddle
-from oarlock.topology.kind import BIAS, LayerKind, Spec, kind_of
+from oarlock.topology.epilogue import ACTIVATION_NAMES, check_epilogue, clips_in_paddle
+from oarlock.topology.kind import BIAS, LayerKind, kind_of
+from oarlock.topology.values import Spec
 
 # Only the order of these numbers is used: it is the order of fields in a tuple sample.
 _creation = itertools.count()
@@ -35,12 +36,12 @@ class Layer:
 
     @property
     def shape(self) -> Shape:
-        """The shape of one sample's output: (size,), or (channels, height, width)."""
+        """The shape of one row of its output: (size,), or (channels, height, width)."""
         return self._kind.output.shape
 
     @property
     def size(self) -> int:
-        """The number of values in one sample's output."""
+        """The number of values in one row of its output."""
         return self._kind.output.size
 
     def __repr__(self) -> str:
@@ -88,7 +89,8 @@ def start(
     conf = LayerConfig(name=name or "", type=type, active_type="")
     if (
         act
-        and one_of(f"The act of layer {name!r}" if name else "act", act, ACTIVATIONS) != "linear"
+        and one_of(f"The act of layer {name!r}" if name else "act", act, ACTIVATION_NAMES)
+        != "linear"
     ):
         conf.active_type = act
     if clips_in_paddle(conf.active_type):

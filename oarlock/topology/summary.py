@@ -3,7 +3,7 @@
 from oarlock.base.errors import ConfigError
 from oarlock.proto import LayerConfig, ModelConfig
 from oarlock.topology.graph import Graph, bound_slots, model_config
-from oarlock.topology.kind import Spec
+from oarlock.topology.values import Spec
 
 
 def summary(config: ModelConfig) -> str:
@@ -41,4 +41,7 @@ def _type(conf: LayerConfig) -> str:
 
 
 def _output(spec: Spec) -> str:
-    return f"{spec.classes} classes" if spec.classes else " x ".join(map(str, spec.shape))
+    row = f"{spec.classes} classes" if spec.classes else " x ".join(map(str, spec.shape))
+    return (
+        ("", "sequence of ", "nested sequence of ")[len(spec.steps)] + "sparse " * spec.sparse + row
+    )

@@ -37,9 +37,14 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
     return (
         jax.default_backend() == "cpu"
         and weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // fed.size)
+        and all(isinstance(array, np.ndarray) for array in fed.arrays)
+        and all(metric.width is not None for metric in graph.metrics.values())
         and sum(array.nbytes for array in fed.arrays) <= _MOST_BATCH_BYTES
         # XLA's convolutions can be far slower inside a loop, and a user's kind may hold one.
-        and all(is_built_in(type(kind)) and len(kind.output.shape) < 2 for kind in layers)
+        and all(
+            is_built_in(type(kind)) and len(kind.output.shape) < 2 and kind.rowwise
+            for kind in layers
+        )
     )
 
 
@@ -75,7 +80,7 @@ class Burst:
             plans[0].arrays,
         )
         *self._end, reports = self._loop(np.int32(self.length), *self._arguments)
-        self._reports = Reports(reports)
+        self._reports = Reports((reports, []))
 
     def expects(self, plan: Compiled | Computed) -> bool:
         """Whether `plan` is what was guessed for the next step."""

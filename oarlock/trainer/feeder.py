@@ -1,13 +1,14 @@
 """From what a reader yields to checked batches of arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.readers import Batch
+from oarlock.topology.batching import check_lengths, stack_fields
+from oarlock.topology.fields import BATCHES_HINT, DenseField, IntegerField, Unfit, field_for
 from oarlock.topology.graph import Graph
-from oarlock.trainer.fields import BATCHES_HINT, Unfit, field_for
 
 Feeding = Mapping[str, int | str] | Sequence[str]
 
@@ -20,32 +21,40 @@ class Fed(NamedTuple):
 
 
 class Feeder:
-    """Feeds the data layers in `names`, which may be fewer than the graph has."""
+    """Feeds the data layers among `layers`, which may be fewer than the graph has."""
 
     def __init__(
-        self, graph: Graph, names: Sequence[str], batch_size: int | None, feeding: Feeding | None
+        self, graph: Graph, layers: Collection[str], batch_size: int | None, feeding: Feeding | None
     ) -> None:
-        self._names = list(names)
+        self._names = names = [name for name in graph.inputs if name in layers]
+        self._rules = graph.length_rules(layers)
         self._all_names = list(graph.inputs)
-        self._fields = [field_for(graph.inputs[name].output) for name in names]
+        self._fields = [field_for(graph.inputs[name]) for name in names]
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
 
     def batches(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
-        """Group `items` into batches. `source` ends "sample 3 of ..." in errors."""
-        seen = 0
-        for fed in self._group(items, source):
-            seen += fed.size
-            yield fed
+        """Group `items` into batches. `source` names them in errors: "In <source>, sample 3"."""
+        seen = previous = 0
+        for columns, count in self._group(items, source):
+            arrays = stack_fields(self._fields, columns, short=count < previous)
+            try:
+                check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
+            except Unfit as problem:
+                field = self._names.index(problem.field)
+                raise self._unfit(field, seen + problem.row, source, problem) from None
+            seen, previous = seen + count, count
+            yield Fed(arrays, count)
         if not seen:
             raise DataError(
                 f"There are no samples in {source}. A reader must start afresh each time that it "
                 "is called, so it cannot return a generator or a file that was already read."
             )
 
-    def _group(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
+    def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int]]:
+        """Each batch's columns of checked values, and its size."""
         size, first, count = self._batch_size, 0, 0
         columns: list[list[Any]] = [[] for _ in self._fields]
         routes = [
@@ -56,17 +65,17 @@ class Feeder:
             kind = type(item)
             if size is None or kind is Batch:
                 if count:
-                    yield self._stack(columns, count)
+                    yield _emptied(columns), count
                     first, count = first + count, 0
                 if _holds_samples(item):
                     for at, sample in enumerate(item):
                         self._take(sample, columns, first + at, source)
-                    fed = self._stack(columns, len(item))
+                    whole = _emptied(columns), len(item)
                 else:
-                    fed = self._take_ready(item, first, source)
-                if fed.size:
-                    yield fed
-                    first += fed.size
+                    whole = self._take_ready(item, first, source)
+                if whole[1]:
+                    yield whole
+                    first += whole[1]
                 continue
             # This runs for every sample, so the usual dict skips the calls of the general way.
             general = kind is not dict
@@ -80,18 +89,10 @@ class Feeder:
                 self._take(item, columns, first + count, source)
             count += 1
             if count == size:
-                yield self._stack(columns, count)
+                yield _emptied(columns), count
                 first, count = first + count, 0
         if count:
-            yield self._stack(columns, count)
-
-    def _stack(self, columns: list[list[Any]], count: int) -> Fed:
-        """Make a batch of the columns, and empty them."""
-        arrays = []
-        for field, column in zip(self._fields, columns, strict=True):
-            arrays.append(field.stack(column))
-            column.clear()
-        return Fed(arrays, count)
+            yield _emptied(columns), count
 
     def _take(self, sample: Any, columns: list[list[Any]], index: int, source: str) -> None:
         try:
@@ -104,7 +105,7 @@ class Feeder:
             except Unfit as problem:
                 raise self._unfit(at, index, source, problem) from None
 
-    def _take_ready(self, batch: Any, first: int, source: str) -> Fed:
+    def _take_ready(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
         where = f"In {source}, the batch from sample {first}"
         try:
             columns = self._split(batch)
@@ -123,7 +124,7 @@ class Feeder:
                 arrays.append(field.take_all(column))
         except Unfit as problem:
             raise self._unfit(len(arrays), first + problem.row, source, problem) from None
-        return Fed(arrays, count)
+        return arrays, count
 
     def _unfit(self, field: int, sample: int, source: str, problem: Unfit) -> DataError:
         return DataError(f"In {source}, field {self._names[field]!r} of sample {sample} {problem}")
@@ -143,6 +144,11 @@ class Feeder:
             return [sample]
         raise Unfit(f"is {describe(sample)}, but must be a dict or a tuple of {self._names}.")
 
+    def _is_bare(self, sample: list[Any]) -> bool:
+        """Whether a list is the only field's value itself, and no list of fields."""
+        field = self._fields[0]
+        return not isinstance(field, DenseField | IntegerField) or all(map(_is_number, sample))
+
     def _split_sequence(self, sample: Sequence[Any]) -> Sequence[Any]:
         names, count = self._names, len(sample)
         if self._positions is not None:
@@ -154,10 +160,10 @@ class Feeder:
             return [sample[int(position)] for position in self._positions]
         if hasattr(sample, "_fields") and set(names) <= set(sample._fields):
             return [getattr(sample, name) for name in names]
+        if len(names) == 1 and type(sample) is list and self._is_bare(sample):
+            return [sample]
         if count == len(names):
             return sample
-        if len(names) == 1 and type(sample) is list and all(map(_is_number, sample)):
-            return [sample]
         if count == len(self._all_names):
             return [sample[self._all_names.index(name)] for name in names]
         missing = f", so it lacks {names[count]!r}" if count < len(names) else ""
@@ -166,6 +172,14 @@ class Feeder:
             f"has {count} field(s), but the data layers are {names}{missing}. To pick fields by "
             f"position, pass feeding=.{hint}"
         )
+
+
+def _emptied(columns: list[list[Any]]) -> list[list[Any]]:
+    """Move the columns' content to new lists."""
+    copies = [column.copy() for column in columns]
+    for column in columns:
+        column.clear()
+    return copies
 
 
 def _holds_samples(item: Any) -> bool:

@@ -1,10 +1,10 @@
 """Running a trained model on new samples."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
@@ -16,36 +16,11 @@ from oarlock.readers.protocol import ReaderLike, as_reader, reading
 from oarlock.topology import Layer
 from oarlock.topology.compiler import check_parameters
 from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.packing import Packed
 from oarlock.trainer.feeder import Feeder, Feeding
 from oarlock.trainer.model import model_for
 
 Output = str | Layer
-
-
-@overload
-def infer(
-    topology: ModelConfig,
-    parameters: IParameterPool,
-    input: ReaderLike[Any],
-    output: Output | None = None,
-    *,
-    batch_size: int | None = ...,
-    data_types: DataTypes | None = None,
-    feeding: Feeding | None = None,
-) -> NDArray[Any]: ...
-
-
-@overload
-def infer(
-    topology: ModelConfig,
-    parameters: IParameterPool,
-    input: ReaderLike[Any],
-    output: list[Output] | list[str] | list[Layer] | tuple[Output, ...],
-    *,
-    batch_size: int | None = ...,
-    data_types: DataTypes | None = None,
-    feeding: Feeding | None = None,
-) -> dict[str, NDArray[Any]]: ...
 
 
 def infer(
@@ -57,13 +32,15 @@ def infer(
     batch_size: int | None = 128,
     data_types: DataTypes | None = None,
     feeding: Feeding | None = None,
-) -> NDArray[Any] | dict[str, NDArray[Any]]:
-    """A layer's values in test mode, with one row for each sample of `input`.
+) -> Any:
+    """A layer's values in test mode, as an array with one row for each sample of `input`.
+
+    Sequences come as a list with an array for each sample, or if nested a list of such lists.
 
     Args:
         input: A list of samples, any other iterable of them, or a reader. They need only the
             fields that the output depends on.
-        output: A layer or its name. A list of them gives a dict of arrays by name. By default it
+        output: A layer or its name. A list of them gives a dict of results by name. By default it
             is the topology's output, or if that is a cost, the prediction that the cost reads.
         batch_size, data_types, feeding: As in `SGDTrainer.train`. A data layer whose type is not
             known is taken to be dense.
@@ -76,7 +53,7 @@ def infer(
         raise ArgumentError("output is an empty list. Name at least one layer.")
     evaluate = model.evaluation(names)
     check_parameters(model.graph, evaluate.parameters, store.shapes())
-    feeder = Feeder(model.graph, evaluate.inputs, batch_size, feeding)
+    feeder = Feeder(model.graph, evaluate.layers, batch_size, feeding)
 
     # One pass is all that inference needs, so a generator will do.
     reader = (lambda: input) if hasattr(input, "__next__") else as_reader(input, "input")
@@ -86,12 +63,18 @@ def infer(
             results.append(evaluate(store, fed.arrays))
             # Fetching the batch before lets the device work while the next one is read.
             if len(results) > 1:
-                results[-2] = [np.asarray(each) for each in results[-2]]
+                results[-2] = jax.device_get(results[-2])
     joined = {
-        name: np.concatenate(parts, axis=model.graph.vertices[name].kind.output.batch_axis)
+        name: _joined(parts, model.graph.vertices[name].kind.output.batch_axis)
         for name, parts in zip(names, zip(*results, strict=True), strict=True)
     }
     return joined if several else joined[names[0]]
+
+
+def _joined(parts: Sequence[Any], axis: int) -> Any:
+    if isinstance(parts[0], Packed):
+        return [sample for part in parts for sample in part.unpack()]
+    return np.concatenate(parts, axis)
 
 
 def _name(output: Output) -> str:

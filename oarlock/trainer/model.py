@@ -43,7 +43,7 @@ class Model:
                 made = Evaluation(
                     graph,
                     graph.needed_for(outputs),
-                    lambda outcome: [outcome.values[name].data for name in outputs],
+                    lambda outcome: [outcome.values[name].result() for name in outputs],
                 )
             self._evaluations[outputs] = made
         return self._evaluations[outputs]
@@ -65,13 +65,14 @@ class Evaluation:
     """Some layers in test mode, jitted.
 
     Attributes:
+        layers: Their names, in running order.
         inputs, parameters: The names of the data layers and parameters that they need.
     """
 
     def __init__(
         self, graph: Graph, layers: Iterable[str], result: Callable[[Outcome], Any]
     ) -> None:
-        needed = dict.fromkeys(layers)
+        self.layers = needed = dict.fromkeys(layers)
         used = {name for layer in needed for name in graph.vertices[layer].slots.values()}
         self.inputs = [name for name in graph.inputs if name in needed]
         self.parameters = [name for name in graph.parameters if name in used]

@@ -4,10 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock.base.errors import UnknownNameError, choices
 from oarlock.topology.compiler import Outcome, reported_scale
@@ -40,16 +38,22 @@ class Figures(NamedTuple):
     num_samples: int
 
 
+Numbers = tuple[Any, list[Any]]
+"""A vector that adds up over batches, and a matrix for each metric that has no fixed width."""
+
+
 class Reports:
     """What one dispatch reported, fetched from the device at most once."""
 
-    def __init__(self, array: jax.Array) -> None:
-        self._array: Any = array
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
 
-    def fetch(self) -> NDArray[np.float32]:
+    def fetch(self) -> Numbers:
         """The numbers, which waits for the device."""
-        self._array = fetched = np.asarray(self._array)
-        return fetched
+        sums, matrices = self._numbers
+        if not isinstance(sums, np.ndarray):
+            self._numbers = np.asarray(sums), [np.asarray(each) for each in matrices]
+        return self._numbers
 
 
 class Report(NamedTuple):
@@ -58,47 +62,54 @@ class Report(NamedTuple):
     reports: Reports
     row: int | None = None
 
-    def fetch(self) -> NDArray[np.float32]:
+    def fetch(self) -> Numbers:
         """The numbers, which waits for the device."""
-        return self.reports.fetch() if self.row is None else self.reports.fetch()[self.row]
+        sums, matrices = self.reports.fetch()
+        return sums if self.row is None else sums[self.row], matrices
 
 
 class Reporter:
-    """A report is one vector that adds up over batches, so that it takes one transfer to read.
-
-    It holds each cost's sum and normaliser, then each metric's statistics.
+    """Makes and reads reports. The vector has each cost's sum and normaliser, then the statistics
+    of each metric, so that one transfer fetches it all.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._scales = [reported_scale(cost) for cost in graph.costs.values()]
-        self.width = 2 * len(graph.costs) + sum(each.width for each in graph.metrics.values())
+        self.width = 2 * len(graph.costs) + sum(each.width or 0 for each in graph.metrics.values())
         types = [metric.conf.type for metric in graph.metrics.values()]
         names = zip(types, graph.metrics, strict=True)
         self._aliases = {type: name for type, name in names if types.count(type) == 1}
 
-    def pack(self, outcome: Outcome) -> jax.Array:
+    def pack(self, outcome: Outcome) -> Numbers:
         """The report of a batch, inside the compiled function."""
         parts: list[Any] = [part for name in self._graph.costs for part in outcome.costs[name]]
+        matrices: list[Any] = []
         for metric in self._graph.metrics.values():
-            parts.append(metric.statistics([outcome.values[n] for n in metric.conf.input_layers]))
-        return jnp.concatenate([jnp.asarray(part, jnp.float32).reshape(-1) for part in parts])
+            inputs = metric.paired([outcome.values[name] for name in metric.conf.input_layers])
+            (matrices if metric.width is None else parts).append(metric.statistics(inputs))
+        return jnp.concatenate([jnp.asarray(part, jnp.float32).ravel() for part in parts]), matrices
 
-    def cost(self, report: NDArray[Any]) -> float:
+    def cost(self, report: Numbers) -> float:
         """The sum of the costs' means."""
-        numbers, cost = report[: 2 * len(self._scales)].tolist(), 0.0
+        numbers, cost = report[0][: 2 * len(self._scales)].tolist(), 0.0
         for at, scale in enumerate(self._scales):
             total, normaliser = numbers[2 * at : 2 * at + 2]
             cost += scale * total / normaliser if normaliser else scale * total
         return cost
 
-    def metrics(self, report: NDArray[Any]) -> dict[str, float]:
+    def metrics(self, report: Numbers) -> dict[str, float]:
         """Every evaluator's figures."""
-        metrics, start = Metrics(aliases=self._aliases), 2 * len(self._scales)
+        metrics, start, matrices = (
+            Metrics(aliases=self._aliases),
+            2 * len(self._scales),
+            iter(report[1]),
+        )
         for name, metric in self._graph.metrics.items():
-            statistics = report[start : start + metric.width].astype(np.float64)
-            metrics.update(metric.results(name, statistics))
-            start += metric.width
+            end = start + (metric.width or 0)
+            statistics = next(matrices) if metric.width is None else report[0][start:end]
+            metrics.update(metric.results(name, statistics.astype(np.float64)))
+            start = end
         return metrics
 
 
@@ -108,7 +119,8 @@ class Tally:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._pending: deque[Report] = deque()
-        self._total: Any = np.zeros(1)
+        self._sums = np.zeros(reporter.width)
+        self._matrices: list[list[Any]] = []
         self._num_samples = 0
 
     def add(self, report: Report, num_samples: int) -> None:
@@ -120,9 +132,12 @@ class Tally:
     def figures(self) -> Figures:
         """The figures of all batches so far."""
         self._fold(keep=0)
-        reporter, total = self._reporter, self._total
-        return Figures(reporter.cost(total), reporter.metrics(total), self._num_samples)
+        total = self._sums, [np.concatenate(parts) for parts in zip(*self._matrices, strict=True)]
+        return Figures(self._reporter.cost(total), self._reporter.metrics(total), self._num_samples)
 
     def _fold(self, keep: int) -> None:
         while len(self._pending) > keep:
-            self._total = self._total + self._pending.popleft().fetch()
+            sums, matrices = self._pending.popleft().fetch()
+            self._sums += sums
+            if matrices:
+                self._matrices.append(matrices)

@@ -173,7 +173,7 @@ def _prepare(
 ) -> tuple[Model, Store, Feeder]:
     model, store = model_for(topology, data_types), store_of(parameters)
     model.require_trainable(store)
-    return model, store, Feeder(model.graph, list(model.graph.inputs), batch_size, feeding)
+    return model, store, Feeder(model.graph, model.graph.vertices, batch_size, feeding)
 
 
 def _update_maker(equation: Any) -> Callable[[Sequence[ParameterConfig], Sequence[Shape]], Update]:

@@ -12,6 +12,7 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler import objective, run_layers
 from oarlock.trainer.model import Model
+from oarlock.trainer.reports import Numbers
 from oarlock.trainer.update import Arrays, Program
 
 
@@ -53,7 +54,7 @@ class Step:
                     "Remove them to train it."
                 )
 
-    def single(self, program: Program) -> Callable[..., tuple[Arrays, Any, jax.Array]]:
+    def single(self, program: Program) -> Callable[..., tuple[Arrays, Any, Numbers]]:
         """`f(changed, state, frozen, batch, step, numbers, arrays) -> (changed, state, report)`."""
         if (jitted := self._single.get(program)) is None:
             jitted = jax.jit(partial(self._train_step, program), donate_argnums=(0, 1))
@@ -97,7 +98,7 @@ class Step:
             changed, state, report = self._train_step(
                 program, changed, state, frozen, batch, step, numbers[at], arrays
             )
-            return changed, state, reports.at[at].set(report)
+            return changed, state, reports.at[at].set(report[0])
 
         reports = jnp.zeros((len(numbers), self._reporter.width), jnp.float32)
         changed, state, reports = jax.lax.fori_loop(0, count, body, (changed, state, reports))
@@ -113,7 +114,7 @@ class Step:
         step: jax.Array,
         numbers: jax.Array,
         arrays: Any,
-    ) -> tuple[Arrays, Any, jax.Array]:
+    ) -> tuple[Arrays, Any, Numbers]:
         gradients, layer_state, report = self._gradients(changed, frozen, batch, step)
         values = changed[: len(self.trained)]
         new_values, state = program(values, gradients, state, numbers, arrays)
@@ -121,13 +122,13 @@ class Step:
 
     def _gradients(
         self, changed: Arrays, frozen: Arrays, arrays: Sequence[Any], step: jax.Array
-    ) -> tuple[Arrays, Arrays, jax.Array]:
+    ) -> tuple[Arrays, Arrays, Numbers]:
         graph, settings = self.graph, self._settings
         params = dict(zip((*self.changed, *self.frozen), (*changed, *frozen), strict=True))
         batch = dict(zip(graph.inputs, arrays, strict=True))
         key = jax.random.fold_in(jax.random.key(settings.seed), step)
 
-        def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
+        def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, Numbers]]:
             merged = {**params, **dict(zip(self.trained, values, strict=True))}
             outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
             layer_state = [outcome.state.get(name, params[name]) for name in graph.state]

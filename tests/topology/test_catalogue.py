@@ -9,13 +9,13 @@ import pytest
 from oarlock import topology
 from oarlock.topology import evaluator, layer
 from oarlock.topology.compiler import run_layers
-from oarlock.topology.epilogue import ACTIVATIONS
+from oarlock.topology.epilogue import ACTIVATION_NAMES, ACTIVATIONS
 from oarlock.topology.graph import Graph
 from oarlock.topology.kind import KINDS, is_built_in
 from oarlock.topology.metrics import METRIC_KINDS
 from tests.topology.catalogue import CASES, METRIC_CASES
-from tests.topology.catalogue.case import by_key, conf_of
-from tests.topology.catalogue.checks import check_case, widened
+from tests.topology.catalogue.case import by_key, conf_of, packed
+from tests.topology.catalogue.checks import check_case, check_neighbours, widened
 
 
 def each_of(cases):
@@ -27,6 +27,15 @@ def test_output_and_gradients_match_the_reference(case):
     check_case(case)
 
 
+def has_sequences(case):
+    return any(conf.input_type.seq_type for conf in case.config().layers)
+
+
+@each_of([case for case in CASES if has_sequences(case) and not case.mixes_samples])
+def test_a_sample_does_not_depend_on_its_neighbours(case):
+    check_neighbours(case)
+
+
 @each_of(METRIC_CASES)
 def test_metric_matches_the_reference_and_adds_up_over_batches(case):
     graph = Graph(case.config())
@@ -35,14 +44,17 @@ def test_metric_matches_the_reference_and_adds_up_over_batches(case):
 
     def statistics(batch):
         values = run_layers(graph, graph.vertices, params, batch, training=False, key=None).values
-        return metric.statistics([values[each] for each in metric.conf.input_layers])
+        return metric.statistics(metric.paired([values[each] for each in metric.conf.input_layers]))
 
     parts = [{k: field[part] for k, field in batch.items()} for part in (slice(2), slice(2, None))]
-    whole, *pieces = jax.jit(lambda each: list(map(statistics, each)))([batch, *parts])
+    whole, *pieces = jax.jit(lambda each: list(map(statistics, each)))(
+        [packed(graph.config, each) for each in (batch, *parts)]
+    )
     expected = pytest.approx(case.reference(widened(by_key(params, batch))), rel=1e-6)
-    assert whole.shape == (metric.width,)
+    assert metric.width is None or whole.shape == (metric.width,)
+    joined = np.concatenate(pieces) if metric.width is None else np.float64(pieces).sum(axis=0)
     assert metric.results(name, np.float64(whole)) == expected
-    assert metric.results(name, np.float64(pieces).sum(axis=0)) == expected
+    assert metric.results(name, np.float64(joined)) == expected
 
 
 @each_of(CASES + METRIC_CASES)
@@ -65,7 +77,7 @@ def test_every_layer_type_has_a_case():
 
 def test_every_activation_has_a_case():
     covered = {conf_of(case.config()).active_type or "linear" for case in CASES}
-    assert ACTIVATIONS.keys() - covered == set()
+    assert set(ACTIVATION_NAMES) - covered == set()
 
 
 def test_every_metric_kind_has_a_case():

@@ -11,7 +11,7 @@ from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.kind import BIAS, LayerKind, Run, Spec, Value, Weight, layer_kind
+from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.images import (
     Extent,
     Image,
@@ -23,6 +23,7 @@ from oarlock.topology.kinds.images import (
     y_and_x,
 )
 from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.values import Spec, Value
 
 __all__ = ["img_conv"]
 

@@ -1,4 +1,4 @@
-"""Costs. Each gives one value a sample, times that sample's weight if it has one."""
+"""Costs. Each gives one value a row, times that row's weight if it has one."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
 from oarlock.topology.evaluator import classification_error
-from oarlock.topology.kind import CostKind, Run, Spec, Value, as_rows, layer_error, layer_kind
+from oarlock.topology.kind import CostKind, Run, layer_error, layer_kind
 from oarlock.topology.labels import (
     dense_labels,
     label_complaint,
@@ -18,6 +18,7 @@ from oarlock.topology.labels import (
     weight_complaint,
 )
 from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.values import Spec, Value, as_rows
 
 __all__ = [
     "classification_cost",
@@ -94,12 +95,12 @@ class _PredictionCost(CostKind):
 
     def ids(self, label: Value) -> jax.Array:
         """The labels, which a config with no data types cannot promise to be integers."""
-        if not jnp.issubdtype(label.data.dtype, jnp.integer):
+        if not label.holds_ids:
             raise self.error(
                 f"needs integer labels. Give its {self.input_name(1)} an integer_value type in "
                 "data_types."
             )
-        return label.data
+        return jnp.asarray(label.data)
 
 
 def classification_cost(
@@ -184,7 +185,7 @@ class MultiLabelCrossEntropy(_PredictionCost):
 
     def terms(self, prediction: Value, label: Value) -> jax.Array:
         classes = self.inputs[0].size
-        if jnp.issubdtype(label.data.dtype, jnp.integer):
+        if label.holds_ids:
             has = jnp.arange(classes)[None] == label.rows
             valid = nan_unless_in_range(label.data, classes)
         else:

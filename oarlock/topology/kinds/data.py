@@ -9,9 +9,11 @@ from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape, same_layout
-from oarlock.topology.data_type import DENSE, INTEGER, InputType
-from oarlock.topology.kind import LayerKind, Run, Spec, Value, layer_error, layer_kind
+from oarlock.topology.data_type import DENSE, INTEGER, ITEM_NAMES, NESTING_NAMES, InputType
+from oarlock.topology.kind import LayerKind, Run, layer_error, layer_kind
 from oarlock.topology.node import Layer, finish, start
+from oarlock.topology.packing import Packed, SparseRows
+from oarlock.topology.values import Spec, Steps, Value
 
 __all__ = ["data"]
 
@@ -54,7 +56,7 @@ def _input_type(conf: LayerConfig) -> InputType:
 
 @layer_kind("data")
 class Data(LayerKind):
-    """Real numbers as [samples, *shape], or integers as [samples].
+    """Real numbers as [rows, *shape], integers as [rows], or sparse rows.
 
     A layer whose type the config does not give is dense, unless it is fed one integer a sample.
     """
@@ -69,16 +71,19 @@ class Data(LayerKind):
         if not conf.HasField("input_type"):
             return Spec(self._dense_shape(), declared=False)
         given = _input_type(conf)
-        if given.seq_type or given.type not in (DENSE, INTEGER):
+        if given.type not in ITEM_NAMES or given.seq_type not in NESTING_NAMES:
             raise self.error(f"has type {given}, which oarlock cannot feed.")
         # Paddle configs often give a label the size 1, whatever the number of classes.
         if given.dim != conf.size and not (given.type == INTEGER and conf.size == 1):
             raise self.error(f"has size {conf.size}, but its type is {given}.")
+        steps = tuple(Steps(conf.name, level) for level in range(given.seq_type))
         if given.type == DENSE:
-            return Spec(self._dense_shape())
+            return Spec(self._dense_shape(), steps=steps)
         if conf.height * conf.width > 1:
             raise self.error(f"is {given}, which cannot have a height and a width.")
-        return Spec((), classes=given.dim)
+        if given.type == INTEGER:
+            return Spec((), classes=given.dim, steps=steps)
+        return Spec((given.dim,), sparse=True, steps=steps)
 
     def _dense_shape(self) -> Shape:
         conf = self.conf
@@ -93,11 +98,22 @@ class Data(LayerKind):
             )
         return (channels, *extent)
 
-    def forward(
-        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
-        """Check and shape the fed array, which the compiler passes as the only input."""
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
+        """Check and shape what was fed, which the compiler passes as the only input."""
         fed, spec = inputs[0].data, self.output
+        data, levels = (fed.data, fed.levels) if isinstance(fed, Packed) else (fed, ())
+        sparse = isinstance(data, SparseRows)
+        if (len(levels), sparse) != (len(spec.steps), spec.sparse) or (
+            sparse and data.width != spec.size
+        ):
+            raise DataError(
+                f"Field {self.conf.name!r} of the batch does not fit its data layer's type. Make "
+                "batches of sequences and sparse vectors with the compiled model's `pack`."
+            )
+        return Value(data if sparse else self._dense(data), levels=levels)
+
+    def _dense(self, fed: jax.Array) -> jax.Array:
+        spec = self.output
         ids = jnp.issubdtype(fed.dtype, jnp.integer) and fed.shape[1:] in ((), (1,))
         if spec.classes is not None or (ids and not spec.declared and spec.size > 1):
             if not ids:

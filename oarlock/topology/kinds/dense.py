@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.kind import BIAS, LayerKind, Run, Spec, Value, Weight, layer_kind
+from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.node import Layer, finish, layers, one_layer, start
+from oarlock.topology.tables import times
+from oarlock.topology.values import Spec, Value
 
 __all__ = ["addto", "concat", "dropout", "fc"]
 
@@ -49,9 +51,11 @@ class FullyConnected(LayerKind):
         size = self.conf.size
         if size < 1:
             raise self.error("needs a size of at least 1.")
-        widths = [self.real_input(at).size for at in range(len(self.inputs))]
+        widths = [self.real_input(at, sparse=True).size for at in range(len(self.inputs))]
         for at, width in enumerate(widths):
             self.weights[f"w{at}"] = Weight((width, size), std=sum(widths) ** -0.5)
+            if self.inputs[at].sparse:
+                self.lookups[f"w{at}"] = at
         if self.conf.bias_parameter_name:
             self.weights[BIAS] = Weight((1, size))
         return Spec((size,))
@@ -59,7 +63,7 @@ class FullyConnected(LayerKind):
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
-        first, *rest = (x.rows @ weights[f"w{at}"] for at, x in enumerate(inputs))
+        first, *rest = (times(x.data, weights[f"w{at}"]) for at, x in enumerate(inputs))
         y = sum(rest, first)
         return y + weights[BIAS] if BIAS in weights else y
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from oarlock.base.checks import number, whole_number
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.kind import BIAS, LayerKind, Run, Spec, Value, Weight, layer_kind
+from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.images import image_for_builder, image_input, y_and_x
 from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.values import Spec, Value
 
 __all__ = ["batch_norm", "img_cmrnorm"]
 
@@ -83,16 +84,25 @@ class BatchNorm(LayerKind):
         mean, variance = per_channel[_MEAN], per_channel[_VARIANCE]
         never_global = conf.HasField("use_global_stats") and not conf.use_global_stats
         if (run.training or never_global) and not conf.frozen_statistics:
-            mean = x.mean(axis=(0, 2), keepdims=True)
+            mean = _mean(x, inputs[0])
             # Centring first keeps the variance accurate where the mean is large.
-            variance = jnp.square(x - mean).mean(axis=(0, 2), keepdims=True)
+            variance = _mean(jnp.square(x - mean), inputs[0])
             kept = conf.moving_average_fraction
             for slot, statistic in ((_MEAN, mean), (_VARIANCE, variance)):
-                run.update(slot, kept * weights[slot] + (1 - kept) * statistic[:, :, 0])
-        y = (x - mean) * (per_channel[_SCALE] * jax.lax.rsqrt(variance + conf.epsilon))
+                moved = kept * weights[slot] + (1 - kept) * statistic[:, :, 0]
+                run.update(slot, jnp.where(inputs[0].valid[0], moved, weights[slot]))
+        y: jax.Array = (x - mean) * (per_channel[_SCALE] * jax.lax.rsqrt(variance + conf.epsilon))
         if BIAS in per_channel:
             y += per_channel[BIAS]
         return y.reshape(count, *self.output.shape)
+
+
+def _mean(x: jax.Array, input: Value) -> jax.Array:
+    """Over the real rows and the pixels of [rows, channels, pixels]."""
+    if not input.levels:
+        return x.mean(axis=(0, 2), keepdims=True)
+    total = jnp.where(input.valid[:, None, None], x, 0).sum(axis=(0, 2), keepdims=True)
+    return total / (jnp.maximum(input.valid.sum(), 1).astype(x.dtype) * x.shape[2])
 
 
 def img_cmrnorm(

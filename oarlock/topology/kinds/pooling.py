@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import one_of
 from oarlock.base.errors import choices
-from oarlock.topology.kind import LayerKind, Run, Spec, Value, layer_kind
+from oarlock.topology.kind import LayerKind, Run, layer_kind
 from oarlock.topology.kinds.images import (
     Extent,
     height_and_width,
@@ -21,6 +21,7 @@ from oarlock.topology.kinds.images import (
     y_and_x,
 )
 from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.values import Spec, Value
 
 __all__ = ["img_pool"]
 
@@ -175,7 +176,7 @@ class Pool(LayerKind):
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
-        x = inputs[0].data.reshape(len(inputs[0].data), *self.image)
+        x: jax.Array = inputs[0].data.reshape(len(inputs[0].data), *self.image)
         if self.pool.pool_type in _MAX_TYPES:
             for axis in (self.columns, self.rows):
                 x = _maximum(x, axis, self.pool.first_tie_only)

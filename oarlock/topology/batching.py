@@ -1,0 +1,101 @@
+"""Gathering a batch's fields into arrays of a few shapes, since each new shape is a compile.
+
+The shapes depend on the batch alone and never on earlier ones, so that runs are repeatable.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from oarlock.topology.consumer import LengthRule
+from oarlock.topology.fields import Field, ItemField, SequenceField, Unfit
+from oarlock.topology.packing import Level, Packed
+from oarlock.topology.values import Steps
+
+# Of the rows that padding every sequence to the longest would take, in eighths.
+_FILLS = (3, 5, 8)
+
+
+def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool) -> list[Any]:
+    """One array, or one pytree of arrays, for each field.
+
+    A column is a list of what the field's `take` returned, or an array that is ready. All plain
+    sequences share one shape, so that further fields do not multiply the number of shapes. A
+    `short` batch comes once a pass with other lengths each time, so it gets coarser shapes.
+    """
+    pairs = list(zip(fields, columns, strict=True))
+    plain = [column for field, column in pairs if field.depth == 1]
+    shape = _sequence_shape(plain, short) if plain else (0, 0)
+    arrays = []
+    for field, column in pairs:
+        if isinstance(field, ItemField):
+            arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
+            continue
+        assert isinstance(field, SequenceField)
+        if field.depth == 1:
+            levels = [_level(column, len(column), *shape)]
+        else:
+            longest = _rounded_up(max(map(len, column)), 4, 4)
+            outer = _level(column, len(column), len(column) * longest, longest)
+            column = list(chain.from_iterable(column))
+            rows = _rounded_up(sum(map(len, column)), outer.capacity, 4 if short else 2)
+            longest = _rounded_up(max(map(len, column), default=0), 16, 4)
+            levels = [outer, _level(column, outer.capacity, rows, longest)]
+        steps = list(chain.from_iterable(column))
+        arrays.append(Packed(field.item.stack_padded(steps, levels[-1].capacity), tuple(levels)))
+    return arrays
+
+
+def _sequence_shape(columns: Sequence[Sequence[Any]], short: bool) -> tuple[int, int]:
+    longest = max(max(map(len, column)) for column in columns)
+    longest = _rounded_up(longest, 16, 4 if short else 2)
+    padded = len(columns[0]) * longest
+    if short:
+        return padded, longest
+    rows = max(sum(map(len, column)) for column in columns)
+    return next(size for fill in _FILLS if (size := padded * fill // 8) >= rows), longest
+
+
+def _rounded_up(count: int, least: int, factor: int) -> int:
+    while least < count:
+        least *= factor
+    return least
+
+
+def _level(sequences: Sequence[Any], count: int, capacity: int, longest: int) -> Level:
+    lengths = np.zeros(count, np.int32)
+    lengths[: len(sequences)] = list(map(len, sequences))
+    return Level(lengths, capacity, longest)
+
+
+def check_lengths(rules: Sequence[LengthRule], batch: Mapping[str, Any]) -> None:
+    """Raise Unfit for the first sample that breaks a rule. Its text starts with the field."""
+    for subject, steps, other in rules:
+        levels = batch[steps.field].levels
+        lengths = levels[steps.level].lengths
+        if steps.level:
+            lengths = lengths[: levels[0].lengths.sum()]
+        what = "a sub-sequence of" if steps.level else "a sequence of"
+        if other is None:
+            (bad,) = np.nonzero(lengths == 0)
+            complaint = f"has {what} no steps, which has no meaning for {subject}."
+        else:
+            theirs = _lengths(batch, other)[: len(lengths)]
+            (bad,) = np.nonzero(lengths[: len(theirs)] != theirs)
+            complaint = (
+                f"has {what} length {lengths[bad[:1]].sum()} where field {other.field!r} has "
+                f"{theirs[bad[:1]].sum()}, but {subject} pairs them step by step."
+            )
+        if bad.size:
+            row = (
+                np.searchsorted(levels[0].lengths.cumsum(), bad[0], "right")
+                if steps.level
+                else bad[0]
+            )
+            raise Unfit(complaint, int(row), steps.field)
+
+
+def _lengths(batch: Mapping[str, Any], steps: Steps) -> Any:
+    return batch[steps.field].levels[steps.level].lengths

@@ -1,0 +1,274 @@
+"""Checking one field of the samples, and gathering it into an array of our own.
+
+Readers reuse their buffers, and JAX reads an array after the call that was given it has returned.
+So every value is copied as soon as it arrives.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.proto.shapes import Shape, same_layout
+from oarlock.topology.data_type import SPARSE_BINARY
+from oarlock.topology.kinds.data import Data
+from oarlock.topology.packing import SparseRows
+
+_FLOAT32 = np.dtype(np.float32)
+_INTEGERS = (int, np.integer)
+BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
+
+
+class Unfit(Exception):
+    """What is wrong with a value, with its row in the batch and its field where those are known."""
+
+    def __init__(self, complaint: str, row: int = 0, field: str = "") -> None:
+        super().__init__(complaint)
+        self.row = row
+        self.field = field
+
+
+class Field(ABC):
+    """How the values for one data layer become an array.
+
+    Attributes:
+        depth: 1 for a sequence, and 2 for a nested one.
+    """
+
+    depth = 0
+
+    @abstractmethod
+    def take(self, value: Any) -> Any:
+        """Check and copy one sample's value."""
+
+    def take_all(self, column: Any) -> Any:
+        """Check and copy a value for each row, as a list like those of `take` or a ready array."""
+        taken = []
+        for row, value in enumerate(column):
+            try:
+                taken.append(self.take(value))
+            except Unfit as problem:
+                raise Unfit(str(problem).removesuffix(BATCHES_HINT), row) from None
+        return taken
+
+
+class ItemField(Field):
+    """A field of one row a value."""
+
+    blank: Any
+    """What pads a batch that has no rows at all."""
+
+    @abstractmethod
+    def stack(self, taken: list[Any]) -> Any:
+        """The batch of what `take` returned."""
+
+    def stack_padded(self, taken: list[Any], capacity: int) -> Any:
+        """The same, filled up with copies of the first row."""
+        return self.stack(taken + [taken[0] if taken else self.blank] * (capacity - len(taken)))
+
+    def take_steps(self, steps: Any) -> list[Any]:
+        """Check and copy the steps of a sequence."""
+        return Field.take_all(self, steps)  # type: ignore[no-any-return]
+
+
+class DenseField(ItemField):
+    """[samples, size] float32."""
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        self._shape = shape
+        self._size = size
+        self._accepted = {shape, (size,)}
+
+    @property
+    def blank(self) -> bytes:
+        return np.ones(self._size, np.float32).tobytes()
+
+    def take(self, value: Any) -> bytes:
+        if type(value) is not np.ndarray or value.dtype is not _FLOAT32:
+            value = _numbers(value, f"{self._size} real number(s)").astype(np.float32)
+        if value.shape not in self._accepted:
+            self._accept(value.shape)
+        taken: bytes = value.tobytes()
+        return taken
+
+    def stack(self, taken: list[bytes]) -> NDArray[np.float32]:
+        return np.frombuffer(b"".join(taken), np.float32).reshape(len(taken), self._size)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column) if hasattr(column, "shape") else None
+        if array is None or not same_layout(array.shape[1:], self._shape):
+            return super().take_all(column)
+        return np.array(array, np.float32, order="C").reshape(len(array), self._size)
+
+    def _accept(self, shape: Shape) -> None:
+        count = int(np.prod(shape))
+        if count != self._size:
+            batched = len(shape) > 0 and count == shape[0] * self._size
+            raise Unfit(
+                f"has {count} value(s), of shape {shape}, but its data layer needs {self._size}."
+                + (BATCHES_HINT if batched else "")
+            )
+        if not same_layout(shape, self._shape):
+            raise Unfit(
+                f"has shape {shape}, but its data layer needs {self._shape}: channels, height, "
+                "width. Transpose it, as with image.transpose(2, 0, 1)."
+            )
+        self._accepted.add(shape)
+
+
+class IntegerField(ItemField):
+    """[samples] int32, each within the layer's range."""
+
+    blank = 0
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+
+    def take(self, value: Any) -> int:
+        label = int(value) if isinstance(value, _INTEGERS) else self._whole(value)
+        if not 0 <= label < self._classes:
+            raise Unfit(
+                f"is {label}, which is out of range: integer_value({self._classes}) takes 0 to "
+                f"{self._classes - 1}."
+            )
+        return label
+
+    def stack(self, taken: list[int]) -> NDArray[np.int32]:
+        return np.array(taken, np.int32)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column) if hasattr(column, "shape") else None
+        return super().take_all(column if array is None else array.tolist())
+
+    def take_steps(self, steps: Any) -> list[int]:
+        ids = steps.tolist() if isinstance(steps, np.ndarray) else list(steps)
+        if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._classes:
+            return ids
+        return super().take_steps(ids)
+
+    def _whole(self, value: Any) -> int:
+        array = _numbers(value, "one whole number")
+        if array.size != 1:
+            raise Unfit(
+                f"has {array.size} values, but its data layer needs one whole number, not a "
+                f"one-hot vector.{BATCHES_HINT}"
+            )
+        number = array.item()
+        if not float(number).is_integer():
+            raise Unfit(f"is {number}, but its data layer needs a whole number.")
+        return int(number)
+
+
+class SparseField(ItemField):
+    """SparseRows. A repeated index adds up."""
+
+    def __init__(self, width: int, *, binary: bool) -> None:
+        self._width = width
+        self._binary = binary
+        self._indices = IntegerField(width)
+
+    def take(self, value: Any) -> tuple[list[int], list[float]]:
+        needed = "a list of indices" if self._binary else "a list of (index, value) pairs"
+        entries = list(value.items()) if isinstance(value, Mapping) and not self._binary else value
+        if not (_is_list(entries) or (self._binary and isinstance(entries, Set))):
+            raise Unfit(f"is {describe(value)}, but its data layer needs {needed}.")
+        if self._binary:
+            indices, values = sorted(entries) if isinstance(entries, Set) else entries, None
+        else:
+            pairs = _numbers(entries, needed)
+            if pairs.size and pairs.shape[1:] != (2,):
+                raise Unfit(f"is {describe(value)}, but its data layer needs {needed}.")
+            indices, values = pairs.reshape(-1, 2).T
+        try:
+            columns = self._indices.take_steps(indices)
+        except Unfit as problem:
+            raise Unfit(
+                f"has the index {describe(indices[problem.row])}, but its data layer needs "
+                f"{needed}, with whole indices from 0 to {self._width - 1}."
+            ) from None
+        return columns, [1.0] * len(columns) if values is None else values.tolist()
+
+    def stack(self, taken: list[Any]) -> SparseRows:
+        return self._entries(taken, len(taken), growth=2)
+
+    def stack_padded(self, taken: list[Any], capacity: int) -> SparseRows:
+        # Sequences have several shapes already, so their entries get fewer.
+        return self._entries(taken, capacity, growth=8)
+
+    def _entries(self, taken: list[Any], count: int, growth: int) -> SparseRows:
+        lengths = [len(columns) for columns, _ in taken]
+        total, capacity = sum(lengths), 8 * count
+        while capacity < total:
+            capacity *= growth
+        rows = np.full(capacity, count - 1, np.int32)
+        columns, values = np.full(capacity, self._width, np.int32), np.zeros(capacity, np.float32)
+        rows[:total] = np.repeat(np.arange(len(taken)), lengths)
+        columns[:total] = [column for each, _ in taken for column in each]
+        values[:total] = [value for _, each in taken for value in each]
+        return SparseRows(rows, columns, values, count, self._width)
+
+
+class SequenceField(Field):
+    """A list of items, or a list of such lists."""
+
+    def __init__(self, item: ItemField, depth: int) -> None:
+        self.item = item
+        self.depth = depth
+
+    def take(self, value: Any) -> list[Any]:
+        if self.depth == 1:
+            return self._steps(value, "")
+        if not _is_list(value):
+            raise Unfit(f"is {describe(value)}, but its data layer needs a list of lists of steps.")
+        return [self._steps(part, f"in sub-sequence {at} ") for at, part in enumerate(value)]
+
+    def _steps(self, value: Any, where: str) -> list[Any]:
+        if not _is_list(value):
+            raise Unfit(f"{where}is {describe(value)}, but its data layer needs a list of steps.")
+        try:
+            return self.item.take_steps(value)
+        except Unfit as problem:
+            raise Unfit(f"{where}at step {problem.row} {problem}") from None
+
+
+def field_for(data: Data) -> Field:
+    """The field that feeds a data layer."""
+    spec = data.output
+    item: ItemField
+    if spec.sparse:
+        item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
+    elif spec.classes is not None:
+        item = IntegerField(spec.classes)
+    else:
+        item = DenseField(spec.shape, spec.size)
+    return SequenceField(item, len(spec.steps)) if spec.steps else item
+
+
+def _is_list(value: Any) -> bool:
+    """Text is not: its characters would be taken for steps."""
+    if type(value) is list or len(getattr(value, "shape", ())) > 0:
+        return True
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _plain_array(value: Any) -> NDArray[Any] | None:
+    """`value` as an array if it holds only real numbers. NumPy would make None a NaN."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        return None
+    numeric = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+    return array if numeric and not np.ma.is_masked(value) else None
+
+
+def _numbers(value: Any, needed: str) -> NDArray[Any]:
+    array = _plain_array(value)
+    if array is None:
+        hint = BATCHES_HINT if isinstance(value, Mapping) else ""
+        found = "masked values" if np.ma.is_masked(value) else describe(value)
+        kind = f" of {value.dtype}" if hasattr(value, "dtype") else ""
+        raise Unfit(f"is {found}{kind}, but its data layer needs {needed}.{hint}")
+    return array
