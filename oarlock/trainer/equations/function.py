@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,10 @@ class CustomizeUpdateEquation:
         self._value_name = positional[0].name
         self._state_names = [each.name for each in positional[2:] if each.default is kinds.empty]
         self.local_params_count = len(self._state_names)
-        self._keywords = [each.name for each in keywords if each.name in _FILLED_IN]
+        own = _set_by_user(callback)
+        self._keywords = [
+            each.name for each in keywords if each.name in _FILLED_IN and each.name not in own
+        ]
         for each in keywords:
             if each.name not in _FILLED_IN and each.default is kinds.empty:
                 raise self._error(
@@ -57,6 +61,16 @@ class CustomizeUpdateEquation:
 
     def _error(self, complaint: str) -> ArgumentError:
         return ArgumentError(f"The update equation {self._name} {complaint}")
+
+
+def _set_by_user(callback: Callable[..., Any]) -> set[str]:
+    """Arguments that are keyword-only just because of a partial, such as a step size `step=0.1`."""
+    if not isinstance(callback, partial):
+        return set()
+    declared = inspect.signature(callback.func).parameters.values()
+    positional = (each for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD)
+    defaulted = {each.name for each in positional if each.default is not each.empty}
+    return {*callback.keywords, *defaulted, *_set_by_user(callback.func)}
 
 
 def takes(equation: CustomizeUpdateEquation, keyword: str) -> bool:
