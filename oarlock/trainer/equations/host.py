@@ -1,6 +1,6 @@
 """Running on NumPy: the arrays that an equation gets there, and the replay of a tape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,27 @@ class Replay:
         self._outside = {False: numbers, True: arrays}
         self._used = {False: 0, True: 0}
 
-    def catch_up(self, calls: Sequence[Call]) -> None:
-        """Run those of `calls` that have not run yet."""
-        for call in calls[len(self.slots) - self._arguments :]:
-            args, kwargs = call.bind(self._resolve)
-            if call.out is not None:
-                kwargs["out"] = self.slots[call.out.slot]
-            self.slots.append(call.operation.numpy(*args, **kwargs))
+    def catch_up(self, calls: Sequence[Call], live: Container[int]) -> None:
+        """Run those of `calls` that have not run yet.
+
+        Only the arguments and the slots in `live` are kept past their last use, so this takes about
+        the memory that the equation would take on plain arrays.
+        """
+        pending = calls[len(self.slots) - self._arguments :]
+        last_use = {each.slot: at for at, call in enumerate(pending) for each in call.refs}
+        for at, call in enumerate(pending):
+            for slot in range(self._arguments, len(self.slots)):
+                if last_use.get(slot, -1) < at and slot not in live:
+                    self.slots[slot] = None
+            self.slots.append(self._run(call))
+
+    def _run(self, call: Call) -> Any:
+        args, kwargs = call.bind(self._resolve)
+        if call.out is not None:
+            kwargs["out"] = self.slots[call.out.slot]
+        # The equation may have silenced these with an np.errstate block that it has since left.
+        with np.errstate(all="ignore"):
+            return call.operation.numpy(*args, **kwargs)
 
     def _resolve(self, arg: Ref | Outside) -> Any:
         if isinstance(arg, Ref):

@@ -1,6 +1,6 @@
 """Learning what a new call gives, by asking NumPy itself."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -19,18 +19,17 @@ class CannotCompile(Exception):
     """Raised inside a recording, which goes on on the host. The text says what the equation did."""
 
 
-def infer(node: Node, call: Call, trial: Replay) -> Info:
+def infer(node: Node, call: Call, trial: Replay, live: Container[int]) -> Info:
     """The Info of the result of `call`, which follows `node`.
 
     `trial` runs the tape on made-up values. That settles shapes and types, and whether a result is
-    a view, exactly as NumPy does.
+    a view, exactly as NumPy does. `live` has the slots that later calls may use.
     """
     slot, name = len(node.infos), call.operation.name
     if slot > _LONGEST_TAPE:
         raise CannotCompile(f"makes more than {_LONGEST_TAPE} array operations")
     try:
-        with np.errstate(all="ignore"):
-            trial.catch_up([*node.calls(), call])
+        trial.catch_up([*node.calls(), call], live)
         lowered = _lowered_shape(call, node.infos)
     except Exception as error:
         # If the mistake is the equation's, the host meets it again and NumPy raises its own error.
@@ -44,7 +43,7 @@ def infer(node: Node, call: Call, trial: Replay) -> Info:
     if call.mask is None and lowered != result.shape:
         raise CannotCompile(f"uses {name} in a way that JAX lacks")
     root = slot
-    for operand in _refs(call):
+    for operand in call.refs:
         if isinstance(result, np.ndarray) and np.may_share_memory(
             result, trial.slots[operand.slot]
         ):
@@ -57,7 +56,7 @@ def infer(node: Node, call: Call, trial: Replay) -> Info:
 
 def check_selections(call: Call, infos: Sequence[Info]) -> None:
     """Allow a selection only in elementwise work with others of its mask and shape, or numbers."""
-    refs = _refs(call)
+    refs = call.refs
     if call.operation in (SELECT, ASSIGN_WHERE):
         whole, mask, *rest = (infos[each.slot] for each in refs)
         fits = whole.mask is None and mask.mask is None
@@ -68,11 +67,6 @@ def check_selections(call: Call, infos: Sequence[Info]) -> None:
     selection, number = (whole.shape, call.mask), ((), None)
     if not fits or any((info.shape, info.mask) not in (selection, number) for info in rest):
         raise CannotCompile(f"uses {call.operation.name} on a masked selection, whose size varies")
-
-
-def _refs(call: Call) -> list[Ref]:
-    arguments = (*call.args, *(arg for _, arg in call.kwargs), call.out)
-    return [arg for arg in arguments if isinstance(arg, Ref)]
 
 
 def _lowered_shape(call: Call, infos: Sequence[Info]) -> tuple[int, ...]:

@@ -14,9 +14,10 @@ from typing import Any
 import jax
 
 from oarlock.trainer.equations.operations import jax_operation
-from oarlock.trainer.equations.proxy import Proxy
+from oarlock.trainer.equations.proxy import Proxy, call_without_values
 
 _LIBRARIES = (jax.numpy, jax.numpy.linalg, jax.nn, jax.lax)
+_IGNORE_VALUES = (jax.numpy.shape, jax.numpy.ndim, jax.numpy.size, jax.numpy.result_type)
 
 
 def is_jax_function(value: object) -> bool:
@@ -134,6 +135,9 @@ class _Helper:
         self.__dict__ = function.__dict__
         self._function = function
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _copy(self._function)(*args, **kwargs)
 
@@ -148,7 +152,10 @@ class _Library:
         return _replace(getattr(self.__original, name), {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        proxy = next((arg for arg in (*args, *kwargs.values()) if type(arg) is Proxy), None)
+        if self.__original in _IGNORE_VALUES:
+            return call_without_values(self.__original, args, kwargs)
+        listed = args[0] if args and type(args[0]) in (list, tuple) else ()
+        proxy = next((a for a in (*args, *listed, *kwargs.values()) if type(a) is Proxy), None)
         if proxy is not None:
             result = proxy.recording.record(jax_operation(self.__original), args, kwargs)
             if result is not NotImplemented:

@@ -40,7 +40,12 @@ def compute(call: Call, resolve: Callable[[Ref | Outside], Any]) -> jax.Array:
     """A call's result. For one that changes an array, that is the array's new value."""
     args, kwargs = call.bind(resolve)
     where = kwargs.pop("where") if call.target is not None and "where" in kwargs else None
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        # By default, accelerators keep only three digits of a matrix product's operands.
+        jax.default_matmul_precision("highest"),
+    ):
         result: jax.Array = call.operation.jax(*args, **kwargs)
         if call.target is None:
             return result

@@ -26,6 +26,7 @@ class Operation:
         elementwise: Each result depends on the operands at its own place alone.
         rearranges: The result holds elements of the first operand, and may be a view of it.
         writes: It changes its first operand.
+        joins: Users pass its operands in one list.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Operation:
     elementwise: bool = False
     rearranges: bool = False
     writes: bool = False
+    joins: bool = False
 
     @cached_property
     def on_jax_arrays(self) -> "Operation":
@@ -55,8 +57,18 @@ def _on_copies(function: Function) -> Function:
 @cache
 def jax_operation(function: Function) -> Operation:
     """A call of one of JAX's own functions."""
-    name = f"jax's {getattr(function, '__name__', 'function')}"
-    return Operation(name, _on_copies(function), function, operands=None)
+    name = getattr(function, "__name__", "function")
+    twin = next((each for each in OPERATIONS.values() if each.name == f"np.{name}"), None)
+    # These are known to take no axis among their operands, so a whole number need not be fixed.
+    known = twin is not POWER and function is getattr(jnp, name, None)
+    if twin and known and (twin.elementwise or twin.joins):
+        lowered = _joining(function) if twin.joins else function
+        return replace(twin, name=f"jax's {name}", numpy=_on_copies(lowered), jax=lowered)
+    return Operation(f"jax's {name}", _on_copies(function), function, operands=None)
+
+
+def _joining(function: Function) -> Function:
+    return lambda *arrays, **options: function(arrays, **options)
 
 
 def _keeping_nan(reduce: Function) -> Function:
@@ -92,6 +104,10 @@ def _assign(target: Any, index: Any, value: Any) -> Any:
     return _BARRIER(target.at[index].set(value))
 
 
+def _put_mask(target: Any, mask: Any, values: Any) -> Any:
+    return jnp.where(mask.reshape(target.shape), jnp.resize(values, target.shape), target)
+
+
 def _assign_where(target: Any, mask: Any, value: Any) -> Any:
     return jnp.where(mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim)), value, target)
 
@@ -105,17 +121,20 @@ _UFUNC_NAMES = """
     subtract tan tanh trunc
 """
 
+_ANY_NUMBER = 1000
 # Names, how many operands they take, and how many options may follow by position.
 _FUNCTIONS = [
     ("all any cumsum mean median prod round around sort std sum tril triu var", 1, 1),
     ("copy count_nonzero nan_to_num ones_like trace zeros_like", 1, 0),
+    ("average nanmean nanstd nansum nanvar", 1, 1),
     ("dot full_like inner outer vdot", 2, 0),
-    ("percentile quantile", 2, 1),
+    ("percentile quantile tensordot", 2, 1),
+    ("einsum", _ANY_NUMBER, 0),
     ("roll", 1, 2),
 ]
 _REARRANGING = [
-    ("ravel", 0),
-    ("expand_dims flip reshape squeeze transpose", 1),
+    ("atleast_1d atleast_2d matrix_transpose ravel", 0),
+    ("broadcast_to diag expand_dims flip reshape squeeze transpose", 1),
     ("moveaxis swapaxes", 2),
 ]
 
@@ -139,11 +158,19 @@ def _table() -> dict[Function, Operation]:
             add(getattr(np, name), None, 1, options, rearranges=True)
     for extreme in (np.max, np.amax, np.min, np.amin):
         add(extreme, _keeping_nan(getattr(jnp, extreme.__name__)), 1, 1)
+    for join in (np.stack, np.concatenate):
+        lowered = _joining(getattr(jnp, join.__name__))
+        add(join, lowered, _ANY_NUMBER, 0, joins=True)
+        table[join] = replace(table[join], numpy=_joining(join))
+    table[np.empty_like] = table[np.zeros_like]
+    add(np.isclose, None, 2, 0, elementwise=True)
     add(np.power, _power, 2, 0, elementwise=True)
     add(np.clip, _clip, 3, 0, elementwise=True)
     add(np.where, None, 3, 0, elementwise=True)
     add(np.matmul, None, 2, 0)
     add(np.linalg.norm, jnp.linalg.norm, 1, 3)
+    add(np.linalg.vector_norm, jnp.linalg.vector_norm, 1, 0)
+    add(np.putmask, _put_mask, 3, 0, writes=True)
     add(np.copyto, lambda target, value: _assign(target, (), value), 2, 0, writes=True)
     return table
 
@@ -153,6 +180,8 @@ OPERATIONS = _table()
 
 POWER = OPERATIONS[np.power]
 COPY = Operation("copy", lambda x: x.copy(), jnp.copy)
+# Unlike the function, the method may be given a lower bound alone.
+CLIP = replace(OPERATIONS[np.clip], numpy=lambda x, *args, **kwargs: x.clip(*args, **kwargs))
 FLATTEN = Operation("flatten", lambda x: x.flatten(), jnp.ravel)
 # The result's kind of number is applied to every result, so the cast itself has nothing to do.
 ASTYPE = Operation("astype", lambda x, dtype: x.astype(dtype), lambda x, dtype: x, 1, 1)
@@ -168,9 +197,11 @@ ASSIGN = Operation(
 # x[mask] has no fixed shape. It is compiled as all of x, and may only flow back under that mask.
 SELECT = Operation("indexing with a mask", operator.getitem, lambda x, mask: x, 2)
 ASSIGN_WHERE = Operation("assignment with a mask", operator.setitem, _assign_where, 3, writes=True)
-CONSTANT = Operation("an array from outside", np.copy, lambda x: x)
+CONSTANT = Operation("an array from outside", lambda x: x, lambda x: x)
 
 OPERAND_KEYWORDS = frozenset(
-    {"a_min", "a_max", "min", "max", "fill_value", "nan", "posinf", "neginf"}
+    {"a_min", "a_max", "atol", "fill_value", "max", "min", "nan", "neginf", "posinf", "q", "rtol"}
 )
-OPTION_KEYWORDS = frozenset({"axes", "axis", "ddof", "decimals", "k", "keepdims", "ord", "shape"})
+OPTION_KEYWORDS = frozenset(
+    {"axes", "axis", "ddof", "decimals", "k", "keepdims", "optimize", "ord", "shape", "shift"}
+)

@@ -2,6 +2,8 @@
 
 import math
 import operator
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +11,23 @@ import jax
 import numpy as np
 
 from oarlock.trainer.equations.host import IN_PLACE_UFUNCS
-from oarlock.trainer.equations.operations import ASTYPE, COPY, FLATTEN, OPERATIONS, Operation
+from oarlock.trainer.equations.operations import (
+    ASTYPE,
+    CLIP,
+    COPY,
+    FLATTEN,
+    OPERATIONS,
+    Operation,
+    jax_operation,
+)
 from oarlock.trainer.equations.tape import Info, Ref
 
 if TYPE_CHECKING:
     from oarlock.trainer.equations.recording import Recording
 
 _MASKED_SIZE = "asks for the size of a masked selection"
+_REAL_ARRAY = "needs a real array, as np.asarray and other libraries do"
+_IGNORE_VALUES = (np.shape, np.ndim, np.size, np.result_type)
 
 
 class Proxy:
@@ -23,7 +35,9 @@ class Proxy:
     on the proxy passes everything to the real array.
     """
 
-    __slots__ = ("__weakref__", "info", "recording", "ref")
+    # np.random reads an `out` argument as an ndarray's C struct, unchecked. The slots that stay
+    # empty make it find no flags set and refuse, rather than follow stray pointers.
+    __slots__ = ("__weakref__", "info", "recording", "ref", *(f"zero_{n}" for n in range(5)))
 
     def __init__(self, recording: "Recording", ref: Ref, info: Info) -> None:
         self.recording = recording
@@ -37,6 +51,8 @@ class Proxy:
     # With this, isinstance(value, np.ndarray) holds, as it does on the host.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        if _asked_by_jax_operator():
+            return Proxy
         return np.ndarray if self.info.type is jax.Array else self.info.type
 
     @property
@@ -60,6 +76,18 @@ class Proxy:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def mT(self) -> Any:
+        return self._method("swapaxes", OPERATIONS[np.swapaxes], -1, -2)
 
     @property
     def T(self) -> Any:
@@ -93,8 +121,8 @@ class Proxy:
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not kwargs:
-            return getattr(self, function.__name__)
+        if function in _IGNORE_VALUES:
+            return call_without_values(function, args, kwargs)
         return self._call(function, args, kwargs)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,10 +162,10 @@ class Proxy:
 
     def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Any:
         wanted = np.dtype(dtype)
-        if args or kwargs or self.info.type is jax.Array:
-            if not args and not kwargs and wanted == self.dtype:
-                return self
-            self.on_host("calls astype with options, or on a JAX array")
+        if args or kwargs:
+            self.on_host("calls astype with options")
+        elif self.info.type is jax.Array:
+            return self._method("astype", jax_operation(jax.numpy.astype), wanted)
         elif wanted == self.dtype and not copy:
             return self
         elif wanted == np.float64 and self.dtype == np.float32:
@@ -153,13 +181,11 @@ class Proxy:
         return self.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        real = self.on_host("needs a real array, as np.asarray and other libraries do")
-        return np.array(real, dtype, copy=copy)
-
-    def __jax_array__(self) -> jax.Array:
-        return jax.numpy.array(_real_for_jax(self))
+        return np.array(self.on_host(_REAL_ARRAY), dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__jax_array__" and not _asked_by_jax_operator():
+            return lambda: jax.numpy.array(_real_for_jax(self))
         known = hasattr(self.info.type, name) or (name == "at" and self.info.type is jax.Array)
         if name.startswith("_") or not known:
             raise AttributeError(f"{self.info.type.__name__!r} object has no attribute {name!r}")
@@ -171,12 +197,35 @@ class Proxy:
         return repr(self.on_host("prints an array"))
 
 
+def call_without_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a function that looks only at the shapes and dtypes of arrays."""
+
+    def blank(arg: Any) -> Any:
+        return np.broadcast_to(np.zeros((), arg.dtype), arg.shape) if type(arg) is Proxy else arg
+
+    return function(*map(blank, args), **{name: blank(arg) for name, arg in kwargs.items()})
+
+
+def _asked_by_jax_operator() -> bool:
+    """Whether the look-up that calls this comes from `jax_array * proxy` or the like.
+
+    Such an operator wants the values of anything that passes for an array. For any other object it
+    gives way to the reflected operator, which records.
+    """
+    asker = sys._getframe(1).f_back
+    return (
+        asker is not None
+        and asker.f_globals.get("__name__", "").startswith("jax.")
+        and asker.f_code.co_varnames[:2] == ("self", "other")
+    )
+
+
 def _real(value: Any) -> Any:
     kind = type(value)
     if kind is Proxy:
         return value.on_host("uses an array in a way that has no compiled form")
-    if kind in (list, tuple):
-        return kind(map(_real, value))
+    if issubclass(kind, list | tuple | deque):
+        return (tuple if issubclass(kind, tuple) else list)(map(_real, value))
     return value
 
 
@@ -236,14 +285,22 @@ def _add_methods() -> None:
         methods[f"__r{name}__"] = _operator(name, ufunc, reflected=True)
         methods[f"__i{name}__"] = _in_place(name, ufunc)
     ufuncs: dict[str, np.ufunc] = {
-        **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-        **{"eq": np.equal, "ne": np.not_equal, "neg": np.negative, "pos": np.positive},
-        **{"abs": np.absolute, "invert": np.invert},
+        "lt": np.less,
+        "le": np.less_equal,
+        "gt": np.greater,
+        "ge": np.greater_equal,
+        "eq": np.equal,
+        "ne": np.not_equal,
+        "neg": np.negative,
+        "pos": np.positive,
+        "abs": np.absolute,
+        "invert": np.invert,
     }
     methods.update({f"__{name}__": _operator(name, ufunc) for name, ufunc in ufuncs.items()})
-    recorded = "all any clip cumsum dot max mean min prod ravel round squeeze std sum swapaxes var"
+    recorded = "all any cumsum dot max mean min prod ravel round squeeze std sum swapaxes var"
     for name in recorded.split():
         methods[name] = _recorded_method(name, OPERATIONS[getattr(np, name)])
+    methods["clip"] = _recorded_method("clip", CLIP)
     methods["copy"] = _recorded_method("copy", COPY)
 
     methods["__bool__"] = _host_method(bool, "branches on array values")
@@ -266,7 +323,10 @@ def _add_methods() -> None:
     )
     others: list[Callable[..., Any]] = [divmod, operator.lshift, operator.rshift]
     for other in others:
-        methods[f"__{other.__name__}__"] = _host_method(other, f"uses {other.__name__}")
+        name = other.__name__
+        methods[f"__{name}__"] = _host_method(other, f"uses {name}")
+        methods[f"__r{name}__"] = _host_method(lambda a, b, f=other: f(b, a), f"uses {name}")
+    methods["__buffer__"] = _host_method(lambda real, _: memoryview(real), _REAL_ARRAY)
     for name, method in methods.items():
         setattr(Proxy, name, method)
 

@@ -27,6 +27,7 @@ from oarlock.trainer.equations.tape import (
 _NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 # A fixed exponent becomes a product or a root, which is many times faster than a power.
 _FIXED_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 2, 3, 4})
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -52,6 +53,7 @@ class Recording:
         self.fetch = fetch
         self._start = start
         self._proxies: list[weakref.ref[Proxy]] = []
+        self._constants: set[int] = set()
         self._trial: Replay | None = None
         self._mask: int | None = None
         self._masks: dict[Hashable, int] = {}
@@ -71,9 +73,10 @@ class Recording:
         if self.real is None:
             if self.fetch is None:
                 raise StaleEventError("This array is from an update that failed. It has no values.")
+            self._trial = None
             replay = Replay(self.fetch(), self.numbers, self.arrays)
-            replay.catch_up(self.node.calls())
-            self.real, self.reason, self._trial = replay.slots, reason, None
+            replay.catch_up(self.node.calls(), self._live())
+            self.real, self.reason = replay.slots, reason
         return self.real
 
     def record(
@@ -115,6 +118,8 @@ class Recording:
         kwargs: dict[str, Any] = _NO_KEYWORDS,
         mask: int | None = None,
     ) -> Any:
+        if operation.joins:
+            args, kwargs = _joined(args, kwargs)
         count = operation.operands
         if count is not None and len(args) > count + operation.options:
             raise CannotCompile(f"gives {operation.name} options by position")
@@ -134,6 +139,9 @@ class Recording:
         named = self._keywords(operation, kwargs, numbers) if kwargs else ()
         if operation.writes:
             self._own(args[0])
+        for number in numbers:
+            if not _SMALLEST <= abs(float(number)) <= _LARGEST and number:
+                _check_range(number, operation)
         key = (operation, encoded, named, None if out is None else self._own(out), self._mask)
         self.numbers += numbers
         self.node = self.node.children.get(key) or self._grow(Call(*key))
@@ -156,10 +164,11 @@ class Recording:
                 )
             elif name in operations.OPERAND_KEYWORDS or (name == "where" and masked_write):
                 named.append((name, self._operand(arg, numbers)))
-            elif name in operations.OPTION_KEYWORDS or (name == "dtype" and arg in _PLAIN_DTYPES):
+            elif name in operations.OPTION_KEYWORDS or (name == "dtype" and _is_plain_dtype(arg)):
                 named.append((name, _option(arg, operation)))
             else:
-                raise CannotCompile(f"gives {operation.name} the option {name}={arg!r:.40}")
+                shown = "..." if type(arg) is Proxy else f"{arg!r:.40}"
+                raise CannotCompile(f"gives {operation.name} the option {name}={shown}")
         return tuple(named)
 
     def _operand(self, arg: Any, numbers: list[Any]) -> Any:
@@ -171,10 +180,12 @@ class Recording:
         if kind in _NUMBERS:
             numbers.append(arg)
             return outside_number(kind)
-        if arg is None or kind is bool:
+        if arg is None or kind in (bool, str):
             return arg
         if kind is np.bool:
             return bool(arg)
+        if isinstance(arg, jax.Array) and arg.shape == () and arg.dtype == np.float32:
+            return self._operand(np.float32(arg), numbers)
         return self._own(self._constant(arg))
 
     def _own(self, proxy: Any) -> Ref:
@@ -196,20 +207,28 @@ class Recording:
         self.arrays.append(array)
         key = (operations.CONSTANT, (outside_array(array.shape, array.dtype),), (), None, None)
         self.node = self.node.children.get(key) or self._grow(Call(*key))
-        constant = self._proxy(len(self.node.infos) - 1)
-        self._proxies.pop()
-        return constant
+        slot = len(self.node.infos) - 1
+        self._constants.add(slot)
+        return Proxy(self, ref(slot), self.node.infos[slot])
 
     def _grow(self, call: Call) -> Node:
         node = self.node
         if call.mask is not None:
             check_selections(call, node.infos)
+        if self.fetch is not None and not {"raise", "call"}.isdisjoint(np.geterr().values()):
+            raise CannotCompile("has NumPy raise floating-point errors")
         if self._trial is None:
-            made_up = [np.ones(info.shape, np.float32) for info in self._start.infos]
+            # Zeros take no memory until they are written.
+            made_up = [np.zeros(info.shape, np.float32) for info in self._start.infos]
             self._trial = Replay(made_up, self.numbers, self.arrays)
-        child = Node((*node.infos, infer(node, call, self._trial)), call, node)
+        child = Node((*node.infos, infer(node, call, self._trial, self._live())), call, node)
         node.children[call] = child
         return child
+
+    def _live(self) -> set[int]:
+        """The slots that the equation can still reach."""
+        proxies = (each() for each in self._proxies)
+        return self._constants.union(proxy.ref.slot for proxy in proxies if proxy is not None)
 
     def _proxy(self, slot: int) -> Proxy:
         proxy = Proxy(self, ref(slot), self.node.infos[slot])
@@ -217,7 +236,25 @@ class Recording:
         return proxy
 
 
-_PLAIN_DTYPES = (None, np.float32, "float32", bool, np.bool)
+def _check_range(number: Any, operation: Operation) -> None:
+    """The compiled step makes tiny numbers zero, so that an epsilon would no longer guard."""
+    with np.errstate(all="ignore"):
+        size = abs(float(np.float32(number) if type(number) in (int, float) else number))
+    # A factor that has decayed to nothing is harmless.
+    vanishes = 0 < size < _SMALLEST and operation.name not in ("np.multiply", "jax's multiply")
+    if vanishes or _LARGEST < size < np.inf:
+        raise CannotCompile(f"uses the number {number:g}, which is outside float32's normal range")
+
+
+def _joined(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of `np.stack(arrays, axis)`, with each array as one of them."""
+    if len(args) not in (1, 2) or type(args[0]) not in (list, tuple):
+        raise CannotCompile("joins arrays that are not in a list or a tuple")
+    return args[0], kwargs if len(args) == 1 else {"axis": args[1], **kwargs}
+
+
+def _is_plain_dtype(dtype: Any) -> bool:
+    return dtype is None or np.dtype(dtype) in (np.float32, np.bool)
 
 
 def _is_value(arg: Any) -> bool:

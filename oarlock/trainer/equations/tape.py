@@ -75,6 +75,12 @@ class Call(NamedTuple):
         """The array that the call changes."""
         return self.args[0] if self.operation.writes else self.out
 
+    @property
+    def refs(self) -> list[Ref]:
+        """The arrays that it uses, with `out` last."""
+        arguments = (*self.args, *(arg for _, arg in self.kwargs), self.out)
+        return [arg for arg in arguments if isinstance(arg, Ref)]
+
     def bind(self, resolve: Callable[[Ref | Outside], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with each Ref and Outside resolved in the order of recording."""
 

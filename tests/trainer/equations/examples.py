@@ -1,5 +1,6 @@
 """Update equations as users write them. Each factory makes a fresh one, with fresh side effects."""
 
+import collections
 import copy
 import functools
 import math
@@ -7,6 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 COMPILED, ON_HOST = {}, {}
 
@@ -217,6 +219,71 @@ def jax_numpy_in_a_helper(value, gradient):
     return value - 0.1 * _direction(gradient)
 
 
+@compiled
+def lamb(value, gradient, m, v):
+    m += 0.1 * (gradient - m)
+    v += 0.01 * (gradient**2 - v)
+    change = m / (np.sqrt(v) + 1e-6) + 0.01 * value
+    size, length = np.linalg.vector_norm(value), np.sqrt(np.einsum("ij,ij->", change, change))
+    value -= 0.05 * np.where(np.isclose(length, 0, atol=1e-6), 1, size / length) * change
+
+
+@compiled
+def adafactor(value, gradient):
+    square = gradient**2 + 1e-30
+    rows, columns = square.mean(-1, keepdims=True), square.mT.mean(-1)
+    change = gradient / np.sqrt(np.broadcast_to(rows, value.shape) * columns / rows.mean())
+    value -= 0.05 * change / np.sqrt(np.mean(change**2)).clip(1)
+
+
+@compiled
+def pruning(value, gradient):
+    scratch = np.empty_like(gradient)
+    np.multiply(gradient, 0.1, out=scratch)
+    value -= scratch
+    np.putmask(value, np.abs(value) < np.quantile(np.abs(value), q=0.3), 0)
+    np.putmask(value, value > 0.5, np.float32([0.4, 0.3]))
+
+
+@compiled
+def joins_arrays(value, gradient, previous):
+    value -= 0.1 * np.stack([gradient, previous]).mean(axis=0)
+    previous[:] = np.concatenate((gradient[:, 1:], np.zeros((len(value), 1))), 1)
+    return value - 0.01 * jnp.stack([gradient, previous], axis=-1).max(axis=-1)
+
+
+@compiled
+def asks_for_sizes(value, gradient):
+    assert np.result_type(value, 0.1) == jnp.result_type(value) == np.float32
+    assert value.nbytes == value.itemsize * jnp.size(value) == 4 * math.prod(jnp.shape(value))
+    value -= 0.1 * gradient / np.size(gradient, 1)
+
+
+@compiled
+def a_factor_decays_to_nothing(value, gradient, *, step):
+    value -= 0.1 * gradient + 1e-8**step * value
+
+
+@compiled
+def jax_array_on_the_left(value, gradient, *, step):
+    noise = jax.random.normal(jax.random.key(step), value.shape)
+    rising = (noise < gradient).astype(jnp.float32)
+    return 0.01 * noise + value - optax.cosine_decay_schedule(0.1, 9)(step) * gradient * rising
+
+
+@compiled_factory
+def decorator_that_reads_a_name():
+    def rule(value, gradient):
+        return value - 0.1 * jnp.tanh(gradient)
+
+    @functools.wraps(rule)
+    def logged(*args):
+        assert rule.__name__ == "rule"
+        return rule(*args)
+
+    return logged
+
+
 @compiled_factory
 def partial_application():
     def rule(rate, value, gradient, velocity, keep):
@@ -344,6 +411,63 @@ def option_that_writes(value, gradient):
     gradient[0, 0] = np.nan
     np.nan_to_num(gradient, copy=False)
     value -= 0.1 * gradient
+
+
+@on_host("option dtype=")
+def sum_in_double_precision(value, gradient):
+    value -= 0.1 * gradient / (np.sum(1e25 * gradient**2, dtype=np.dtype("f8")) ** 2 / 1e50) ** 0.25
+
+
+@on_host("option where=")
+def sum_under_a_mask(value, gradient):
+    value -= 0.1 * gradient + 0.01 * np.sum(gradient, where=gradient > 0)
+
+
+@on_host("normal range")
+def epsilon_below_float32(value, gradient):
+    gradient[0, 0] = 0
+    value -= 0.01 * gradient / (np.abs(gradient) + np.finfo(float).tiny)
+
+
+@on_host("normal range")
+def subnormal_epsilon(value, gradient):
+    gradient[0, 0] = 0
+    value -= 0.01 * gradient / np.maximum(np.abs(gradient), 1e-40)
+
+
+@on_host("floating-point errors")
+def catches_a_division_by_zero(value, gradient):
+    gradient[0, 0] = 0
+    try:
+        with np.errstate(all="raise"):
+            change = gradient / np.abs(gradient)
+    except FloatingPointError:
+        change = gradient
+    value -= 0.1 * change
+
+
+@on_host("branches on array values")
+def silences_a_division_by_zero(value, gradient):
+    gradient[0, 0] = 0
+    with np.errstate(invalid="ignore"):
+        change = gradient / np.abs(gradient)
+    value -= 0.1 * (gradient if np.isnan(change).any() else change)
+
+
+@on_host("divmod")
+def reflected_operator(value, gradient):
+    value -= 0.1 * gradient * divmod(1, 2 + np.abs(gradient))[1]
+
+
+@on_host_factory("joins arrays")
+def history_in_a_deque():
+    history = collections.defaultdict(lambda: collections.deque(maxlen=2))
+
+    def rule(value, gradient, *, name):
+        history[name].append(gradient.copy())
+        value -= 0.1 * np.stack(history[name]).mean(axis=0)
+
+    return rule
 
 
 @on_host("JAX code")

@@ -1,7 +1,10 @@
 """Side effects, changing rates, compile counts and mistakes."""
 
 import functools
+import io
+import sys
 import types
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -241,6 +244,57 @@ def test_an_equation_whose_course_never_settles_moves_to_the_host(monkeypatch):
     topology, pool = regression()
     expected, _ = numpy_training(rule, dict(pool), regression_samples())
     with pytest.warns(UserWarning, match="different courses"):
+        SGDTrainer(rule).train(regression_samples(), topology, pool, batch_size=4)
+    assert_close(pool, expected)
+
+
+@pytest.mark.parametrize("bound", [{"step": 0.05}, {"scale": 0.1}])
+def test_a_partial_does_not_turn_a_step_size_into_the_step_number(bound):
+    def rule(value, gradient, scale=1.0, step=0.5):
+        value -= scale * step * gradient
+
+    topology, pool = regression()
+    expected, _ = numpy_training(lambda v, g: v - 0.05 * g, dict(pool), regression_samples())
+    trainer = SGDTrainer(functools.partial(rule, **bound))
+    trainer.train(regression_samples(), topology, pool, batch_size=4)
+    assert_close(pool, expected)
+
+
+def test_built_in_rules_work_while_numpy_raises_its_errors():
+    with np.errstate(invalid="raise"):
+        SGDTrainer(optimizer.Adam()).train(regression_samples(), *regression())
+
+
+def test_random_numbers_into_a_stand_in_are_refused_and_not_written_elsewhere():
+    def rule(value, gradient, noise):
+        np.random.default_rng(0).standard_normal(dtype=np.float32, out=noise)
+
+    with pytest.raises(ValueError, match="output array"):
+        SGDTrainer(rule).train(regression_samples(), *regression())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python classes have no buffers before 3.12")
+def test_an_array_can_be_written_to_a_file():
+    topology, pool = regression()
+    file, before = io.BytesIO(), pool[W].tobytes() + pool[B].tobytes()
+
+    def rule(value, gradient):
+        file.write(value)
+        value -= gradient
+
+    with pytest.warns(UserWarning, match="real array"):
+        SGDTrainer(rule).train(regression_samples(), topology, pool)
+    assert file.getvalue() == before
+
+
+def test_a_whole_number_in_jax_arithmetic_takes_no_new_course(monkeypatch):
+    def rule(value, gradient, *, step):
+        return value - 0.1 * jnp.divide(gradient, step)
+
+    monkeypatch.setattr("oarlock.trainer.equations.update.MOST_PROGRAMS", 1)
+    topology, pool = regression()
+    expected, _ = numpy_training(rule, dict(pool), regression_samples())
+    with warnings.catch_warnings(action="error"):
         SGDTrainer(rule).train(regression_samples(), topology, pool, batch_size=4)
     assert_close(pool, expected)
 

@@ -1,5 +1,7 @@
 """Random chains of views and writes, and every listed operation, recorded and lowered."""
 
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -71,6 +73,13 @@ CALLS = {
     **dict.fromkeys(["round", "around", "roll", "tril", "triu", "flip"], lambda f, a, b: f(a, 1)),
     **dict.fromkeys(["moveaxis", "swapaxes"], lambda f, a, b: f(a, 0, 1)),
     **dict.fromkeys(["percentile", "quantile", "full_like"], lambda f, a, b: f(a, 0.3)),
+    **dict.fromkeys(["isclose", "tensordot"], lambda f, a, b: f(a, np.maximum(a, b))),
+    "stack": lambda f, a, b: f([a[0], b[1], a[2]], 1),
+    "concatenate": lambda f, a, b: f((a[:1], b[1:])),
+    "einsum": lambda f, a, b: f("ij,kj->ik", a, b, optimize=True),
+    "broadcast_to": lambda f, a, b: f(a[0], (3, 3)),
+    "empty_like": lambda f, a, b: np.add(a, b, out=f(a)),
+    "putmask": lambda f, a, b: f(a, a > b, b[0, :2]) or a,
     "outer": lambda f, a, b: f(a[0], b[0]),
     "cumsum": lambda f, a, b: f(a, axis=1),
     "ravel": lambda f, a, b: f(a[:, 0]),
@@ -102,3 +111,29 @@ def test_a_maximum_keeps_a_nan_in_a_large_array():
     array = np.ones((784, 128), "f")
     array[400, 3] = np.nan
     assert_lowers_like_numpy(program, [array])
+
+
+def test_matrix_products_keep_full_precision_on_accelerators():
+    recording = Recording(empty_tape([(3, 3)]), fetch=None)
+    (value,) = recording.arguments()
+    value[:] = value @ value
+    lowered = jax.make_jaxpr(lambda x: run_tape(recording.node.tape(), [x], iter(()), iter(())))
+    assert "HIGHEST" in str(lowered(np.ones((3, 3), "f")))
+
+
+@pytest.mark.parametrize("to_host", [False, True])
+def test_intermediate_results_are_not_all_kept(to_host):
+    array = np.ones((1000, 1000), "f")
+    recording = Recording(empty_tape([array.shape]), fetch=lambda: [array.copy()])
+    (value,) = recording.arguments()
+    tracemalloc.start()
+    try:
+        early = value + 1
+        for _ in range(20):
+            value -= 0.5 * np.sqrt(value * value)
+        if to_host:
+            assert (float(early[0, 0]), float(value[0, 0])) == (2, 0.5**20)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * array.nbytes
