@@ -4,6 +4,8 @@
 
 from typing import TYPE_CHECKING
 
+from oarlock.topology.kinds.arithmetic import *
+from oarlock.topology.kinds.context import *
 from oarlock.topology.kinds.convolution import *
 from oarlock.topology.kinds.costs import *
 from oarlock.topology.kinds.data import *
@@ -11,7 +13,9 @@ from oarlock.topology.kinds.dense import *
 from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
 from oarlock.topology.kinds.pooling import *
+from oarlock.topology.kinds.projections import *
 from oarlock.topology.kinds.registered import *
+from oarlock.topology.kinds.sequence_conv import *
 from oarlock.topology.kinds.sequences import *
 
 if not TYPE_CHECKING:

@@ -10,6 +10,8 @@ from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
+from oarlock.topology.kinds.mixed import concat_of_projections
+from oarlock.topology.kinds.terms import Term
 from oarlock.topology.node import Layer, finish, layers, one_layer, start
 from oarlock.topology.tables import times
 from oarlock.topology.values import Spec, Value
@@ -116,14 +118,23 @@ class AddTo(LayerKind):
 
 
 def concat(
-    input: Sequence[Layer],
+    input: Sequence[Layer] | Sequence[Term],
     act: str | None = None,
     name: str | None = None,
     *,
+    bias_attr: Param | bool | None = None,
     layer_attr: Extra | None = None,
 ) -> Layer:
-    """The inputs side by side. Images of one height and width are joined along their channels."""
-    inputs = layers(input)
+    """The inputs side by side. Images of one height and width are joined along their channels.
+
+    The inputs may be projections instead of layers, and then a `bias_attr` gives a bias.
+    """
+    given = input if isinstance(input, list | tuple) else [input]
+    if any(isinstance(each, Term) for each in given):
+        return concat_of_projections(given, act, name, bias_attr, layer_attr)
+    if bias_attr:
+        raise ArgumentError("Only a concat of projections takes a bias_attr. Use layer.addto.")
+    inputs = [one_layer(each) for each in given]
     return finish(start("concat", name, inputs, act, layer_attr), inputs, "concat")
 
 
