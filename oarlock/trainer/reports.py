@@ -1,15 +1,17 @@
 """Costs and metrics, from one batch's numbers on the device to a whole pass's figures."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from oarlock.base.errors import UnknownNameError, choices
 from oarlock.topology.compiler import Outcome, reported_scale
 from oarlock.topology.graph import Graph
+from oarlock.topology.metrics import MetricKind
 
 # A report this old has long been computed, so adding it to the total waits for nothing.
 _PENDING_REPORTS = 32
@@ -77,9 +79,7 @@ class Reporter:
         self._graph = graph
         self._scales = [reported_scale(cost) for cost in graph.costs.values()]
         self.width = 2 * len(graph.costs) + sum(each.width or 0 for each in graph.metrics.values())
-        types = [metric.conf.type for metric in graph.metrics.values()]
-        names = zip(types, graph.metrics, strict=True)
-        self._aliases = {type: name for type, name in names if types.count(type) == 1}
+        self._types = Counter(metric.conf.type for metric in graph.metrics.values())
 
     def pack(self, outcome: Outcome) -> Numbers:
         """The report of a batch, inside the compiled function."""
@@ -87,7 +87,8 @@ class Reporter:
         matrices: list[Any] = []
         for metric in self._graph.metrics.values():
             inputs = metric.paired([outcome.values[name] for name in metric.conf.input_layers])
-            (matrices if metric.width is None else parts).append(metric.statistics(inputs))
+            statistics = jax.lax.stop_gradient(metric.statistics(inputs))
+            (matrices if metric.width is None else parts).append(statistics)
         return jnp.concatenate([jnp.asarray(part, jnp.float32).ravel() for part in parts]), matrices
 
     def cost(self, report: Numbers) -> float:
@@ -100,17 +101,28 @@ class Reporter:
 
     def metrics(self, report: Numbers) -> dict[str, float]:
         """Every evaluator's figures."""
-        metrics, start, matrices = (
-            Metrics(aliases=self._aliases),
-            2 * len(self._scales),
-            iter(report[1]),
-        )
+        figures: dict[str, float] = {}
+        aliases: dict[str, str] = {}
+        start, matrices = 2 * len(self._scales), iter(report[1])
         for name, metric in self._graph.metrics.items():
             end = start + (metric.width or 0)
             statistics = next(matrices) if metric.width is None else report[0][start:end]
-            metrics.update(metric.results(name, statistics.astype(np.float64)))
+            results = metric.results(name, statistics.astype(np.float64))
+            if repeated := figures.keys() & results.keys():
+                raise metric.error(f"reports {min(repeated)!r}, as another does. Rename one.")
+            figures.update(results)
+            aliases.update(self._aliases(name, metric, results))
             start = end
-        return metrics
+        return Metrics(figures.items(), aliases)
+
+    def _aliases(self, name: str, metric: MetricKind, keys: Collection[str]) -> dict[str, str]:
+        """The other names of one evaluator's figures, each with the reported one."""
+        stems = [name, metric.conf.type] if self._types[metric.conf.type] == 1 else [name]
+        endings = {key.removeprefix(name): key for key in keys}
+        for other, ending in metric.spellings.items():
+            if ending in endings:
+                endings[other] = endings[ending]
+        return {stem + ending: key for stem in stems for ending, key in endings.items()}
 
 
 class Tally:

@@ -1,0 +1,47 @@
+"""The mean of a layer's own values."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.topology.labels import (
+    weight_complaint,
+)
+from oarlock.topology.metrics.base import (
+    MeanMetric,
+    weighted_total,
+)
+from oarlock.topology.packing import SparseRows, poisoned
+from oarlock.topology.values import Spec, Value
+
+
+class Sum(MeanMetric):
+    """The sum of each row's values, as a weighted mean over the rows."""
+
+    columns = slice(None)
+
+    def complaint(self, inputs: Sequence[Spec]) -> str | None:
+        self.expect_inputs(1, 2)
+        if inputs[0].batch_axis:
+            return "needs an input whose first axis is the batch."
+        return weight_complaint(inputs[1:])
+
+    def statistics(self, inputs: Sequence[Value]) -> jax.Array:
+        x = inputs[0]
+        if isinstance(x.data, SparseRows):
+            first = self.columns.indices(x.data.width)[0]
+            entries = jnp.where(x.data.columns >= first, x.data.values, 0)
+            totals = jax.ops.segment_sum(entries, x.data.rows, x.data.count)
+        else:
+            rows = x.rows[:, self.columns]
+            totals = rows.astype(jnp.float32).sum(axis=1)
+            if x.holds_ids:
+                totals = poisoned(totals, (rows >= -1).all(axis=1))
+        return weighted_total(totals, x, inputs[1:])
+
+
+class LastColumnSum(Sum):
+    """The last value of each row, as a weighted mean over the rows."""
+
+    columns = slice(-1, None)
