@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 from oarlock.topology.kinds.arithmetic import *
 from oarlock.topology.kinds.context import *
 from oarlock.topology.kinds.convolution import *
-from oarlock.topology.kinds.costs import *
+from oarlock.topology.kinds.costs.cross_entropy import *
+from oarlock.topology.kinds.costs.hierarchical import *
+from oarlock.topology.kinds.costs.margins import *
+from oarlock.topology.kinds.costs.regression import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
 from oarlock.topology.kinds.mixed import *

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from oarlock.topology import layer
+from oarlock.topology import data_type, layer
 from tests.topology.catalogue.activations import each, sigmoid, softmax
 from tests.topology.catalogue.case import Case, as_paddle, dense, integer, retype
 from tests.topology.catalogue.dense import product
@@ -89,7 +89,64 @@ def margins(name, **more):
     return cost(name, builder, fed(1), label, modified_huber, values=values, **more)
 
 
+def self_normalizing(name, prediction, alpha=0.1, **more):
+    def per_sample(p, y):
+        return -math.log(p[y]) + math.log(sum(p)) + alpha * math.log(sum(p)) ** 2
+
+    builder, options = "cross_entropy_with_selfnorm_cost", {"softmax_selfnorm_alpha": alpha}
+    name = f"selfnorm-{name}"
+    return cost(name, builder, prediction, one_class, per_sample, options=options, **more)
+
+
+def soft_labels(name, prediction, values, **more):
+    def per_sample(p, y):
+        return -sum(y[at] * math.log(p[at]) + (1 - y[at]) * math.log(1 - p[at]) for at in range(4))
+
+    builder, values = "soft_binary_class_cross_entropy_cost", {"y": sigmoids, **values}
+    return cost(f"soft-{name}", builder, prediction, vector, per_sample, values=values, **more)
+
+
+def ranking(name, label, values, *, weighted=False, **more):
+    def build():
+        weight = dense("weight", 1) if weighted else None
+        return layer.rank_cost(dense("a", 1), dense("b", 1), label(), weight, "out")
+
+    def reference(v):
+        pairs = zip((v["a"] - v["b"])[:, 0], v["y"].ravel(), strict=True)
+        costs = np.array([[math.log(1 + math.exp(o)) - y * o] for o, y in pairs])
+        return costs * v["weight"] if weighted else costs
+
+    return Case(name, build, reference, values=values, **more)
+
+
+def tree(name, classes, sizes, *, bias, **more):
+    def build():
+        inputs = [dense(f"x{at}", size) for at, size in enumerate(sizes)]
+        return layer.hsigmoid(inputs, integer("y", classes), name="out", bias_attr=bias)
+
+    def per_sample(v, row):
+        code, longest = int(v["y"][row]) + classes, len(f"{2 * classes - 1:b}") - 1
+        length = len(f"{code:b}") - 1
+        total = (longest - length) * math.log(2)
+        for j in range(length):
+            node = (code >> (j + 1)) - 1
+            z = v["wbias"][0, node] if bias else 0
+            z += sum(sum(v[f"w{at}"][node] * v[f"x{at}"][row]) for at in range(len(sizes)))
+            total += math.log(1 + math.exp(z)) - (code >> j & 1) * z
+        return [total]
+
+    return Case(
+        name,
+        build,
+        lambda v: np.array([per_sample(v, row) for row in range(classes)]),
+        lengths={f"x{at}": classes for at in range(len(sizes))} | {"y": classes},
+        values={"y": range(classes)},
+        **more,
+    )
+
+
 PROBABILITIES = {"x": lambda x: 0.1 + 0.8 * sigmoids(x)}
+SHARES = {"y": sigmoids}
 
 CASES = [
     classification("classification-softmax", "softmax"),
@@ -105,9 +162,9 @@ CASES = [
         weighted=True,
         values=PROBABILITIES,
     ),
-    multi_label("sigmoid", scores("sigmoid", sigmoids), vector, weighted=True),
+    multi_label("sigmoid", scores("sigmoid", sigmoids), vector, weighted=True, values=SHARES),
     multi_label("scores-one-id", scores(None, sigmoids), one_class),
-    multi_label("softmax", scores("softmax", softmax), vector),
+    multi_label("softmax", scores("softmax", softmax), vector, values=SHARES),
     multi_label(
         "probabilities-and-soft-labels",
         fed(4),
@@ -128,4 +185,23 @@ CASES = [
     ),
     margins("huber-classification", weighted=True, v={"weight": np.arange(1, 9)[:, None] / 4}),
     margins("huber-classification-old-name", edit=retype("huber")),
+    multi_label(
+        "sparse", scores(None, sigmoids), lambda: layer.data("y", data_type.sparse_binary_vector(4))
+    ),
+    self_normalizing("scores-weighted", scores(None, np.exp), 0.7, weighted=True),
+    self_normalizing("exponential", scores("exponential", np.exp)),
+    self_normalizing("sigmoid", scores("sigmoid", sigmoids), edit=as_paddle),
+    self_normalizing("softmax", scores("softmax", softmax)),
+    soft_labels("scores-weighted", scores(None, sigmoids), {}, weighted=True),
+    soft_labels("probabilities", fed(4), PROBABILITIES),
+    cost("smooth-l1", "smooth_l1_cost", fed(4), vector, huber(1), weighted=True),
+    ranking("rank-weighted", lambda: dense("y", 1), {"y": sigmoids}, weighted=True),
+    ranking("rank-ids-paddle", lambda: integer("y", 2), {"y": [0, 1, 1]}, edit=as_paddle),
+    Case(
+        "sum-cost",
+        lambda: layer.sum_cost(dense("x", 4, 1), "out"),
+        lambda v: [np.array([[sum(row)] for row in steps]) for steps in v["x"]],
+    ),
+    tree("hsigmoid-uneven-two-inputs", 6, [2, 3], bias=True),
+    tree("hsigmoid-even-paddle", 4, [2], bias=False, edit=as_paddle),
 ]

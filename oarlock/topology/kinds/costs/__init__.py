@@ -1,0 +1,1 @@
+"""Costs. Each gives one value a row, times that row's weight if it has one."""

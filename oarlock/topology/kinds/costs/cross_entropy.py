@@ -1,0 +1,217 @@
+"""Cross-entropies, over one class a row or over several."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.checks import number
+from oarlock.proto import LayerConfig
+from oarlock.topology.evaluator import classification_error
+from oarlock.topology.kind import layer_error, layer_kind
+from oarlock.topology.kinds.costs.base import PredictionCost, logistic_loss, start_cost
+from oarlock.topology.labels import label_complaint, marked_classes, nan_unless_shares, pick
+from oarlock.topology.node import Layer, finish
+from oarlock.topology.values import Spec, Value
+
+__all__ = [
+    "classification_cost",
+    "cross_entropy_cost",
+    "cross_entropy_with_selfnorm_cost",
+    "multi_binary_label_cross_entropy_cost",
+    "soft_binary_class_cross_entropy_cost",
+]
+
+
+def _reads_logits(conf: LayerConfig, input: Layer, activations: Sequence[str], other: str) -> bool:
+    """Whether `input` gives raw scores, rather than probabilities by one of `activations`.
+
+    Without an activation, only a layer with weights is sure to give scores: the sum of two
+    softmaxes, say, has no activation either.
+    """
+    act = input._kind.conf.active_type
+    if not act and input._kind.weights:
+        return True
+    if act not in activations:
+        found = f"act={act!r}" if act else f"no activation ({input._kind.conf.type})"
+        raise layer_error(
+            conf,
+            f"needs an input with act={activations[0]!r}, or the scores of a layer such as fc with "
+            f"no activation, but its input has {found}.{other}",
+        )
+    return False
+
+
+def classification_cost(
+    input: Layer,
+    label: Layer,
+    weight: Layer | None = None,
+    name: str | None = None,
+    *,
+    coeff: float = 1.0,
+) -> Layer:
+    """Cross-entropy with an integer label. It adds the metric `classification_error`.
+
+    `input` has `act="softmax"`, or gives raw scores. Either way the cost is computed from the
+    scores, so it stays finite however wrong the prediction is.
+    """
+    conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
+    other = " For probabilities that are made in another way, use cross_entropy_cost."
+    if _reads_logits(conf, input, ["softmax"], other):
+        conf.from_logits = True
+    cost = finish(conf, inputs, "cost")
+    cost._evaluators = [classification_error(input, label, weight=weight)]
+    return cost
+
+
+def cross_entropy_cost(
+    input: Layer,
+    label: Layer,
+    name: str | None = None,
+    *,
+    coeff: float = 1.0,
+    weight: Layer | None = None,
+) -> Layer:
+    """`-log(p[label])` for an `input` of probabilities, however made. It adds no metric."""
+    conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
+    if not input._kind.conf.active_type and input._kind.weights:
+        raise layer_error(
+            conf, "needs probabilities, but its input gives raw scores. Use classification_cost."
+        )
+    return finish(conf, inputs, "cross_entropy")
+
+
+@layer_kind("multi-class-cross-entropy")
+class CrossEntropy(PredictionCost):
+    """-log p[label]."""
+
+    def complaint(self, prediction: Spec, label: Spec) -> str | None:
+        return label_complaint(prediction, label, dense=False)
+
+    def terms(self, prediction: Value, label: Value) -> jax.Array:
+        if (logits := self.logits(prediction, "softmax")) is not None:
+            return -pick(jax.nn.log_softmax(logits), self.ids(label))
+        return -jnp.log(pick(prediction.rows, self.ids(label)))
+
+
+def cross_entropy_with_selfnorm_cost(
+    input: Layer,
+    label: Layer,
+    name: str | None = None,
+    *,
+    coeff: float = 1.0,
+    softmax_selfnorm_alpha: float = 0.1,
+    weight: Layer | None = None,
+) -> Layer:
+    """Cross-entropy, plus `softmax_selfnorm_alpha * log(Z) ** 2` for the normaliser Z.
+
+    It teaches `exp(score)` to be a probability without a softmax. `input` gives raw scores, which
+    is the stable way, or positive values such as those of `act="exponential"`.
+    """
+    type = "multi_class_cross_entropy_with_selfnorm"
+    conf, inputs = start_cost(type, input, label, weight, name, coeff)
+    conf.softmax_selfnorm_alpha = number("softmax_selfnorm_alpha", softmax_selfnorm_alpha, least=0)
+    if _reads_logits(conf, input, ["exponential", "softrelu", "sigmoid", "softmax", ""], ""):
+        conf.from_logits = True
+    return finish(conf, inputs, "cross_entropy_with_selfnorm")
+
+
+@layer_kind("multi_class_cross_entropy_with_selfnorm")
+class SelfNormalizingCrossEntropy(CrossEntropy):
+    """With Z = sum of p: -log p[label] + log Z + alpha * (log Z) ** 2."""
+
+    def terms(self, prediction: Value, label: Value) -> jax.Array:
+        if (logs := self._logarithms(prediction)) is not None:
+            log_total = jax.nn.logsumexp(logs, axis=1, keepdims=True)
+            entropy = -pick(jax.nn.log_softmax(logs), self.ids(label))
+        else:
+            log_total = jnp.log(prediction.rows.sum(axis=1, keepdims=True))
+            entropy = log_total - jnp.log(pick(prediction.rows, self.ids(label)))
+        return entropy + self.conf.softmax_selfnorm_alpha * jnp.square(log_total)
+
+    def _logarithms(self, prediction: Value) -> jax.Array | None:
+        """log p, where it can be had without p."""
+        if self.conf.from_logits:
+            return prediction.rows
+        if (logits := self.logits(prediction, "softmax")) is not None:
+            return jax.nn.log_softmax(logits)
+        if (logits := self.logits(prediction, "sigmoid")) is not None:
+            return -jax.nn.softplus(-logits)
+        return None
+
+
+def multi_binary_label_cross_entropy_cost(
+    input: Layer,
+    label: Layer,
+    name: str | None = None,
+    *,
+    coeff: float = 1.0,
+    weight: Layer | None = None,
+) -> Layer:
+    """Binary cross-entropy, summed over the classes, for samples that may have several.
+
+    `input` has `act="sigmoid"`, or gives raw scores or other probabilities. `label` is one
+    integer, a sparse set, or a dense vector from 0 to 1 whose values above 0.5 mark the classes.
+    """
+    conf, inputs = start_cost("multi_binary_label_cross_entropy", input, label, weight, name, coeff)
+    if _reads_logits(conf, input, ["sigmoid", "softmax", ""], ""):
+        conf.from_logits = True
+    return finish(conf, inputs, "multi_binary_label_cross_entropy")
+
+
+@layer_kind("multi_binary_label_cross_entropy")
+class MultiLabelCrossEntropy(PredictionCost):
+    """-log p for each class that the sample has, and -log(1 - p) for each other."""
+
+    def complaint(self, prediction: Spec, label: Spec) -> str | None:
+        return label_complaint(prediction, label, dense=True)
+
+    def terms(self, prediction: Value, label: Value) -> jax.Array:
+        has, valid = marked_classes(label, self.inputs[0].size, f"Layer {self.conf.name!r}")
+        if (logits := self.logits(prediction, "sigmoid")) is not None:
+            return valid * jax.nn.softplus(jnp.where(has, -logits, logits))
+        return -valid * jnp.log(jnp.where(has, prediction.rows, 1 - prediction.rows))
+
+
+def soft_binary_class_cross_entropy_cost(
+    input: Layer,
+    label: Layer,
+    name: str | None = None,
+    *,
+    coeff: float = 1.0,
+    weight: Layer | None = None,
+) -> Layer:
+    """Binary cross-entropy, summed over the classes, with labels that are probabilities too.
+
+    `input` has `act="sigmoid"`, or gives raw scores or other probabilities.
+    """
+    conf, inputs = start_cost("soft_binary_class_cross_entropy", input, label, weight, name, coeff)
+    if _reads_logits(conf, input, ["sigmoid", "softmax", ""], ""):
+        conf.from_logits = True
+    return finish(conf, inputs, "soft_binary_class_cross_entropy")
+
+
+@layer_kind("soft_binary_class_cross_entropy")
+class SoftLabelCrossEntropy(PredictionCost):
+    """-y log p - (1 - y) log(1 - p)."""
+
+    def complaint(self, prediction: Spec, label: Spec) -> str | None:
+        size = self.real_input(0).size
+        if self.real_input(1, sparse=True).size != size:
+            return (
+                f"has a prediction of size {size} and a label of size {label.size}. They must be "
+                "equal."
+            )
+        return None
+
+    def terms(self, prediction: Value, label: Value) -> jax.Array:
+        p, y = prediction.rows, label.rows
+        valid = nan_unless_shares(y)
+        if (logits := self.logits(prediction, "sigmoid")) is not None:
+            return valid * logistic_loss(logits, y)
+        return -valid * (_times_log(y, p) + _times_log(1 - y, 1 - p))
+
+
+def _times_log(y: jax.Array, p: jax.Array) -> jax.Array:
+    """y log p, with 0 log 0 = 0 in the gradient too."""
+    return y * jnp.log(jnp.where((y == 0) & (p == 0), 1, p))
