@@ -12,7 +12,8 @@ def describe(value: object) -> str:
     """A short description of any value, for an error message."""
     if shape := getattr(value, "shape", None):
         return f"an array of shape {tuple(shape)}"
-    return reprlib.repr(value)
+    text = reprlib.repr(value)
+    return f"a {type(value).__name__}" if "\n" in text else text
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -54,3 +55,10 @@ def one_of(name: str, value: object, allowed: Collection[str]) -> str:
     if isinstance(value, str) and value in allowed:
         return value
     raise ArgumentError(f"{name} cannot be {describe(value)}. {choices(value, allowed, most=30)}")
+
+
+def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, or refuse it by `name`."""
+    if getattr(value, "shape", ()) == () and value in (True, False):
+        return bool(value)
+    raise ArgumentError(f"{name} must be True or False, got {describe(value)}.")

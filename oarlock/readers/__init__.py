@@ -7,6 +7,7 @@ list of samples will do as well.
 from oarlock.base.passes import current_pass
 from oarlock.readers import datasets
 from oarlock.readers.arrays import np_array
+from oarlock.readers.bucketing import bucket
 from oarlock.readers.combining import ComposeNotAligned, chain, compose
 from oarlock.readers.holding import batch, cache, shuffle
 from oarlock.readers.idx_format import idx
@@ -21,6 +22,7 @@ __all__ = [
     "ComposeNotAligned",
     "Reader",
     "batch",
+    "bucket",
     "buffered",
     "cache",
     "chain",

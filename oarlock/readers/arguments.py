@@ -41,10 +41,3 @@ def check_function(name: str, function: object, samples: int, usage: str) -> Non
         raise ArgumentError(
             f"{name} must take {wanted}, but its arguments are {signature}. The order is {usage}."
         ) from None
-
-
-def flag(name: str, value: object) -> bool:
-    """Return `value` as a bool, or refuse it by `name`."""
-    if getattr(value, "shape", ()) == () and value in (True, False):
-        return bool(value)
-    raise ArgumentError(f"{name} must be True or False, got {describe(value)}.")

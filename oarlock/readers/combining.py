@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+from oarlock.base.checks import flag
 from oarlock.base.errors import DataError
-from oarlock.readers.arguments import as_readers, flag
+from oarlock.readers.arguments import as_readers
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, reading
 
 T = TypeVar("T")

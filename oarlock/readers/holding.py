@@ -6,9 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from oarlock.base.checks import whole_number
+from oarlock.base.checks import flag, whole_number
 from oarlock.base.passes import current_pass
-from oarlock.readers.arguments import flag
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.snapshots import snapshot
 
@@ -45,9 +44,7 @@ def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
     calls = count()
 
     def one_pass(call: int) -> Iterator[T]:
-        number = current_pass()
-        stream = np.random.SeedSequence(seed, spawn_key=[call if number is None else number])
-        random = np.random.default_rng(stream)
+        random = generator_for_pass(seed, call)
         slots = chain.from_iterable(
             random.integers(buf_size, size=_DRAWS_AT_ONCE).tolist() for _ in count()
         )
@@ -66,6 +63,13 @@ def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
         return one_pass(next(calls))
 
     return shuffled
+
+
+def generator_for_pass(seed: int, call: int) -> np.random.Generator:
+    """Random numbers for the current pass, or outside a trainer for a reader's `call`-th call."""
+    number = current_pass()
+    stream = np.random.SeedSequence(seed, spawn_key=[call if number is None else number])
+    return np.random.default_rng(stream)
 
 
 def cache(reader: ReaderLike[T]) -> Reader[T]:

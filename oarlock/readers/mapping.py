@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from oarlock.base.checks import whole_number
-from oarlock.readers.arguments import as_readers, check_function, flag
+from oarlock.base.checks import flag, whole_number
+from oarlock.readers.arguments import as_readers, check_function
 from oarlock.readers.prefetch import map_ahead
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.snapshots import snapshot

@@ -18,6 +18,7 @@ def unbatched(reader):
 # Each passes on the samples that it is given.
 DECORATORS = {
     "batch": lambda r: unbatched(readers.batch(r, 3)),
+    "bucket": lambda r: unbatched(readers.bucket(r, 3, buf_size=3)),
     "buffered": lambda r: readers.buffered(r, 3),
     "cache": readers.cache,
     "chain": lambda r: readers.chain([], r),
