@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
+from oarlock.parameters.loans import LentArray, lock
 from oarlock.proto.shapes import Shape
 
 
@@ -89,7 +90,7 @@ class DeviceStore:
         with self.lock:
             self._find(name)
             if name not in self._lent:
-                self._values[name] = self.read(name)
+                self._values[name] = self.read(name).view(LentArray)
                 self._on_host.add(name)
                 self._lent.add(name)
             lent: NDArray[Any] = self._values[name]
@@ -138,7 +139,7 @@ class DeviceStore:
     def _move_to_device(self, name: str) -> None:
         on_host = self._values[name]
         self._values[name] = _upload(on_host)
-        on_host.flags.writeable = False
+        lock(on_host)
         self._on_host.discard(name)
         self._lent.discard(name)
 
@@ -186,14 +187,13 @@ class ForeignStore:
     take = peek
 
     def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
-        for name, value in zip(names, values, strict=True):
-            target = self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY)
-            if not (
-                isinstance(target, np.ndarray)
-                and target.dtype.kind == "f"
-                and target.flags.writeable
-            ):
+        # All are fetched first, so that a pool which raises is not left between two steps.
+        targets = [self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY) for name in names]
+        for name, target in zip(names, targets, strict=True):
+            is_array = isinstance(target, np.ndarray) and target.flags.writeable
+            if not (is_array and target.dtype in (np.float32, np.float64)):
                 raise self._cannot_write(name)
+        for name, target, value in zip(names, targets, values, strict=True):
             target[...] = value
             if not self._writes_checked and not np.array_equal(
                 self._read(name), target, equal_nan=True
@@ -211,7 +211,8 @@ class ForeignStore:
     def _cannot_write(self, name: str) -> ArgumentError:
         return ArgumentError(
             f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
-            "flag, get_parameter must return the pool's own writable array of floats, not a copy."
+            "flag, get_parameter must return the pool's own writable array, not a copy, and of "
+            "float32 or float64: small updates would be lost in less."
         )
 
 

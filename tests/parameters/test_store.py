@@ -42,8 +42,16 @@ def test_an_edit_reaches_the_next_step_and_a_late_one_fails(pool):
     assert_array_equal(pool["w"], 10 * ONES)
 
 
+def test_views_are_locked_with_their_array_and_copies_are_not(pool):
+    lent = pool.get_parameter("w")
+    views, copies = [lent[0], lent.T[1:], lent.reshape(-1)], [lent.copy(), lent + 1, lent[[0]]]
+    views[0][0] = 9
+    assert store_of(pool).take(["w"])[0][0, 0] == 9
+    assert [each.flags.writeable for each in views + copies] == [False] * 3 + [True] * 3
+
+
 def test_a_view_that_outlives_the_loan_cannot_touch_the_weights(pool):
-    view = pool.get_parameter("w")[0]
+    view = np.asarray(pool.get_parameter("w"))[0]
     (taken,) = store_of(pool).take(["w"])
     view[:] = -1
     assert_array_equal(taken, ONES)
