@@ -49,8 +49,8 @@ class Feeder:
             yield Fed(arrays, count)
         if not seen:
             raise DataError(
-                f"There are no samples in {source}. A reader must start afresh each time that it "
-                "is called, so it cannot return a generator or a file that was already read."
+                f"There are no samples in {source}. If there should be, does the reader start "
+                "afresh each time that it is called? A generator or a file is read only once."
             )
 
     def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int]]:
@@ -67,6 +67,11 @@ class Feeder:
                 if count:
                     yield _emptied(columns), count
                     first, count = first + count, 0
+                if kind is list and item and type(item[0]) is list and len(self._names) > 1:
+                    raise DataError(
+                        f"In {source}, the batch from sample {first} is a list of lists, which may "
+                        "be samples or fields. Yield a tuple of fields, or a list of tuples."
+                    )
                 if _holds_samples(item):
                     for at, sample in enumerate(item):
                         self._take(sample, columns, first + at, source)

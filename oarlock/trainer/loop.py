@@ -1,10 +1,10 @@
 """The loop, which only steps and announces."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from oarlock.base.passes import reading_pass
@@ -34,8 +34,6 @@ from oarlock.trainer.reports import Figures, Report, Reports, Tally
 Handler = Callable[[Any], object]
 Source = Callable[[], Iterable[Any]]
 
-_LONGEST_READ_AHEAD = 0.25  # seconds
-
 
 def measure(model: Model, store: Store, feeder: Feeder, reader: Source, source: str) -> Figures:
     """The cost and metrics of a reader's samples, in test mode."""
@@ -59,15 +57,9 @@ class _ReadAhead:
         self._batches = batches
 
     def fill(self, count: int) -> None:
-        """Read until there are `count`, but do not let a slow reader hold events back for long."""
-        if len(self.upcoming) >= count:
-            return
-        deadline = time.monotonic() + _LONGEST_READ_AHEAD
+        """Read until there are `count`."""
         try:
-            for fed in self._batches:
-                self.upcoming.append(fed)
-                if len(self.upcoming) == count or time.monotonic() > deadline:
-                    return
+            self.upcoming.extend(islice(self._batches, max(count - len(self.upcoming), 0)))
         except Exception as error:
             self.fault = error
 
@@ -83,6 +75,7 @@ class Loop:
     reader: Source
     test_reader: Source | None
     handlers: Sequence[Handler]
+    read_ahead: int
 
     def __post_init__(self) -> None:
         self._store = store_of(self.pool)
@@ -127,10 +120,12 @@ class Loop:
             size = ahead.upcoming.popleft().size
             tally.add(report, size)
             # Reading goes on while the device works, and before a handler waits for the device.
-            ahead.fill(progress.batches_wanted())
+            ahead.fill(min(progress.batches_wanted(), self.read_ahead))
             self._announce(
                 CompleteTrainOneBatch(pass_id, batch_id, progress.steps, size, report, reporter)
             )
+            if not ahead.upcoming:
+                ahead.fill(1)
             batch_id += 1
         if ahead.fault is not None:
             raise ahead.fault

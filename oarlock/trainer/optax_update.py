@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.proto import ParameterConfig
-from oarlock.trainer.update import Arrays, Compiled, Fetch, Update
+from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
 
 
 @runtime_checkable
@@ -35,6 +35,9 @@ class _OptaxProgram:
         return [
             (value + changes[name]).astype(value.dtype) for name, value in params.items()
         ], state
+
+    def row_rule(self, at: int) -> RowRule:
+        return RowRule.NEEDS_WHOLE
 
 
 class OptaxUpdate(Update):

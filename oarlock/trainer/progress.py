@@ -83,9 +83,9 @@ class Progress:
         step, fed, number = self._step, upcoming[0], self.steps + 1
         changed, frozen = store.take(step.changed), store.take(step.frozen)
         if isinstance(plan, Computed):
-            old, _, _ = apart.fetch()
-            changed = [*step.apply_multipliers(old, plan.values), *apart.layer_state]
-            self._state, report = plan.state, apart.report
+            old, _, state = apart.fetch()
+            values, self._state = step.finish(fed.arrays, (old, state), plan, {})
+            changed, report = [*values, *apart.layer_state], apart.report
         elif self._runs_in_bursts(fed):
             length = 1 if plan.arrays else min(self._burst_length(), len(upcoming))
             plans = [plan, *(self._update.guess(number + n, plan) for n in range(1, length + 1))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Literal
 
-from oarlock.base.checks import describe, number, one_of, whole_number
+from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
@@ -91,6 +91,7 @@ class SGDTrainer(ITrainer):
         *,
         feeding: Feeding | None = None,
         progress: bool | None = None,
+        read_ahead: int = 32,
     ) -> None:
         """Train `parameters` in place.
 
@@ -109,24 +110,30 @@ class SGDTrainer(ITrainer):
             feeding: Which field of a sample goes to which data layer, as a list of the layers'
                 names or a dict from those to positions or keys.
             progress: Whether to show a bar. None shows one on a terminal or in a notebook.
+            read_ahead: The most batches to read beyond the one whose event is being handled. With
+                0, the reader sees all that handlers have done. It changes no result.
         """
         reader = as_reader(train_data_reader, "train_data_reader")
         test_reader = None
         if test_data_reader is not None:
             test_reader = as_reader(test_data_reader, "test_data_reader")
         num_passes = whole_number("num_passes", num_passes, least=0)
+        read_ahead = whole_number("read_ahead", read_ahead, least=0)
         handlers = _handlers(event_handler)
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
         so_far = self._progress_of(model, store)
         with ExitStack() as stack:
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
-            if progress:
+            if flag("progress", progress):
                 handlers.insert(0, ProgressBar())
             for bar in handlers:
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
-            Loop(model, so_far, parameters, feeder, reader, test_reader, handlers).run(num_passes)
+            loop = Loop(
+                model, so_far, parameters, feeder, reader, test_reader, handlers, read_ahead
+            )
+            loop.run(num_passes)
 
     def test(
         self,
@@ -178,7 +185,7 @@ def _prepare(
 
 def _update_maker(equation: Any) -> Callable[[Sequence[ParameterConfig], Sequence[Shape]], Update]:
     if isinstance(equation, Optimizer) and is_plain(equation):
-        return lambda configs, shapes: BuiltInUpdate(configs, shapes, equation)
+        return lambda configs, _: BuiltInUpdate(configs, equation)
     if isinstance(equation, Transformation) and not callable(equation):
         return lambda configs, _: OptaxUpdate(configs, equation)
     if not isinstance(equation, CustomizeUpdateEquation):

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler import objective, run_layers
+from oarlock.topology.tables import TableRows
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
+from oarlock.trainer.sparse_rows import Rows, Tables, gathered, scattered
 from oarlock.trainer.update import Arrays, Program
 
 
@@ -44,9 +46,10 @@ class Step:
         self._settings = settings
         self._configs = [graph.parameters[name] for name in self.trained]
         self._update_reads_config = update_reads_config
+        self._tables = Tables(graph, update_reads_config)
         self._single: dict[Program, Callable[..., Any]] = {}
         self._looped: dict[Program, Callable[..., Any]] = {}
-        self.gradients = jax.jit(self._gradients)
+        self.gradients = jax.jit(partial(self._gradients, rows={}))
         for config in self._configs:
             if config.update_hooks:
                 raise ConfigError(
@@ -71,14 +74,22 @@ class Step:
             jitted = self._looped[program] = jax.jit(partial(self._train_steps, program))
         return jitted
 
-    def apply_multipliers(self, old: Arrays, new: Arrays) -> Arrays:
-        """Scale each trainable parameter's change by its rate multiplier."""
-        if self._update_reads_config:
-            return new
-        return [
-            after if config.learning_rate == 1 else before + config.learning_rate * (after - before)
-            for config, before, after in zip(self._configs, old, new, strict=True)
-        ]
+    def finish(
+        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], rows: Rows
+    ) -> tuple[Arrays, Any]:
+        """The values and state after a batch, from those before it and what the update gave.
+
+        It scales each change by its parameter's rate multiplier, and puts `rows` back.
+        """
+        values = new[0]
+        if not self._update_reads_config:
+            triples = zip(self._configs, gathered(old[0], rows), values, strict=True)
+            values = [
+                after if (scale := config.learning_rate) == 1 else before + scale * (after - before)
+                for config, before, after in triples
+            ]
+        whole = scattered(old[0], values, rows), scattered(old[1], new[1], rows)
+        return self._tables.restore_unused_rows(batch, old, whole, rows)
 
     def _train_steps(
         self,
@@ -115,27 +126,32 @@ class Step:
         numbers: jax.Array,
         arrays: Any,
     ) -> tuple[Arrays, Any, Numbers]:
-        gradients, layer_state, report = self._gradients(changed, frozen, batch, step)
-        values = changed[: len(self.trained)]
-        new_values, state = program(values, gradients, state, numbers, arrays)
-        return [*self.apply_multipliers(values, new_values), *layer_state], state, report
+        whole = changed[: len(self.trained)]
+        rows = self._tables.rows_to_compute(program, whole, batch)
+        gradients, layer_state, report = self._gradients(changed, frozen, batch, step, rows)
+        new = program(gathered(whole, rows), gradients, gathered(state, rows), numbers, arrays)
+        values, state = self.finish(batch, (whole, state), new, rows)
+        return [*values, *layer_state], state, report
 
     def _gradients(
-        self, changed: Arrays, frozen: Arrays, arrays: Sequence[Any], step: jax.Array
+        self, changed: Arrays, frozen: Arrays, arrays: Sequence[Any], step: jax.Array, rows: Rows
     ) -> tuple[Arrays, Arrays, Numbers]:
+        """The gradient of a table that has `rows` is that of those rows."""
         graph, settings = self.graph, self._settings
         params = dict(zip((*self.changed, *self.frozen), (*changed, *frozen), strict=True))
         batch = dict(zip(graph.inputs, arrays, strict=True))
         key = jax.random.fold_in(jax.random.key(settings.seed), step)
 
         def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, Numbers]]:
-            merged = {**params, **dict(zip(self.trained, values, strict=True))}
+            merged: dict[str, Any] = {**params, **dict(zip(self.trained, values, strict=True))}
+            for at, numbers in rows.items():
+                merged[self.trained[at]] = TableRows(values[at], numbers, len(changed[at]))
             outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
             layer_state = [outcome.state.get(name, params[name]) for name in graph.state]
             report = self._reporter.pack(outcome)
             return objective(graph, outcome, mean=settings.mean), (layer_state, report)
 
-        values = changed[: len(self.trained)]
+        values = gathered(changed[: len(self.trained)], rows)
         gradients, (layer_state, report) = jax.grad(minimised, has_aux=True)(values)
         if settings.clip_norm is not None and gradients:
             gradients = _clip_by_norm(gradients, settings.clip_norm)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +15,16 @@ Fetch = Callable[[], tuple[Arrays, Arrays, Any]]
 """Computes a batch's values, gradients and state outside the step, for work on the host."""
 
 
+class RowRule(Enum):
+    """How a parameter's update relates to its rows."""
+
+    NEEDS_WHOLE = auto()
+    BY_ELEMENT = auto()
+    """Any rows can be updated without the others."""
+    SKIPS_ZEROS = auto()
+    """Besides, an element whose gradient is zero stays as it is, and so does its state."""
+
+
 class Program(Protocol):
     """The update's part of the step. It is hashable, and equal programs share one compile."""
 
@@ -21,6 +32,9 @@ class Program(Protocol):
         self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
     ) -> tuple[Arrays, Any]:
         """The new values and state, as a pure JAX function."""
+
+    def row_rule(self, at: int) -> RowRule:
+        """For the parameter at this position. All but NEEDS_WHOLE need a state that is a list."""
 
 
 class Compiled(NamedTuple):

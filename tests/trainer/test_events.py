@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -41,6 +42,11 @@ from tests.trainer.models import (
 pytestmark = pytest.mark.usefixtures("either_step")
 
 SAMPLES = regression_samples(4 * 70)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
 
 def momentum(value, gradient, velocity):
@@ -174,27 +180,45 @@ def test_a_readers_error_comes_after_every_batch_before_it():
     assert_close(model[1], after(27))
 
 
-def test_ctrl_c_while_the_weights_change_hands_loses_nothing(monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_weights_change_hands_loses_nothing(monkeypatch, number):
     put, calls = DeviceStore.put, []
 
     def interrupted_put(store, names, values):
         calls.append(None)
         if len(calls) == 3:
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), number)
         put(store, names, values)
 
     monkeypatch.setattr(DeviceStore, "put", interrupted_put)
     model, trainer, events = regression(), SGDTrainer(momentum), []
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(number, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             train(None, model=model, trainer=trainer)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(number) is signal.default_int_handler
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
     train(events.append, model=model, trainer=trainer, num_passes=0)
     assert 3 <= events[0].step < 70
     assert_close(model[1], after(events[0].step))
+
+
+@pytest.mark.parametrize("read_ahead", [0, 3])
+def test_reading_ahead_can_be_limited_and_changes_no_result(read_ahead):
+    read, ahead = [], set()
+
+    def reader():
+        for sample in SAMPLES:
+            read.append(sample)
+            yield sample
+
+    def handler(event):
+        if isinstance(event, EndIteration):
+            ahead.add(len(read) // 4 - event.step)
+
+    assert_identical(train(handler, reader, read_ahead=read_ahead), train(None))
+    assert max(ahead) in {min(read_ahead, 1), read_ahead}
 
 
 def test_readers_are_called_once_a_pass_and_know_which():
@@ -244,10 +268,6 @@ def test_the_bar_shows_each_pass_and_only_when_wanted(capsys):
 
 
 def test_the_bar_appears_on_a_terminal_and_ends_its_line_on_an_error(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
     with pytest.raises(ZeroDivisionError):
         train(lambda event: isinstance(event, EndIteration) and 1 / 0)
@@ -257,3 +277,12 @@ def test_the_bar_appears_on_a_terminal_and_ends_its_line_on_an_error(monkeypatch
     train(handlers.ProgressBar(file=(own := io.StringIO())))
     assert "pass 1/1" in own.getvalue()
     assert terminal.getvalue().count("\n") == 1
+
+
+def test_a_handlers_print_clears_the_bar_first(monkeypatch):
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setattr("sys.stdout", terminal)
+    train(lambda event: isinstance(event, EndIteration) and print("batch", event.step), SAMPLES[:8])
+    shown = [line.split("\r")[-1] for line in terminal.getvalue().split("\n")]
+    assert shown[:2] == ["batch 1", "batch 2"]
+    assert sys.stdout is terminal

@@ -117,6 +117,7 @@ def test_a_bad_value_is_refused_with_field_pass_and_sample(form, field, value, m
         ([SAMPLES], {}, "batch_size=None"),
         (SAMPLES, {"batch_size": None}, "must yield whole batches"),
         ([(XS, LABELS[:9])], {"batch_size": None}, "'x': 10, 'label': 9"),
+        ([[[1.0] * 5, [1]]], {"batch_size": None}, "a list of lists"),
         ([], {}, "no samples in pass 0"),
         (SAMPLES, {"test_data_reader": [(XS[0], 7)]}, "test data after pass 0, field 'label'"),
     ],

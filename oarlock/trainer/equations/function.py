@@ -31,6 +31,11 @@ class CustomizeUpdateEquation:
                 f"update_equation is the class {callback.__name__}. Make one of it, as in "
                 f"{callback.__name__}(0.01)."
             )
+        if inspect.isfunction(callback) and callback.__module__.startswith("optax."):
+            raise ArgumentError(
+                f"update_equation is the function optax.{callback.__name__}. Call it, as in "
+                f"optax.{callback.__name__}(0.01)."
+            )
         try:
             parameters = list(inspect.signature(callback).parameters.values())
         except (TypeError, ValueError):
@@ -48,6 +53,11 @@ class CustomizeUpdateEquation:
         self._value_name = positional[0].name
         self._state_names = [each.name for each in positional[2:] if each.default is kinds.empty]
         self.local_params_count = len(self._state_names)
+        if "step" in self._state_names:
+            raise self._error(
+                "takes `step` by position, which would make it a state array of zeros. For the "
+                "batch's number, write `*, step`."
+            )
         own = _set_by_user(callback)
         self._keywords = [
             each.name for each in keywords if each.name in _FILLED_IN and each.name not in own

@@ -21,16 +21,18 @@ from oarlock.trainer.equations.lowering import run_tape
 from oarlock.trainer.equations.purity import discards_new_value, outside_values
 from oarlock.trainer.equations.recording import Recording
 from oarlock.trainer.equations.tape import Info, Node, Tape
-from oarlock.trainer.update import Arrays, Compiled, Computed, Fetch, Program, Update
+from oarlock.trainer.row_rules import row_rule
+from oarlock.trainer.update import Arrays, Compiled, Computed, Fetch, Program, RowRule, Update
 
 MOST_PROGRAMS = 16
 
 
 @dataclass(frozen=True)
 class TapeProgram:
-    """One tape for each parameter. The first `shared` numbers follow each one's state."""
+    """One tape for each parameter, on `arrays` arguments and then the first `shared` numbers."""
 
     tapes: tuple[Tape, ...]
+    arrays: int
     shared: int = 0
 
     def __call__(
@@ -44,6 +46,9 @@ class TapeProgram:
             new_values.append(results[0])
             new_state.append(results[2 : 2 + len(slots)])
         return new_values, new_state
+
+    def row_rule(self, at: int) -> RowRule:
+        return row_rule(self.tapes[at], self.arrays + self.shared, self.arrays)
 
 
 def zero_state(values: Arrays, count: int) -> list[Arrays]:
@@ -59,7 +64,9 @@ def empty_tape(shapes: Sequence[Shape]) -> Node:
 
 def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
     """The plan that runs the recordings' tapes, on what they brought from outside."""
-    program = TapeProgram(tuple([each.node.tape() for each in recordings]), shared)
+    tapes = tuple([each.node.tape() for each in recordings])
+    arguments = len(recordings[0].node.infos) - len(tapes[0].steps) if tapes else shared
+    program = TapeProgram(tapes, arguments - shared, shared)
     numbers = [float(number) for each in recordings for number in each.numbers]
     arrays = [array for each in recordings for array in each.arrays]
     cast = [array if array.dtype.kind == "b" else array.astype(np.float32) for array in arrays]
@@ -146,8 +153,8 @@ class FunctionUpdate(Update):
         if not self._experience.needs_host:
             self._experience.needs_host = True
             warnings.warn(
-                f"The update equation {self._equation._name} runs on the host, because it {reason}. "
-                "The results are the same, but each batch takes longer.",
+                f"The update equation {self._equation._name} runs on the host, because it "
+                f"{reason}. The results are the same, but each batch takes longer.",
                 stacklevel=_level_of_caller(),
             )
         return computed

@@ -16,6 +16,26 @@ from oarlock.trainer.events import (
 )
 
 
+class _AboveTheBar:
+    """Standard output on the bar's terminal. It clears the bar before each line."""
+
+    def __init__(self, stream: TextIO, bar: Any) -> None:
+        self.stream = stream
+        self._bar = bar
+        self._in_a_line = False
+
+    def write(self, text: str) -> int:
+        if text and not self._in_a_line:
+            self._bar.clear()
+        written = self.stream.write(text)
+        if text:
+            self._in_a_line = not text.endswith("\n")
+        return written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
 class ProgressBar:
     """Shows each pass's batches and a recent cost, and ends its line with the pass's figures.
 
@@ -25,6 +45,7 @@ class ProgressBar:
     def __init__(self, *, file: TextIO | None = None) -> None:
         self._file = file
         self._bar: Any = None
+        self._output: _AboveTheBar | None = None
         self._num_passes = 0
         self._batches: int | None = None
         self._earlier: CompleteTrainOneBatch | None = None
@@ -53,9 +74,12 @@ class ProgressBar:
 
     def close(self) -> None:
         """End the current bar, if there is one."""
+        current: object = sys.stdout
+        if self._output is not None and self._output is current:
+            sys.stdout = self._output.stream
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._tested = None, ""
+        self._bar, self._output, self._tested = None, None, ""
 
     def _open(self, title: str) -> None:
         self.close()
@@ -63,6 +87,8 @@ class ProgressBar:
         self._bar = tqdm(
             desc=title, total=self._batches, unit=" batches", file=self._file, dynamic_ncols=True
         )
+        if self._file is None and sys.stdout is not None and sys.stdout.isatty():
+            sys.stdout = self._output = _AboveTheBar(sys.stdout, self._bar)
 
 
 def is_watched() -> bool:

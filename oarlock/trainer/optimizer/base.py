@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
-from oarlock.proto.shapes import Shape
 from oarlock.trainer.equations.recording import Recording
 from oarlock.trainer.equations.update import compiled, empty_tape, zero_state
 from oarlock.trainer.optimizer.schedules import Rate, is_built_in, rate_at
@@ -44,7 +43,8 @@ class Optimizer(ABC):
         """The rule's numbers for this step. A bool among them picks a branch of the rule."""
 
     def _common(self, step: int) -> dict[str, float]:
-        return {"rate": rate_at(self.learning_rate, step), "decay": self.weight_decay}
+        decay = self.weight_decay
+        return {"rate": rate_at(self.learning_rate, step), "decay": decay, "decays": decay > 0}
 
     def __setattr__(self, name: str, value: Any) -> None:
         settings = [each.name for each in fields(self)]  # type: ignore[arg-type]
@@ -79,12 +79,9 @@ def _array_parameters(rule: Callable[..., None]) -> list[inspect.Parameter]:
 class BuiltInUpdate(Update):
     """Records the rule once, with stand-ins for its coefficients too."""
 
-    def __init__(
-        self, configs: Sequence[ParameterConfig], shapes: Sequence[Shape], optimizer: Optimizer
-    ) -> None:
+    def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
-        self._shapes = shapes
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
@@ -111,11 +108,9 @@ class BuiltInUpdate(Update):
         return self._last[1]
 
     def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
-        by_shape = {}
-        for shape in dict.fromkeys(self._shapes):
-            start = empty_tape([shape] * self._width + [()] * len(names))
-            by_shape[shape] = recording = Recording(start, fetch=None)
-            arguments = recording.arguments()
-            numbers = dict(zip(names, arguments[self._width :], strict=True))
-            type(self._optimizer)._rule(*arguments[: self._width], **numbers, **branches)
-        return compiled([by_shape[shape] for shape in self._shapes], shared=len(names))
+        # Every rule works by element, so one tape serves all shapes.
+        recording = Recording(empty_tape([(2,)] * self._width + [()] * len(names)), fetch=None)
+        arguments = recording.arguments()
+        numbers = dict(zip(names, arguments[self._width :], strict=True))
+        type(self._optimizer)._rule(*arguments[: self._width], **numbers, **branches)
+        return compiled([recording] * len(self.configs), shared=len(names))

@@ -14,9 +14,14 @@ from oarlock.trainer.optimizer.base import Optimizer
 from oarlock.trainer.optimizer.schedules import Rate
 
 
+def _decayed(gradient: Any, value: Any, c: dict[str, Any]) -> Any:
+    """Without decay the term is left out, which lets a table's unused rows be skipped."""
+    return gradient + c["decay"] * value if c["decays"] else gradient
+
+
 @dataclass(eq=False)
 class Momentum(Optimizer):
-    """`v = momentum * v + g`, then `w -= lr * v`. With momentum 0 it is plain SGD.
+    """`v = momentum * v + g`, then `w -= lr * v`. With momentum 0 it is plain SGD, with no `v`.
 
     With `nesterov`, `w -= lr * (g + momentum * v)`.
     """
@@ -28,11 +33,15 @@ class Momentum(Optimizer):
     weight_decay: float = 0.0
 
     def _coefficients(self, step: int) -> dict[str, float]:
-        return {**self._common(step), "momentum": self.momentum, "nesterov": self.nesterov}
+        branches = {"plain": self.momentum == 0, "nesterov": self.nesterov}
+        return {**self._common(step), "momentum": self.momentum, **branches}
 
     @staticmethod
     def _rule(value: Any, gradient: Any, velocity: Any, **c: Any) -> None:
-        gradient = gradient + c["decay"] * value
+        gradient = _decayed(gradient, value, c)
+        if c["plain"]:
+            value -= c["rate"] * gradient
+            return
         velocity[...] = c["momentum"] * velocity + gradient
         value -= c["rate"] * (gradient + c["momentum"] * velocity if c["nesterov"] else velocity)
 
@@ -73,7 +82,7 @@ class Adam(_Moments):
 
     @staticmethod
     def _rule(value: Any, gradient: Any, mean: Any, square: Any, **c: Any) -> None:
-        value -= c["rate"] * _adam_direction(gradient + c["decay"] * value, mean, square, c)
+        value -= c["rate"] * _adam_direction(_decayed(gradient, value, c), mean, square, c)
 
 
 @dataclass(eq=False)
@@ -98,7 +107,7 @@ class Adamax(_Moments):
 
     @staticmethod
     def _rule(value: Any, gradient: Any, mean: Any, peak: Any, **c: Any) -> None:
-        gradient = gradient + c["decay"] * value
+        gradient = _decayed(gradient, value, c)
         mean[...] = c["beta1"] * mean + c["rest1"] * gradient
         np.maximum(c["beta2"] * peak, np.abs(gradient) + c["epsilon"], out=peak)
         value -= c["rate"] * c["debias1"] * mean / peak
@@ -118,7 +127,7 @@ class AdaGrad(Optimizer):
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
-        gradient = gradient + c["decay"] * value
+        gradient = _decayed(gradient, value, c)
         square += gradient * gradient
         value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
 
@@ -143,7 +152,7 @@ class RMSProp(Optimizer):
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
-        gradient = gradient + c["decay"] * value
+        gradient = _decayed(gradient, value, c)
         square[...] = c["rho"] * square + c["rest"] * gradient * gradient
         value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
 
@@ -170,7 +179,7 @@ class AdaDelta(Optimizer):
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, moved: Any, **c: Any) -> None:
-        gradient = gradient + c["decay"] * value
+        gradient = _decayed(gradient, value, c)
         square[...] = c["rho"] * square + c["rest"] * gradient * gradient
         change = gradient * np.sqrt((moved + c["epsilon"]) / (square + c["epsilon"]))
         moved[...] = c["rho"] * moved + c["rest"] * change * change

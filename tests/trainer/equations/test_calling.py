@@ -8,6 +8,7 @@ import warnings
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from oarlock import ArgumentError
@@ -354,6 +355,8 @@ def test_a_wrong_result_is_refused(rule, message):
         (lambda value: None, "names 1 positional"),
         (lambda *arrays: None, "names 0 positional"),
         (lambda v, g, *, rate: None, "needs 'rate'"),
+        (lambda v, g, step: None, "takes `step` by position"),
+        (optax.adam, r"Call it, as in optax.adam\("),
         (optimizer.Adam, "is the class Adam"),
         ("adam", "must be a Python function"),
     ],

@@ -1,0 +1,127 @@
+"""Updating only those rows of a table that a batch used."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import DictKey, SequenceKey
+
+from oarlock.base.errors import ConfigError
+from oarlock.topology.graph import Graph
+from oarlock.topology.packing import Packed, SparseRows
+from oarlock.trainer.update import Arrays, Program, RowRule
+
+Rows = dict[int, jax.Array]
+"""For some trainable parameters, by position: rising row numbers, padded with the height."""
+
+
+class Tables:
+    """The trainable parameters whose rows the data layers pick."""
+
+    def __init__(self, graph: Graph, update_reads_config: bool) -> None:
+        pickers = graph.tables()
+        self._names = graph.trainable
+        self._inputs = list(graph.inputs)
+        self._pickers: dict[int, list[str]] = {}
+        self._heights: dict[int, int] = {}
+        self._asked: set[int] = set()
+        for at, name in enumerate(graph.trainable):
+            config = graph.parameters[name]
+            specs = [graph.inputs[each].output for each in pickers.get(name, ())]
+            heights = {spec.classes or spec.size for spec in specs}
+            is_table = len(config.dims) == 2 and heights == {config.dims[0]}
+            if config.sparse_update and not is_table:
+                raise ConfigError(
+                    f"Parameter {name!r} has sparse_update, but is not only read at rows that data "
+                    "layers pick, as by an embedding or an fc on a sparse input. Remove it."
+                )
+            decays = (config.decay_rate or config.decay_rate_l1) and not update_reads_config
+            if is_table and (config.sparse_update or not decays):
+                self._pickers[at], self._heights[at] = pickers[name], config.dims[0]
+            if config.sparse_update:
+                self._asked.add(at)
+
+    def rows_to_compute(self, program: Program, values: Arrays, batch: Sequence[Any]) -> Rows:
+        """The tables whose gradient and update can be worked out on the used rows alone."""
+        rows = {}
+        for at, height in self._heights.items():
+            rule, ids = program.row_rule(at), self._ids(at, batch)
+            if at in self._asked:
+                possible = rule is not RowRule.NEEDS_WHOLE
+            else:
+                # The result is the same either way, and a small table is quicker whole.
+                possible = rule is RowRule.SKIPS_ZEROS and height > 2 * len(ids)
+            if possible and values[at].shape[0] == height:
+                rows[at] = jnp.unique(ids, size=min(len(ids), height), fill_value=height)
+        return rows
+
+    def restore_unused_rows(
+        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], done: Rows
+    ) -> tuple[Arrays, Any]:
+        """Honour `sparse_update` for the tables that were updated whole, and are not in `done`.
+
+        `old` and `new` are the values and the update's state.
+        """
+        values, state = list(new[0]), new[1]
+        for at in self._asked - done.keys():
+            height, shape = self._heights[at], values[at].shape
+            used = jnp.zeros((height, 1), bool).at[self._ids(at, batch)].set(True, mode="drop")
+
+            def merged(after: Any, before: Any, used: jax.Array = used) -> jax.Array:
+                kept = jnp.where(used, after.reshape(len(used), -1), before.reshape(len(used), -1))
+                return jnp.asarray(kept).reshape(after.shape)
+
+            values[at] = merged(values[at], old[0][at])
+            # An equation's state is a list by parameter, and Optax's holds dicts by name.
+            by_position = isinstance(state, list)
+            own: Any = SequenceKey(at) if by_position else DictKey(self._names[at])
+            before = dict(jax.tree.leaves_with_path(old[1]))
+            leaves, structure = jax.tree.flatten_with_path(state)
+            state = jax.tree.unflatten(
+                structure,
+                (
+                    merged(leaf, before[path])
+                    if own in (path[:1] if by_position else path)
+                    and path in before
+                    and leaf.shape == shape
+                    else leaf
+                    for path, leaf in leaves
+                ),
+            )
+        return values, state
+
+    def _ids(self, at: int, batch: Sequence[Any]) -> jax.Array:
+        fields = dict(zip(self._inputs, batch, strict=True))
+        return jnp.concatenate(
+            [_ids(fields[name], self._heights[at]) for name in self._pickers[at]]
+        )
+
+
+def _ids(field: Any, height: int) -> jax.Array:
+    data = field.data if isinstance(field, Packed) else field
+    if isinstance(data, SparseRows):
+        return jnp.asarray(data.columns)
+    return jnp.where(field.levels[-1].valid, data, height) if isinstance(field, Packed) else data
+
+
+def gathered(by_parameter: Sequence[Any], rows: Mapping[int, jax.Array]) -> Any:
+    """Each parameter's array or arrays, cut to its `rows` if it has any."""
+    if not rows:
+        return by_parameter
+
+    def cut(at: int, whole: Any) -> Any:
+        return jax.tree.map(lambda a: a.at[rows[at]].get(mode="fill", fill_value=0), whole)
+
+    return [cut(at, whole) if at in rows else whole for at, whole in enumerate(by_parameter)]
+
+
+def scattered(old: Sequence[Any], new: Sequence[Any], rows: Mapping[int, jax.Array]) -> Any:
+    """The inverse of `gathered`: `new`, with the rows put back into the arrays of `old`."""
+    if not rows:
+        return new
+
+    def put(at: int, part: Any) -> Any:
+        return jax.tree.map(lambda a, b: a.at[rows[at]].set(b, mode="drop"), old[at], part)
+
+    return [put(at, part) if at in rows else part for at, part in enumerate(new)]
