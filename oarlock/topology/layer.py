@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.topology.kinds.arithmetic import *
 from oarlock.topology.kinds.context import *
+from oarlock.topology.kinds.conv_terms import *
 from oarlock.topology.kinds.convolution import *
 from oarlock.topology.kinds.costs.cross_entropy import *
 from oarlock.topology.kinds.costs.hierarchical import *
@@ -16,8 +17,11 @@ from oarlock.topology.kinds.dense import *
 from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
 from oarlock.topology.kinds.pooling import *
+from oarlock.topology.kinds.products import *
 from oarlock.topology.kinds.projections import *
 from oarlock.topology.kinds.registered import *
+from oarlock.topology.kinds.reshaping import *
+from oarlock.topology.kinds.selection import *
 from oarlock.topology.kinds.sequence_conv import *
 from oarlock.topology.kinds.sequences import *
 

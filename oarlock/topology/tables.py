@@ -34,10 +34,19 @@ def look_up(table: Table, ids: jax.Array) -> jax.Array:
 def times(x: jax.Array | SparseRows, table: Table) -> jax.Array:
     """`x @ table` for [rows, ...] values. A sparse `x` is never made dense."""
     if isinstance(x, SparseRows):
-        terms = _rows_or_zeros(table, x.columns) * jnp.asarray(x.values)[:, None]
-        return jax.ops.segment_sum(terms, x.rows, x.count, indices_are_sorted=True)
+        return sum_by_row(x, entry_products(x, table))
     assert not isinstance(table, TableRows)
     return x.reshape(len(x), len(table)) @ table
+
+
+def entry_products(x: SparseRows, table: Table) -> jax.Array:
+    """For each entry of `x`, its value times its column's row of `table`. Padding gives zeros."""
+    return _rows_or_zeros(table, x.columns) * jnp.asarray(x.values)[:, None]
+
+
+def sum_by_row(x: SparseRows, terms: jax.Array) -> jax.Array:
+    """For each row of `x`, the sum of its entries' `terms`."""
+    return jax.ops.segment_sum(terms, x.rows, x.count, indices_are_sorted=True)
 
 
 def _rows_or_zeros(table: Table, ids: jax.Array) -> jax.Array:

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
+from oarlock.proto.model_config_pb2 import ConvConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.images import (
     Extent,
-    Image,
     Pair,
     height_and_width,
     image_for_builder,
@@ -91,112 +90,132 @@ def img_conv(
     return layer
 
 
-@dataclass(frozen=True)
-class _Geometry:
-    image: Image
-    window: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    groups: int
-    ceil: bool
-
-    def axes(self) -> list[tuple[int, int, int, int]]:
-        """For height and width: the image's length, the dilated window, stride and padding."""
-        spans = _spans(self.window, self.dilation)
-        return list(zip(self.image[1:], spans, self.stride, self.padding, strict=True))
-
-
 def _spans(window: Pair, dilation: Pair) -> list[int]:
     return [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
 
 
-@layer_kind("exconv", "cudnn_conv")
-class Convolution(LayerKind):
-    """Cross-correlation with zero padding, summed over the inputs, plus a bias."""
+class Filters:
+    """Cross-correlation of one input of `layer` with `count` filters, with zero padding.
+
+    Attributes:
+        shape: The result's (channels, height, width).
+    """
 
     input_fields = ("img_size_y", "img_size")
 
-    def setup(self) -> Spec:
-        self.expect_inputs(1, math.inf)
-        filters = self.conf.num_filters
-        self.geometries = [self._geometry(at) for at in range(len(self.inputs))]
-        extents = {self.extent(geometry) for geometry in self.geometries}
-        if len(extents) > 1:
-            raise self.error(f"adds the results of its inputs, whose sizes differ: {extents}.")
-        shape = (filters, *extents.pop())
-        if min(shape) < 1:
-            first = self.geometries[0]
-            raise self.error(
-                f"has no output: the image is {first.image[1:]}, the filter {first.window}, the "
-                f"dilation {first.dilation} and the padding {first.padding}. Change the filter or "
-                "the padding."
-            )
-        for at, geometry in enumerate(self.geometries):
-            self.weights[f"w{at}"] = self.weight(geometry)
-        if self.conf.bias_parameter_name:
-            biases = filters if self.conf.shared_biases else math.prod(shape)
-            self.weights[BIAS] = Weight((1, biases))
-        return Spec(shape)
-
-    def _geometry(self, index: int) -> _Geometry:
-        conv = self.conf.inputs[index].conv_conf
+    def __init__(self, layer: LayerKind, index: int, conv: ConvConfig, count: int) -> None:
         recorded = (conv.channels, *y_and_x(conv, *self.input_fields))
-        geometry = _Geometry(
-            image=image_input(self, index, recorded) if conv.channels else recorded,
-            window=y_and_x(conv, "filter_size_y", "filter_size"),
-            stride=y_and_x(conv, "stride_y", "stride"),
-            padding=y_and_x(conv, "padding_y", "padding"),
-            dilation=y_and_x(conv, "dilation_y", "dilation"),
-            groups=conv.groups,
-            ceil=not conv.caffe_mode,
-        )
-        filters = self.conf.num_filters
-        counts = (filters, conv.channels, conv.groups)
-        if min(*counts, *geometry.window, *geometry.stride, *geometry.dilation) < 1:
-            raise self.error(
+        self.layer, self.count, self.groups = layer, count, conv.groups
+        self.image = image_input(layer, index, recorded) if conv.channels else recorded
+        self.window = y_and_x(conv, "filter_size_y", "filter_size")
+        self.stride = y_and_x(conv, "stride_y", "stride")
+        self.dilation = y_and_x(conv, "dilation_y", "dilation")
+        self.ceil = not conv.caffe_mode
+        if min(count, conv.channels, conv.groups, *self.window, *self.stride, *self.dilation) < 1:
+            raise layer.error(
                 "needs num_filters, and channels, groups, filter sizes, strides and dilations in "
                 "its conv_conf, each of at least 1."
             )
-        if conv.channels % conv.groups or filters % conv.groups:
-            raise self.error(
+        if conv.channels % conv.groups or count % conv.groups:
+            raise layer.error(
                 f"has {conv.groups} groups, which must divide both its {conv.channels} input "
-                f"channels and its {filters} filters."
+                f"channels and its {count} filters."
             )
-        return geometry
+        spans, padding = _spans(self.window, self.dilation), y_and_x(conv, "padding_y", "padding")
+        # For height and width: the image's length, the dilated window, stride and padding.
+        self.axes = list(zip(self.image[1:], spans, self.stride, padding, strict=True))
+        self.shape = (count, *self.extent())
+        if min(self.shape) < 1:
+            raise layer.error(
+                f"has no output: the image is {self.image[1:]}, the filter {self.window}, the "
+                f"dilation {self.dilation} and the padding {padding}. Change the filter or "
+                "the padding."
+            )
 
-    def extent(self, geometry: _Geometry) -> Shape:
-        """The output's height and width."""
-        return tuple(window_count(*axis, ceil=geometry.ceil) for axis in geometry.axes())
+    def extent(self) -> Shape:
+        """The result's height and width."""
+        return tuple(window_count(*axis, ceil=self.ceil) for axis in self.axes)
 
-    def weight(self, geometry: _Geometry) -> Weight:
-        """The filters for one input."""
-        shape = (self.conf.num_filters, geometry.image[0] // geometry.groups, *geometry.window)
+    def weight(self) -> Weight:
+        """The filters' values."""
+        shape = (self.count, self.image[0] // self.groups, *self.window)
         return Weight(shape, std=math.sqrt(2 / math.prod(shape[1:])))
 
-    def apply(self, x: jax.Array, w: jax.Array, geometry: _Geometry) -> jax.Array:
-        """One input's part of the output."""
+    def apply(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """The result for a batch of images, which may be flat."""
         padding = [
             (pad, max(pad, (count - 1) * stride + span - length - pad))
-            for count, (length, span, stride, pad) in zip(
-                self.output.shape[1:], geometry.axes(), strict=True
-            )
+            for count, (length, span, stride, pad) in zip(self.shape[1:], self.axes, strict=True)
         ]
         return jax.lax.conv_general_dilated(
-            x,
+            x.reshape(len(x), *self.image),
             w,
-            geometry.stride,
+            self.stride,
             padding,
-            rhs_dilation=geometry.dilation,
-            feature_group_count=geometry.groups,
+            rhs_dilation=self.dilation,
+            feature_group_count=self.groups,
         )
+
+
+class TransposedFilters(Filters):
+    """The gradient of a convolution with respect to its input."""
+
+    input_fields = ("output_y", "output_x")
+
+    def extent(self) -> Shape:
+        if self.ceil:
+            raise self.layer.error("is transposed with caffe_mode false, which oarlock cannot run.")
+        return tuple(
+            (length - 1) * stride + span - 2 * pad for length, span, stride, pad in self.axes
+        )
+
+    def weight(self) -> Weight:
+        channels, groups = self.image[0], self.groups
+        # With a stride, each output sees only a part of the filter.
+        taps = max(math.prod(self.window) / math.prod(self.stride), 1)
+        shape = (channels, self.count // groups, *self.window)
+        return Weight(shape, std=math.sqrt(2 * groups / (channels * taps)))
+
+    def apply(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        by_group = w.reshape(self.groups, -1, *w.shape[1:]).swapaxes(1, 2)
+        flipped = by_group.reshape(self.count, -1, *self.window)[:, :, ::-1, ::-1]
+        return jax.lax.conv_general_dilated(
+            x.reshape(len(x), *self.image),
+            flipped,
+            (1, 1),
+            [(span - 1 - pad,) * 2 for _, span, _, pad in self.axes],
+            lhs_dilation=self.stride,
+            rhs_dilation=self.dilation,
+            feature_group_count=self.groups,
+        )
+
+
+@layer_kind("exconv", "cudnn_conv")
+class Convolution(LayerKind):
+    """Each input under its own filters, summed, plus a bias."""
+
+    filtering: ClassVar[type[Filters]] = Filters
+
+    def setup(self) -> Spec:
+        self.expect_inputs(1, math.inf)
+        self.filters = [
+            self.filtering(self, at, entry.conv_conf, self.conf.num_filters)
+            for at, entry in enumerate(self.conf.inputs)
+        ]
+        if len(extents := {each.shape[1:] for each in self.filters}) > 1:
+            raise self.error(f"adds the results of its inputs, whose sizes differ: {extents}.")
+        shape = self.filters[0].shape
+        self.weights.update({f"w{at}": each.weight() for at, each in enumerate(self.filters)})
+        if self.conf.bias_parameter_name:
+            biases = shape[0] if self.conf.shared_biases else math.prod(shape)
+            self.weights[BIAS] = Weight((1, biases))
+        return Spec(shape)
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
         first, *rest = (
-            self.apply(x.data.reshape(len(x.data), *geometry.image), weights[f"w{at}"], geometry)
-            for at, (x, geometry) in enumerate(zip(inputs, self.geometries, strict=True))
+            each.apply(inputs[at].data, weights[f"w{at}"]) for at, each in enumerate(self.filters)
         )
         y = sum(rest, first)
         if BIAS not in weights:
@@ -207,33 +226,6 @@ class Convolution(LayerKind):
 
 @layer_kind("exconvt", "cudnn_convt")
 class TransposedConvolution(Convolution):
-    """The gradient of a convolution with respect to its input, as a layer."""
+    """The same with transposed convolutions."""
 
-    input_fields = ("output_y", "output_x")
-
-    def extent(self, geometry: _Geometry) -> Shape:
-        if geometry.ceil:
-            raise self.error("is transposed with caffe_mode false, which oarlock cannot run.")
-        axes = geometry.axes()
-        return tuple((length - 1) * stride + span - 2 * pad for length, span, stride, pad in axes)
-
-    def weight(self, geometry: _Geometry) -> Weight:
-        channels, groups = geometry.image[0], geometry.groups
-        # With a stride, each output sees only a part of the filter.
-        taps = max(math.prod(geometry.window) / math.prod(geometry.stride), 1)
-        shape = (channels, self.conf.num_filters // groups, *geometry.window)
-        return Weight(shape, std=math.sqrt(2 * groups / (channels * taps)))
-
-    def apply(self, x: jax.Array, w: jax.Array, geometry: _Geometry) -> jax.Array:
-        groups = geometry.groups
-        by_group = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
-        flipped = by_group.reshape(self.conf.num_filters, -1, *geometry.window)[:, :, ::-1, ::-1]
-        return jax.lax.conv_general_dilated(
-            x,
-            flipped,
-            (1, 1),
-            [(span - 1 - pad,) * 2 for _, span, _, pad in geometry.axes()],
-            lhs_dilation=geometry.stride,
-            rhs_dilation=geometry.dilation,
-            feature_group_count=groups,
-        )
+    filtering = TransposedFilters
