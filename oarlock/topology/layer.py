@@ -5,6 +5,7 @@
 from typing import TYPE_CHECKING
 
 from oarlock.topology.kinds.arithmetic import *
+from oarlock.topology.kinds.cells import *
 from oarlock.topology.kinds.context import *
 from oarlock.topology.kinds.conv_terms import *
 from oarlock.topology.kinds.convolution import *
@@ -12,18 +13,21 @@ from oarlock.topology.kinds.costs.cross_entropy import *
 from oarlock.topology.kinds.costs.hierarchical import *
 from oarlock.topology.kinds.costs.margins import *
 from oarlock.topology.kinds.costs.regression import *
+from oarlock.topology.kinds.crf import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
 from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
 from oarlock.topology.kinds.pooling import *
 from oarlock.topology.kinds.products import *
+from oarlock.topology.kinds.projected_cells import *
 from oarlock.topology.kinds.projections import *
 from oarlock.topology.kinds.registered import *
 from oarlock.topology.kinds.reshaping import *
 from oarlock.topology.kinds.selection import *
 from oarlock.topology.kinds.sequence_conv import *
 from oarlock.topology.kinds.sequences import *
+from oarlock.topology.kinds.transformer import *
 
 if not TYPE_CHECKING:
     __all__ = sorted(name for name in dir() if name.islower() and not name.startswith("_"))
