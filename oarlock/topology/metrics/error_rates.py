@@ -47,7 +47,8 @@ class ClassificationError(MeanMetric):
             scores = prediction.rows
             has, valid = marked_classes(label, scores.shape[1], self.subject)
             wrong = ((scores > self.conf.classification_threshold) != has) | jnp.isnan(scores)
-            return (wrong * valid).mean(axis=1)
+            # Added, since XLA makes a product with booleans a choice, which would drop a NaN.
+            return wrong.mean(axis=1, dtype=jnp.float32) + (valid[:, 0] - 1)
         scores = class_scores(prediction)
         own = pick(scores, label.data)
         earlier = jnp.arange(scores.shape[1])[None] < label.rows
