@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oarlock.base.checks import whole_number
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
 from oarlock.topology.kind import Weight
@@ -31,6 +32,10 @@ def context_projection(
     length = whole_number("context_len", context_len, most=2**31 - 1)
     start = -(length // 2) if context_start is None else context_start
     start = whole_number("context_start", start, -(2**31), 2**31 - 1)
+    if not isinstance(padding_attr, Param | bool | None):
+        raise ArgumentError(
+            f"padding_attr must be True, False or an attr.Param, got {describe(padding_attr)}."
+        )
     reaches_out = (start, length) != (0, 1)
     return projection_term(
         "context",

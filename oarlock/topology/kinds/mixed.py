@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ def concat_of_projections(
 
 
 def _terms(given: object) -> list[Term]:
-    terms = list(given) if isinstance(given, list | tuple) else [given]
+    terms: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not terms or not all(isinstance(each, Term) for each in terms):
         raise ArgumentError(
             f"input must be projections or operators, got {describe(given)}. Wrap a layer in one, "

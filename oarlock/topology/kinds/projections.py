@@ -12,6 +12,7 @@ from oarlock.proto.model_config_pb2 import OperatorConfig, SliceConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
 from oarlock.topology.kind import Weight
+from oarlock.topology.kinds.formulas import expect_one_size
 from oarlock.topology.kinds.terms import Operator, Projection, Term, projection_term, term_kind
 from oarlock.topology.node import Layer, one_layer
 from oarlock.topology.tables import look_up, times
@@ -213,13 +214,10 @@ class Product(Operator):
     """dotmul_scale * a * b."""
 
     def setup(self, first: int, second: int) -> Shape:
-        a, b = self.layer.real_input(first).size, self.layer.real_input(second).size
-        if a != b:
-            raise self.error(
-                f"needs inputs of one size, but its {self.layer.input_name(first)} has {a} values "
-                f"and its {self.layer.input_name(second)} has {b}."
-            )
-        return (a,)
+        self.layer.real_input(second)
+        size = self.layer.real_input(first).size
+        expect_one_size(self.layer, first, second)
+        return (size,)
 
     def apply(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return self.conf.dotmul_scale * a * b

@@ -88,11 +88,15 @@ class MaxOut(Formula):
 
 
 def multiplex(
-    input: Sequence[Layer], name: str | None = None, *, layer_attr: Extra | None = None
+    input: Sequence[Layer],
+    name: str | None = None,
+    *,
+    act: str | None = None,
+    layer_attr: Extra | None = None,
 ) -> Layer:
     """For `input=[ids, a, b, ...]`, the row of `a` where the id is 0, of `b` where it is 1, ..."""
     inputs = layers(input)
-    conf = start("multiplex", name, inputs, layer_attr=layer_attr)
+    conf = start("multiplex", name, inputs, act, layer_attr)
     return finish(conf, inputs, "multiplex_layer")
 
 
