@@ -4,6 +4,7 @@ from oarlock.proto import ModelConfig
 from oarlock.topology import attr, data_type, evaluator, layer
 from oarlock.topology.compiler import CompiledModel, compile
 from oarlock.topology.files import load, save
+from oarlock.topology.groups.hypotheses import Hypothesis
 from oarlock.topology.kind import CostKind, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.network import parse_network
 from oarlock.topology.node import Layer
@@ -13,6 +14,7 @@ from oarlock.topology.values import Spec, Value
 __all__ = [
     "CompiledModel",
     "CostKind",
+    "Hypothesis",
     "Layer",
     "LayerKind",
     "ModelConfig",

@@ -1,7 +1,6 @@
 """The one compiler: a ModelConfig as pure JAX functions."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import jax
@@ -12,32 +11,16 @@ from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNa
 from oarlock.proto import ModelConfig
 from oarlock.proto.shapes import Shape, parameter_shape, same_layout
 from oarlock.topology.batching import check_lengths, stack_fields
-from oarlock.topology.epilogue import apply_epilogue
 from oarlock.topology.fields import Unfit, field_for
-from oarlock.topology.graph import DataTypes, Graph, Vertex
-from oarlock.topology.kind import CostKind, LayerKind, Run
-from oarlock.topology.kinds.data import Data
-from oarlock.topology.packing import Packed, SparseRows, along
+from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.kind import CostKind
+from oarlock.topology.packing import Packed, SparseRows
+from oarlock.topology.running import Context, run_vertices
+from oarlock.topology.running import Outcome as Outcome
 from oarlock.topology.tables import TableRows
-from oarlock.topology.values import Value
 
 Arrays = dict[str, jax.Array]
 Fed = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One pass over one batch.
-
-    Attributes:
-        values: The output of each layer that ran.
-        costs: Each cost layer's sum and normaliser, before its `coeff`.
-        state: The next values of the state parameters that changed.
-    """
-
-    values: dict[str, Value]
-    costs: dict[str, tuple[jax.Array, jax.Array | float]]
-    state: Arrays
 
 
 def run_layers(
@@ -59,64 +42,11 @@ def run_layers(
     whole = {name: each.shape for name, each in arrays.items() if not isinstance(each, TableRows)}
     check_parameters(graph, [name for name in used if name in whole or name not in arrays], whole)
 
-    outcome = Outcome({}, {}, {})
-    for name, vertex in vertices.items():
-        inputs = [Value(fed[name])] if name in fed else []
-        for source, extra in vertex.sources:
-            value = outcome.values[source]
-            inputs.append(Value(value.extras[extra], levels=value.levels) if extra else value)
-        with jax.named_scope(name):
-            _run_layer(vertex, inputs, arrays, Run(name, training, num_samples, key), outcome)
-    return outcome
-
-
-def _run_layer(
-    vertex: Vertex, inputs: Sequence[Value], arrays: Mapping[str, Any], run: Run, outcome: Outcome
-) -> None:
-    """Add one layer's value, cost and state to `outcome`."""
-    kind, name = vertex.kind, vertex.kind.conf.name
-    _check_undeclared_inputs(kind, inputs)
-    inputs = kind.paired(inputs)
-    weights = {}
-    for slot, parameter in vertex.slots.items():
-        array = outcome.state.get(parameter, arrays[parameter])
-        is_part = isinstance(array, TableRows)
-        weights[slot] = array if is_part else array.reshape(kind.weights[slot].shape)
-
-    result = kind.forward(weights, inputs, run)
-    value = result if isinstance(result, Value) else Value(result)
-    if not isinstance(kind, Data):
-        _check_output(kind, value)
-        if kind.rowwise and inputs:
-            value = replace(value, levels=inputs[0].levels)
-        if value.levels and not (kind.rowwise and not any(spec.sparse for spec in kind.inputs)):
-            value = value.map_rows(value.levels[-1].repadded)
-    outcome.values[name] = value = apply_epilogue(kind, value, run)
-
-    if isinstance(kind, CostKind):
-        if value.levels:
-            value = replace(value, data=jnp.where(along(value.valid, value.data), value.data, 0))
-        outcome.costs[name] = kind.total(value, run)
-    for slot, update in run.updates.items():
-        if slot not in kind.weights or not kind.weights[slot].is_state:
-            raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
-        parameter = vertex.slots[slot]
-        outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+    return run_vertices(vertices, {}, Context(arrays, training, num_samples, key), fed)
 
 
 def _parameter(given: Any) -> Any:
     return given if isinstance(given, TableRows) else jnp.asarray(given, jnp.float32)
-
-
-def _check_output(kind: LayerKind, value: Value) -> None:
-    axis, promised = kind.output.batch_axis, kind.output.shape
-    if value.data.shape[:axis] + value.data.shape[axis + 1 :] != promised:
-        raise kind.error(
-            f"declared samples of shape {promised}, but returned a batch of shape "
-            f"{value.data.shape}."
-        )
-    if absent := kind.extras.keys() - value.extras.keys():
-        raise kind.error(f"declared the extra output {min(absent)!r}, but did not return it.")
 
 
 def objective(graph: Graph, outcome: Outcome, *, mean: bool = True) -> jax.Array:
@@ -160,16 +90,6 @@ def check_parameters(graph: Graph, names: Iterable[str], shapes: Mapping[str, Sh
 def _check_mapping(params: object) -> None:
     if not isinstance(params, Mapping):
         raise ArgumentError(f"params must be a dict of arrays, got {describe(params)}.")
-
-
-def _check_undeclared_inputs(kind: LayerKind, inputs: Sequence[Value]) -> None:
-    """A data layer with no type may be fed integers, which would broadcast in place of a vector."""
-    for at in sorted(kind.real_inputs):
-        if not kind.inputs[at].declared and inputs[at].holds_ids:
-            raise DataError(
-                f"Layer {kind.conf.name!r} needs real numbers of shape {kind.inputs[at].shape} "
-                f"from its {kind.input_name(at)}, which was fed one integer a sample."
-            )
 
 
 def _fed_array(name: str, field: Any) -> Any:

@@ -1,39 +1,29 @@
 """A ModelConfig, checked and put in running order."""
 
-import graphlib
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
-from oarlock.proto.shapes import parameter_shape
 from oarlock.topology.consumer import LengthRule
 from oarlock.topology.data_type import InputType
-from oarlock.topology.epilogue import check_epilogue
-from oarlock.topology.kind import BIAS, CostKind, LayerKind, kind_of, layer_error
+from oarlock.topology.kind import CostKind, LayerKind, kind_of
 from oarlock.topology.kinds.data import Data, set_input_type
 from oarlock.topology.metrics import MetricKind, metric_kind_of
 from oarlock.topology.values import Spec
+from oarlock.topology.vertex import Vertex as Vertex
+from oarlock.topology.vertex import upstream
+from oarlock.topology.wiring import Wiring
 
 DataTypes = Mapping[str, InputType] | Sequence[tuple[str, InputType]]
-
-
-@dataclass(frozen=True)
-class Vertex:
-    """A layer, its inputs as (layer, extra output or ""), and its parameters' names by slot."""
-
-    kind: LayerKind
-    sources: tuple[tuple[str, str], ...]
-    slots: Mapping[str, str]
 
 
 class Graph:
     """Everything that can be known of a model without running it.
 
     Attributes:
-        vertices: The layers by name, each after its inputs.
+        vertices: The layers by name, each after its inputs. A recurrent group is one layer, which
+            uses the parameters of all those inside it.
         inputs: The data layers by name, in the order of a tuple sample's fields.
         costs: The cost layers by name.
         metrics: The evaluators by the name that they are reported under.
@@ -46,13 +36,12 @@ class Graph:
         self.config = ModelConfig()
         self.config.CopyFrom(model_config(config))
         confs = _layers_by_name(self.config)
-        _declare_types(confs, data_types)
         declared = _parameters_by_name(self.config)
+        self._wiring = wiring = Wiring(confs, self.config.sub_models, declared)
+        _declare_types({name: confs[name] for name in wiring.own_layers}, data_types)
 
-        self.vertices: dict[str, Vertex] = {}
-        for name in _running_order(confs):
-            self.vertices[name] = self._vertex(confs[name], declared)
-        kinds = {name: self.vertices[name].kind for name in confs}
+        self.vertices: dict[str, Vertex] = wiring.vertices()
+        kinds = {name: self.vertices[name].kind for name in confs if name in self.vertices}
         self.costs = {name: kind for name, kind in kinds.items() if isinstance(kind, CostKind)}
         self.inputs = _inputs(self.config, kinds)
         self.outputs = tuple(self.config.output_layer_names)
@@ -74,17 +63,11 @@ class Graph:
 
     def needed_for(self, outputs: Iterable[str]) -> list[str]:
         """The layers that `outputs` depend on, themselves included, in running order."""
-        needed = set()
-        for name in outputs:
+        names = list(outputs)
+        for name in names:
             if name not in self.vertices:
-                raise UnknownNameError(
-                    f"The topology has no layer {name!r}. {choices(name, self.vertices)}"
-                )
-            needed.add(name)
-        for name, vertex in reversed(self.vertices.items()):
-            if name in needed:
-                needed.update(source for source, _ in vertex.sources)
-        return [name for name in self.vertices if name in needed]
+                raise UnknownNameError(f"The topology has no layer {name!r}. {self._hint(name)}")
+        return list(upstream(self.vertices, names))
 
     def computable_from(self, fields: Collection[str]) -> list[str]:
         """The layers that need no data layers but these, in running order."""
@@ -115,37 +98,6 @@ class Graph:
                     pickers[parameter].append(vertex.sources[at][0])
         return {name: list(dict.fromkeys(sources)) for name, sources in pickers.items()}
 
-    def _vertex(self, conf: LayerConfig, declared: Mapping[str, ParameterConfig]) -> Vertex:
-        sources = tuple((each.input_layer_name, each.input_layer_argument) for each in conf.inputs)
-        kind = kind_of(conf)(conf, [self._source_spec(conf, *source) for source in sources])
-        check_epilogue(kind)
-        if conf.size and conf.size != kind.output.size and not isinstance(kind, Data | CostKind):
-            raise kind.error(
-                f"has size {conf.size}, but its inputs and settings give {kind.output.size} "
-                f"values, of shape {kind.output.shape}."
-            )
-        slots = bound_slots(conf)
-        if unused := slots.keys() - kind.weights.keys():
-            raise kind.error(f"names parameter {slots[min(unused)]!r}, and has no use for it.")
-        for slot, weight in kind.weights.items():
-            if slot not in slots:
-                raise kind.error(f"names no parameter for its weight {slot!r}.")
-            name = slots[slot]
-            if name not in declared:
-                raise kind.error(f"uses parameter {name!r}, which the config does not declare.")
-            if math.prod(shape := parameter_shape(declared[name])) != math.prod(weight.shape):
-                raise kind.error(
-                    f"needs shape {weight.shape} for parameter {name!r}, which is declared with "
-                    f"shape {shape}."
-                )
-        return Vertex(kind, sources, slots)
-
-    def _source_spec(self, conf: LayerConfig, source: str, extra: str) -> Spec:
-        kind = self.vertices[source].kind
-        if extra and extra not in kind.extras:
-            raise layer_error(conf, f"reads output {extra!r} of {source!r}, which has no such.")
-        return kind.extras[extra] if extra else kind.output
-
     def _metrics(self) -> dict[str, MetricKind]:
         metrics = {}
         confs = self.config.evaluators
@@ -156,11 +108,14 @@ class Graph:
 
     def _require(self, name: str, where: str) -> Spec:
         if name not in self.vertices:
-            raise ConfigError(
-                f"{where} names layer {name!r}, which does not exist. "
-                f"{choices(name, self.vertices)}"
-            )
+            state = "cannot be read" if name in self._wiring.owners else "does not exist"
+            raise ConfigError(f"{where} names layer {name!r}, which {state}. {self._hint(name)}")
         return self.vertices[name].kind.output
+
+    def _hint(self, name: str) -> str:
+        if group := self._wiring.owners.get(name):
+            return f"That name is inside recurrent group {group!r}: make it an output of the step."
+        return choices(name, self.vertices)
 
 
 def model_config(topology: object) -> ModelConfig:
@@ -171,25 +126,6 @@ def model_config(topology: object) -> ModelConfig:
             "parse_network(cost) or topology.load(path)."
         )
     return topology
-
-
-def bound_slots(conf: LayerConfig) -> dict[str, str]:
-    """The names of a layer's parameters, by slot."""
-    slots = {f"w{at}": each.input_parameter_name for at, each in enumerate(conf.inputs)}
-    slots.update((each.slot, each.parameter_name) for each in conf.named_parameters)
-    slots[BIAS] = conf.bias_parameter_name
-    return {slot: name for slot, name in slots.items() if name}
-
-
-def bind_slot(conf: LayerConfig, slot: str, parameter: str) -> None:
-    """Write a parameter's name where `bound_slots` finds it."""
-    inputs = {f"w{at}": each for at, each in enumerate(conf.inputs)}
-    if slot == BIAS:
-        conf.bias_parameter_name = parameter
-    elif slot in inputs:
-        inputs[slot].input_parameter_name = parameter
-    else:
-        conf.named_parameters.add(slot=slot, parameter_name=parameter)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -256,28 +192,10 @@ def _declare_types(confs: Mapping[str, LayerConfig], data_types: DataTypes | Non
         )
 
 
-def _running_order(confs: Mapping[str, LayerConfig]) -> list[str]:
-    sources = {
-        name: [each.input_layer_name for each in conf.inputs] for name, conf in confs.items()
-    }
-    for name, conf in confs.items():
-        for source in sources[name]:
-            if source not in confs:
-                raise layer_error(
-                    conf, f"reads layer {source!r}, which does not exist. {choices(source, confs)}"
-                )
-    try:
-        return list(graphlib.TopologicalSorter(sources).static_order())
-    except graphlib.CycleError as error:
-        cycle = error.args[1]
-        raise layer_error(
-            confs[cycle[0]], f"is part of a cycle: {' -> '.join(map(repr, cycle))}."
-        ) from None
-
-
 def _inputs(config: ModelConfig, kinds: Mapping[str, LayerKind]) -> dict[str, Data]:
     data = {name: kind for name, kind in kinds.items() if isinstance(kind, Data)}
     for name in config.input_layer_names:
-        if name not in data:
+        # Some configs list a generator's output, whose type is "data" although nobody feeds it.
+        if name not in kinds or kinds[name].conf.type != "data":
             raise ConfigError(f"input_layer_names has {name!r}, which is no data layer.")
-    return {name: data[name] for name in (*config.input_layer_names, *data)}
+    return {name: data[name] for name in (*config.input_layer_names, *data) if name in data}

@@ -59,6 +59,10 @@ class Run:
         own = jax.random.fold_in(self._key, zlib.crc32(self._layer.encode()))
         return jax.random.fold_in(own, self._draws)
 
+    def key_if_given(self) -> jax.Array | None:
+        """As `key`, for a layer that cannot tell whether it will need one."""
+        return None if self._key is None else self.key()
+
     def update(self, slot: str, value: jax.Array) -> None:
         """Give a state weight its next value. Only a training step keeps it."""
         self.updates[slot] = jax.lax.stop_gradient(value)

@@ -4,6 +4,8 @@
 
 from typing import TYPE_CHECKING
 
+from oarlock.topology.groups.attention import *
+from oarlock.topology.groups.builders import *
 from oarlock.topology.kinds.arithmetic import *
 from oarlock.topology.kinds.cells import *
 from oarlock.topology.kinds.context import *
@@ -16,6 +18,7 @@ from oarlock.topology.kinds.costs.regression import *
 from oarlock.topology.kinds.crf import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
+from oarlock.topology.kinds.ids import *
 from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
 from oarlock.topology.kinds.pooling import *
@@ -27,7 +30,8 @@ from oarlock.topology.kinds.reshaping import *
 from oarlock.topology.kinds.selection import *
 from oarlock.topology.kinds.sequence_conv import *
 from oarlock.topology.kinds.sequences import *
+from oarlock.topology.kinds.step_cells import *
 from oarlock.topology.kinds.transformer import *
 
 if not TYPE_CHECKING:
-    __all__ = sorted(name for name in dir() if name.islower() and not name.startswith("_"))
+    __all__ = sorted(name for name in dir() if not (name.isupper() or name.startswith("_")))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -11,14 +11,18 @@ import numpy as np
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
+from oarlock.proto.model_config_pb2 import MemoryConfig, SubModelConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_UNIFORM
 from oarlock.topology.attr import Param
-from oarlock.topology.graph import Graph, bind_slot, repeated_name, unique_names
-from oarlock.topology.kind import Weight
+from oarlock.topology.graph import Graph, repeated_name, unique_names
+from oarlock.topology.groups.nodes import GroupLayer, MemoryLayer, Outlet, Port
+from oarlock.topology.kind import BIAS, Weight
 from oarlock.topology.node import Evaluator, Layer
+from oarlock.topology.vertex import bind_slot
 
 Output = Layer | Evaluator
 _Use = tuple[Layer, Weight, Param]
+_Uses = dict[str, list[_Use]]
 
 _TRAINING_FIELDS = {
     "learning_rate": "learning_rate",
@@ -47,13 +51,20 @@ def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig:
     layers = [node for node in nodes if isinstance(node, Layer)]
     names = _name_layers(layers)
     model = ModelConfig(type="nn")
-    uses: dict[str, list[_Use]] = defaultdict(list)
+    uses: _Uses = defaultdict(list)
     for layer in layers:
-        model.layers.append(_layer_config(layer, names, uses))
+        if isinstance(layer._kind, Port) and not isinstance(layer, GroupLayer | Outlet):
+            raise ConfigError(
+                "A layer that was made inside a step function is used outside it. Return that "
+                "layer from the step, and use what recurrent_group gives for it."
+            )
+    root = _add_layers(model, layers, names, uses)
     model.parameters.extend(_parameter_config(name, each) for name, each in uses.items())
-    model.input_layer_names.extend(conf.name for conf in model.layers if conf.type == "data")
+    model.input_layer_names.extend(names[each] for each in layers if each._kind.conf.type == "data")
     model.output_layer_names.extend(names[layer] for layer in output_layers)
     _add_evaluators(model, [node for node in nodes if isinstance(node, Evaluator)], names)
+    if model.sub_models:
+        _add_root(model, root)
     Graph(model)
     return model
 
@@ -76,9 +87,11 @@ def _ancestors(roots: Iterable[Output]) -> list[Output]:
     return sorted(found, key=lambda node: node._order)
 
 
-def _name_layers(layers: Sequence[Layer]) -> dict[Layer, str]:
+def _name_layers(layers: Sequence[Layer], scope: str = "") -> dict[Layer, str]:
+    """Each group counts on its own, so that its step has the same names in any model."""
     owners: dict[str, Layer] = {}
     for layer in layers:
+        layer._scope = scope
         if (given := layer._kind.conf.name) and owners.setdefault(given, layer) is not layer:
             raise repeated_name(given)
     for layer in layers:
@@ -86,15 +99,92 @@ def _name_layers(layers: Sequence[Layer]) -> dict[Layer, str]:
             owners.setdefault(layer._generated_name, layer)
     counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
     for layer in layers:
-        while owners.get(layer.name or "") is not layer:
+        while owners.get(layer._kind.conf.name or layer._generated_name or "") is not layer:
             layer._generated_name = f"__{layer._prefix}_{next(counters[layer._prefix])}__"
             owners.setdefault(layer._generated_name, layer)
-    return {layer: name for name, layer in owners.items()}
+    return {layer: name + scope for name, layer in owners.items()}
 
 
-def _layer_config(
-    layer: Layer, names: dict[Layer, str], uses: dict[str, list[_Use]]
-) -> LayerConfig:
+def _add_layers(
+    model: ModelConfig, layers: Sequence[Layer], names: Mapping[Layer, str], uses: _Uses
+) -> list[str]:
+    """Write the layers of one scope, and return the names of the messages that belong to it."""
+    written = []
+    for layer in layers:
+        if isinstance(layer, GroupLayer):
+            written.append(_add_group(model, layer, names, uses))
+        if isinstance(layer._kind, Port):
+            generates = isinstance(layer, GroupLayer) and layer._body.generator
+            type = "data" if generates else layer._kind.conf.type
+            conf = model.layers.add(name=names[layer], type=type, size=layer._kind.conf.size)
+            if isinstance(layer, MemoryLayer) and layer._boot.boot_bias_active_type:
+                conf.unclipped_activation = True
+        else:
+            model.layers.append(_layer_config(layer, names, uses))
+        written.append(names[layer])
+    return written
+
+
+def _add_group(
+    model: ModelConfig, group: GroupLayer, outer: Mapping[Layer, str], uses: _Uses
+) -> str:
+    """A group's own name belongs to its first output, so Paddle's layer for it takes another."""
+    body, scope = group._body, f"@{outer[group]}"
+    sub = model.sub_models.add(
+        name=outer[group] + "+group", is_recurrent_layer_group=True, reversed=body.reverse
+    )
+    model.layers.add(name=sub.name, type="recurrent_layer_group")
+    names = _name_layers(body.layers, scope)
+    for static in body.statics:
+        names[static] = agent = f"{outer[static]}+static{scope}"
+        model.layers.add(name=agent, type="agent", size=static.size)
+        sub.layer_names.append(agent)
+        sub.memories.add(layer_name=agent, link_name=agent, boot_layer_name=outer[static])
+    sub.layer_names.extend(_add_layers(model, body.layers, names, uses))
+    for agent_layer, source in body.links.items():
+        sub.in_links.add(layer_name=outer[source], link_name=names[agent_layer])
+    for memory, source in body.memories.items():
+        conf = sub.memories.add(layer_name=names[source], link_name=names[memory])
+        _write_boot(conf, memory, outer, uses)
+    for outlet, at in {group: 0, **_outlets(group, outer)}.items():
+        sub.out_links.add(layer_name=names[body.outputs[at]], link_name=outer[outlet])
+    if body.generator:
+        settings, end = body.generator
+        sub.generator.CopyFrom(settings)
+        sub.generator.eos_layer_name = names[end]
+    return sub.name
+
+
+def _outlets(group: GroupLayer, layers: Iterable[Layer]) -> dict[Layer, int]:
+    outlets = [each for each in layers if isinstance(each, Outlet)]
+    return {each: each._number for each in outlets if each._group is group}
+
+
+def _write_boot(
+    conf: MemoryConfig, memory: MemoryLayer, outer: Mapping[Layer, str], uses: _Uses
+) -> None:
+    conf.MergeFrom(memory._boot)
+    if memory._boot_layer:
+        conf.boot_layer_name = outer[memory._boot_layer]
+    if attr := memory._attrs.get(BIAS):
+        conf.boot_bias_parameter_name = name = attr.name or f"_{conf.link_name}.{BIAS}"
+        uses[name].append((memory, Weight((1, memory.size)), attr))
+
+
+def _add_root(model: ModelConfig, layers: Sequence[str]) -> None:
+    """Paddle lists what is in no group in a first sub-model."""
+    model.type = "recurrent_nn"
+    root = SubModelConfig(
+        name="root",
+        layer_names=layers,
+        input_layer_names=model.input_layer_names,
+        output_layer_names=model.output_layer_names,
+        evaluator_names=[each.name for each in model.evaluators],
+    )
+    model.sub_models.insert(0, root)
+
+
+def _layer_config(layer: Layer, names: Mapping[Layer, str], uses: _Uses) -> LayerConfig:
     conf = LayerConfig()
     conf.CopyFrom(layer._kind.conf)
     conf.name = names[layer]

@@ -1,7 +1,9 @@
 """A layer while a model is being built, and what all builder functions share."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from oarlock.base.checks import describe, one_of
@@ -15,6 +17,7 @@ from oarlock.topology.values import Spec
 
 # Only the order of these numbers is used: it is the order of fields in a tuple sample.
 _creation = itertools.count()
+_recording: ContextVar[list["Layer"] | None] = ContextVar("recording", default=None)
 
 
 @dataclass(eq=False, repr=False)
@@ -28,11 +31,20 @@ class Layer:
     _evaluators: Sequence["Evaluator"] = ()
     _generated_name: str | None = None
     _order: int = field(default_factory=lambda: next(_creation))
+    _scope: str = ""
+
+    def __post_init__(self) -> None:
+        if (made := _recording.get()) is not None:
+            made.append(self)
 
     @property
     def name(self) -> str | None:
-        """The name that it was given, or else the one from `parse_network`; before that, None."""
-        return self._kind.conf.name or self._generated_name
+        """The name that it was given, or else the one from `parse_network`; before that, None.
+
+        Inside a recurrent group, `parse_network` adds "@" and the group's name.
+        """
+        own = self._kind.conf.name or self._generated_name
+        return own and own + self._scope
 
     @property
     def shape(self) -> Shape:
@@ -55,6 +67,20 @@ class Evaluator:
     _conf: EvaluatorConfig
     _inputs: Sequence[Layer]
     _order: int = field(default_factory=lambda: next(_creation))
+
+
+@contextmanager
+def recording() -> Iterator[list[Layer]]:
+    """Collect the layers that are made in this block, and in no inner block of its kind.
+
+    A memory names a layer that no output need depend on, so following inputs would not find it.
+    """
+    made: list[Layer] = []
+    token = _recording.set(made)
+    try:
+        yield made
+    finally:
+        _recording.reset(token)
 
 
 def spec_of(layer: Layer) -> Spec:
@@ -131,7 +157,11 @@ def finish(
         if not isinstance(attr, Param):
             argument = "bias_attr" if slot == BIAS else "param_attr"
             raise ArgumentError(f"{argument} must be an attr.Param, got {describe(attr)}.")
-    kind = kind_of(conf)(conf, [spec_of(each) for each in inputs])
+    specs = [
+        each._kind.extras[extra] if (extra := entry.input_layer_argument) else spec_of(each)
+        for entry, each in zip(conf.inputs, inputs, strict=True)
+    ]
+    kind = kind_of(conf)(conf, specs)
     check_epilogue(kind)
     if unused := given.keys() - kind.weights.keys():
         raise kind.error(f"has no parameter {min(unused)!r} to take the attributes given.")

@@ -1,9 +1,13 @@
 """A topology as a table."""
 
+from collections.abc import Mapping
+
 from oarlock.base.errors import ConfigError
 from oarlock.proto import LayerConfig, ModelConfig
-from oarlock.topology.graph import Graph, bound_slots, model_config
+from oarlock.topology.graph import Graph, model_config
+from oarlock.topology.groups.group import Group
 from oarlock.topology.values import Spec
+from oarlock.topology.vertex import Vertex, bound_slots
 
 
 def summary(config: ModelConfig) -> str:
@@ -13,7 +17,7 @@ def summary(config: ModelConfig) -> str:
     """
     sizes = {each.name: each.size for each in model_config(config).parameters}
     try:
-        specs = {name: vertex.kind.output for name, vertex in Graph(config).vertices.items()}
+        specs = _specs(Graph(config).vertices)
         notes = []
     except ConfigError as error:
         specs, notes = {}, [f"Cannot run: {error}"]
@@ -35,6 +39,14 @@ def summary(config: ModelConfig) -> str:
     return "\n".join([*lines, f"{total:,} parameters, {trainable:,} trainable", *notes])
 
 
+def _specs(vertices: Mapping[str, Vertex]) -> dict[str, Spec]:
+    specs = {name: vertex.kind.output for name, vertex in vertices.items()}
+    for vertex in vertices.values():
+        if isinstance(vertex.kind, Group):
+            specs.update(_specs(vertex.kind.step.vertices))
+    return specs
+
+
 def _type(conf: LayerConfig) -> str:
     dropout = f"dropout {conf.drop_rate:g}" if conf.drop_rate else ""
     return ", ".join(filter(None, [conf.type, conf.active_type, dropout]))
@@ -42,6 +54,8 @@ def _type(conf: LayerConfig) -> str:
 
 def _output(spec: Spec) -> str:
     row = f"{spec.classes} classes" if spec.classes else " x ".join(map(str, spec.shape))
+    if not spec.size:
+        return ""
     return (
         ("", "sequence of ", "nested sequence of ")[len(spec.steps)] + "sparse " * spec.sparse + row
     )

@@ -16,6 +16,7 @@ from oarlock.readers.protocol import ReaderLike, as_reader, reading
 from oarlock.topology import Layer
 from oarlock.topology.compiler import check_parameters
 from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.groups.hypotheses import Beams
 from oarlock.topology.packing import Packed
 from oarlock.trainer.feeder import Feeder, Feeding
 from oarlock.trainer.model import model_for
@@ -36,6 +37,7 @@ def infer(
     """A layer's values in test mode, as an array with one row for each sample of `input`.
 
     Sequences come as a list with an array for each sample, or if nested a list of such lists.
+    A generator gives each sample's list of `Hypothesis`, best first.
 
     Args:
         input: A list of samples, any other iterable of them, or a reader. They need only the
@@ -72,7 +74,7 @@ def infer(
 
 
 def _joined(parts: Sequence[Any], axis: int) -> Any:
-    if isinstance(parts[0], Packed):
+    if isinstance(parts[0], Packed | Beams):
         return [sample for part in parts for sample in part.unpack()]
     return np.concatenate(parts, axis)
 

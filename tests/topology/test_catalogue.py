@@ -11,6 +11,8 @@ from oarlock.topology import evaluator, layer
 from oarlock.topology.compiler import run_layers
 from oarlock.topology.epilogue import ACTIVATION_NAMES, ACTIVATIONS
 from oarlock.topology.graph import Graph
+from oarlock.topology.groups.group import Group
+from oarlock.topology.groups.step import Agent
 from oarlock.topology.kind import KINDS, is_built_in
 from oarlock.topology.metrics import METRIC_KINDS
 from tests.topology.catalogue import CASES, METRIC_CASES
@@ -72,7 +74,12 @@ def test_case_names_are_unique():
 
 def test_every_layer_type_has_a_case():
     built_in = {name for name, kind in KINDS.items() if is_built_in(kind)}
-    assert built_in - {conf_of(case.config()).type for case in CASES} == set()
+    configs = [case.config() for case in CASES]
+    covered = {conf_of(config).type for config in configs}
+    # A group and its agents only work together, and no more than one of them can be "out".
+    types = {conf.type for config in configs for conf in config.layers}
+    covered |= {type for type in types if KINDS[type] in (Agent, Group)}
+    assert built_in - covered == set()
 
 
 def test_every_activation_has_a_case():
