@@ -54,10 +54,7 @@ def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig:
     uses: _Uses = defaultdict(list)
     for layer in layers:
         if isinstance(layer._kind, Port) and not isinstance(layer, GroupLayer | Outlet):
-            raise ConfigError(
-                "A layer that was made inside a step function is used outside it. Return that "
-                "layer from the step, and use what recurrent_group gives for it."
-            )
+            raise _escaped(layer)
     root = _add_layers(model, layers, names, uses)
     model.parameters.extend(_parameter_config(name, each) for name, each in uses.items())
     model.input_layer_names.extend(names[each] for each in layers if each._kind.conf.type == "data")
@@ -130,6 +127,9 @@ def _add_group(
 ) -> str:
     """A group's own name belongs to its first output, so Paddle's layer for it takes another."""
     body, scope = group._body, f"@{outer[group]}"
+    for layer in body.layers:
+        if layer in outer:
+            raise _escaped(layer)
     sub = model.sub_models.add(
         name=outer[group] + "+group", is_recurrent_layer_group=True, reversed=body.reverse
     )
@@ -153,6 +153,13 @@ def _add_group(
         sub.generator.CopyFrom(settings)
         sub.generator.eos_layer_name = names[end]
     return sub.name
+
+
+def _escaped(layer: Layer) -> ConfigError:
+    return ConfigError(
+        f"{layer} belongs inside a step function, but is used outside it. Return what you need "
+        "from the step, and use what recurrent_group gives for it."
+    )
 
 
 def _outlets(group: GroupLayer, layers: Iterable[Layer]) -> dict[Layer, int]:

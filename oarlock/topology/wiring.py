@@ -182,8 +182,8 @@ class Wiring:
                 active_type=memory.boot_bias_active_type,
                 unclipped_activation=agent.unclipped_activation,
                 bias_parameter_name=memory.boot_bias_parameter_name,
-                inputs=[{"input_layer_name": ""}],
             )
+            conf.inputs.add(input_layer_name="")
             bias = checked_vertex(kind_of(conf)(conf, [spec]), (("", ""),), self._declared)
         return spec, Memory(name, memory.layer_name, bias=bias)
 

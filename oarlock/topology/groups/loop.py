@@ -94,9 +94,7 @@ class Loop:
         }
         first = {name: lent(each) for name, each in step.first_memories(inputs, context).items()}
         linked = {name: self._steps(inputs[at], level, samples) for name, at in step.links.items()}
-        stacked: dict[str, Any]
-        _, stacked = jax.lax.scan(advance, first, (jnp.arange(level.longest), linked))
-        return stacked
+        return dict(jax.lax.scan(advance, first, (jnp.arange(level.longest), linked))[1])
 
     def _steps(self, link: Value, level: Level, samples: jax.Array) -> Packed:
         """What one in-link gives at each step, along a new first axis."""
@@ -138,10 +136,10 @@ class Loop:
         starts = jnp.cumsum(lengths, axis=1) - lengths + room * jnp.arange(steps)[:, None]
         lengths = jnp.where(outer.valid, by_sub_sequence(lengths), 0)
         inner = Level(lengths, capacity, each_step.longest)
-        at = inner.spread(by_sub_sequence(starts)) + inner.positions
+        places = inner.spread(by_sub_sequence(starts)) + inner.positions
 
         def rows(stacked: jax.Array) -> jax.Array:
-            return jnp.take(stacked.reshape(-1, *stacked.shape[2:]), at, axis=0, mode="clip")
+            return jnp.take(stacked.reshape(-1, *stacked.shape[2:]), places, axis=0, mode="clip")
 
         value = _value(jax.tree.map(rows, {**arrays, "levels": (), "beams": None}))
         if arrays["beams"] is None:

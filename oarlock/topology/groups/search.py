@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oarlock.base.errors import ConfigError
 from oarlock.topology.groups.hypotheses import Beams, Generated
@@ -20,7 +21,7 @@ from oarlock.topology.vertex import Vertex, upstream
 
 
 class _Paths(NamedTuple):
-    """Some paths of each sample. `tokens` is [samples, paths, longest], the rest [samples, paths]."""
+    """`tokens` is [samples, paths, longest], and the others are [samples, paths]."""
 
     tokens: jax.Array
     lengths: jax.Array
@@ -32,7 +33,7 @@ class _Paths(NamedTuple):
 
     def ranking(self, count: int) -> jax.Array:
         """The places of the best, with the earlier of equals first."""
-        ranks = jnp.nan_to_num(self.scores, nan=jnp.finfo(jnp.float32).min)
+        ranks = jnp.nan_to_num(self.scores, nan=float(np.finfo(np.float32).min))
         places: jax.Array = jax.lax.top_k(jnp.where(self.exists, ranks, -jnp.inf), count)[1]
         return places
 
