@@ -1,7 +1,7 @@
 """A layer while a model is being built, and what all builder functions share."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,8 +34,7 @@ class Layer:
     _scope: str = ""
 
     def __post_init__(self) -> None:
-        if (made := _recording.get()) is not None:
-            made.append(self)
+        record([self])
 
     @property
     def name(self) -> str | None:
@@ -81,6 +80,12 @@ def recording() -> Iterator[list[Layer]]:
         yield made
     finally:
         _recording.reset(token)
+
+
+def record(layers: Iterable[Layer]) -> None:
+    """Count these layers as made in the innermost `recording` block, if there is one."""
+    if (made := _recording.get()) is not None:
+        made.extend(layers)
 
 
 def spec_of(layer: Layer) -> Spec:

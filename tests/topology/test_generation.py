@@ -14,7 +14,7 @@ WORDS, END = 5, 1
 
 
 def generated_by_paddles_weights(shared, setting, samples, nesting=0):
-    folder = shared / "corpus/paddle"
+    folder = shared("corpus/paddle")
     config = topology.load(folder / f"parsed/rnn_gen_{setting}.protostr")
     pool = parameters.create(config)
     for name in pool:
@@ -59,6 +59,7 @@ def generator(source, beam, longest, results=None):
 
 
 def plain_search(v, source, beam, longest, results, log=True):
+    """The hypotheses, or None if two paths were too close for float32 to tell their order."""
     live, finished, floor = [(0.0, [], source[-1])], [], 0.0
     while True:
         others = []
@@ -70,6 +71,9 @@ def plain_search(v, source, beam, longest, results, log=True):
                 longer = score + (np.log(chances[word]) if log else chances[word])
                 ends = word == END or len(tokens) + 1 == longest
                 (finished if ends else others).append((longer, [*tokens, word], h))
+        for paths, kept in ((others, beam), (finished, results)):
+            if (np.diff(sorted(-path[0] for path in paths)[: kept + 1]) < 1e-5).any():
+                return None
         if not others:
             break
         live = sorted(others, key=lambda path: -path[0])[:beam]
@@ -97,7 +101,7 @@ def test_search_follows_the_rules_on_random_models(beam, longest, results, log):
     config = parse_network(generator(dense("source", 3, 1), beam, longest, results))
     config.sub_models[1].generator.log_prob = log
     model = topology.compile(config)
-    forward, lengths = jax.jit(model.forward), set()
+    forward, lengths = jax.jit(model.forward), []
     for seed in range(25):
         random = np.random.default_rng(seed)
         params = random_weights(config, random)
@@ -105,9 +109,11 @@ def test_search_follows_the_rules_on_random_models(beam, longest, results, log):
         found = forward(params, model.pack({"source": sources}))["g"].unpack()
         for hypotheses, source in zip(found, sources, strict=True):
             expected = plain_search(params, np.float64(source), beam, longest, results, log)
-            assert_same(hypotheses, expected)
-            lengths.add(len(hypotheses[0].tokens))
-    assert {1, longest} <= lengths or not log
+            if expected is not None:
+                assert_same(hypotheses, expected)
+                lengths.append(len(hypotheses[0].tokens))
+    assert len(lengths) >= 90
+    assert {1, longest} <= set(lengths) or not log
 
 
 def test_each_sub_sequence_gets_its_own_beams():
@@ -161,7 +167,7 @@ def test_a_generator_says_what_the_same_step_was_trained_to_say():
 
 
 def test_the_books_translator_trains_and_generates(shared):
-    folder = shared / "corpus/paddle/parsed"
+    folder = shared("corpus/paddle/parsed")
     training = topology.load(folder / "book_08_nmt_train.protostr")
     types = dict.fromkeys(training.input_layer_names, data_type.integer_value_sequence(30000))
     samples = [([5, 6, 7], [0, 8, 9], [8, 9, 1]), ([10, 11], [0, 12], [12, 1])]

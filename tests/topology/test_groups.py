@@ -14,7 +14,7 @@ X, NESTED, ROW = dense("x", 2, 1), dense("nested", 2, 2), dense("row", 2)
 
 
 def loaded(shared, name):
-    config = topology.load(shared / f"corpus/paddle/protostr/{name}.protostr")
+    config = topology.load(shared(f"corpus/paddle/protostr/{name}.protostr"))
     random = np.random.default_rng(0)
     v = {p.name: np.float32(random.normal(0, 0.1, p.dims)) for p in config.parameters}
     return config, v, random

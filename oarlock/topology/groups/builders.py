@@ -15,7 +15,7 @@ from oarlock.topology.kind import BIAS
 from oarlock.topology.kinds.dense import addto
 from oarlock.topology.kinds.ids import eos, max_id
 from oarlock.topology.kinds.mixed import embedding
-from oarlock.topology.node import Layer, one_layer, recording, spec_of, start
+from oarlock.topology.node import Layer, one_layer, record, recording, spec_of, start
 from oarlock.topology.values import Spec, Steps
 
 __all__ = ["GeneratedInput", "StaticInput", "beam_search", "memory", "recurrent_group"]
@@ -246,6 +246,7 @@ def _body(
 ) -> Body:
     """Sort out what a step `made`. Whatever else it reads becomes a static input."""
     inside = set(made) - _made_for_the_outside(made)
+    record(each for each in made if each not in inside)
     named = {each._kind.conf.name: each for each in made if each in inside}
     reached: set[Layer] = set()
     memories: dict[MemoryLayer, Layer] = {}
