@@ -1,5 +1,7 @@
 """Generators: Paddle's own results, and the rules of its beam search."""
 
+from itertools import pairwise
+
 import jax
 import numpy as np
 import pytest
@@ -53,9 +55,9 @@ def step(source, word):
     return layer.fc(h, WORDS, "softmax", "y")
 
 
-def generator(source, beam, longest, results=None):
+def generator(source, beam, longest):
     inputs = [layer.StaticInput(source), layer.GeneratedInput(WORDS, "words", 2)]
-    return layer.beam_search(step, inputs, 0, END, beam, longest, results, "g")
+    return layer.beam_search(step, inputs, 0, END, beam, longest, name="g")
 
 
 def plain_search(v, source, beam, longest, results, log=True):
@@ -95,10 +97,12 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(
     ("beam", "longest", "results", "log"),
-    [(1, 6, 1, True), (3, 9, 3, True), (7, 4, 5, True), (2, 5, 2, False)],
+    [(1, 6, 1, True), (3, 9, 8, True), (7, 4, 5, True), (2, 5, 2, False)],
 )
 def test_search_follows_the_rules_on_random_models(beam, longest, results, log):
-    config = parse_network(generator(dense("source", 3, 1), beam, longest, results))
+    config = parse_network(generator(dense("source", 3, 1), beam, longest))
+    # Only more results than the beam holds can show at which step a search stopped.
+    config.sub_models[1].generator.num_results_per_sample = results
     config.sub_models[1].generator.log_prob = log
     model = topology.compile(config)
     forward, lengths = jax.jit(model.forward), []
@@ -130,6 +134,41 @@ def test_each_sub_sequence_gets_its_own_beams():
     for found, text in zip(infer(config, pool, [(each,) for each in texts]), texts, strict=True):
         for hypotheses, words in zip(found, text, strict=True):
             assert_same(hypotheses, plain_search(v, words, 2, 4, 2))
+
+
+def test_layers_after_the_choice_and_remembered_sequences_follow_their_paths():
+    def write(word):
+        before = layer.memory("written", 2, dense("tape", 2, 1))
+        written = layer.fc([before, layer.expand(word, before)], 2, "tanh", "written")
+        return layer.fc(layer.pooling(written, "sum"), WORDS, "softmax", "y")
+
+    words = layer.GeneratedInput(WORDS, "words", 2)
+    config = parse_network(layer.beam_search(write, words, 0, END, 3, 4, name="g"))
+    # A loaded config may remember the word through layers that read it.
+    config.layers.add(name="copy", type="maxid", inputs=[{"input_layer_name": "one_hot"}])
+    projection = {"type": "table", "name": "t", "input_size": WORDS, "output_size": WORDS}
+    reads = {"input_layer_name": "__word__@g", "input_parameter_name": "eye"}
+    config.layers.add(
+        name="one_hot", type="mixed", size=WORDS, inputs=[{**reads, "proj_conf": projection}]
+    )
+    config.parameters.add(name="eye", size=WORDS**2, dims=[WORDS, WORDS])
+    config.sub_models[1].layer_names.extend(["copy", "one_hot"])
+    (memory,) = (m for m in config.sub_models[1].memories if m.layer_name == "__word__@g")
+    memory.layer_name = "copy"
+
+    random = np.random.default_rng(0)
+    v = {**random_weights(config, random), "eye": np.eye(WORDS)}
+    tapes = [random.normal(size=(count, 2)) for count in (3, 1, 2)]
+    model = topology.compile(config)
+    found = jax.jit(model.forward)(v, model.pack({"tape": tapes}))["g"].unpack()
+    for hypotheses, first in zip(found, tapes, strict=True):
+        assert hypotheses
+        for tokens, score in hypotheses:
+            tape, total = first, 0
+            for before, word in pairwise([0, *tokens]):
+                tape = np.tanh(fc(v, "written@g", tape, v["words"][before]))
+                total += np.log(softmax(fc(v, "y@g", tape.sum(axis=0)))[word])
+            assert score == pytest.approx(total, abs=2e-5)
 
 
 def test_impossible_words_are_dropped_and_a_nan_shows_in_its_own_sample():

@@ -83,8 +83,9 @@ def logarithms():
 
     def step(x):
         before = layer.memory("h", 2, ROW)
-        scaled = layer.fc(x, 2, "log", bias_attr=False, param_attr=attr.Param(initializer=1))
-        return layer.addto([scaled, before], "square", "h")
+        ones = {"bias_attr": False, "param_attr": attr.Param(initializer=1)}
+        logs = [layer.fc(each, 2, "log", **ones) for each in (x, layer.pooling(X))]
+        return layer.addto([*logs, before], "square", "h")
 
     outputs = layer.pooling(layer.recurrent_group(step, X), "sum")
     config = parse_network(layer.square_error_cost(outputs, ROW))
@@ -97,6 +98,22 @@ def test_steps_past_the_end_make_no_nan(logarithms, lengths):
     model, value_and_grad, params = logarithms
     batch = model.pack({"x": [np.full((n, 2), 2) for n in lengths], "row": np.ones((2, 2))})
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(value_and_grad(params, batch)))
+
+
+def test_sequence_layers_in_a_step_see_one_sub_sequence():
+    def encoder(words):
+        return layer.lstm(words, 3, name="cell")
+
+    grouped = parse_network(layer.recurrent_group(encoder, NESTED, name="g"))
+    plain, random = parse_network(encoder(X)), np.random.default_rng(0)
+    pool, same = parameters.create(grouped), parameters.create(plain)
+    for name in pool:
+        same[name.replace("@g", "")] = pool[name]
+    texts = [[random.normal(size=(n, 2)) for n in counts] for counts in ([2, 0, 3], [], [1])]
+    found = [each for text in infer(grouped, pool, [(each,) for each in texts]) for each in text]
+    expected = infer(plain, same, [(each,) for text in texts for each in text])
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, 2e-5, 1e-6)
 
 
 def test_a_cost_after_the_group_reads_the_scores_inside_it():

@@ -70,9 +70,6 @@ class Loop:
         samples = jnp.where(level.lengths > 0, jnp.arange(count), jnp.argmax(level.lengths))
         lengths = level.lengths[samples]
 
-        def lent(held: Packed) -> Packed:
-            return held if held.levels else picked(held, samples, ())
-
         def advance(memories: dict[str, Packed], now: Any) -> tuple[dict[str, Packed], Any]:
             time, linked = now
             known = as_values({**statics, **linked, **memories})
@@ -89,10 +86,13 @@ class Loop:
             return following, {name: _arrays(values[name]) for name in self._kept}
 
         statics = {
-            name: lent(Packed(inputs[at].data, inputs[at].levels))
+            name: picked(Packed(inputs[at].data, inputs[at].levels), samples)
             for name, at in step.statics.items()
         }
-        first = {name: lent(each) for name, each in step.first_memories(inputs, context).items()}
+        first = {
+            name: picked(each, samples)
+            for name, each in step.first_memories(inputs, context).items()
+        }
         linked = {name: self._steps(inputs[at], level, samples) for name, at in step.links.items()}
         return dict(jax.lax.scan(advance, first, (jnp.arange(level.longest), linked))[1])
 
@@ -107,9 +107,8 @@ class Loop:
         # As in Paddle, sub-sequences come front to back even in a reversed group.
         if self._step.reverse and not inner:
             times = last - times
-        room = [len(samples) * each.longest for each in inner]
         items = Packed(data, tuple(inner))
-        return jax.vmap(lambda at: picked(items, at, room))(own.starts[samples][None] + times)
+        return jax.vmap(lambda at: picked(items, at))(own.starts[samples][None] + times)
 
     def _rows(self, stacked: jax.Array, level: Level, *, turn: bool = True) -> jax.Array:
         """From [steps, samples, ...] to packed rows."""

@@ -1,6 +1,8 @@
 """Making a batch from some samples of another, in any order and with repeats."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,13 @@ import jax.numpy as jnp
 from oarlock.topology.packing import Level, Packed
 
 
-def picked(batch: Packed, samples: jax.Array, capacities: Sequence[int]) -> Packed:
-    """These samples of `batch`, whose levels get room for `capacities` rows. It may have none."""
+def picked(batch: Packed, samples: jax.Array, capacities: Sequence[int] = ()) -> Packed:
+    """These samples of `batch`, which may have no levels.
+
+    Each level gets room for its number of `capacities`, or by default for any choice of samples.
+    """
+    longest = [level.longest for level in batch.levels]
+    capacities = capacities or list(accumulate(longest, mul, initial=len(samples)))[1:]
     rows, valid, levels = samples, jnp.ones(len(samples), bool), []
     for old, capacity in zip(batch.levels, capacities, strict=True):
         lengths = jnp.where(valid, jnp.take(old.lengths, rows, mode="clip"), 0)
@@ -18,8 +25,3 @@ def picked(batch: Packed, samples: jax.Array, capacities: Sequence[int]) -> Pack
         valid = new.valid
         levels.append(new)
     return Packed(jnp.take(batch.data, rows, axis=0, mode="clip"), tuple(levels))
-
-
-def capacities(batch: Packed, times: int = 1) -> list[int]:
-    """The room that `batch` needs if each of its samples is there that many `times`."""
-    return [level.capacity * times for level in batch.levels]

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.base.errors import ConfigError
 from oarlock.topology.groups.hypotheses import Beams, Generated
-from oarlock.topology.groups.picking import capacities, picked
+from oarlock.topology.groups.picking import picked
 from oarlock.topology.groups.step import Step, as_values, remembered
 from oarlock.topology.packing import Level, Packed, along, poisoned
 from oarlock.topology.running import Context, run_vertices
@@ -85,7 +85,8 @@ class Search:
 
         def repeated(held: Packed) -> Packed:
             samples = jnp.repeat(jnp.arange(count), beam)
-            return picked(jax.lax.stop_gradient(held), samples, capacities(held, beam))
+            room = [level.capacity * beam for level in held.levels]
+            return picked(jax.lax.stop_gradient(held), samples, room)
 
         statics = {
             name: repeated(Packed(inputs[at].data, inputs[at].levels))
@@ -193,13 +194,10 @@ class Search:
 
 
 def _of_parents(value: Value, parents: jax.Array) -> Value:
-    """The paths of one sample may hold sequences, whose lengths need not be the same."""
-    room, count = [], len(parents)
-    for level in value.levels:
-        room.append(count := count * level.longest)
+    """What a layer gave for the path that each new one extends."""
 
     def pick(array: jax.Array) -> Packed:
-        return picked(Packed(array, value.levels), parents, room)
+        return picked(Packed(array, value.levels), parents)
 
     main = pick(value.data)
     extras = {
