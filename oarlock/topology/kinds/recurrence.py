@@ -65,14 +65,14 @@ def schedule(level: Level, *, reverse: bool = False) -> Schedule:
 def _share_lanes(lengths: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each sequence's lane and first turn, and the turns in all. Long ones choose first."""
 
-    def place(used: jax.Array, length: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        lane = used.argmin()
-        return used + jnp.where(jnp.arange(lanes) == lane, length, 0), (lane, used.min())
+    def place(used: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array]:
+        lane = used.argmin().astype(jnp.int32)
+        return used + jnp.where(jnp.arange(lanes) == lane, length, 0), jnp.stack([lane, used.min()])
 
     order = jnp.argsort(-lengths)
-    used, (lane, first) = jax.lax.scan(place, jnp.zeros(lanes, jnp.int32), lengths[order])
-    back = jnp.argsort(order)
-    return lane[back], first[back], used.max()
+    used, places = jax.lax.scan(place, jnp.zeros(lanes, jnp.int32), lengths[order])
+    lane, first = places[jnp.argsort(order)].T
+    return lane, first, used.max()
 
 
 def walk(

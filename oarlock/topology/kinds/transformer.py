@@ -16,6 +16,7 @@ from oarlock.topology.values import Spec, Value
 __all__ = ["layer_norm", "multi_head_attention", "position_encoding"]
 
 _MATRICES = ("wq", "wk", "wv", "wo")
+_FLOOR = -1e38
 
 
 def multi_head_attention(
@@ -102,7 +103,7 @@ class MultiHeadAttention(LayerKind):
         if self.conf.causal:
             seen &= jnp.tri(asking.longest, asked.longest, dtype=bool)[None, None]
         # With a finite floor, a sample with no keys averages the padding's zeros and makes no NaN.
-        shares = jax.nn.softmax(jnp.where(seen, q @ k.swapaxes(2, 3), jnp.finfo(q.dtype).min))
+        shares = jax.nn.softmax(jnp.where(seen, q @ k.swapaxes(2, 3), _FLOOR))
         mixed = asking.from_padded((shares @ v).swapaxes(1, 2)).reshape(count, self.conf.size)
         return Value(project(mixed, "wo", BIAS), levels=query.levels)
 
