@@ -61,7 +61,7 @@ def crf_decoding(
     classes = input.size if size is None else whole_number("size", size, most=2**31 - 1)
     conf.size = classes
     layer = finish(conf, inputs, "crf_decoding_layer", {"w0": param_attr})
-    conf.size = classes
+    conf.size = classes  # With a label, `CrfDecoding.setup` has cleared it.
     return layer
 
 
@@ -159,10 +159,12 @@ class CrfDecoding(LayerKind):
     def setup(self) -> Spec:
         self.expect_inputs(1, 2)
         self.classes = _declare_chain(self)
-        # Paddle records the number of classes there, where other layers have their output's size.
-        self.conf.ClearField("size")
         self.extras["ids"] = ids = Spec((), classes=self.classes, steps=self.inputs[0].steps)
-        return ids if len(self.inputs) == 1 else Spec((1,), steps=ids.steps)
+        if len(self.inputs) == 1:
+            return ids
+        # Paddle records the number of classes as the size even here, where it is not the output's.
+        self.conf.ClearField("size")
+        return Spec((1,), steps=ids.steps)
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         levels, level = inputs[0].levels, whole_samples(inputs[0].levels)
