@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from oarlock.base.errors import (
     ArgumentError,
+    CheckpointError,
     ConfigError,
     DataError,
+    DivergenceError,
     FileAccessError,
     FileFormatError,
     OarlockError,
@@ -20,8 +22,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "CheckpointError",
     "ConfigError",
     "DataError",
+    "DivergenceError",
     "FileAccessError",
     "FileFormatError",
     "OarlockError",

@@ -42,6 +42,20 @@ class MissingFileError(FileAccessError, FileNotFoundError):
     """A file or its folder does not exist."""
 
 
+class CheckpointError(OarlockError, ValueError):
+    """A checkpoint belongs to another run, or its folder is in use."""
+
+
+class DivergenceError(OarlockError, FloatingPointError):
+    """A cost, a weight or the optimizer's state stopped being finite, at the batch named."""
+
+    def __init__(self, message: str, pass_id: int = 0, batch_id: int = 0, step: int = 0) -> None:
+        super().__init__(message)
+        self.pass_id = pass_id
+        self.batch_id = batch_id
+        self.step = step
+
+
 class StaleEventError(OarlockError, RuntimeError):
     """An event's weights were asked for after its handlers had returned."""
 

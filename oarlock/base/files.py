@@ -53,14 +53,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
             temporary.touch(exist_ok=False)
             mode = (target if target.exists() else temporary).stat().st_mode
             yield temporary
-            _sync(temporary, os.O_RDWR)
+            sync(temporary)
             temporary.chmod(stat.S_IMODE(mode))
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-        # Some systems cannot sync a folder. The file is in place all the same.
-        with suppress(OSError):
-            _sync(target.parent, os.O_RDONLY)
+        sync_folder(target.parent)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -69,7 +67,14 @@ def write_bytes(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def _sync(path: Path, flags: int) -> None:
+def sync_folder(path: Path) -> None:
+    """Flush a folder's list of names to disk, on the systems that can."""
+    with suppress(OSError):
+        sync(path, os.O_RDONLY)
+
+
+def sync(path: Path, flags: int = os.O_RDWR) -> None:
+    """Flush a file to disk."""
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.base.files import PathLike, as_path
+from oarlock.parameters.checkpoints import read_newest
 from oarlock.parameters.files import read_weights, write_weights
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.store import DeviceStore, ForeignStore, Store
@@ -91,8 +92,9 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
 
 
 def load(path: PathLike) -> ParameterPool:
-    """Read a pool from a safetensors file, whatever its suffix."""
-    return ParameterPool(read_weights(as_path(path)))
+    """Read a pool from a safetensors file of any suffix, a checkpoint, or a run's newest one."""
+    source = as_path(path)
+    return ParameterPool(read_newest(source).weights if source.is_dir() else read_weights(source))
 
 
 def store_of(pool: object) -> Store:

@@ -1,6 +1,7 @@
 """Training: the trainer, its events and handlers, and update equations."""
 
 from oarlock.trainer import handlers, optimizer
+from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.events import (
     BaseEvent,
@@ -22,6 +23,7 @@ __all__ = [
     "BeginIteration",
     "BeginPass",
     "BeginTraining",
+    "Checkpoints",
     "CompleteTrainOneBatch",
     "CustomizeUpdateEquation",
     "EndIteration",

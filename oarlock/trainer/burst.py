@@ -19,7 +19,7 @@ from oarlock.topology.graph import Graph
 from oarlock.topology.kind import is_built_in
 from oarlock.trainer.feeder import Fed
 from oarlock.trainer.reports import Report, Reports
-from oarlock.trainer.step import Step
+from oarlock.trainer.step import Results, Step
 from oarlock.trainer.update import Arrays, Compiled, Computed
 
 LONGEST_BURST = 16
@@ -28,6 +28,7 @@ _ALIGNMENT = 64
 _MOST_WEIGHTS = 1 << 20
 _MOST_PRODUCTS = 1 << 25
 _MOST_BATCH_BYTES = 1 << 19
+_LARGEST_TABLE = 1 << 16
 
 
 def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
@@ -37,6 +38,7 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
     return (
         jax.default_backend() == "cpu"
         and weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // fed.size)
+        and all(graph.parameters[name].size <= _LARGEST_TABLE for name in graph.tables())
         and all(isinstance(array, np.ndarray) for array in fed.arrays)
         and all(metric.width is not None for metric in graph.metrics.values())
         and sum(array.nbytes for array in fed.arrays) <= _MOST_BATCH_BYTES
@@ -49,17 +51,20 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
 
 
 class Burst:
-    """Starts on construction.
+    """A Dispatch that starts on construction. It is checked once, at its end, which is cheap.
 
     Attributes:
         length: How many steps it computes.
         used: How many of them count so far.
     """
 
+    # By then the next burst is on the device, and there is still time before the 32nd batch.
+    patience = LONGEST_BURST + LONGEST_BURST // 2
+
     def __init__(
         self,
         step: Step,
-        start: tuple[Arrays, Any, Arrays],
+        start: tuple[Arrays, Any, Any, Arrays],
         first: int,
         plans: Sequence[Compiled],
         upcoming: Sequence[Fed],
@@ -67,6 +72,7 @@ class Burst:
         """`plans` has the plan of step number `first`, then guesses up to one step past the end."""
         size = upcoming[0].size
         batches = list(takewhile(lambda fed: fed.size == size, islice(upcoming, len(plans) - 1)))
+        self.first = first
         self.length = len(batches)
         self.used = 0
         self._plans = plans
@@ -79,8 +85,8 @@ class Burst:
             _stacked(np.array([plan.numbers for plan in plans[: self.length]], np.float32)),
             plans[0].arrays,
         )
-        *self._end, reports = self._loop(np.int32(self.length), *self._arguments)
-        self._reports = Reports((reports, []))
+        *self._end, numbers, _ = self._run(self.length)
+        self._reports = Reports(numbers)
 
     def expects(self, plan: Compiled | Computed) -> bool:
         """Whether `plan` is what was guessed for the next step."""
@@ -96,12 +102,20 @@ class Burst:
         self.used += 1
         return Report(self._reports, self.used - 1)
 
-    def result(self) -> Sequence[Any]:
-        """The changed parameters and the update's state after the steps that count."""
-        if self.used == self.length:
-            return self._end
-        results: Sequence[Any] = self._loop(np.int32(self.used), *self._arguments)
-        return results[:2]
+    def after(self, count: int) -> Sequence[Any]:
+        """The changed parameters, the update's state and the halted flag after so many steps."""
+        return self._end if count == self.length else self._run(count)[:3]
+
+    def first_bad(self) -> int | None:
+        if not self._reports.fetch()[0][0, -1]:
+            return None
+        return next((at for at in range(self.length) if not self._run(at + 1)[-1].all()), None)
+
+    def evidence(self, offset: int) -> tuple[Fed, Any]:
+        return self._batches[offset], self._run(offset + 1)[-1]
+
+    def _run(self, count: int) -> Results:
+        return self._loop(np.int32(count), *self._arguments)
 
 
 def _stacked(rows: Any) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The events that handlers receive."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -7,7 +8,7 @@ from oarlock.base.errors import StaleEventError
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
-from oarlock.trainer.reports import Report, Reporter
+from oarlock.trainer.reports import Numbers, Report, Reporter
 
 
 class StopTraining(Exception):
@@ -111,16 +112,23 @@ class CompleteTrainOneBatch(BaseEvent):
     num_samples: int
     _report: Report = field(repr=False)
     _reporter: Reporter = field(repr=False)
+    _verify: Callable[[int], None] = field(repr=False)
 
     @property
     def cost(self) -> float:
         """The mean cost of the batch's samples."""
-        return self._reporter.cost(self._report.fetch())
+        return self._reporter.cost(self._numbers())
 
     @property
     def metrics(self) -> dict[str, float]:
         """The batch's metrics by name."""
-        return self._reporter.metrics(self._report.fetch())
+        return self._reporter.metrics(self._numbers())
+
+    def _numbers(self) -> Numbers:
+        numbers = self._report.fetch()
+        if numbers[0][-1]:
+            self._verify(self.step)
+        return numbers
 
 
 EndIteration = CompleteTrainOneBatch

@@ -14,10 +14,11 @@ Feeding = Mapping[str, int | str] | Sequence[str]
 
 
 class Fed(NamedTuple):
-    """One batch: an array for each field, and the number of samples."""
+    """One batch: an array for each field, its samples, and the reader's items up to its end."""
 
     arrays: list[Any]
     size: int
+    end: int
 
 
 class Feeder:
@@ -35,10 +36,15 @@ class Feeder:
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
 
-    def batches(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
-        """Group `items` into batches. `source` names them in errors: "In <source>, sample 3"."""
+    def batches(self, items: Iterable[Any], source: str, skipped: int = 0) -> Iterator[Fed]:
+        """Group `items`, which follow `skipped` others, into batches.
+
+        `source` names them in errors: "In <source>, sample 3".
+        """
+        if skipped:
+            source += f" from item {skipped} on"
         seen = previous = 0
-        for columns, count in self._group(items, source):
+        for columns, count, end in self._group(items, source):
             arrays = stack_fields(self._fields, columns, short=count < previous)
             try:
                 check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
@@ -46,26 +52,26 @@ class Feeder:
                 field = self._names.index(problem.field)
                 raise self._unfit(field, seen + problem.row, source, problem) from None
             seen, previous = seen + count, count
-            yield Fed(arrays, count)
-        if not seen:
+            yield Fed(arrays, count, skipped + end)
+        if not (seen or skipped):
             raise DataError(
                 f"There are no samples in {source}. If there should be, does the reader start "
                 "afresh each time that it is called? A generator or a file is read only once."
             )
 
-    def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int]]:
-        """Each batch's columns of checked values, and its size."""
+    def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int, int]]:
+        """Each batch's columns of checked values, its size, and the items read by then."""
         size, first, count = self._batch_size, 0, 0
         columns: list[list[Any]] = [[] for _ in self._fields]
         routes = [
             (key, field.take, column.append)
             for key, field, column in zip(self._keys, self._fields, columns, strict=True)
         ]
-        for item in items:
+        for read, item in enumerate(items, 1):
             kind = type(item)
             if size is None or kind is Batch:
                 if count:
-                    yield _emptied(columns), count
+                    yield _emptied(columns), count, read - 1
                     first, count = first + count, 0
                 if kind is list and item and type(item[0]) is list and len(self._names) > 1:
                     raise DataError(
@@ -79,7 +85,7 @@ class Feeder:
                 else:
                     whole = self._take_ready(item, first, source)
                 if whole[1]:
-                    yield whole
+                    yield *whole, read
                     first += whole[1]
                 continue
             # This runs for every sample, so the usual dict skips the calls of the general way.
@@ -94,10 +100,10 @@ class Feeder:
                 self._take(item, columns, first + count, source)
             count += 1
             if count == size:
-                yield _emptied(columns), count
+                yield _emptied(columns), count, read
                 first, count = first + count, 0
         if count:
-            yield _emptied(columns), count
+            yield _emptied(columns), count, read
 
     def _take(self, sample: Any, columns: list[list[Any]], index: int, source: str) -> None:
         try:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import reading
+from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -26,10 +27,12 @@ from oarlock.trainer.events import (
     open_event,
 )
 from oarlock.trainer.feeder import Fed, Feeder
-from oarlock.trainer.interrupts import InterruptGuard
+from oarlock.trainer.interrupts import Interrupted, InterruptGuard
 from oarlock.trainer.model import Model
+from oarlock.trainer.position import Phase, Position, pass_batches
 from oarlock.trainer.progress import Progress
 from oarlock.trainer.reports import Figures, Report, Reports, Tally
+from oarlock.trainer.stepper import Stepper
 
 Handler = Callable[[Any], object]
 Source = Callable[[], Iterable[Any]]
@@ -51,17 +54,22 @@ class _ReadAhead:
         fault: The error that ended the reading. It waits until the batches before it are done.
     """
 
-    def __init__(self, batches: Iterator[Fed]) -> None:
+    def __init__(self, batches: Iterator[Fed], guard: InterruptGuard) -> None:
         self.upcoming: deque[Fed] = deque()
         self.fault: Exception | None = None
         self._batches = batches
+        self._guard = guard
 
     def fill(self, count: int) -> None:
-        """Read until there are `count`."""
-        try:
-            self.upcoming.extend(islice(self._batches, max(count - len(self.upcoming), 0)))
-        except Exception as error:
-            self.fault = error
+        """Read until there are `count`, or a stop is requested."""
+        if count > len(self.upcoming):
+            try:
+                with self._guard.waiting():
+                    self.upcoming.extend(islice(self._batches, count - len(self.upcoming)))
+            except Interrupted:
+                pass
+            except Exception as error:
+                self.fault = error
 
 
 @dataclass
@@ -76,60 +84,103 @@ class Loop:
     test_reader: Source | None
     handlers: Sequence[Handler]
     read_ahead: int
+    keeper: Keeper | None
 
     def __post_init__(self) -> None:
         self._store = store_of(self.pool)
-        self._guard = InterruptGuard()
+        self._guard = InterruptGuard(saves_first=self.keeper is not None)
+        self._stepper = Stepper(self.progress, self._store, self._guard)
+        self._position: Position | None = None
 
     def run(self, num_passes: int) -> None:
-        """Train until the passes are done or a handler stops it."""
+        """Train until the passes are done, or a handler or a signal stops it."""
         stopped = False
-        with self._guard.installed():
+        with self._guard.installed(), ExitStack() as stack:
+            if self.keeper:
+                stack.enter_context(self.keeper)
+            stack.callback(self._stepper.settle)
             try:
-                self._announce(BeginTraining(num_passes, self.progress.steps))
-                for pass_id in range(num_passes):
-                    self._run_pass(pass_id)
-            except StopTraining:
+                self._run_passes(num_passes)
+            except (StopTraining, Interrupted):
                 stopped = True
-            finally:
-                self.progress.settle(self._store)
-            with suppress(StopTraining):
-                self._announce(EndTraining(self.progress.steps, stopped))
+                self._save()
+        self._guard.pass_on()
+        with suppress(StopTraining):
+            self._announce(EndTraining(self.progress.steps, stopped))
 
-    def _run_pass(self, pass_id: int) -> None:
-        progress = self.progress
-        self._announce(BeginPass(pass_id, progress.steps))
-        with reading_pass(progress.passes), reading(self.reader, "train_data_reader") as items:
-            batches = self.feeder.batches(items, f"pass {pass_id} of the training data")
-            figures = self._train_on(batches, pass_id)
-        if self.test_reader is not None:
+    def _run_passes(self, num_passes: int) -> None:
+        resumed = self.keeper.restore() if self.keeper else None
+        self._announce(BeginTraining(num_passes, self.progress.steps))
+        first = 0
+        if self.keeper and resumed:
+            first = resumed.pass_id + 1
+            goes_on = resumed.phase is not Phase.ENDED and resumed.pass_id < num_passes
+            if goes_on:
+                self._announce(BeginPass(resumed.pass_id, self.progress.steps - resumed.batches))
+            # The checkpoint already holds what handlers did at these events the first time.
+            self.keeper.restore(last_time=True)
+            if goes_on:
+                self._run_pass(resumed)
+            else:
+                with self._guard.waiting():
+                    resumed.check_data(self.reader, self.feeder)
+        for pass_id in range(first, num_passes):
+            self._guard.check()
+            tally = Tally(self.model.reporter)
+            self._position = position = Position(pass_id, self.progress.passes, tally)
+            if self.keeper:
+                self.keeper.follow(position)
+            self._announce(BeginPass(pass_id, self.progress.steps))
+            self._run_pass(position)
+
+    def _run_pass(self, position: Position) -> None:
+        progress, pass_id = self.progress, position.pass_id
+        self._stepper.begin_pass(pass_id, position.batches)
+        with ExitStack() as stack:
+            with self._guard.waiting():
+                batches = stack.enter_context(pass_batches(position, self.reader, self.feeder))
+            self._position = position
+            self._train_on(_ReadAhead(batches, self._guard), position)
+        self._stepper.verify(progress.steps)
+        if self.test_reader is not None and position.phase is Phase.TRAINING:
             source = f"the test data after pass {pass_id}"
-            tested = measure(self.model, self._store, self.feeder, self.test_reader, source)
+            with self._guard.waiting():
+                tested = measure(self.model, self._store, self.feeder, self.test_reader, source)
+            position.phase = Phase.TESTED
             self._announce(TestResult(*tested, pass_id, progress.steps))
-        self._announce(EndPass(*figures, pass_id, progress.steps))
+        position.phase = Phase.ENDED
+        self._announce(EndPass(*position.tally.figures(), pass_id, progress.steps))
+        self._save()
 
-    def _train_on(self, batches: Iterator[Fed], pass_id: int) -> Figures:
-        progress, reporter = self.progress, self.model.reporter
-        tally, batch_id, ahead = Tally(reporter), 0, _ReadAhead(batches)
-        ahead.fill(1)
-        while ahead.upcoming:
-            self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
-            report = progress.advance(self._store, ahead.upcoming, self._guard)
-            if batch_id == 0:
-                progress.passes += 1
-            size = ahead.upcoming.popleft().size
-            tally.add(report, size)
-            # Reading goes on while the device works, and before a handler waits for the device.
-            ahead.fill(min(progress.batches_wanted(), self.read_ahead))
-            self._announce(
-                CompleteTrainOneBatch(pass_id, batch_id, progress.steps, size, report, reporter)
-            )
+    def _train_on(self, ahead: _ReadAhead, position: Position) -> None:
+        progress, stepper, pass_id = self.progress, self._stepper, position.pass_id
+        while True:
+            ahead.fill(1)
+            self._guard.check()
             if not ahead.upcoming:
-                ahead.fill(1)
-            batch_id += 1
+                break
+            batch_id = position.batches
+            self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
+            report = stepper.advance(ahead.upcoming)
+            progress.passes = max(progress.passes, position.reader_pass + 1)
+            fed = ahead.upcoming.popleft()
+            position.count(fed, report)
+            # Reading goes on while the device works, and before a handler waits for the device.
+            ahead.fill(min(stepper.batches_wanted(), self.read_ahead))
+            numbers = pass_id, batch_id, progress.steps, fed.size
+            self._announce(
+                CompleteTrainOneBatch(*numbers, report, self.model.reporter, stepper.verify)
+            )
+            if self.keeper and self.keeper.is_due():
+                self._save()
         if ahead.fault is not None:
+            self._save()
             raise ahead.fault
-        return tally.figures()
+
+    def _save(self) -> None:
+        if self.keeper and self._position:
+            self._stepper.settle()
+            self.keeper.save(self._position)
 
     def _announce(self, event: BaseEvent) -> None:
         """Give the event to every handler, also after one of them has asked to stop."""

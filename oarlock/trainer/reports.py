@@ -41,7 +41,10 @@ class Figures(NamedTuple):
 
 
 Numbers = tuple[Any, list[Any]]
-"""A vector that adds up over batches, and a matrix for each metric that has no fixed width."""
+"""A vector that adds up over batches, and a matrix for each metric that has no fixed width.
+
+A training step appends a flag to the vector, which is up if it or one near it was not finite.
+"""
 
 
 class Reports:
@@ -143,13 +146,26 @@ class Tally:
 
     def figures(self) -> Figures:
         """The figures of all batches so far."""
-        self._fold(keep=0)
-        total = self._sums, [np.concatenate(parts) for parts in zip(*self._matrices, strict=True)]
+        total = self._total()
         return Figures(self._reporter.cost(total), self._reporter.metrics(total), self._num_samples)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The totals so far."""
+        sums, matrices = self._total()
+        return {"sums": sums, "matrices": matrices, "num_samples": self._num_samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
+        self._sums, self._num_samples = state["sums"], state["num_samples"]
+        self._matrices = [state["matrices"]] if state["matrices"] else []
+
+    def _total(self) -> Numbers:
+        self._fold(keep=0)
+        return self._sums, [np.concatenate(parts) for parts in zip(*self._matrices, strict=True)]
 
     def _fold(self, keep: int) -> None:
         while len(self._pending) > keep:
             sums, matrices = self._pending.popleft().fetch()
-            self._sums += sums
+            self._sums += sums[: len(self._sums)]
             if matrices:
                 self._matrices.append(matrices)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
+from oarlock.base.files import PathLike
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
@@ -16,6 +17,8 @@ from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
 from oarlock.topology.graph import DataTypes
+from oarlock.trainer.checkpoints import Checkpoints
+from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.equations.update import Experience, FunctionUpdate
 from oarlock.trainer.events import TestResult
@@ -74,6 +77,13 @@ class SGDTrainer(ITrainer):
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
             seed=whole_number("seed", seed, least=0, most=2**32 - 1),
         )
+        self._equation = getattr(update_equation, "callback", update_equation)
+        built_in = isinstance(update_equation, Optimizer)
+        self._described = {
+            "rule": type(update_equation).__name__ if built_in else "another update equation",
+            "reduction": reduction,
+            "seed": self._settings.seed,
+        }
         self._steps: dict[Hashable, Step] = {}
         # By the identity of the pool, since a user's own may be unhashable.
         self._progress: dict[int, tuple[object, dict[Hashable, Progress]]] = {}
@@ -90,6 +100,7 @@ class SGDTrainer(ITrainer):
         data_types: DataTypes | None = None,
         *,
         feeding: Feeding | None = None,
+        checkpoint: PathLike | Checkpoints | None = None,
         progress: bool | None = None,
         read_ahead: int = 32,
     ) -> None:
@@ -109,6 +120,8 @@ class SGDTrainer(ITrainer):
             data_types: The type of each data layer, for a topology that does not carry them.
             feeding: Which field of a sample goes to which data layer, as a list of the layers'
                 names or a dict from those to positions or keys.
+            checkpoint: A folder to save the run in as it goes. If it holds a checkpoint, the run
+                resumes from it, and `num_passes` counts from the start of the whole run.
             progress: Whether to show a bar. None shows one on a terminal or in a notebook.
             read_ahead: The most batches to read beyond the one whose event is being handled. With
                 0, the reader sees all that handlers have done. It changes no result.
@@ -122,6 +135,11 @@ class SGDTrainer(ITrainer):
         handlers = _handlers(event_handler)
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
         so_far = self._progress_of(model, store)
+        keeper = None
+        if checkpoint is not None:
+            options = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
+            settings = {**self._described, "batch_size": batch_size and int(batch_size)}
+            keeper = Keeper(options, model, so_far, store, settings, [self._equation, *handlers])
         with ExitStack() as stack:
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
@@ -131,7 +149,7 @@ class SGDTrainer(ITrainer):
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
             loop = Loop(
-                model, so_far, parameters, feeder, reader, test_reader, handlers, read_ahead
+                model, so_far, parameters, feeder, reader, test_reader, handlers, read_ahead, keeper
             )
             loop.run(num_passes)
 
@@ -167,7 +185,9 @@ class SGDTrainer(ITrainer):
             )
             if model.key not in self._steps:
                 self._steps[model.key] = Step(model, self._settings, update.reads_config)
-            by_model[model.key] = Progress(self._steps[model.key], update, store)
+            with store.lock:
+                state = update.initial_state(store.peek(graph.trainable))
+            by_model[model.key] = Progress(self._steps[model.key], update, state)
         return by_model[model.key]
 
 

@@ -57,16 +57,20 @@ class Tables:
         return rows
 
     def restore_unused_rows(
-        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], done: Rows
+        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], rows: Rows
     ) -> tuple[Arrays, Any]:
-        """Honour `sparse_update` for the tables that were updated whole, and are not in `done`.
+        """Undo the update in rows that no sample used, where `sparse_update` asks for that.
 
-        `old` and `new` are the values and the update's state.
+        `old` and `new` are the values and the update's state. Tables in `rows` are cut to those,
+        and it is their padding that is undone, so that it cannot look like a divergence.
         """
         values, state = list(new[0]), new[1]
-        for at in self._asked - done.keys():
+        for at in sorted(self._asked | rows.keys()):
             height, shape = self._heights[at], values[at].shape
-            used = jnp.zeros((height, 1), bool).at[self._ids(at, batch)].set(True, mode="drop")
+            if at in rows:
+                used = rows[at][:, None] < height
+            else:
+                used = jnp.zeros((height, 1), bool).at[self._ids(at, batch)].set(True, mode="drop")
 
             def merged(after: Any, before: Any, used: jax.Array = used) -> jax.Array:
                 kept = jnp.where(used, after.reshape(len(used), -1), before.reshape(len(used), -1))

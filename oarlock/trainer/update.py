@@ -77,3 +77,21 @@ class Update(ABC):
     def guess(self, step: int, latest: Compiled) -> Compiled:
         """The likely plan of a later step, without running any of the user's code."""
         return latest
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold besides the arrays of the state."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take back what `state_dict` gave."""
+
+
+def state_arrays(state: Any, parameters: Sequence[str]) -> dict[str, Any]:
+    """The leaves of an update's state, in order, under names that checkpoints store."""
+    if isinstance(state, list):
+        slots = zip(parameters, state, strict=True)
+        return {f"{name}[{at}]": each for name, arrays in slots for at, each in enumerate(arrays)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }

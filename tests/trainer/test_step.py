@@ -11,7 +11,7 @@ from tests.trainer.models import W, regression, regression_samples
 
 
 def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch):
-    monkeypatch.setattr("oarlock.trainer.progress.runs_in_bursts", lambda graph, fed: False)
+    monkeypatch.setattr("oarlock.trainer.stepper.runs_in_bursts", lambda graph, fed: False)
     topology, pool = regression()
     trainer = SGDTrainer(optimizer.Adam())
     trainer.train(regression_samples(), topology, pool)
@@ -22,16 +22,21 @@ def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch
 
 
 @pytest.mark.usefixtures("either_step")
-def test_no_recent_result_is_fetched_unless_a_handler_asks(monkeypatch):
-    fetch, fetched, counts = Reports.fetch, [], []
-    monkeypatch.setattr(Reports, "fetch", lambda self: fetched.append(self) or fetch(self))
+def test_no_recent_result_is_waited_for_unless_a_handler_asks(monkeypatch):
+    fetch, steps, ages = Reports.fetch, {}, []
+
+    def noting(reports):
+        if max(steps.values()) < 100:
+            ages.append(max(steps.values()) - steps[reports])
+        return fetch(reports)
 
     def handler(event):
         if isinstance(event, EndIteration):
-            counts.append(len(fetched))
+            steps[event._report.reports] = event.step
 
-    SGDTrainer(optimizer.Adam()).train(regression_samples(30), *regression(), 1, None, handler, 1)
-    assert counts == [0] * 30
+    monkeypatch.setattr(Reports, "fetch", noting)
+    SGDTrainer(optimizer.Adam()).train(regression_samples(101), *regression(), 1, None, handler, 1)
+    assert min(ages) >= 4
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="bursts are for the CPU alone")

@@ -106,6 +106,13 @@ class FunctionUpdate(Update):
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._equation.local_params_count)
 
+    def state_dict(self) -> dict[str, Any]:
+        # The host rounds differently, so an exact resume must run where the run did.
+        return {"needs_host": self._experience.needs_host}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._experience.needs_host = state.get("needs_host", False)
+
     def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
         equation = self._equation
         if self._experience.needs_host and step > 1:

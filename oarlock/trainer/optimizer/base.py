@@ -82,12 +82,27 @@ class BuiltInUpdate(Update):
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
+        self._given = self._settings()
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
 
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._width - 2)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"given": self._given, "current": self._settings()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Redo what handlers changed, except where this run was given another value."""
+        for name, value in state.get("current", {}).items():
+            if value is not None and self._given[name] == state["given"][name] != value:
+                setattr(self._optimizer, name, value)
+
+    def _settings(self) -> dict[str, Any]:
+        """A schedule stands as None."""
+        names = [each.name for each in fields(self._optimizer)]  # type: ignore[arg-type]
+        return {n: None if callable(v := getattr(self._optimizer, n)) else v for n in names}
 
     def plan(self, step: int, fetch: Fetch) -> Compiled:
         return self._at(step)

@@ -1,0 +1,221 @@
+"""What a checkpoint holds of a run, and putting that back."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.errors import ArgumentError, CheckpointError
+from oarlock.base.files import as_path
+from oarlock.parameters.checkpoints import Saved, checkpoint_files, list_checkpoints, read_newest
+from oarlock.parameters.store import Store
+from oarlock.proto import ModelConfig
+from oarlock.trainer.checkpoints import Checkpoints
+from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.plain_data import decode, encode
+from oarlock.trainer.model import Model
+from oarlock.trainer.position import Phase, Position, Trace, random_state
+from oarlock.trainer.progress import Progress
+from oarlock.trainer.reports import Tally
+from oarlock.trainer.update import state_arrays
+
+_WAY_OUT = "Resume with what it was made with, or give this run a folder of its own."
+
+
+class Keeper:
+    """The checkpoints of one `train()` call. As a context, it owns their folder."""
+
+    def __init__(
+        self,
+        options: Checkpoints,
+        model: Model,
+        progress: Progress,
+        store: Store,
+        settings: dict[str, Any],
+        owners: Sequence[object],
+    ) -> None:
+        """`settings` must not change on a resume. Of `owners`, those with a state are saved."""
+        self._options = options
+        self._model = model
+        self._progress = progress
+        self._store = store
+        self._settings = settings
+        self._owners = _with_state(owners)
+        self._saved: Saved | None = None
+        self._latest: tuple[int, int, Phase] | None = None
+
+    def __enter__(self) -> None:
+        self._folder = Folder(as_path(self._options.folder).absolute(), self._options.keep)
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        try:
+            if kind is not KeyboardInterrupt:
+                self._folder.wait()
+        finally:
+            self._folder.close()
+
+    def follow(self, position: Position) -> None:
+        """Have a new pass keep what a resume needs."""
+        position.trace = Trace()
+
+    def is_due(self) -> bool:
+        """Whether to save after the latest batch. It raises if an earlier save has failed."""
+        self._folder.raise_error()
+        every = self._options.every
+        return every is not None and self._progress.steps % every == 0
+
+    def save(self, position: Position) -> None:
+        """Copy the run as it is now, and write it in the background."""
+        progress, store, trace = self._progress, self._store, position.trace
+        if self._latest == (place := self._place(position)) or trace is None:
+            return
+        # Waiting first means that there is never more than one copy in memory.
+        self._folder.wait()
+        with store.lock:
+            weights = {name: store.read(name) for name in store.names()}
+            arrays = {name: _on_host(each) for name, each in self._optimizer_state().items()}
+        for name in progress.step.changed:
+            if not np.isfinite(weights[name]).all():
+                raise CheckpointError(
+                    f"Parameter {name!r} was set to values that are not finite after step "
+                    f"{progress.steps}, so no checkpoint was written."
+                )
+        trace.random_now = random_state()
+        run = {
+            "step": progress.steps,
+            "passes": progress.passes,
+            "pass_id": position.pass_id,
+            "reader_pass": position.reader_pass,
+            "batches": position.batches,
+            "phase": position.phase.value,
+            "settings": self._settings,
+            "trace": encode(vars(trace), arrays, "the reader"),
+            "figures": encode(position.tally.state_dict(), arrays, "the pass"),
+            "update": encode(progress.update.state_dict(), arrays, "the update equation"),
+            "states": {
+                name: encode(owner.state_dict(), arrays, name)
+                for name, owner in self._owners.items()
+            },
+        }
+        topology = self._model.graph.config.SerializeToString(deterministic=True)
+        self._folder.save(progress.steps, partial(checkpoint_files, run, weights, arrays, topology))
+        self._latest = place
+
+    def restore(self, *, last_time: bool = False) -> Position | None:
+        """Put the newest checkpoint back, if any. It can be done again until `last_time`."""
+        saved = self._saved or self._read()
+        self._saved = None if last_time else saved
+        if saved is None:
+            return None
+        run, progress = saved.run, self._progress
+        with self._store.lock:
+            for name in self._store.names():
+                if name in saved.weights:
+                    self._store.write(name, saved.weights[name])
+            leaves = [
+                _like(leaf, saved.arrays[name]) for name, leaf in self._optimizer_state().items()
+            ]
+            progress.state = jax.tree.unflatten(jax.tree.structure(progress.state), leaves)
+            progress.steps, progress.passes = run["step"], run["passes"]
+        progress.update.load_state_dict(decode(run["update"], saved.arrays))
+        for name, owner in self._owners.items():
+            if name in run["states"]:
+                owner.load_state_dict(decode(run["states"][name], saved.arrays))
+        tally = Tally(self._model.reporter)
+        tally.load_state_dict(decode(run["figures"], saved.arrays))
+        position = Position(
+            run["pass_id"],
+            run["reader_pass"],
+            tally,
+            run["batches"],
+            Phase(run["phase"]),
+            Trace(**decode(run["trace"], saved.arrays)),
+            str(saved.path) if self._options.check_data else None,
+        )
+        self._latest = self._place(position)
+        return position
+
+    def _read(self) -> Saved | None:
+        checkpoints = list_checkpoints(self._folder.path)
+        if not checkpoints:
+            return None
+        saved = read_newest(self._folder.path)
+        self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
+        if difference := self._difference(saved):
+            raise CheckpointError(f"Cannot resume from {saved.path}: {difference}. {_WAY_OUT}")
+        for name in saved.run["states"].keys() - self._owners.keys():
+            warnings.warn(
+                f"{saved.path} holds the state of {name}, but this run has no such handler.",
+                stacklevel=1,
+            )
+        return saved
+
+    def _difference(self, saved: Saved) -> str | None:
+        ours, theirs = self._model.graph.config, ModelConfig.FromString(saved.topology)
+        if ours != theirs:
+            return f"its topology differs from this one{_where(ours, theirs)}"
+        for name, value in self._settings.items():
+            if (before := saved.run["settings"].get(name, value)) != value:
+                return f"it was trained with {name}={before!r}, and this run has {value!r}"
+        state = {name: _raw(each).shape for name, each in self._optimizer_state().items()}
+        stored = {
+            name: each.shape for name, each in saved.arrays.items() if name.startswith("optimizer.")
+        }
+        if state != stored:
+            return "its optimizer's state does not fit this update equation"
+        return None
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        arrays = state_arrays(self._progress.state, self._progress.step.trained)
+        return {f"optimizer.{name}": each for name, each in arrays.items()}
+
+    def _place(self, position: Position) -> tuple[int, int, Phase]:
+        return self._progress.steps, position.pass_id, position.phase
+
+
+def _with_state(candidates: Sequence[object]) -> dict[str, Any]:
+    """By class name, so that other handlers can come and go between runs."""
+    owners: dict[str, Any] = {}
+    for candidate in candidates:
+        owner: Any = getattr(candidate, "__self__", candidate)
+        if not hasattr(owner, "state_dict") or any(owner is each for each in owners.values()):
+            continue
+        kind = type(owner).__name__
+        if not hasattr(owner, "load_state_dict"):
+            raise ArgumentError(f"{kind} has a state_dict, but no load_state_dict to resume with.")
+        earlier = sum(type(each).__name__ == kind for each in owners.values())
+        owners[f"{kind} #{earlier + 1}" if earlier else kind] = owner
+    return owners
+
+
+def _where(ours: ModelConfig, theirs: ModelConfig) -> str:
+    for what, field in (("layer", "layers"), ("parameter", "parameters")):
+        first, second = ({each.name: each for each in getattr(c, field)} for c in (ours, theirs))
+        for name in {**first, **second}:
+            if first.get(name) != second.get(name):
+                return f", first in {what} {name!r}"
+    return ""
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _raw(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _on_host(leaf: Any) -> NDArray[Any]:
+    return np.array(_raw(leaf), order="C")
+
+
+def _like(leaf: Any, stored: NDArray[Any]) -> Any:
+    array = jax.device_put(stored.copy())
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+    )

@@ -1,0 +1,59 @@
+"""Nested Python values as JSON with arrays beside it, so that nothing is ever unpickled."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encode(value: Any, arrays: dict[str, NDArray[Any]], owner: str) -> Any:
+    """A copy of `value` as JSON. Its arrays go to `arrays`; `owner` is named if it cannot be.
+
+    Every JSON object has one key, which says what it stands for.
+    """
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biuf":
+        arrays[name := f"value.{len(arrays)}"] = np.array(value, order="C")
+        return {"scalar" if isinstance(value, np.generic) else "array": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, Mapping):
+        return {"dict": [encode(list(pair), arrays, owner) for pair in value.items()]}
+    if isinstance(value, list):
+        return [encode(each, arrays, owner) for each in value]
+    if isinstance(value, deque):
+        return {"deque": [encode(list(value), arrays, owner), value.maxlen]}
+    for name, kind in _CONTAINERS.items():
+        if isinstance(value, kind):
+            return {name: encode(list(value), arrays, owner)}
+    raise ArgumentError(
+        f"The state_dict of {owner} holds {describe(value)}, which a checkpoint cannot store. Use "
+        "numbers, text, arrays, and lists, tuples, sets or dicts of those."
+    )
+
+
+def decode(stored: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    """A fresh copy of what `encode` was given."""
+    if isinstance(stored, list):
+        return [decode(each, arrays) for each in stored]
+    if not isinstance(stored, dict):
+        return stored
+    ((kind, content),) = stored.items()
+    if kind in ("array", "scalar"):
+        return arrays[content].copy() if kind == "array" else arrays[content][()]
+    if kind == "deque":
+        return deque(*decode(content, arrays))
+    makers = {**_CONTAINERS, "dict": dict, "float": float, "bytes": bytes.fromhex}
+    return makers[kind](decode(content, arrays))
