@@ -56,6 +56,18 @@ class DivergenceError(OarlockError, FloatingPointError):
         self.step = step
 
 
+class MissingExtraError(OarlockError, ImportError):
+    """A feature needs a package that only one of oarlock's extras installs."""
+
+    @classmethod
+    def of(cls, feature: str, package: str, extra: str) -> "MissingExtraError":
+        """The error for a `feature` that needs `package`, which comes with `extra`."""
+        return cls(
+            f"{feature} needs {package}, which could not be imported. Install oarlock with its "
+            f"extra {extra!r}, or run: pip install {package}"
+        )
+
+
 class StaleEventError(OarlockError, RuntimeError):
     """An event's weights were asked for after its handlers had returned."""
 

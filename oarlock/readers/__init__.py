@@ -9,8 +9,11 @@ from oarlock.readers import datasets
 from oarlock.readers.arrays import np_array
 from oarlock.readers.bucketing import bucket
 from oarlock.readers.combining import ComposeNotAligned, chain, compose
+from oarlock.readers.csv_format import csv
 from oarlock.readers.holding import batch, cache, shuffle
 from oarlock.readers.idx_format import idx
+from oarlock.readers.image_files import image_folder
+from oarlock.readers.jsonl_format import jsonl
 from oarlock.readers.lines import text_file
 from oarlock.readers.mapping import map_readers, xmap_readers
 from oarlock.readers.prefetch import buffered
@@ -27,11 +30,14 @@ __all__ = [
     "cache",
     "chain",
     "compose",
+    "csv",
     "current_pass",
     "datasets",
     "filter",
     "firstn",
     "idx",
+    "image_folder",
+    "jsonl",
     "map_readers",
     "np_array",
     "shuffle",

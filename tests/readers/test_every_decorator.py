@@ -40,7 +40,8 @@ def decorate(request):
 
 def test_the_catalogue_is_complete():
     functions = {name for name in readers.__all__ if inspect.isfunction(getattr(readers, name))}
-    assert functions - set(DECORATORS) == {"current_pass", "idx", "np_array", "text_file"}
+    sources = {"csv", "idx", "image_folder", "jsonl", "np_array", "text_file"}
+    assert functions - set(DECORATORS) == {"current_pass", *sources}
 
 
 @pytest.mark.parametrize("length", [0, 1, 3, 20])

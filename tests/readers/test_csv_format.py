@@ -1,0 +1,204 @@
+import gzip
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from oarlock import ArgumentError, FileFormatError, readers
+from oarlock.readers.columns import SURVEY_ROWS
+
+CLEAN = 'id,city,age,height\n007,Zürich,34,1.82\n1e5,"Bonn, ""DE""",1045,-2\nA4,Köln,5,1250.5\n'
+GERMAN = 'id;city;age;height\n007;Zürich;34;1,82\n1e5;Bonn, "DE";1.045;-2\nA4;Köln;5;1.250,5\n'
+SAMPLES = [
+    {"id": "007", "city": "Zürich", "age": 34, "height": 1.82},
+    {"id": "1e5", "city": 'Bonn, "DE"', "age": 1045, "height": -2.0},
+    {"id": "A4", "city": "Köln", "age": 5, "height": 1250.5},
+]
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": GERMAN,
+    "tabs": GERMAN.replace(";", "\t"),
+    "bars and spaces": GERMAN.replace(";", " | "),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n"),
+    "title": "People\n" + CLEAN,
+    "title with commas": "People, by city, 2024\n\n" + CLEAN,
+    "title with commas over semicolons": "People, 2024\n" + GERMAN,
+    "padded titles": "People;;;\nSaved;2024;;\n;;;\n" + GERMAN,
+    "Excel's hint": "sep=;\n" + GERMAN,
+    "a delimiter ends each line": CLEAN.replace("\n", ",\n"),
+    "a delimiter ends each row": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "an empty first column": "," + CLEAN.replace("\n", "\n,"),
+    "thousands": CLEAN.replace("1045", '"1,045"').replace("1250.5", "1\u00a0250.5"),
+    "a true minus": CLEAN.replace("-", "\u2212"),
+}
+LONG = "a,b\n" + "1,x\n" * (SURVEY_ROWS + 10)
+LATE = SURVEY_ROWS + 12
+
+
+@pytest.fixture
+def read(tmp_path):
+    def samples(content, **options):
+        path = tmp_path / "data.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        reader = readers.csv(path, **options)
+        next(reader())
+        return list(reader())
+
+    return samples
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_layout_gives_the_same_samples(read, form):
+    assert repr(read(FORMS[form])) == repr(SAMPLES)
+    gathered = read(FORMS[form], gather={"x": ["height", "age"]})
+    expected = np.float32([[1.82, 34], [-2, 1045], [1250.5, 5]])
+    np.testing.assert_array_equal([each["x"] for each in gathered], expected, strict=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_every_encoding_gives_the_same_samples(read, encoding):
+    assert read(GERMAN.encode(encoding)) == read(gzip.compress(CLEAN.encode(encoding))) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"keep": ["c", "a"]}, {"c": 3, "a": 1}),
+        ({"drop": "b"}, {"a": 1, "c": 3}),
+        ({"gather": {"x": ["c", "a"]}}, {"x": [3.0, 1.0], "b": 2}),
+        ({"gather": {"x": ...}, "keep": "b"}, {"x": [1.0, 3.0], "b": 2}),
+        ({"gather": {"x": ..., "c": "c"}, "drop": "a"}, {"x": [2.0], "c": [3.0]}),
+        ({"gather": {"x": "a"}, "keep": []}, {"x": [1.0]}),
+        ({"types": {"a": str, "b": float, "c": ["4", "3"]}}, {"a": "1", "b": 2.0, "c": 1}),
+        ({"gather": {"x": ...}, "types": {"c": ["4", "3"]}}, {"x": [1.0, 2.0, 1.0]}),
+    ],
+)
+def test_columns_go_where_they_are_sent(read, options, expected):
+    (sample,) = read("a,b,c\n1,2,3\n", **options)
+    assert repr({k: np.asarray(v).tolist() for k, v in sample.items()}) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "2,5"], [1.0, 2.5]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["1,234", "0.5"], [1234.0, 0.5]),
+        (["0.123", "1.234"], [0.123, 1.234]),
+        (["9007199254740993", "-1"], [9007199254740993, -1]),
+        (["12", "1 234"], [12, 1234]),
+        (["12345", "02134"], ["12345", "02134"]),
+        (["1e5", "x", "y", "NA"], ["1e5", "x", "y", "NA"]),
+        (["192.168.100.200", "555 123 456"], ["192.168.100.200", "555 123 456"]),
+        (["1_000", "01.02.2024", '"a\n\nb"'], ["1_000", "01.02.2024", "a\n\nb"]),
+    ],
+)
+def test_a_column_has_one_type(read, cells, expected):
+    samples = read("a;b\n" + "".join(f"{cell};1\n" for cell in cells))
+    assert repr([each["a"] for each in samples]) == repr(expected)
+
+
+def test_a_comma_as_delimiter_vouches_for_the_point(read):
+    assert read("a,b\n1.234,2\n") == [{"a": 1.234, "b": 2}]
+
+
+def test_numbers_may_be_names_beside_a_plain_name(read):
+    assert read("label,0,1\n7,8,9\n") == [{"label": 7, "0": 8, "1": 9}]
+
+
+def test_a_fill_that_is_not_whole_makes_the_column_float(read):
+    assert repr(read("a,b\n1,2\n,3\n", missing={"a": np.nan})) == repr(
+        [{"a": 1.0, "b": 2}, {"a": np.nan, "b": 3}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "last"),
+    [
+        ("a;b\n1,234;2\n", r"2, column 1 \('a'\): '1,234' could", {"decimal": ","}, [1.234, 2]),
+        ("a\tb\n2\t1.234\n", "2, column 2 .*1.234 or 1234", {"decimal": ","}, [2, 1234]),
+        ('a,b\n"1,234",2\n', "2, column 1 .*decimal=", {"decimal": "."}, [1234, 2]),
+        ("a\n1.234\n", "2, column 1 .*decimal=", {"decimal": "."}, [1.234]),
+        ("a;b\n1.5;1,2\n", "2, column 2 .*decimal mark", {"decimal": "."}, [1.5, "1,2"]),
+        ("1,x\n2,y\n", "1, column 1: .*names=", {"names": ["a", "b"]}, [2, "y"]),
+        ("spam,hi\nspam,yo\n", "1, column 1: .*names=", {"names": ["a", "b"]}, ["spam", "yo"]),
+        ("0,1\n2,3\n", "1, column 1: .*header=True", {"header": True}, [2, 3]),
+        ("a,a\n1,2\n", "1, column 2 .*same name", {"names": ["a", "b"], "header": True}, [1, 2]),
+        (",a\n0,5\n", "2, column 1: .*no name", {"drop": [""]}, [5]),
+        ("a,b\n1,2\n\nx,3\n", "4, column 1 .*'x' where", {"types": {"a": str}}, ["x", 3]),
+        ('a,b\nw,1\n"x\ny",\n', "4, column 2 .*empty cell", {"missing": 9}, ["x\ny", 9]),
+        ("a,b\n1,2\nNA,3\n?,4\n", "3, column 1 .*missing=", {"missing": {"a": 0}}, [0, 4]),
+        ("a,b\n1,2\n3\n", "3, column 2 .*has 1 cell,", {"skip_footer": 1}, [1, 2]),
+        ("a,b\n1,2\n3,4,5\n", "3, column 3: .*has 3 cells", {"skip_footer": 1}, [1, 2]),
+        ("a,b\nx,2\nTotal,2\n", "3, column 1: .*skip_footer=1", {"skip_footer": 1}, ["x", 2]),
+        ("a,b\nx,2\nmean,2\n", "3, column 1: .*skip_footer=0", {"skip_footer": 0}, ["mean", 2]),
+        ('a,b\n1,"x\n2,y\n', "2, column 2: a quote opens", {"quote": None}, [2, "y"]),
+        ('a,b\n1,"x\n2,"y"\n', "2, column 2: a quote opens", {"quote": None}, [2, '"y"']),
+        ("text\nso, so\nno, go\n", "1, column 1: .*title", {"delimiter": "\t"}, ["no, go"]),
+        ("People\nname,city\nA,B\n", "1, column 1: .*=1", {"skip_lines": 1}, ["A", "B"]),
+        (LONG + "2.5,x\n", f"{LATE}, column 1 .*float", {"types": {"a": float}}, [2.5, "x"]),
+        (LONG + "007,x\n", f"{LATE}, column 1 .*zeros", {"types": {"a": str}}, ["007", "x"]),
+        (LONG + '1,"x\n', f"{LATE}, column 2 .*quote", {"quote": None}, [1, '"x']),
+        (LONG.replace("x", "") + "1,5\n", f"{LATE}, column 2 ", {"missing": {"b": 0}}, [1, 5]),
+    ],
+    ids=lambda value: value[-20:] if isinstance(value, str) else "",
+)
+def test_a_doubt_has_a_place_and_an_option(read, content, message, options, last):
+    with pytest.raises(FileFormatError, match=f"data.csv, line {message}"):
+        read(content)
+    assert repr(list(read(content, **options)[-1].values())) == repr(last)
+
+
+@pytest.mark.parametrize("cell", ["", "nan", "inf", "1e39", "1e999", "1_0", "1 2", "x", '"1,234"'])
+def test_a_vector_takes_no_bad_cell(read, cell):
+    with pytest.raises(FileFormatError, match=r"line 3, column 2 \('b'\)"):
+        read(f"a,b\n1,2\n3,{cell}\n", gather={"x": ...})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n", "has no rows"),
+        ("a,b\n", "no rows below"),
+        ("a,b\nr,1,2\ns,3,4\n", "line 2, column 3: this row has 3 cells"),
+        ("id,tags\n1,a;b\n2,c;d\n3;e\n", "line 4, column 2"),
+        ('a,b\n1,2\n3,"' + "x\n" * 70_000, "line 3, column 2: this cell is longer"),
+    ],
+    ids=range(5),
+)
+def test_a_broken_file_is_refused(read, content, message):
+    with pytest.raises(FileFormatError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": "heigth"}, "Did you mean 'height'"),
+        ({"gather": ["age"]}, "gather must be a dict"),
+        ({"gather": {"x": {"age", "height"}}}, "must be a list of names"),
+        ({"gather": {"x": ..., "y": ...}}, "Only one vector"),
+        ({"gather": {"age": ["height"]}}, "also a column"),
+        ({"keep": "age", "drop": "age"}, "also in keep"),
+        ({"types": {"age": bool}}, "must be int, float, str"),
+        ({"missing": "NA"}, "missing must be the number"),
+        ({"header": 1}, "skip_lines="),
+        ({"header": False}, "needs names="),
+        ({"delimiter": ", "}, "one character"),
+    ],
+)
+def test_bad_options_are_refused(read, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        read(CLEAN, **options)
+
+
+def test_it_streams(tmp_path):
+    (tmp_path / "big").write_text("a,b\n" + f"1,{'x' * 2000}\n" * 10_000)
+    tracemalloc.start()
+    try:
+        assert sum(each["a"] for each in readers.csv(tmp_path / "big")()) == 10_000
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()

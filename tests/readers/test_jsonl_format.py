@@ -1,0 +1,101 @@
+import gzip
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from oarlock import ArgumentError, FileFormatError, readers
+from oarlock.readers.columns import SURVEY_ROWS
+
+CLEAN = (
+    '{"id": "007", "n": 1, "h": 2, "v": [1, 2], "é": true}\n'
+    '{"v": [3, 4.5], "é": false, "n": 0, "h": 1.5, "id": "1e5"}\n'
+)
+SAMPLES = [
+    {"id": "007", "n": 1, "h": 2.0, "v": [1, 2], "é": True},
+    {"id": "1e5", "n": 0, "h": 1.5, "v": [3, 4.5], "é": False},
+]
+LONG = '{"a": 1}\n' * SURVEY_ROWS
+
+
+@pytest.fixture
+def read(tmp_path):
+    def samples(content, **options):
+        path = tmp_path / "data.jsonl"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        reader = readers.jsonl(path, **options)
+        next(reader())
+        return list(reader())
+
+    return samples
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_every_way_of_saving_gives_the_same_samples(read, encoding):
+    content = CLEAN.replace("\n", "\r\n \r\n").encode(encoding)
+    assert repr(read(content)) == repr(read(gzip.compress(content))) == repr(SAMPLES)
+
+
+def test_gathering_goes_by_key_and_unrolls_lists(read):
+    samples = read(CLEAN, gather={"x": ...}, keep="n", drop="id")
+    assert [list(each) for each in samples] == [["x", "n"]] * 2
+    expected = np.float32([[2, 1, 2, 1], [1.5, 3, 4.5, 0]])
+    np.testing.assert_array_equal([each["x"] for each in samples], expected, strict=True)
+
+
+def test_types_convert(read):
+    types = {"a": int, "b": str, "c": ["no", "yes"]}
+    assert read('{"a": "12", "b": 3, "c": "yes"}', types=types) == [{"a": 12, "b": "3", "c": 1}]
+
+
+@pytest.mark.parametrize(
+    ("line", "message", "options", "last"),
+    [
+        ('{"a": 2.5}', "'a': .*whole numbers", {"types": {"a": float}}, {"a": 2.5}),
+        ('{"a": "2"}', "'a': .*where a number", {"types": {"a": int}}, {"a": 2}),
+        ('{"a": true}', "'a': .*where a number", {"types": {"a": int}}, {"a": 1}),
+        ('{"a": null}', "'a': .*missing=", {"missing": 7}, {"a": 7}),
+        ('{"a": NaN}', "'a': .*missing=", {"missing": 7}, {"a": 7}),
+        ("{}", "'a': .*missing=", {"missing": 0.5}, {"a": 0.5}),
+        ('{"a": 2, "b": 3}', "'b': no earlier", {"keep": "a"}, {"a": 2}),
+        ('{"a": 2, "b": "x"}', "'b': no earlier", {"keep": "b", "types": {"b": str}}, {"b": "x"}),
+    ],
+)
+def test_a_late_change_has_a_place_and_an_option(read, line, message, options, last):
+    with pytest.raises(FileFormatError, match=f"data.jsonl, line {SURVEY_ROWS + 1}, key {message}"):
+        read(LONG + line)
+    assert repr(read(LONG + line, **options)[-1]) == repr(last)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"a": 1,}', r"column \d: this is not JSON"),
+        ("[1]", "one whole JSON object"),
+        ('{"a": 1, "a": 2}', "'a' comes twice"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"a": [1, 2]}', "found 2 values, but the first line has 1"),
+        ('{"a": 1e39}', "too large for float32"),
+        ('{"a": Infinity}', "infinite"),
+        ('{"a": [[1]]}', "where a number is needed"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_line_is_named(read, line, message):
+    with pytest.raises(FileFormatError, match=f"line 3.*{message}"):
+        read('{"a": 1}\n\n' + line, gather={"x": ...})
+
+
+def test_a_misspelt_key_cannot_leak_into_a_vector(read):
+    with pytest.raises(ArgumentError, match="Did you mean 'label'"):
+        read('{"a": 1, "label": 0}', gather={"x": ...}, drop="lable")
+
+
+def test_it_streams(tmp_path):
+    (tmp_path / "big").write_text(f'{{"a": 1, "b": "{"x" * 2000}"}}\n' * 10_000)
+    tracemalloc.start()
+    try:
+        assert sum(each["a"] for each in readers.jsonl(tmp_path / "big")()) == 10_000
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
