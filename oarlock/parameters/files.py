@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from oarlock.base.errors import ArgumentError, FileAccessError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
+from oarlock.base.memory import shortfall
 
 FORMAT_VERSION = "1"
 
@@ -45,8 +46,13 @@ def read_weights(path: Path) -> dict[str, NDArray[Any]]:
         path.open("rb").close()
         try:
             with safe_open(path, framework="numpy") as file:
+                # The library has checked the header against the file's size. A pool copies these.
+                if problem := shortfall(2 * path.stat().st_size):
+                    raise FileFormatError(f"Loading {path} {problem}. Use a larger machine.")
                 metadata = file.metadata() or {}
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except MemoryError as error:
+            raise FileFormatError(f"{path} is too large for this process's memory.") from error
         except (SafetensorError, AttributeError, TypeError) as error:
             raise FileFormatError(
                 f"{path} is not a whole safetensors file of types that NumPy holds ({error})."
@@ -58,6 +64,6 @@ def read_weights(path: Path) -> dict[str, NDArray[Any]]:
         )
     try:
         rank = {name: at for at, name in enumerate(json.loads(metadata.get("oarlock.order", "[]")))}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise FileFormatError(f"{path} has a damaged list of parameter names.") from error
     return {name: arrays[name] for name in sorted(arrays, key=lambda n: rank.get(n, len(rank)))}

@@ -1,12 +1,14 @@
 """Initial values."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.base.memory import shortfall
 from oarlock.parameters.pool import ParameterPool
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
@@ -14,6 +16,7 @@ from oarlock.proto.shapes import parameter_shape
 
 # Far enough below float32's largest value that no draw can overflow.
 _LARGEST = 1e36
+_MOST_AXES = 32
 
 
 def create(*topologies: ModelConfig, seed: int = 0) -> ParameterPool:
@@ -40,7 +43,42 @@ def create(*topologies: ModelConfig, seed: int = 0) -> ParameterPool:
                     f"Parameter {config.name!r} is declared with shapes {parameter_shape(first)} "
                     f"and {parameter_shape(config)}. Give the two layers different names."
                 )
-    return ParameterPool({name: _initial_values(config, seed) for name, config in configs.items()})
+    _check_size(configs)
+    return ParameterPool(_Drawn(configs, seed))
+
+
+class _Drawn(Mapping[str, NDArray[np.float32]]):
+    """Values that are drawn when the pool copies them, so that the model is never held twice."""
+
+    def __init__(self, configs: Mapping[str, ParameterConfig], seed: int) -> None:
+        self._configs, self._seed = configs, seed
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        return _initial_values(self._configs[name], self._seed)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._configs)
+
+    def __len__(self) -> int:
+        return len(self._configs)
+
+
+def _check_size(configs: Mapping[str, ParameterConfig]) -> None:
+    for name, config in configs.items():
+        if len(config.dims) > _MOST_AXES:
+            raise ConfigError(
+                f"Parameter {name!r} has {len(config.dims)} dims, and at most {_MOST_AXES} are "
+                "allowed. The config may be damaged."
+            )
+    if not configs:
+        return
+    largest = max(configs.values(), key=lambda config: config.size)
+    total = sum(config.size for config in configs.values())
+    if problem := shortfall(4 * (total + largest.size)):
+        raise ConfigError(
+            f"The model has {total:,} weights, and creating them {problem}. Its largest parameter "
+            f"is {largest.name!r}, of shape {parameter_shape(largest)}. Make that layer smaller."
+        )
 
 
 def _initial_values(config: ParameterConfig, seed: int) -> NDArray[np.float32]:

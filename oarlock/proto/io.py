@@ -1,6 +1,7 @@
 """Reading and writing messages as text and as binary."""
 
 import codecs
+import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError
-from oarlock.base.files import read_bytes, write_bytes
+from oarlock.base.files import file_errors, write_bytes
 from oarlock.base.text import decode_text
 
 M = TypeVar("M", bound=Message)
@@ -26,11 +27,13 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _HEAD = 32
 _FIXED32 = 5
 _FIRST_OWN_FIELD = 1000
+# protobuf's own limit for a message.
+_MOST_BYTES = 2**31 - 1
 
 
 def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
     """Read a text or binary file, told apart by content, as the first message type that fits."""
-    content = read_bytes(path)
+    content = _read_config(path)
     if not content.strip():
         raise FileFormatError(f"{path} is empty; a {_names(candidates)} was expected.")
     if content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content):
@@ -62,6 +65,22 @@ def write_message(message: Message, path: Path) -> None:
         )
 
 
+def _read_config(path: Path) -> bytes:
+    with file_errors("read", path), path.open("rb") as file:
+        # A pipe or a device states no size, so it is counted as it comes.
+        size, chunks = os.fstat(file.fileno()).st_size, []
+        held = 0
+        while max(size, held) <= _MOST_BYTES:
+            if not (chunk := file.read(max(size - held, 1 << 20))):
+                return b"".join(chunks)
+            chunks.append(chunk)
+            held += len(chunk)
+    raise FileFormatError(
+        f"{path} holds more than {_MOST_BYTES:,} bytes, which no protobuf message can. Is it the "
+        "right file?"
+    )
+
+
 def _parse_text(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
     # The parser ends a comment at a line feed alone, so it would skip what follows a bare return.
     text = re.sub(r"\r+\n|\r", "\n", decode_text(content, path))
@@ -90,7 +109,7 @@ def _parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> 
     for candidate in candidates:
         try:
             message = candidate.FromString(content)
-        except (DecodeError, UnicodeDecodeError):
+        except (DecodeError, UnicodeDecodeError, RecursionError):
             continue
         _widen_floats(message)
         if message.IsInitialized():

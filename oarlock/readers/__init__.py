@@ -16,7 +16,7 @@ from oarlock.readers.image_files import image_folder
 from oarlock.readers.jsonl_format import jsonl
 from oarlock.readers.lines import text_file
 from oarlock.readers.mapping import map_readers, xmap_readers
-from oarlock.readers.prefetch import buffered
+from oarlock.readers.prefetch import WorkerError, buffered
 from oarlock.readers.protocol import Batch, Reader
 from oarlock.readers.selecting import filter, firstn
 
@@ -24,6 +24,7 @@ __all__ = [
     "Batch",
     "ComposeNotAligned",
     "Reader",
+    "WorkerError",
     "batch",
     "bucket",
     "buffered",

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.readers.protocol import Reader
+from oarlock.readers.seeking import SeekingReader, array_fingerprint
 from oarlock.readers.snapshots import snapshot
 
 
@@ -31,15 +32,21 @@ def np_array(*arrays: ArrayLike, **fields: ArrayLike) -> Reader[Any]:
                 f"{len(columns[0])}. Each needs one row per sample, along its first axis."
             )
 
-    def rows() -> Iterator[Any]:
-        streams = [map(snapshot, column) for column in columns]
+    def rows(first: int) -> Iterator[Any]:
+        streams = [map(snapshot, column[first:]) for column in columns]
         if fields:
             for row in zip(*streams, strict=True):
                 yield dict(zip(fields, row, strict=False))
         else:
             yield from streams[0] if len(streams) == 1 else zip(*streams, strict=True)
 
-    return rows
+    def fingerprint() -> str:
+        named = zip(labels, columns, strict=True)
+        return ", ".join(f"{label}: {array_fingerprint(column)}" for label, column in named)
+
+    # The bytes of an array of objects are addresses, which say nothing about the data.
+    plain = not any(column.dtype.hasobject for column in columns)
+    return SeekingReader(rows, fingerprint if plain else None)
 
 
 def _column(label: str, value: ArrayLike) -> NDArray[Any]:

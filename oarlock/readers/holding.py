@@ -9,6 +9,7 @@ import numpy as np
 from oarlock.base.checks import flag, whole_number
 from oarlock.base.passes import current_pass
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
+from oarlock.readers.seeking import derived, from_item
 from oarlock.readers.snapshots import snapshot
 
 T = TypeVar("T")
@@ -22,14 +23,14 @@ def batch(reader: ReaderLike[T], batch_size: int, drop_last: bool = False) -> Re
     batch_size = whole_number("batch_size", batch_size)
     drop_last = flag("drop_last", drop_last)
 
-    def batches() -> Iterator[Batch[T]]:
-        with reading(source) as samples:
+    def batches(first: int) -> Iterator[Batch[T]]:
+        with reading(from_item(source, first * batch_size)) as samples:
             while len(group := Batch(map(snapshot, islice(samples, batch_size)))) == batch_size:
                 yield group
         if group and not drop_last:
             yield group
 
-    return batches
+    return derived(batches, [source], f"batch[{batch_size}{', drop_last' * drop_last}]")
 
 
 def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:

@@ -1,6 +1,7 @@
 """IDX, MNIST's array format: two zero bytes, a type, a count of axes, their sizes, the data."""
 
 import math
+import os
 import struct
 from collections.abc import Iterator
 from gzip import GzipFile
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import FileFormatError
 from oarlock.base.files import PathLike
+from oarlock.base.memory import shortfall
 from oarlock.readers.protocol import Reader
+from oarlock.readers.seeking import SeekingReader, array_fingerprint
 from oarlock.readers.snapshots import snapshot
 from oarlock.readers.streams import existing_file, open_data
 
@@ -31,10 +34,14 @@ def idx(path: PathLike) -> Reader[Any]:
     """
     file = existing_file(path)
 
-    def rows() -> Iterator[Any]:
-        yield from map(snapshot, read_idx(file))
+    def rows(first: int) -> Iterator[Any]:
+        yield from map(snapshot, read_idx(file)[first:])
 
-    return rows
+    def fingerprint() -> str:
+        return array_fingerprint(read_idx(file))
+
+    # Taking a pipe's fingerprint would use up its data.
+    return SeekingReader(rows, fingerprint if file.is_file() else None)
 
 
 def read_idx(path: Path) -> NDArray[Any]:
@@ -57,13 +64,33 @@ def read_idx(path: Path) -> NDArray[Any]:
                     raise misfit(f"{stored - stream.tell():,}")
             elif size > stored * _BEST_GZIP_RATIO:
                 raise misfit(f"at most {stored * _BEST_GZIP_RATIO:,}")
+        if problem := shortfall(size):
+            raise FileFormatError(
+                f"{path} has a header that gives {dtype.name} of shape {shape}, which {problem}. "
+                "If the file is not damaged, split it, or map it with np.memmap and use np_array."
+            )
+        if isinstance(stream, GzipFile) and path.is_file():
+            start = stream.tell()
+            if _stated_length(path) != (start + size) % 2**32:
+                # Either the header is wrong or the file has several members. Count, keeping none.
+                if (held := stream.seek(start + size + 1) - start) != size:
+                    raise misfit(f"{held:,}" if held < size else f"more than {size:,}")
+                stream.seek(start)
         # Memory grows with what is really there, never with what the header claims.
         data = bytearray()
         while len(data) <= size and (chunk := stream.read(_CHUNK)):
             data += chunk
         if len(data) != size:
             raise misfit(f"{len(data):,}" if len(data) < size else f"more than {size:,}")
-    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array if dtype.isnative else array.byteswap(inplace=True).view(dtype.newbyteorder("="))
+
+
+def _stated_length(path: Path) -> int:
+    """The unpacked length of a gzip file's last member, modulo 2**32."""
+    with path.open("rb") as file:
+        file.seek(-4, os.SEEK_END)
+        return int.from_bytes(file.read(4), "little")
 
 
 def _read_header(stream: BufferedIOBase, path: Path) -> tuple[np.dtype[Any], tuple[int, ...]]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
@@ -11,7 +11,11 @@ from oarlock.base.errors import ArgumentError
 T = TypeVar("T")
 
 Reader: TypeAlias = Callable[[], Iterator[T]]
-"""A callable with no arguments that returns a fresh iterator."""
+"""A callable with no arguments that returns a fresh iterator.
+
+It may also have the methods `starting_at(n)`, a fresh iterator from item `n` of the current pass
+on, and `fingerprint()`, a string that changes when any of its data does.
+"""
 
 ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T]
 """A reader, or a collection that can be iterated again and again."""
@@ -19,6 +23,21 @@ ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T]
 
 class Batch(list[T]):
     """A list of samples that the trainer takes as one batch, through any other decorator."""
+
+
+class _Collection(Generic[T]):
+    """A collection as a reader, with the optional methods of a reader if it has them."""
+
+    __slots__ = ("_items", "fingerprint", "starting_at")
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = items
+        for name in ("fingerprint", "starting_at"):
+            if callable(method := getattr(items, name, None)):
+                setattr(self, name, method)
+
+    def __call__(self) -> Iterable[T]:
+        return self._items
 
 
 def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Iterable[T]]:
@@ -32,7 +51,7 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
         _check_takes_no_arguments(reader, name)
         return reader
     if isinstance(reader, Iterable) and not isinstance(reader, str | bytes | Mapping):
-        return lambda: reader
+        return _Collection(reader)
     raise ArgumentError(
         f"{name} must be a function that returns an iterator of samples, or a list of samples, "
         f"got {describe(reader)}."
