@@ -13,6 +13,7 @@ _SPELLING = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\u00a0": " ", "\u2009": " ", "\u202f": " "}
 )
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}")
+_POINTED = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _PADDED = re.compile(r"0[0-9]+")
 _GROUPS_ALONE = re.compile(r"[0-9]{1,3}(?:( [0-9]{3})+|(\.[0-9]{3}){2,}|(,[0-9]{3}){2,})")
 
@@ -73,25 +74,27 @@ def readings(cell: str) -> dict[str, str]:
 class Numerals:
     """Reads one file's numbers. The first that shows the decimal mark fixes it for the rest."""
 
-    def __init__(self, decimal: str | None, comma_separated: bool = False) -> None:
+    def __init__(self, decimal: str | None, expects_point: bool = False) -> None:
         self.decimal = decimal
-        self._comma_separated = comma_separated
+        self._expects_point = expects_point
 
     def spelling(self, cell: str) -> str:
         """Python's spelling of the number in `cell`."""
+        if self.decimal == "." and _POINTED.fullmatch(cell):
+            return cell
         found = readings(cell)
         if not found:
             if cell.lower() in _TRUTHS:
                 return str(_TRUTHS[cell.lower()])
             raise NotANumber
-        if self.decimal is None:
-            if len(found) == 1:
-                (self.decimal,) = found
-            elif found["."] == found[","]:
-                return found["."]
-            elif self._comma_separated and "." in cell:
-                self.decimal = "."
-            else:
+        if len(found) == 1:
+            self.decimal = self.decimal or next(iter(found))
+        elif found["."] == found[","]:
+            return found["."]
+        else:
+            hint = "." if self._expects_point and "." in cell else None
+            self.decimal = self.decimal or hint
+            if self.decimal is None or hint not in (None, self.decimal):
                 raise BadCell(
                     f"{cell!r} could be {found['.']} or {found[',']}. Pass decimal='.' for the "
                     "first, or decimal=',' for the second."

@@ -113,7 +113,9 @@ class _Converter:
         }
         self._gathered = set(plan.gathered)
         numeric = [name for name in self._seen if self._holds_numbers(name, decimal)]
-        self._numerals = Numerals(decimal or self._decimal_mark(numeric), table.delimiter == ",")
+        # Commas between cells speak for a decimal point, unless the user has named the mark.
+        expects_point = table.delimiter == "," and decimal is None
+        self._numerals = Numerals(decimal or self._decimal_mark(numeric), expects_point)
         self._fields = [
             (name, index[name], self._field(name, name in numeric)) for name in plan.fields
         ]

@@ -120,6 +120,7 @@ def test_a_fill_that_is_not_whole_makes_the_column_float(read):
         ("a;b\n1,234;2\n", r"2, column 1 \('a'\): '1,234' could", {"decimal": ","}, [1.234, 2]),
         ("a\tb\n2\t1.234\n", "2, column 2 .*1.234 or 1234", {"decimal": ","}, [2, 1234]),
         ('a,b\n"1,234",2\n', "2, column 1 .*decimal=", {"decimal": "."}, [1234, 2]),
+        ('a,b\n1.234,"1,2"\n', "2, column 1 .*decimal=", {"decimal": ","}, [1234, 1.2]),
         ("a\n1.234\n", "2, column 1 .*decimal=", {"decimal": "."}, [1.234]),
         ("a;b\n1.5;1,2\n", "2, column 2 .*decimal mark", {"decimal": "."}, [1.5, "1,2"]),
         ("1,x\n2,y\n", "1, column 1: .*names=", {"names": ["a", "b"]}, [2, "y"]),
