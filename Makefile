@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test lint bench proto check-proto
+.PHONY: demo test lint bench paddle-table proto check-proto
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+paddle-table: $(VENV)/.installed
+	$(BIN)/python docs/paddle_table.py
 
 PROTOC = PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" $(PROTO_VENV)/bin/python -m grpc_tools.protoc \
 	-I. --python_out=$(1) --mypy_out=quiet:$(1) oarlock/proto/*.proto
