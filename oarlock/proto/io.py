@@ -68,8 +68,8 @@ def write_message(message: Message, path: Path) -> None:
 def _read_config(path: Path) -> bytes:
     with file_errors("read", path), path.open("rb") as file:
         # A pipe or a device states no size, so it is counted as it comes.
-        size, chunks = os.fstat(file.fileno()).st_size, []
-        held = 0
+        size, held = os.fstat(file.fileno()).st_size, 0
+        chunks: list[bytes] = []
         while max(size, held) <= _MOST_BYTES:
             if not (chunk := file.read(max(size - held, 1 << 20))):
                 return b"".join(chunks)

@@ -77,7 +77,7 @@ def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
     # The child inherits this thread's mask, which shields it until it has its own handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
     # The last entry finds this package even if the program has since left the folder it is in.
-    paths = [*(each for each in sys.path if isinstance(each, str)), Path(__file__).parents[2]]
+    paths = [*(each for each in sys.path if isinstance(each, str)), str(Path(__file__).parents[2])]
     options = ["-O"] * sys.flags.optimize + [f"-W{each}" for each in sys.warnoptions]
     return subprocess.Popen(
         [sys.executable, *options, "-c", _PROGRAM, str(descriptor), *paths],

@@ -4,10 +4,12 @@ These bytes pass only between a process and its own child. They never come from 
 """
 
 import io
+import marshal
 import os
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from types import CodeType
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -92,6 +94,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if id(value) in self._keys:
             return _known_class, (self._keys[id(value)],)
+        if isinstance(value, CodeType):
+            # cloudpickle may drop the file's name, which the worker's traceback should show.
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.sent_whole.append(value)

@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 import traceback
@@ -73,3 +74,35 @@ def test_a_mapper_may_reuse_its_output():
     out = np.zeros(1)
     reader = readers.xmap_readers(lambda n: np.add(n, 0, out=out), range(20), 1)
     assert [row[0] for row in list(reader())] == list(range(20))
+
+
+@either
+def test_rng_depends_on_seed_pass_and_position_alone(mapping):
+    def draws(source, number, seed=0):
+        with reading_pass(number):
+            return list(mapping(lambda _, rng: rng.random(), source, seed=seed)())
+
+    assert draws([0] * 5, 1) == draws(range(9), 1)[:5]
+    assert len({*draws([0] * 5, 1), *draws([0] * 5, 2), *draws([0] * 5, 1, seed=1)}) == 15
+
+
+@either
+def test_outside_a_trainer_each_call_is_another_pass(mapping):
+    reader, twin = (mapping(lambda _, *, rng: rng.random(), [0]) for _ in range(2))
+    passes = [*reader(), *reader()]
+    assert passes[0] != passes[1] and passes == [*twin(), *twin()]
+
+
+def test_which_arguments_get_a_generator():
+    def got(function, *sources):
+        return next(readers.map_readers(function, *(sources or [[0]]))())
+
+    def plain(sample, rng):
+        return rng
+
+    wrapped = functools.wraps(plain)(lambda *args, **kwargs: plain(*args, **kwargs))
+    for function in (plain, wrapped, lambda s, rng, /: rng, lambda s, k=1, rng=None: rng):
+        assert isinstance(got(function), np.random.Generator)
+    assert isinstance(got(lambda a, b, rng: rng, [0], [1]), np.random.Generator)
+    assert got(plain, [0], ["a sample"]) == "a sample"
+    assert got(functools.partial(plain, rng="mine")) == "mine"

@@ -1,5 +1,6 @@
 """parse_network: names, order, and the attributes of parameters."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -91,7 +92,8 @@ def test_a_chain_of_2000_layers_builds_saves_and_runs(tmp_path):
     topology.save(parse_network(last), tmp_path / "chain.pb")
     config = topology.load(tmp_path / "chain.pb")
     config.layers.reverse()
-    found = topology.compile(config).forward(parameters.create(config), {"x": [[0.5]]})
+    forward = jax.jit(topology.compile(config).forward)
+    found = forward(dict(parameters.create(config)), {"x": np.float32([[0.5]])})
     assert found["__addto_1999__"].item() == 2000.5
 
 
