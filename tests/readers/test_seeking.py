@@ -86,7 +86,7 @@ def test_settings_that_change_the_items_change_the_fingerprint():
 def test_what_cannot_seek_exactly_does_not_offer_to():
     source = readers.np_array(range(3))
     assert methods(readers.xmap_readers(abs, source, order=False)) == set()
-    assert methods(functools.wraps(source)(lambda: [])) == set()
+    assert methods(functools.wraps(source)(lambda: [1])) == set()
     assert methods(as_reader([1, 2])) == set()
 
 
