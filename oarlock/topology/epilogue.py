@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.errors import choices
+from oarlock.proto import LayerConfig
 from oarlock.topology.kind import LayerKind, Run
 from oarlock.topology.packing import Level, along
 from oarlock.topology.values import Value, as_rows
@@ -80,6 +81,12 @@ def clips_in_paddle(activation: str) -> bool:
     return activation in _CLIPPED_AS_IN_PADDLE
 
 
+def activation_of(conf: LayerConfig, name: str) -> Activation:
+    """The function of rows that `name` stands for in this layer, where "" is linear."""
+    clipped = clips_in_paddle(name) and not conf.unclipped_activation
+    return (_CLIPPED_AS_IN_PADDLE if clipped else ACTIVATIONS)[name or "linear"]
+
+
 def check_epilogue(kind: LayerKind) -> None:
     """Refuse an activation or a dropout rate that cannot be applied."""
     conf = kind.conf
@@ -99,8 +106,13 @@ def check_epilogue(kind: LayerKind) -> None:
         raise kind.error(
             "cannot take a sequence_softmax: that needs a sequence of one value a step."
         )
-    if not 0 <= conf.drop_rate < 1:
-        raise kind.error(f"has drop_rate {conf.drop_rate}, which must be at least 0 and below 1.")
+    check_drop_rate(kind)
+
+
+def check_drop_rate(kind: LayerKind) -> None:
+    """Refuse a rate that is no share, or that would leave nothing."""
+    if not 0 <= (rate := kind.conf.drop_rate) < 1:
+        raise kind.error(f"has drop_rate {rate}, which must be at least 0 and below 1.")
 
 
 def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
@@ -112,11 +124,13 @@ def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
     if name == "sequence_softmax":
         value = replace(value, data=_sequence_softmax(value.data, value.levels[-1]), logits=None)
     elif name != "linear":
-        clipped = clips_in_paddle(name) and not conf.unclipped_activation
-        activation = (_CLIPPED_AS_IN_PADDLE if clipped else ACTIVATIONS)[name]
         logits = (name, value.data) if name in ("softmax", "sigmoid") else None
-        value = replace(value, data=activation(value.data), logits=logits)
+        value = replace(value, data=activation_of(conf, name)(value.data), logits=logits)
+    return apply_extras(conf, value, run)
 
+
+def apply_extras(conf: LayerConfig, value: Value, run: Run) -> Value:
+    """The part after the activation, which `attr.Extra` sets: dropout and error clipping."""
     # A cost that went to the logits would bypass each of the following, so they drop the logits.
     keep = 1 - conf.drop_rate
     if keep < 1 and run.training:

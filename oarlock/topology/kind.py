@@ -119,6 +119,10 @@ class LayerKind(Consumer):
         except (ValueError, TypeError):
             raise self.error("has options that are not a JSON object.") from None
 
+    def accepts_size(self, size: int) -> bool:
+        """Whether `conf` may record this size. Paddle gives ids their number of classes."""
+        return size in (0, self.output.size, self.output.classes)
+
     @property
     def subject(self) -> str:
         return _subject(self.conf)

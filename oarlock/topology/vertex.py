@@ -28,9 +28,7 @@ def checked_vertex(
     """The vertex of a layer whose size and parameters are those that its kind needs."""
     conf = kind.conf
     check_epilogue(kind)
-    # Paddle gives a layer of ids their number of classes as its size.
-    sizes = (0, kind.output.size, kind.output.classes)
-    if conf.size not in sizes and not isinstance(kind, Data | CostKind):
+    if not kind.accepts_size(conf.size) and not isinstance(kind, Data | CostKind):
         raise kind.error(
             f"has size {conf.size}, but its inputs and settings give {kind.output.size} "
             f"values, of shape {kind.output.shape}."

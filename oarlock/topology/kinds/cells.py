@@ -1,7 +1,7 @@
 """Paddle's recurrent layers, whose input another layer has already projected."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -11,9 +11,14 @@ from oarlock.base.checks import one_of, whole_number
 from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.epilogue import ACTIVATIONS, apply_epilogue, check_epilogue
+from oarlock.topology.epilogue import (
+    ACTIVATIONS,
+    Activation,
+    activation_of,
+    apply_extras,
+    check_drop_rate,
+)
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
-from oarlock.topology.kinds.dense import AddTo
 from oarlock.topology.kinds.recurrence import Mix, State, schedule, walk
 from oarlock.topology.node import Layer, finish, one_layer, start
 from oarlock.topology.packing import whole_samples
@@ -21,7 +26,19 @@ from oarlock.topology.values import Spec, Value
 
 __all__ = ["grumemory", "lstmemory", "recurrent"]
 
-_CELL_ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
+CELL_ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
+
+
+def inner_activation(
+    kind: LayerKind, field: str, allowed: Collection[str] = CELL_ACTIVATIONS
+) -> Activation:
+    """The function that a field of a cell's message names."""
+    name = getattr(kind.conf, field)
+    if name and name not in allowed:
+        raise kind.error(
+            f"cannot have the activation {name!r} as its {field}. {choices(name, allowed, most=30)}"
+        )
+    return activation_of(kind.conf, name)
 
 
 def start_cell(
@@ -49,7 +66,7 @@ def start_cell(
 
 
 def _cell_activation(argument: str, given: str | None, default: str) -> str:
-    name = one_of(argument, default if given is None else given, _CELL_ACTIVATIONS)
+    name = one_of(argument, default if given is None else given, CELL_ACTIVATIONS)
     return "" if name == "linear" else name
 
 
@@ -119,21 +136,18 @@ class Cell(LayerKind):
     applies_activation = False
     parts: ClassVar[int]
     states: ClassVar[int] = 1
-    allowed: ClassVar[Collection[str]] = _CELL_ACTIVATIONS
+    allowed: ClassVar[Collection[str]] = CELL_ACTIVATIONS
 
     def setup(self) -> Spec:
         self.expect_inputs(1)
-        conf, steps = self.conf, self.sequence_input(0).steps
+        steps = self.sequence_input(0).steps
         self.size = self.declare()
-        self.act = self._activation(conf.active_type)
-        self.gate = self._activation(conf.active_gate_type)
-        self.state_act = self._activation(conf.active_state_type)
-        # The activation acts within the cell, but dropout and clipping act on what leaves it.
-        self.exit = self._epilogue(
-            drop_rate=conf.drop_rate,
-            inverted_dropout=conf.inverted_dropout,
-            error_clipping_threshold=conf.error_clipping_threshold,
-        )
+        self.act = inner_activation(self, "active_type", self.allowed)
+        self.gate = inner_activation(self, "active_gate_type")
+        self.state_act = inner_activation(self, "active_state_type")
+        if self.conf.active_type == "softmax" and self.size == 1:
+            raise self.error('cannot take a softmax of one value. Use act="sigmoid".')
+        check_drop_rate(self)
         return Spec((self.size,), steps=steps)
 
     def declare(self) -> int:
@@ -164,22 +178,8 @@ class Cell(LayerKind):
         (x,) = inputs
         plan = schedule(whole_samples(x.levels), reverse=self.conf.reversed)
         h, *_ = walk(self.step, [self.size] * self.states, plan, *self.operands(weights, x))
-        return apply_epilogue(self.exit, Value(h, levels=x.levels), run)
-
-    def _activation(self, name: str) -> Callable[[jax.Array], Any]:
-        if name and name not in self.allowed:
-            raise self.error(
-                f"cannot have the activation {name!r}. {choices(name, self.allowed, most=30)}"
-            )
-        kind = self._epilogue(active_type=name, unclipped_activation=self.conf.unclipped_activation)
-        return lambda x: apply_epilogue(kind, Value(x), Run(self.conf.name, False, 1, None)).data
-
-    def _epilogue(self, **fields: Any) -> LayerKind:
-        """A layer that does nothing but what these fields ask of its epilogue."""
-        conf = LayerConfig(name=self.conf.name, type=self.conf.type, **fields)
-        kind = AddTo(conf, [Spec((self.size,))])
-        check_epilogue(kind)
-        return kind
+        # The activation acts within the cell, but dropout and clipping act on what leaves it.
+        return apply_extras(self.conf, Value(h, levels=x.levels), run)
 
 
 @layer_kind("recurrent")

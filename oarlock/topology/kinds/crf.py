@@ -58,11 +58,8 @@ def crf_decoding(
     """
     inputs = [one_layer(input), *([] if label is None else [one_layer(label, "label")])]
     conf = start("crf_decoding", name, inputs)
-    classes = input.size if size is None else whole_number("size", size, most=2**31 - 1)
-    conf.size = classes
-    layer = finish(conf, inputs, "crf_decoding_layer", {"w0": param_attr})
-    conf.size = classes  # With a label, `CrfDecoding.setup` has cleared it.
-    return layer
+    conf.size = input.size if size is None else whole_number("size", size, most=2**31 - 1)
+    return finish(conf, inputs, "crf_decoding_layer", {"w0": param_attr})
 
 
 def _declare_chain(kind: LayerKind) -> int:
@@ -160,11 +157,11 @@ class CrfDecoding(LayerKind):
         self.expect_inputs(1, 2)
         self.classes = _declare_chain(self)
         self.extras["ids"] = ids = Spec((), classes=self.classes, steps=self.inputs[0].steps)
-        if len(self.inputs) == 1:
-            return ids
-        # Paddle records the number of classes as the size even here, where it is not the output's.
-        self.conf.ClearField("size")
-        return Spec((1,), steps=ids.steps)
+        return ids if len(self.inputs) == 1 else Spec((1,), steps=ids.steps)
+
+    def accepts_size(self, size: int) -> bool:
+        """Paddle records the number of classes even where the output is one mark a step."""
+        return size in (0, self.classes)
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         levels, level = inputs[0].levels, whole_samples(inputs[0].levels)

@@ -6,25 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.checks import one_of, whole_number
-from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
 from oarlock.topology.attr import Param
-from oarlock.topology.epilogue import _CLIPPED_AS_IN_PADDLE, ACTIVATIONS, Activation
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
+from oarlock.topology.kinds.cells import CELL_ACTIVATIONS, inner_activation
 from oarlock.topology.node import Layer, finish, one_layer, start
 from oarlock.topology.values import Spec, Value
 
 __all__ = ["get_output", "gru_step", "lstm_step"]
 
-_ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
-
 
 def _start_cell(
     type: str, inputs: Sequence[Layer], size: int | None, act: str, gate_act: str, name: str | None
 ) -> LayerConfig:
-    conf = start(type, name, inputs, one_of("act", act, _ACTIVATIONS))
+    conf = start(type, name, inputs, one_of("act", act, CELL_ACTIVATIONS))
     conf.size = inputs[1].size if size is None else whole_number("size", size, most=2**31 - 1)
-    conf.active_gate_type = one_of("gate_act", gate_act, _ACTIVATIONS)
+    conf.active_gate_type = one_of("gate_act", gate_act, CELL_ACTIVATIONS)
     conf.unclipped_activation = True
     return conf
 
@@ -46,14 +43,6 @@ class _Cell(LayerKind):
             )
         return size
 
-    def activation(self, field: str) -> Activation:
-        """The function that a field of the message names."""
-        name = getattr(self.conf, field) or "linear"
-        if name not in _ACTIVATIONS:
-            raise self.error(f"has {field} {name!r}. {choices(name, _ACTIVATIONS)}")
-        clipped = {} if self.conf.unclipped_activation else _CLIPPED_AS_IN_PADDLE
-        return clipped.get(name, ACTIVATIONS[name])
-
 
 def lstm_step(
     input: Layer,
@@ -73,7 +62,7 @@ def lstm_step(
     """
     inputs = [one_layer(input), one_layer(state, "state")]
     conf = _start_cell("lstm_step", inputs, size, act, gate_act, name)
-    conf.active_state_type = one_of("state_act", state_act, _ACTIVATIONS)
+    conf.active_state_type = one_of("state_act", state_act, CELL_ACTIVATIONS)
     return finish(conf, inputs, "lstm_step", bias_attr=bias_attr)
 
 
@@ -84,7 +73,7 @@ class LstmStep(_Cell):
     def setup(self) -> Spec:
         size = self.state_size(4)
         fields = ("active_type", "active_gate_type", "active_state_type")
-        self.functions = [self.activation(field) for field in fields]
+        self.functions = [inner_activation(self, field) for field in fields]
         if self.conf.bias_parameter_name:
             self.weights[BIAS] = Weight((1, 3 * size))
         self.extras["state"] = Spec((size,))
@@ -130,7 +119,9 @@ class GruStep(_Cell):
 
     def setup(self) -> Spec:
         size = self.state_size(3)
-        self.functions = [self.activation(field) for field in ("active_type", "active_gate_type")]
+        self.functions = [
+            inner_activation(self, field) for field in ("active_type", "active_gate_type")
+        ]
         self.weights["w0"] = Weight((size, 3 * size), std=size**-0.5)
         if self.conf.bias_parameter_name:
             self.weights[BIAS] = Weight((1, 3 * size))
