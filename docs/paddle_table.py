@@ -13,7 +13,7 @@ START = "<!-- Written by `make paddle-table`, to the end of the page. -->\n"
 # Types that Paddle's configs may hold, and that have no kind here.
 ABSENT = {
     "layer": """bilinear_interp blockexpand conv3d cross_entropy_over_beam ctc deconv3d
-        detection_output kmax_seq_score lambda_cost multibox_loss nce pad pool3d print priorbox
+        detection_output kmax_seq_score lambda_cost multibox_loss nce pad pool3d print
         roi_pool row_conv sampling_id scale_sub_region selective_fc seq_slice spp
         sub_nested_seq warp_ctc""",
 }

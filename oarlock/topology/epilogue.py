@@ -60,6 +60,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "reciprocal": jnp.reciprocal,
 }
 ACTIVATION_NAMES = (*ACTIVATIONS, "sequence_softmax")
+_NOT_ALWAYS_FINITE = ("exponential", "log", "sqrt", "reciprocal")
 
 
 def _sequence_softmax(x: jax.Array, level: Level) -> jax.Array:
@@ -124,6 +125,8 @@ def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
     if name == "sequence_softmax":
         value = replace(value, data=_sequence_softmax(value.data, value.levels[-1]), logits=None)
     elif name != "linear":
+        if value.levels and name in _NOT_ALWAYS_FINITE:
+            value = value.map_rows(value.levels[-1].ones_if_empty)
         logits = (name, value.data) if name in ("softmax", "sigmoid") else None
         value = replace(value, data=activation_of(conf, name)(value.data), logits=logits)
     return apply_extras(conf, value, run)

@@ -91,6 +91,10 @@ class Level:
         """`rows` with proper padding, through which no gradient flows."""
         return jnp.where(along(self.valid, rows), rows, jax.lax.stop_gradient(rows[:1]))
 
+    def ones_if_empty(self, rows: jax.Array) -> jax.Array:
+        """`rows`, or ones where none is real, so that padding stays clear of a function's poles."""
+        return jnp.where(self.valid[0], rows, 1)
+
 
 Levels = tuple[Level, ...]
 """None for plain samples. A nested sequence has two: its sub-sequences, then their rows."""

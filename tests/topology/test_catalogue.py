@@ -14,6 +14,7 @@ from oarlock.topology.graph import Graph
 from oarlock.topology.groups.group import Group
 from oarlock.topology.groups.step import Agent
 from oarlock.topology.kind import KINDS, is_built_in
+from oarlock.topology.kinds.terms import PROJECTIONS
 from oarlock.topology.metrics import METRIC_KINDS
 from tests.topology.catalogue import CASES, METRIC_CASES
 from tests.topology.catalogue.case import by_key, conf_of, packed
@@ -33,9 +34,22 @@ def has_sequences(case):
     return any(conf.input_type.seq_type for conf in case.config().layers)
 
 
-@each_of([case for case in CASES if has_sequences(case) and not case.mixes_samples])
+AMONG_NEIGHBOURS = [case for case in CASES if has_sequences(case) and not case.mixes_samples]
+
+
+@each_of(AMONG_NEIGHBOURS)
 def test_a_sample_does_not_depend_on_its_neighbours(case):
     check_neighbours(case)
+
+
+def test_every_sequence_layer_is_checked_among_neighbours():
+    confs = [conf for case in AMONG_NEIGHBOURS for conf in case.config().layers]
+    covered = {KINDS[conf.type] for conf in confs}
+    covered |= {PROJECTIONS.get(each.proj_conf.type) for conf in confs for each in conf.inputs}
+    kinds = {*filter(is_built_in, KINDS.values()), *PROJECTIONS.values()}
+    # These two refuse sequences that are fed.
+    exempt = {KINDS["resize"], KINDS["trans"]}
+    assert {kind for kind in kinds if not kind.rowwise} - covered == exempt
 
 
 @each_of(METRIC_CASES)

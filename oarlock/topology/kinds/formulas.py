@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from oarlock.proto.shapes import Shape
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight
@@ -77,8 +76,7 @@ class Formula(LayerKind):
     ) -> jax.Array | Value:
         rows = [x.rows for x in inputs]
         if self.singular and inputs[0].levels:
-            # In a batch of empty sequences the padding has no real row to repeat.
-            rows = [jnp.where(inputs[0].valid[0], each, 1) for each in rows]
+            rows = [inputs[0].levels[-1].ones_if_empty(each) for each in rows]
         return biased(self, self.compute(*rows, **weights), weights)
 
     def expect_one_value(self, index: int) -> None:

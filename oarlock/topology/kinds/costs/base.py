@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from oarlock.topology.labels import (
     weight_complaint,
 )
 from oarlock.topology.node import Layer, one_layer, start
+from oarlock.topology.packing import SparseRows, along
 from oarlock.topology.values import Spec, Value, as_rows
 
 _PADDLES_LARGEST_LOGIT = 40
@@ -61,6 +63,17 @@ class CoeffIgnoringCost(CostKind):
         super().__init__(conf, inputs)
 
 
+def _without_padding(value: Value) -> Value:
+    """With constants as padding, whose cost may be infinite without harm to the gradient.
+
+    The cost of a row of padding need not be that of a real one: a sparse label has no entries
+    there, and a batch of empty sequences has no row to repeat.
+    """
+    if not value.levels or isinstance(value.data, SparseRows) or value.holds_ids:
+        return value
+    return replace(value, data=jnp.where(along(value.valid, value.data), value.data, 1))
+
+
 class PredictionCost(CostKind):
     """A cost of a prediction, a label and perhaps a weight."""
 
@@ -81,6 +94,7 @@ class PredictionCost(CostKind):
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
+        inputs = [_without_padding(each) for each in inputs]
         costs = self.terms(*inputs[:2]).sum(axis=1, keepdims=True)
         return costs * inputs[2].rows if len(inputs) == 3 else costs
 
