@@ -14,6 +14,7 @@ from oarlock.base.errors import (
     DivergenceError,
     FileAccessError,
     FileFormatError,
+    MissingExtraError,
     OarlockError,
     StaleEventError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "DivergenceError",
     "FileAccessError",
     "FileFormatError",
+    "MissingExtraError",
     "OarlockError",
     "StaleEventError",
     "infer",

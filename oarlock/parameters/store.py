@@ -171,7 +171,7 @@ class ForeignStore:
         return list(self._pool.get_names())
 
     def read(self, name: str) -> NDArray[Any]:
-        return np.array(self._read(name))
+        return np.array(self._read(name), order="C")
 
     def lend(self, name: str) -> NDArray[Any]:
         return self._pool.get_parameter(name, ParameterFlag.READ_WRITE)

@@ -1,5 +1,6 @@
 """Letting signals act only where no work can be lost."""
 
+import os
 import signal
 import sys
 import threading
@@ -24,11 +25,14 @@ class InterruptGuard:
 
     Attributes:
         requested: With `saves_first`, the SIGINT or SIGTERM that waits for the run to be saved.
+        hurried: A second Ctrl-C has come.
     """
 
     def __init__(self, *, saves_first: bool) -> None:
         self.requested: int | None = None
+        self.hurried = False
         self._saves_first = saves_first
+        self._pid = os.getpid()
         self._holding = 0
         self._waiting = False
         self._pending: list[int] = []
@@ -94,13 +98,15 @@ class InterruptGuard:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         again = number in self._pending or self.requested is not None
-        if number == signal.SIGINT and again:
-            self._pending, self.requested = [], None
+        if os.getpid() != self._pid:
+            # A forked child has inherited this handler, and has no run to save.
+            self._run_handler(number, frame)
+        elif number == signal.SIGINT and again:
+            self._pending, self.hurried = [], True
             self._run_handler(number, frame)
         elif self._stops(number):
             self.requested = self.requested or number
             if self._waiting and not self._holding:
-                self._waiting = False
                 raise Interrupted
         elif not self._holding:
             self._run_handler(number, frame)

@@ -1,7 +1,8 @@
 """The loop, which only steps and announces."""
 
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -29,13 +30,13 @@ from oarlock.trainer.events import (
 from oarlock.trainer.feeder import Fed, Feeder
 from oarlock.trainer.interrupts import Interrupted, InterruptGuard
 from oarlock.trainer.model import Model
-from oarlock.trainer.position import Phase, Position, pass_batches
+from oarlock.trainer.position import Phase, Position
 from oarlock.trainer.progress import Progress
+from oarlock.trainer.replay import Source, check_data, pass_batches
 from oarlock.trainer.reports import Figures, Report, Reports, Tally
 from oarlock.trainer.stepper import Stepper
 
 Handler = Callable[[Any], object]
-Source = Callable[[], Iterable[Any]]
 
 
 def measure(model: Model, store: Store, feeder: Feeder, reader: Source, source: str) -> Figures:
@@ -91,46 +92,65 @@ class Loop:
         self._guard = InterruptGuard(saves_first=self.keeper is not None)
         self._stepper = Stepper(self.progress, self._store, self._guard)
         self._position: Position | None = None
+        self._ahead = _ReadAhead(iter(()), self._guard)
 
     def run(self, num_passes: int) -> None:
         """Train until the passes are done, or a handler or a signal stops it."""
-        stopped = False
-        with self._guard.installed(), ExitStack() as stack:
-            if self.keeper:
-                stack.enter_context(self.keeper)
-            stack.callback(self._stepper.settle)
-            try:
-                self._run_passes(num_passes)
-            except (StopTraining, Interrupted):
-                stopped = True
-                self._save()
+        try:
+            with self._guard.installed(), self.progress.update.in_use():
+                stopped = self._run_and_save(num_passes)
+        except Exception:
+            # A caller that catches this error must not thereby outlive the signal.
+            if self._guard.requested:
+                traceback.print_exc()
+                self._guard.pass_on()
+            raise
         self._guard.pass_on()
         with suppress(StopTraining):
             self._announce(EndTraining(self.progress.steps, stopped))
 
+    def _run_and_save(self, num_passes: int) -> bool:
+        """Returns whether the run was stopped early."""
+        with ExitStack() as stack:
+            if keeper := self.keeper:
+                keeper.open()
+                stack.callback(lambda: keeper.close(wait=not self._guard.hurried))
+            stack.callback(self._stepper.settle)
+            try:
+                self._run_passes(num_passes)
+            except (StopTraining, Interrupted):
+                self._save()
+                return True
+        return False
+
     def _run_passes(self, num_passes: int) -> None:
         resumed = self.keeper.restore() if self.keeper else None
         self._announce(BeginTraining(num_passes, self.progress.steps))
-        first = 0
-        if self.keeper and resumed:
-            first = resumed.pass_id + 1
-            goes_on = resumed.phase is not Phase.ENDED and resumed.pass_id < num_passes
-            if goes_on:
-                self._announce(BeginPass(resumed.pass_id, self.progress.steps - resumed.batches))
-            # The checkpoint already holds what handlers did at these events the first time.
-            self.keeper.restore(last_time=True)
-            if goes_on:
-                self._run_pass(resumed)
-            else:
-                with self._guard.waiting():
-                    resumed.check_data(self.reader, self.feeder)
-        for pass_id in range(first, num_passes):
+        if self.keeper:
+            self.keeper.check_states()
+            if resumed:
+                self._resume(self.keeper, resumed, num_passes)
+        for pass_id in range(resumed.pass_id + 1 if resumed else 0, num_passes):
             self._guard.check()
-            tally = Tally(self.model.reporter)
-            self._position = position = Position(pass_id, self.progress.passes, tally)
+            self._position = None
+            self._announce(BeginPass(pass_id, self.progress.steps))
+            position = Position(pass_id, self.progress.passes, Tally(self.model.reporter))
             if self.keeper:
                 self.keeper.follow(position)
-            self._announce(BeginPass(pass_id, self.progress.steps))
+            self._run_pass(position)
+
+    def _resume(self, keeper: Keeper, position: Position, num_passes: int) -> None:
+        """Finish the checkpoint's pass, if it is unfinished and among those asked for."""
+        goes_on = position.phase is not Phase.ENDED and position.pass_id < num_passes
+        if goes_on:
+            self._announce(BeginPass(position.pass_id, self.progress.steps - position.batches))
+        # The checkpoint already holds what handlers did at these events the first time.
+        keeper.restore(last_time=not position.begun)
+        with self._guard.waiting():
+            keeper.catch_up(position, self.reader)
+            if not goes_on:
+                check_data(position, self.reader, self.feeder)
+        if goes_on:
             self._run_pass(position)
 
     def _run_pass(self, position: Position) -> None:
@@ -139,9 +159,9 @@ class Loop:
         with ExitStack() as stack:
             with self._guard.waiting():
                 batches = stack.enter_context(pass_batches(position, self.reader, self.feeder))
-            self._position = position
-            self._train_on(_ReadAhead(batches, self._guard), position)
-        self._stepper.verify(progress.steps)
+            self._position, self._ahead = position, _ReadAhead(batches, self._guard)
+            self._train_on(self._ahead, position)
+        self._stepper.finish()
         if self.test_reader is not None and position.phase is Phase.TRAINING:
             source = f"the test data after pass {pass_id}"
             with self._guard.waiting():
@@ -159,8 +179,12 @@ class Loop:
             self._guard.check()
             if not ahead.upcoming:
                 break
-            batch_id = position.batches
-            self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
+            batch_id, repeated, position.begun = position.batches, position.begun, True
+            try:
+                self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
+            finally:
+                if repeated and self.keeper:
+                    self.keeper.restore(last_time=True)
             report = stepper.advance(ahead.upcoming)
             progress.passes = max(progress.passes, position.reader_pass + 1)
             fed = ahead.upcoming.popleft()
@@ -179,8 +203,8 @@ class Loop:
 
     def _save(self) -> None:
         if self.keeper and self._position:
-            self._stepper.settle()
-            self.keeper.save(self._position)
+            self._stepper.finish()
+            self.keeper.save(self._position, len(self._ahead.upcoming))
 
     def _announce(self, event: BaseEvent) -> None:
         """Give the event to every handler, also after one of them has asked to stop."""

@@ -93,6 +93,12 @@ class Stepper:
             self.verify(self._progress.steps)
             self._store.before_next_use(None)
 
+    def finish(self) -> None:
+        """Settle, and raise a divergence again that a handler has caught."""
+        self.settle()
+        if self._fault:
+            raise self._fault
+
     def verify(self, step: int) -> None:
         """Raise DivergenceError if a step up to this one went wrong, and go back to before it."""
         with self._store.lock:

@@ -1,7 +1,8 @@
 """What the step needs of any way to update weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -77,6 +78,11 @@ class Update(ABC):
     def guess(self, step: int, latest: Compiled) -> Compiled:
         """The likely plan of a later step, without running any of the user's code."""
         return latest
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surrounds each `train()` call."""
+        yield
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold besides the arrays of the state."""

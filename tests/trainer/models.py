@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from oarlock import parameters
+from oarlock.parameters import IParameterPool, ParameterFlag
 from oarlock.topology import attr, data_type, layer, parse_network
 
 W, B = "_out.w0", "_out.wbias"
@@ -22,6 +23,17 @@ def counting_compiles():
     """Yields a function that gives the number of XLA compilations since the block began."""
     before = len(_compiles)
     yield lambda: len(_compiles) - before
+
+
+class OwnPool(IParameterPool):
+    def __init__(self, arrays):
+        self.arrays = dict(arrays)
+
+    def get_parameter(self, name, flag=ParameterFlag.READ_WRITE):
+        return self.arrays[name]
+
+    def get_names(self):
+        return list(self.arrays)
 
 
 def regression(weight=None, bias=None):

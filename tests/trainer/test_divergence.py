@@ -6,7 +6,15 @@ import pytest
 
 from oarlock import CheckpointError, DivergenceError, parameters
 from oarlock.topology import data_type, layer, parse_network
-from oarlock.trainer import Checkpoints, EndIteration, EndPass, SGDTrainer, TestResult, optimizer
+from oarlock.trainer import (
+    Checkpoints,
+    EndIteration,
+    EndPass,
+    SGDTrainer,
+    StopTraining,
+    TestResult,
+    optimizer,
+)
 from tests.trainer.models import B, W, assert_identical, regression, regression_samples
 
 pytestmark = pytest.mark.usefixtures("either_step")
@@ -116,15 +124,19 @@ def test_a_bad_row_of_a_table_is_undone_and_padding_is_no_alarm():
     assert_identical(model[1], train(trainer, samples[:2], expected))
 
 
-def test_a_handler_cannot_swallow_it():
+@pytest.mark.parametrize(("bad", "stops"), [(50, False), (50, True), (119, False)])
+def test_a_handler_cannot_swallow_it(bad, stops, tmp_path):
     def handler(event):
         try:
-            return isinstance(event, EndIteration) and event.cost
+            assert not isinstance(event, EndIteration | EndPass) or np.isfinite(event.cost)
         except DivergenceError:
-            return None
+            if stops:
+                raise StopTraining from None
 
-    with pytest.raises(DivergenceError, match="batch 50"):
-        train(SGDTrainer(optimizer.Momentum(0.01)), with_bad(50), regression(), handler)
+    with pytest.raises(DivergenceError, match=f"batch {bad}"):
+        trainer = SGDTrainer(optimizer.Momentum(0.01))
+        train(trainer, with_bad(bad), regression(), handler, checkpoint=tmp_path)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_steps_that_were_computed_ahead_and_never_taken_are_no_alarm():

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, ConfigError, parameters, readers
-from oarlock.parameters import IParameterPool, ParameterFlag
 from oarlock.parameters.pool import store_of
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import EndIteration, EndPass, ITrainer, SGDTrainer, TestResult, optimizer
 from tests.trainer.models import (
     B,
+    OwnPool,
     W,
     assert_close,
     assert_identical,
@@ -168,17 +168,6 @@ def test_an_edit_before_training_counts_and_a_late_one_fails():
     assert_close(pool, expected)
     with pytest.raises(ValueError, match="read-only"):
         lent[:] = 1
-
-
-class OwnPool(IParameterPool):
-    def __init__(self, arrays):
-        self.arrays = dict(arrays)
-
-    def get_parameter(self, name, flag=ParameterFlag.READ_WRITE):
-        return self.arrays[name]
-
-    def get_names(self):
-        return list(self.arrays)
 
 
 def test_a_users_own_pool_is_current_at_every_event():

@@ -15,6 +15,18 @@ from oarlock.parameters.checkpoints import FILES, checkpoint_name, list_checkpoi
 _LOCK = ".lock"
 _LEFT_OVER = re.compile(r"\.checkpoint-\d+-step-\d+\.(unfinished|pruned)")
 
+_held: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    """A forked child that outlived its killed parent would keep the restarted run out."""
+    while _held:
+        os.close(_held.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_locks)
+
 
 class Folder:
     """Holds the folder's lock from construction to `close`.
@@ -31,9 +43,15 @@ class Folder:
         self._error: BaseException | None = None
         self._closed = False
         with file_errors("keep checkpoints in", path):
+            if all((path / name).exists() for name in FILES):
+                raise CheckpointError(
+                    f"{path} is one checkpoint, and not a run's folder. Pass the folder that holds "
+                    "it, or to resume from this very one, copy it into a new folder and pass that."
+                )
             path.mkdir(parents=True, exist_ok=True)
             sync_folder(path.parent)
             self._lock = _lock(path / _LOCK)
+        _held.add(self._lock)
         with suppress(OSError):
             for each in path.iterdir():
                 if _LEFT_OVER.fullmatch(each.name):
@@ -63,9 +81,11 @@ class Folder:
     def close(self) -> None:
         """Let another run have the folder. A save that is still going on is dropped."""
         self._closed = True
-        with suppress(OSError):
-            (self.path / _LOCK).unlink()
-        os.close(self._lock)
+        if self._lock in _held:
+            with suppress(OSError):
+                (self.path / _LOCK).unlink()
+            _held.remove(self._lock)
+            os.close(self._lock)
 
     def _write(self, step: int, files: Callable[[], dict[str, bytes]]) -> None:
         try:

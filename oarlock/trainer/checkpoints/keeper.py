@@ -19,8 +19,9 @@ from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.plain_data import decode, encode
 from oarlock.trainer.model import Model
-from oarlock.trainer.position import Phase, Position, Trace, random_state
+from oarlock.trainer.position import Phase, Position, Trace
 from oarlock.trainer.progress import Progress
+from oarlock.trainer.replay import Source, random_state, replay_earlier_passes
 from oarlock.trainer.reports import Tally
 from oarlock.trainer.update import state_arrays
 
@@ -28,7 +29,7 @@ _WAY_OUT = "Resume with what it was made with, or give this run a folder of its 
 
 
 class Keeper:
-    """The checkpoints of one `train()` call. As a context, it owns their folder."""
+    """The checkpoints of one `train()` call."""
 
     def __init__(
         self,
@@ -47,21 +48,35 @@ class Keeper:
         self._settings = settings
         self._owners = _with_state(owners)
         self._saved: Saved | None = None
-        self._latest: tuple[int, int, Phase] | None = None
+        self._latest: tuple[object, ...] | None = None
+        self._random_at_first: Any = None
 
-    def __enter__(self) -> None:
+    def open(self) -> None:
+        """Take the folder."""
         self._folder = Folder(as_path(self._options.folder).absolute(), self._options.keep)
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+    def close(self, *, wait: bool) -> None:
+        """Give the folder up, after the latest save if there is time to `wait`."""
         try:
-            if kind is not KeyboardInterrupt:
+            if wait:
                 self._folder.wait()
         finally:
             self._folder.close()
 
+    def check_states(self) -> None:
+        """Refuse a state that cannot be stored now, and not at the first save."""
+        for name, owner in self._owners.items():
+            encode(owner.state_dict(), {}, name)
+
     def follow(self, position: Position) -> None:
-        """Have a new pass keep what a resume needs."""
+        """Have a new pass, whose reader is about to be called, keep what a resume needs."""
         position.trace = Trace()
+        self._random_at_first = self._random_at_first or random_state()
+
+    def catch_up(self, position: Position, reader: Source) -> None:
+        """Bring a reader with a state of its own to the start of the pass, if that is asked for."""
+        if self._options.replay_all:
+            replay_earlier_passes(position, self._random_at_first, reader)
 
     def is_due(self) -> bool:
         """Whether to save after the latest batch. It raises if an earlier save has failed."""
@@ -69,10 +84,11 @@ class Keeper:
         every = self._options.every
         return every is not None and self._progress.steps % every == 0
 
-    def save(self, position: Position) -> None:
-        """Copy the run as it is now, and write it in the background."""
+    def save(self, position: Position, ahead: int) -> None:
+        """Copy the run, which has read `ahead` more batches, and write it in the background."""
         progress, store, trace = self._progress, self._store, position.trace
-        if self._latest == (place := self._place(position)) or trace is None:
+        # Before its first batch, a pass has nothing to add to the checkpoint of the one before.
+        if self._latest == (place := self._place(position)) or not (trace and position.batches):
             return
         # Waiting first means that there is never more than one copy in memory.
         self._folder.wait()
@@ -85,7 +101,7 @@ class Keeper:
                     f"Parameter {name!r} was set to values that are not finite after step "
                     f"{progress.steps}, so no checkpoint was written."
                 )
-        trace.random_now = random_state()
+        trace.ahead, trace.random_now = ahead, random_state()
         run = {
             "step": progress.steps,
             "passes": progress.passes,
@@ -93,7 +109,9 @@ class Keeper:
             "reader_pass": position.reader_pass,
             "batches": position.batches,
             "phase": position.phase.value,
+            "begun": position.begun,
             "settings": self._settings,
+            "random_at_first": encode(self._random_at_first, arrays, "the reader"),
             "trace": encode(vars(trace), arrays, "the reader"),
             "figures": encode(position.tally.state_dict(), arrays, "the pass"),
             "update": encode(progress.update.state_dict(), arrays, "the update equation"),
@@ -114,6 +132,8 @@ class Keeper:
             return None
         run, progress = saved.run, self._progress
         with self._store.lock:
+            # As the first step would, this makes them float32, so that no precision is lost.
+            self._store.take(progress.step.changed)
             for name in self._store.names():
                 if name in saved.weights:
                     self._store.write(name, saved.weights[name])
@@ -126,6 +146,7 @@ class Keeper:
         for name, owner in self._owners.items():
             if name in run["states"]:
                 owner.load_state_dict(decode(run["states"][name], saved.arrays))
+        self._random_at_first = decode(run["random_at_first"], saved.arrays)
         tally = Tally(self._model.reporter)
         tally.load_state_dict(decode(run["figures"], saved.arrays))
         position = Position(
@@ -134,6 +155,7 @@ class Keeper:
             tally,
             run["batches"],
             Phase(run["phase"]),
+            run["begun"],
             Trace(**decode(run["trace"], saved.arrays)),
             str(saved.path) if self._options.check_data else None,
         )
@@ -174,8 +196,8 @@ class Keeper:
         arrays = state_arrays(self._progress.state, self._progress.step.trained)
         return {f"optimizer.{name}": each for name, each in arrays.items()}
 
-    def _place(self, position: Position) -> tuple[int, int, Phase]:
-        return self._progress.steps, position.pass_id, position.phase
+    def _place(self, position: Position) -> tuple[object, ...]:
+        return self._progress.steps, position.pass_id, position.phase, position.begun
 
 
 def _with_state(candidates: Sequence[object]) -> dict[str, Any]:

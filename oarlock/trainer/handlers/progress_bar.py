@@ -53,7 +53,7 @@ class ProgressBar:
 
     def __call__(self, event: BaseEvent) -> None:
         if isinstance(event, CompleteTrainOneBatch):
-            if self._bar.update():
+            if self._bar.update(event.batch_id + 1 - self._bar.n):
                 # The batch of the redraw before is long done, so reading it waits for nothing.
                 if self._earlier is not None:
                     self._bar.set_postfix_str(f"cost {self._earlier.cost:.4g}", refresh=False)

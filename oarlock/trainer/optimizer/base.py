@@ -2,7 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -82,7 +83,7 @@ class BuiltInUpdate(Update):
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
-        self._given = self._settings()
+        self._given, self._left = self._settings(), self._settings()
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
@@ -90,13 +91,22 @@ class BuiltInUpdate(Update):
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._width - 2)
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A change between two calls is the user's, and not a handler's that a resume must redo."""
+        self._given |= {name: v for name, v in self._settings().items() if v != self._left[name]}
+        try:
+            yield
+        finally:
+            self._left = self._settings()
+
     def state_dict(self) -> dict[str, Any]:
         return {"given": self._given, "current": self._settings()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Redo what handlers changed, except where this run was given another value."""
         for name, value in state.get("current", {}).items():
-            if value is not None and self._given[name] == state["given"][name] != value:
+            if value is not None and self._given[name] == state["given"][name]:
                 setattr(self._optimizer, name, value)
 
     def _settings(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from oarlock import readers
 from oarlock.trainer import (
+    BeginIteration,
     BeginPass,
     BeginTraining,
     EndIteration,
@@ -27,7 +28,7 @@ class Meddler:
         self.rule, self.history = rule, []
 
     def __call__(self, event):
-        if isinstance(event, BeginTraining | BeginPass):
+        if isinstance(event, BeginTraining | BeginPass | BeginIteration):
             event.parameters["_out.wbias"] += 0.01
         if isinstance(event, BeginPass | TestResult):
             self.rule.learning_rate *= 0.9

@@ -19,7 +19,7 @@ from oarlock import (
     topology,
 )
 from oarlock.parameters import checkpoints
-from oarlock.trainer import Checkpoints, EndIteration, EndPass, SGDTrainer, optimizer
+from oarlock.trainer import BeginPass, Checkpoints, EndIteration, EndPass, SGDTrainer, optimizer
 from tests.trainer.checkpoints.runs import SAMPLES, names, run, stop_at
 from tests.trainer.models import assert_identical, classifier
 
@@ -139,6 +139,29 @@ def test_an_unusable_folder_or_option_is_refused_before_training(tmp_path):
     for options in ({"every": 0}, {"keep": 0}, {"folder": True}):
         with pytest.raises(ArgumentError):
             Checkpoints(**{"folder": tmp_path, **options})
+
+
+def test_one_checkpoint_is_no_folder_for_a_run(tmp_path):
+    run(SAMPLES, tmp_path, num_passes=1)
+    with pytest.raises(CheckpointError, match="is one checkpoint"):
+        run(SAMPLES, tmp_path / names(tmp_path)[0])
+
+
+def test_a_state_that_cannot_be_stored_is_refused_before_training(tmp_path):
+    costs = Costs()
+    costs.costs.append(tmp_path)
+    with pytest.raises(ArgumentError, match="state_dict of Costs"):
+        run(pytest.fail, tmp_path, [costs])
+
+
+def test_a_handlers_keyboard_interrupt_lets_the_save_under_way_end(tmp_path):
+    def handler(event):
+        if isinstance(event, BeginPass) and event.pass_id:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(SAMPLES, tmp_path, [handler])
+    assert names(tmp_path) == ["checkpoint-000001-step-6"]
 
 
 class Costs:

@@ -1,5 +1,6 @@
 """A resumed run equals an unbroken one, bit for bit."""
 
+import random
 import shutil
 import threading
 from collections import deque
@@ -11,6 +12,7 @@ import pytest
 from oarlock import ArgumentError, CheckpointError, parameters, readers
 from oarlock.topology import data_type, evaluator, layer, parse_network
 from oarlock.trainer import (
+    BeginIteration,
     BeginPass,
     Checkpoints,
     EndIteration,
@@ -21,7 +23,13 @@ from oarlock.trainer import (
 )
 from oarlock.trainer.checkpoints.plain_data import decode, encode
 from tests.trainer.checkpoints.runs import SAMPLES, names, pipeline, plain_generator, run, stop_at
-from tests.trainer.models import assert_identical, classifier, regression, regression_samples
+from tests.trainer.models import (
+    OwnPool,
+    assert_identical,
+    classifier,
+    regression,
+    regression_samples,
+)
 
 READERS = {"plain generator": lambda: plain_generator, "pipeline": pipeline}
 
@@ -36,12 +44,12 @@ def assert_same_run(actual, expected):
 def test_stopping_and_resuming_at_every_step_and_event(reader, tmp_path):
     expected = run(READERS[reader]())
     stops = [(EndIteration, step) for step in range(1, 19)]
-    stops += [(TestResult, 6), (EndPass, 6), (BeginPass, 12), (EndPass, 18)]
-    order = [EndIteration, TestResult, EndPass, BeginPass]
+    stops += [(TestResult, 6), (EndPass, 6), (BeginIteration, 9), (EndPass, 18)]
+    order = [BeginIteration, EndIteration, TestResult, EndPass]
     for kind, step in sorted(stops, key=lambda stop: (stop[1], order.index(stop[0]))):
         _, history = run(READERS[reader](), tmp_path, [stop_at(kind, step)])
         assert history == expected[1][: len(history)]
-        assert history[-1][1] == step
+        assert history[-1][1] == step - (kind is BeginIteration)
     assert_same_run(run(READERS[reader](), tmp_path), expected)
 
 
@@ -74,6 +82,94 @@ def test_a_readers_error_saves_the_batches_before_it(tmp_path):
         run(failing, tmp_path)
     assert names(tmp_path)[-1].endswith("step-8")
     assert_same_run(run(plain_generator, tmp_path), run(plain_generator))
+
+
+def draws_late():
+    for at, sample in enumerate(SAMPLES):
+        yield {**sample, "x": sample["x"] + (np.random.normal(0, 0.1, 5) if at >= 8 else 0)}
+
+
+def shuffles_a_copy():
+    return random.sample(SAMPLES, len(SAMPLES))
+
+
+def shakes_the_weights(event):
+    if isinstance(event, EndIteration):
+        event.parameters["_out.wbias"] += np.random.normal(0, 0.01, 3)
+
+
+@pytest.mark.parametrize(
+    ("reader", "handlers"),
+    [
+        (draws_late, []),
+        (shuffles_a_copy, [shakes_the_weights]),
+        (
+            readers.map_readers(
+                lambda x: (x + np.random.rand(), 1), readers.np_array(np.eye(22, 5))
+            ),
+            [],
+        ),
+    ],
+)
+def test_the_global_generators_resume_whoever_draws_from_them(reader, handlers, tmp_path):
+    for stop in (stop_at(EndIteration, 2), stop_at(BeginPass, 6)):
+        run(reader, tmp_path, [*handlers, stop], num_passes=2)
+    assert_same_run(*(run(reader, folder, handlers, num_passes=2) for folder in (tmp_path, None)))
+
+
+def test_a_reader_with_a_state_is_refused_and_then_exact_with_replay_all(tmp_path):
+    def make():
+        samples, own = list(SAMPLES), np.random.default_rng(0)
+
+        def reader():
+            random.shuffle(samples)
+            for sample in samples:
+                yield {**sample, "x": sample["x"] + own.normal(0, 0.1, 5)}
+
+        return reader
+
+    run(make(), tmp_path, [stop_at(EndIteration, 14)])
+    with pytest.raises(CheckpointError, match="replay_all=True"):
+        run(make(), tmp_path)
+    assert_same_run(run(make(), Checkpoints(tmp_path, replay_all=True)), run(make()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda pool: OwnPool({name: np.asfortranarray(each) for name, each in pool.items()}),
+        lambda pool: parameters.ParameterPool(
+            {name: np.float16(each) for name, each in pool.items()}
+        ),
+    ],
+)
+def test_transposed_and_half_precision_pools_resume(make, tmp_path):
+    def start(**options):
+        topology, pool = regression()
+        pool = make(pool)
+        SGDTrainer(optimizer.Adam()).train(
+            regression_samples(), topology, pool, batch_size=4, **options
+        )
+        return {name: pool.get_parameter(name) for name in pool.get_names()}
+
+    start(checkpoint=tmp_path, event_handler=stop_at(EndIteration, 2))
+    assert_identical(start(checkpoint=tmp_path), start())
+
+
+def test_a_rate_that_is_lowered_between_two_calls_is_kept(tmp_path):
+    rule, model = optimizer.Momentum(0.08), regression()
+    trainer = SGDTrainer(rule)
+    trainer.train(
+        regression_samples(),
+        *model,
+        1,
+        None,
+        lambda _: setattr(rule, "learning_rate", 0.04),
+        checkpoint=tmp_path,
+    )
+    rule.learning_rate = 0.001
+    trainer.train(regression_samples(), *model, 2, checkpoint=tmp_path)
+    assert rule.learning_rate == 0.001
 
 
 def test_training_in_another_thread(tmp_path):

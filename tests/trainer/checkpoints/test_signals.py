@@ -88,3 +88,18 @@ def test_an_earlier_handler_runs_after_the_save_and_is_restored(tmp_path):
         signal.signal(signal.SIGTERM, previous)
     assert seen == [["checkpoint-000001-step-3"]]
     assert (type(events[-1]), events[-1].stopped) == (EndTraining, True)
+
+
+def test_a_signal_is_passed_on_even_if_the_run_then_fails(tmp_path, capsys):
+    def handler(event):
+        if isinstance(event, EndIteration):
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise LookupError("mine")
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    try:
+        with pytest.raises(SystemExit):
+            run(plain_generator, tmp_path, [handler])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert "LookupError: mine" in capsys.readouterr().err
