@@ -1,5 +1,6 @@
 """The files of a checkpoint, which also open as plain weights."""
 
+import errno
 import hashlib
 import json
 import re
@@ -86,7 +87,9 @@ def read_newest(folder: Path) -> Saved:
         return saved
     if errors:
         raise FileFormatError(f"{errors[0]} There is no whole one before it in {folder}.")
-    raise FileFormatError(f"{folder} is a folder that holds no checkpoint.")
+    raise MissingFileError(
+        errno.ENOENT, f"Cannot read {folder}: a folder with no checkpoint in it."
+    )
 
 
 def _read(path: Path) -> Saved:

@@ -77,7 +77,9 @@ class SGDTrainer(ITrainer):
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
             seed=whole_number("seed", seed, least=0, most=2**32 - 1),
         )
-        self._equation = getattr(update_equation, "callback", update_equation)
+        self._equation: object = update_equation
+        if isinstance(update_equation, CustomizeUpdateEquation):
+            self._equation = update_equation.callback
         built_in = isinstance(update_equation, Optimizer)
         self._described = {
             "rule": type(update_equation).__name__ if built_in else "another update equation",
