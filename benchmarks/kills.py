@@ -17,7 +17,7 @@ import numpy as np
 
 from oarlock import parameters, readers
 from oarlock.topology import data_type, layer, parse_network
-from oarlock.trainer import BeginIteration, Checkpoints, SGDTrainer, optimizer
+from oarlock.trainer import Checkpoints, EndIteration, SGDTrainer, optimizer
 
 PASSES = 10
 
@@ -32,7 +32,7 @@ def train(folder):
         return {**sample, "pixel": sample["pixel"] + rng.normal(0, 0.1, 64)}
 
     def report(event):
-        if isinstance(event, BeginIteration):
+        if isinstance(event, EndIteration):
             print(event.step, flush=True)
 
     shuffled = readers.shuffle(readers.datasets.digits("train"), 500)
@@ -58,8 +58,10 @@ def was_killed(child, chance):
         if chance.random() < 0.2:
             time.sleep(chance.uniform(0, 2))
         else:
-            child.stdout.readline()
-            time.sleep(chance.uniform(0, 0.5))
+            # Waiting for batches, and not for a time, gets past compiling on any machine.
+            for _ in range(chance.randint(1, 40)):
+                child.stdout.readline()
+            time.sleep(chance.uniform(0, 0.01))
         child.kill()
     if child.returncode > 0:
         sys.exit("A restarted run failed.")
@@ -80,7 +82,7 @@ def main():
     options = parser.parse_args()
     if options.train:
         return train(options.train)
-    chance, kills, in_a_save, runs = random.Random(options.seed), 0, 0, 0
+    chance, kills, in_a_save, runs, places = random.Random(options.seed), 0, 0, 0, set()
     with tempfile.TemporaryDirectory() as scratch:
         cache, unbroken = Path(scratch, "cache"), Path(scratch, "unbroken")
         finish(start(unbroken, cache))
@@ -91,18 +93,21 @@ def main():
             while kills < options.kills and was_killed(start(folder, cache), chance):
                 kills += 1
                 in_a_save += any(folder.glob(".checkpoint-*"))
-                if any(folder.glob(f"checkpoint-*-step-{max_step(unbroken)}")):
+                places.add((runs, newest_step(folder)))
+                if newest_step(folder) == newest_step(unbroken):
                     break
             finish(start(folder, cache))
             found = parameters.load(folder)
             if not all(np.array_equal(found[name], expected[name]) for name in expected):
                 sys.exit(f"Run {runs} ended with other weights than the unbroken one.")
-    print(f"{kills} kills, {in_a_save} of them during a save; all {runs} runs ended bit-identical.")
+    print(f"{kills} kills left {len(places)} different checkpoints to resume from.")
+    print(f"After {in_a_save} of them, the folder held an unfinished save or removal.")
+    print(f"All {runs} runs ended bit-identical to the unbroken one.")
     return None
 
 
-def max_step(folder):
-    return max(int(each.name.split("-")[-1]) for each in folder.iterdir())
+def newest_step(folder):
+    return max((int(each.name.split("-")[-1]) for each in folder.glob("checkpoint-*")), default=0)
 
 
 if __name__ == "__main__":
