@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import jax
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -15,3 +16,10 @@ def shared():
         return SHARED / relative
 
     return find
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests spend their time compiling programs that run once, on a few numbers."""
+    quick = request.node.get_closest_marker("optimized") is None
+    jax.config.update("jax_disable_most_optimizations", quick)

@@ -193,6 +193,18 @@ class SGDTrainer(ITrainer):
         return by_model[model.key]
 
 
+def progress_of(
+    trainer: SGDTrainer,
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    data_types: DataTypes | None = None,
+) -> Progress:
+    """The step count and the update's state that the trainer's next `train()` goes on from."""
+    model, store = model_for(topology, data_types), store_of(parameters)
+    model.require_trainable(store)
+    return trainer._progress_of(model, store)
+
+
 def _prepare(
     topology: ModelConfig,
     parameters: IParameterPool,
