@@ -4,7 +4,6 @@ import argparse
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
@@ -13,17 +12,14 @@ from oarlock.base.files import as_path, file_errors
 _BATCH_SIZE = 32
 
 
-def add_command(commands: Any) -> None:
-    """Register the command and its flags."""
-    summary = "train a small network on the handwritten digits that ship with oarlock"
-    parser = commands.add_parser("demo", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     parser.add_argument(
         "--out", default="oarlock-demo", help="the folder for the model (default: %(default)s)"
     )
     parser.add_argument(
         "--passes", type=int, default=15, help="passes over the data (default: %(default)s)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

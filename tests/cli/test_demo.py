@@ -67,7 +67,7 @@ def test_on_a_terminal_a_bar_takes_the_place_of_the_log(capsys, monkeypatch, tmp
     ("arguments", "status", "words"),
     [
         ([], 2, "required: command"),
-        (["train"], 2, "invalid choice: 'train'"),
+        (["fit"], 2, "invalid choice: 'fit'"),
         (["demo", "--epochs", "3"], 2, "unrecognized arguments: --epochs"),
         (["demo", "--passes", "many"], 2, "--passes: invalid int value"),
         (["demo", "--passes", "0"], 1, "--passes must be"),

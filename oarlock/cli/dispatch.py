@@ -1,0 +1,53 @@
+"""Which module runs a command: `oarlock train` has one for each kind of file."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from oarlock.base.errors import OarlockError
+from oarlock.base.files import as_path
+from oarlock.base.text import decode_text
+
+_SNIFFED_BYTES = 1 << 22
+_STRINGS_AND_COMMENTS = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#[^\r\n]*""")
+# Neither a ModelConfig nor a TrainerConfig has a field of these names.
+_SOLVER_FIELD = re.compile(r"\b(base_lr|lr_policy|max_iter|(train_)?net(_param)?)\s*[:{<]")
+
+
+def module_of(command: str, words: Sequence[str]) -> str:
+    """The name of the module in `oarlock.cli` that takes the `words` after `command`."""
+    if command != "train":
+        return command
+    flags = {word.partition("=")[0] for word in words if word.startswith("-")}
+    if flags & {"-solver", "--solver"}:
+        return "caffe_train"
+    if flags & {"-config", "--config"}:
+        return "paddle_train"
+    for file in _files(words):
+        if file.lower().endswith(".py"):
+            return "paddle_train"
+        if _is_solver(file):
+            return "caffe_train"
+    return "caffe_train" if flags & {"-weights", "-snapshot", "--snapshot"} else "train"
+
+
+def _files(words: Sequence[str]) -> list[str]:
+    """The words that may be FILE. After a flag comes its value, unless the flag takes none."""
+    pairs = zip(["", *words], words, strict=False)
+    plain = [(before, word) for before, word in pairs if not word.startswith("-")]
+    certain = [word for before, word in plain if not before.startswith("-") or "=" in before]
+    return certain[:1] or [word for _, word in plain]
+
+
+def _is_solver(file: str) -> bool:
+    path = as_path(file)
+    try:
+        # Opening a pipe would eat what the command needs.
+        if os.path.isfile(path):
+            with path.open("rb") as stream:
+                text = decode_text(stream.read(_SNIFFED_BYTES), path)
+            return bool(_SOLVER_FIELD.search(_STRINGS_AND_COMMENTS.sub("", text)))
+    except (OarlockError, OSError):
+        pass
+    # The command will say why the file cannot be read: let it be the one that was meant.
+    return "solver" in path.name.lower()
