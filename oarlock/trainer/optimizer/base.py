@@ -18,6 +18,14 @@ from oarlock.trainer.update import Arrays, Compiled, Fetch, Update
 _FRACTIONS = ("momentum", "beta1", "beta2", "rho")
 
 
+class MakesUpdate(ABC):
+    """An update equation that needs more than a step's number, and so brings its own Update."""
+
+    @abstractmethod
+    def _update(self, configs: Sequence[ParameterConfig]) -> Update:
+        """The update of these trainable parameters."""
+
+
 class Optimizer(ABC):
     """An update equation in two parts, so that it need not be recorded again for each batch.
 

@@ -133,9 +133,7 @@ class AdaGrad(Optimizer):
 
 
 @dataclass(eq=False)
-class RMSProp(Optimizer):
-    """`s = rho * s + (1 - rho) * g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
-
+class _RunningSquare(Optimizer):
     learning_rate: Rate = 0.001
     rho: float = 0.9
     epsilon: float = 1e-8
@@ -143,22 +141,27 @@ class RMSProp(Optimizer):
     weight_decay: float = 0.0
 
     def _coefficients(self, step: int) -> dict[str, float]:
-        return {
-            **self._common(step),
-            "rho": self.rho,
-            "rest": 1 - self.rho,
-            "epsilon": self.epsilon,
-        }
+        numbers = {"rho": self.rho, "rest": 1 - self.rho, "epsilon": self.epsilon}
+        return {**self._common(step), **numbers}
+
+
+def _add_square(running: Any, latest: Any, c: dict[str, Any]) -> None:
+    running[...] = c["rho"] * running + c["rest"] * latest * latest
+
+
+@dataclass(eq=False)
+class RMSProp(_RunningSquare):
+    """`s = rho * s + (1 - rho) * g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
-        square[...] = c["rho"] * square + c["rest"] * gradient * gradient
+        _add_square(square, gradient, c)
         value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
 
 
 @dataclass(eq=False)
-class AdaDelta(Optimizer):
+class AdaDelta(_RunningSquare):
     """`s = rho * s + (1 - rho) * g**2` and `d = g * sqrt((u + epsilon) / (s + epsilon))`, then
     `u = rho * u + (1 - rho) * d**2` and `w -= lr * d`.
     """
@@ -166,21 +169,11 @@ class AdaDelta(Optimizer):
     learning_rate: Rate = 1.0
     rho: float = 0.95
     epsilon: float = 1e-6
-    _: KW_ONLY
-    weight_decay: float = 0.0
-
-    def _coefficients(self, step: int) -> dict[str, float]:
-        return {
-            **self._common(step),
-            "rho": self.rho,
-            "rest": 1 - self.rho,
-            "epsilon": self.epsilon,
-        }
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, moved: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
-        square[...] = c["rho"] * square + c["rest"] * gradient * gradient
+        _add_square(square, gradient, c)
         change = gradient * np.sqrt((moved + c["epsilon"]) / (square + c["epsilon"]))
-        moved[...] = c["rho"] * moved + c["rest"] * change * change
+        _add_square(moved, change, c)
         value -= c["rate"] * change
