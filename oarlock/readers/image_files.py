@@ -124,6 +124,11 @@ def _entries(folder: PathLike) -> list[os.DirEntry[str]]:
     return sorted(shown, key=lambda each: each.name)
 
 
+def images_below(folder: PathLike) -> list[str]:
+    """The paths of the images in `folder`, at any depth."""
+    return _images(str(folder), set())
+
+
 def _images(folder: str, above: set[str]) -> list[str]:
     """The images at any depth. A link back to a folder `above` is not followed."""
     if (real := os.path.realpath(folder)) in above:

@@ -25,6 +25,16 @@ class Batch(list[T]):
     """A list of samples that the trainer takes as one batch, through any other decorator."""
 
 
+class ReadyBatches(Iterator[T]):
+    """The items of a loader that is known to make batches, whatever `batch_size` says."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+
 class _Collection(Generic[T]):
     """A collection as a reader, with the optional methods of a reader if it has them."""
 
@@ -69,7 +79,11 @@ def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator
         )
     iterator = iter(items)
     try:
-        yield iterator
+        yield (
+            ReadyBatches(iterator)
+            if getattr(items, "batch_sampler", None) is not None
+            else iterator
+        )
     finally:
         if inspect.isgenerator(iterator):
             iterator.close()

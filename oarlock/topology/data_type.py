@@ -1,15 +1,22 @@
 """The types of the fields in a sample.
 
 Each kind of item comes plain, as a sequence (a list of items), and as a sub-sequence (a list of
-lists of items).
+lists of items). An `array` has any shape and dtype, and comes plain alone.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.base.checks import whole_number
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError
 
 __all__ = [
     "InputType",
+    "array",
     "dense_vector",
     "dense_vector_sequence",
     "dense_vector_sub_sequence",
@@ -33,6 +40,13 @@ ITEM_NAMES = {
     INTEGER: "integer_value",
 }
 NESTING_NAMES = {0: "", 1: "_sequence", 2: "_sub_sequence"}
+ARRAY = 1000
+
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
+_DTYPES = (
+    *("bool", "int8", "int16", "uint8", "uint16", "float16", "bfloat16"),
+    *_NARROWED.values(),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +56,12 @@ class InputType:
     dim: int
     type: int
     seq_type: int = 0
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
 
     def __repr__(self) -> str:
+        if self.type == ARRAY:
+            return f"array({self.shape}, {self.dtype!r})"
         if self.type in ITEM_NAMES and self.seq_type in NESTING_NAMES:
             return f"{ITEM_NAMES[self.type]}{NESTING_NAMES[self.seq_type]}({self.dim})"
         return f"InputType(dim={self.dim}, type={self.type}, seq_type={self.seq_type})"
@@ -55,6 +73,24 @@ def _input_type(type: int, dim: int, seq_type: int) -> InputType:
         type=type,
         seq_type=whole_number("seq_type", seq_type, least=0, most=2),
     )
+
+
+def array(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> InputType:
+    """An array of this shape for each sample, where `()` is a single number.
+
+    A dtype of 64 bits stands for that of 32, as in JAX. Functions of your own get the field in
+    its dtype, and built-in layers get it as float32.
+    """
+    lengths = shape if isinstance(shape, Sequence) else [shape]
+    axes = tuple(whole_number(f"Each length in shape {describe(shape)}", each) for each in lengths)
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = ""
+    if (name := _NARROWED.get(name, name)) not in _DTYPES:
+        raise ArgumentError(f"dtype must be one of {', '.join(_DTYPES)}, got {describe(dtype)}.")
+    size = whole_number(f"The size of shape {axes}", math.prod(axes), most=2**31 - 1)
+    return InputType(dim=size, type=ARRAY, shape=axes, dtype=name)
 
 
 def dense_vector(dim: int, seq_type: int = 0) -> InputType:

@@ -4,8 +4,10 @@ Readers reuse their buffers, and JAX reads an array after the call that was give
 So every value is copied as soon as it arrives.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -117,6 +119,46 @@ class DenseField(ItemField):
                 "width. Transpose it, as with image.transpose(2, 0, 1)."
             )
         self._accepted.add(shape)
+
+
+class ArrayField(ItemField):
+    """[samples, *shape] in any dtype. A value that an integer dtype would change is refused."""
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self._shape = shape
+        self._dtype = np.dtype(dtype)
+
+    def take(self, value: Any) -> bytes:
+        if type(value) is not np.ndarray or value.dtype != self._dtype:
+            needed = f"{self._dtype} of shape {self._shape}"
+            value = self._converted(_numbers(value, needed, self._dtype.kind))
+        if value.shape != self._shape and not same_layout(value.shape, self._shape):
+            batched = value.ndim > 0 and math.prod(value.shape[1:]) == math.prod(self._shape)
+            raise Unfit(
+                f"has shape {value.shape}, but its data layer needs {self._shape}."
+                + (BATCHES_HINT if batched else "")
+            )
+        taken: bytes = value.tobytes()
+        return taken
+
+    def stack(self, taken: list[bytes]) -> NDArray[Any]:
+        return np.frombuffer(b"".join(taken), self._dtype).reshape(len(taken), *self._shape)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column, self._dtype.kind) if hasattr(column, "shape") else None
+        if array is not None and same_layout(array.shape[1:], self._shape):
+            # Going row by row finds the sample at fault.
+            with suppress(Unfit):
+                return self._converted(array).reshape(len(array), *self._shape)
+        return super().take_all(column)
+
+    def _converted(self, given: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = np.array(given, self._dtype, order="C")
+        whole = self._dtype.kind in "biu" and given.dtype != self._dtype
+        if whole and (changed := result != given).any():
+            raise Unfit(f"has the value {given[changed][0]}, which {self._dtype} cannot hold.")
+        return result
 
 
 class IntegerField(ItemField):
@@ -238,7 +280,9 @@ def field_for(data: Data) -> Field:
     """The field that feeds a data layer."""
     spec = data.output
     item: ItemField
-    if spec.sparse:
+    if data.dtype:
+        item = ArrayField(spec.shape, data.dtype)
+    elif spec.sparse:
         item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
     elif spec.classes is not None:
         item = IntegerField(spec.classes)
@@ -254,18 +298,22 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)
 
 
-def _plain_array(value: Any) -> NDArray[Any] | None:
-    """`value` as an array if it holds only real numbers. NumPy would make None a NaN."""
+def _plain_array(value: Any, wanted: str = "f") -> NDArray[Any] | None:
+    """`value` as an array if it holds only numbers, complex ones only if that kind is `wanted`.
+
+    NumPy would make None a NaN.
+    """
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
         return None
-    numeric = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+    kinds = "biufc" if wanted == "c" else "biuf"
+    numeric = array.dtype.kind in kinds or array.dtype.name == "bfloat16"
     return array if numeric and not np.ma.is_masked(value) else None
 
 
-def _numbers(value: Any, needed: str) -> NDArray[Any]:
-    array = _plain_array(value)
+def _numbers(value: Any, needed: str, wanted: str = "f") -> NDArray[Any]:
+    array = _plain_array(value, wanted)
     if array is None:
         hint = BATCHES_HINT if isinstance(value, Mapping) else ""
         found = "masked values" if np.ma.is_masked(value) else describe(value)

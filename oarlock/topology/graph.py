@@ -44,6 +44,7 @@ class Graph:
         kinds = {name: self.vertices[name].kind for name in confs if name in self.vertices}
         self.costs = {name: kind for name, kind in kinds.items() if isinstance(kind, CostKind)}
         self.inputs = _inputs(self.config, kinds)
+        _check_complex_inputs(self.inputs, self.vertices)
         self.outputs = tuple(self.config.output_layer_names)
         for name in self.outputs:
             self._require(name, "output_layer_names")
@@ -199,3 +200,13 @@ def _inputs(config: ModelConfig, kinds: Mapping[str, LayerKind]) -> dict[str, Da
         if name not in kinds or kinds[name].conf.type != "data":
             raise ConfigError(f"input_layer_names has {name!r}, which is no data layer.")
     return {name: data[name] for name in (*config.input_layer_names, *data) if name in data}
+
+
+def _check_complex_inputs(inputs: Mapping[str, Data], vertices: Mapping[str, Vertex]) -> None:
+    fields = {(name, "") for name, data in inputs.items() if data.dtype == "complex64"}
+    for vertex in vertices.values():
+        if read := fields.intersection(vertex.sources):
+            raise vertex.kind.error(
+                f"needs real numbers, but field {min(read)[0]!r} is complex. Put a layer.custom "
+                "between them."
+            )

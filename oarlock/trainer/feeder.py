@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.readers import Batch
+from oarlock.readers.protocol import ReadyBatches
 from oarlock.topology.batching import check_lengths, stack_fields
 from oarlock.topology.fields import BATCHES_HINT, DenseField, IntegerField, Unfit, field_for
 from oarlock.topology.graph import Graph
@@ -61,7 +62,7 @@ class Feeder:
 
     def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int, int]]:
         """Each batch's columns of checked values, its size, and the items read by then."""
-        size, first, count = self._batch_size, 0, 0
+        size, first, count = None if isinstance(items, ReadyBatches) else self._batch_size, 0, 0
         columns: list[list[Any]] = [[] for _ in self._fields]
         routes = [
             (key, field.take, column.append)

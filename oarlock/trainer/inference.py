@@ -88,10 +88,14 @@ def _name(output: Output) -> str:
     return name
 
 
-def _prediction(graph: Graph) -> str:
+def predictions(graph: Graph) -> list[str]:
+    """The topology's outputs that are no costs, or else the layers that its costs read first."""
     plain = [name for name in graph.outputs if name not in graph.costs]
     costs = [graph.vertices[name] for name in graph.outputs if name in graph.costs]
-    found = list(dict.fromkeys(plain or [cost.sources[0][0] for cost in costs]))
-    if len(found) != 1:
+    return list(dict.fromkeys(plain or [cost.sources[0][0] for cost in costs]))
+
+
+def _prediction(graph: Graph) -> str:
+    if len(found := predictions(graph)) != 1:
         raise ArgumentError(f"The topology has the outputs {found}. Choose with output=.")
     return found[0]

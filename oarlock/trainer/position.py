@@ -86,7 +86,7 @@ def checksum(fed: Fed) -> int:
     """Of the real values alone, so that it does not depend on how a version pads them."""
     total = 0
     for array in chain.from_iterable(map(_real_values, fed.arrays)):
-        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
     return total
 
 

@@ -30,7 +30,7 @@ def assert_same(found, sample, type, depth):
         assert_same(part, given, type, depth - 1)
 
 
-@pytest.mark.parametrize("name", sorted(set(data_type.__all__) - {"InputType"}))
+@pytest.mark.parametrize("name", sorted(set(data_type.__all__) - {"InputType", "array"}))
 def test_the_sample_arrives_whole(name):
     kind, sample = getattr(data_type, name)(3), ast.literal_eval(SHOWN[name])
     x = layer.data("x", kind)

@@ -1,21 +1,34 @@
 """The layer that a field of each sample feeds."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape, same_layout
-from oarlock.topology.data_type import DENSE, INTEGER, ITEM_NAMES, NESTING_NAMES, InputType
+from oarlock.topology.data_type import (
+    ARRAY,
+    DENSE,
+    INTEGER,
+    ITEM_NAMES,
+    NESTING_NAMES,
+    InputType,
+    array,
+)
 from oarlock.topology.kind import LayerKind, Run, layer_error, layer_kind
 from oarlock.topology.node import Layer, finish, start
 from oarlock.topology.packing import Packed, SparseRows
 from oarlock.topology.values import Spec, Steps, Value
 
 __all__ = ["data"]
+
+AS_FED = "as_fed"
+"""The extra output of an `array` field, which has the field's own dtype."""
 
 
 def data(name: str, type: InputType, height: int | None = None, width: int | None = None) -> Layer:
@@ -29,6 +42,8 @@ def data(name: str, type: InputType, height: int | None = None, width: int | Non
     set_input_type(conf, type)
     conf.size = type.dim
     if height is not None or width is not None:
+        if type.type == ARRAY:
+            raise layer_error(conf, f"is {type}, whose shape leaves no use for a height and width.")
         conf.height = whole_number("height", height, most=2**31 - 1)
         conf.width = whole_number("width", width, most=2**31 - 1)
     return finish(conf, [], "data")
@@ -47,10 +62,18 @@ def set_input_type(conf: LayerConfig, input_type: object) -> None:
     conf.input_type.dim = input_type.dim
     if input_type.seq_type:
         conf.input_type.seq_type = input_type.seq_type
+    if input_type.type == ARRAY:
+        conf.shape[:] = input_type.shape
+        conf.options = json.dumps({"dtype": input_type.dtype})
 
 
 def _input_type(conf: LayerConfig) -> InputType:
     stored = conf.input_type
+    if stored.type == ARRAY:
+        try:
+            return array(tuple(conf.shape), json.loads(conf.options)["dtype"])
+        except (ValueError, KeyError, TypeError):
+            raise layer_error(conf, "is an array, but has no valid shape and dtype.") from None
     return InputType(dim=stored.dim, type=stored.type, seq_type=stored.seq_type)
 
 
@@ -59,9 +82,13 @@ class Data(LayerKind):
     """Real numbers as [rows, *shape], integers as [rows], or sparse rows.
 
     A layer whose type the config does not give is dense, unless it is fed one integer a sample.
+
+    Attributes:
+        dtype: That of an `array` field, and otherwise None.
     """
 
     applies_activation = False
+    dtype: str | None = None
 
     def setup(self) -> Spec:
         self.expect_inputs(0)
@@ -71,11 +98,14 @@ class Data(LayerKind):
         if not conf.HasField("input_type"):
             return Spec(self._dense_shape(), declared=False)
         given = _input_type(conf)
-        if given.type not in ITEM_NAMES or given.seq_type not in NESTING_NAMES:
+        if given.type not in (*ITEM_NAMES, ARRAY) or given.seq_type not in NESTING_NAMES:
             raise self.error(f"has type {given}, which oarlock cannot feed.")
         # Paddle configs often give a label the size 1, whatever the number of classes.
         if given.dim != conf.size and not (given.type == INTEGER and conf.size == 1):
             raise self.error(f"has size {conf.size}, but its type is {given}.")
+        if given.type == ARRAY:
+            self.dtype, self.extras[AS_FED] = given.dtype, Spec(given.shape)
+            return Spec(given.shape)
         steps = tuple(Steps(conf.name, level) for level in range(given.seq_type))
         if given.type == DENSE:
             return Spec(self._dense_shape(), steps=steps)
@@ -110,7 +140,17 @@ class Data(LayerKind):
                 f"Field {self.conf.name!r} of the batch does not fit its data layer's type. Make "
                 "batches of sequences and sparse vectors with the compiled model's `pack`."
             )
+        if self.dtype:
+            exact = self._array(data, self.dtype)
+            plain = exact if jnp.iscomplexobj(exact) else exact.astype(jnp.float32)
+            return Value(plain, extras={AS_FED: exact})
         return Value(data if sparse else self._dense(data), levels=levels)
+
+    def _array(self, fed: jax.Array, dtype: str) -> jax.Array:
+        shape = self.output.shape
+        if not same_layout(fed.shape[1:], shape) or _breadth(fed.dtype) > _breadth(dtype):
+            raise self._misfit(fed, f"{dtype} of shape {shape} for each sample")
+        return fed.reshape(len(fed), *shape).astype(dtype)
 
     def _dense(self, fed: jax.Array) -> jax.Array:
         spec = self.output
@@ -128,3 +168,8 @@ class Data(LayerKind):
             f"Field {self.conf.name!r} of the batch is {fed.dtype} of shape {fed.shape}, but its "
             f"data layer needs {needed}."
         )
+
+
+def _breadth(dtype: DTypeLike) -> int:
+    """0 for whole numbers and booleans, 1 for real numbers, and 2 for complex ones."""
+    return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
