@@ -39,10 +39,19 @@ class Run:
     Attributes:
         training: Whether this is a training pass.
         num_samples: The number of samples in the batch.
+        dtype: The type for costly products: float32, or bfloat16.
     """
 
-    def __init__(self, layer: str, training: bool, num_samples: int, key: jax.Array | None) -> None:
+    def __init__(
+        self,
+        layer: str,
+        training: bool,
+        num_samples: int,
+        key: jax.Array | None,
+        dtype: Any = jnp.float32,
+    ) -> None:
         self.training = training
+        self.dtype = dtype
         self.num_samples = num_samples
         self.updates: dict[str, jax.Array] = {}
         self._layer = layer
@@ -82,10 +91,13 @@ class LayerKind(Consumer):
         extras: The specs of further outputs, filled by `setup`.
         lookups: For each weight that only `tables.look_up` or a sparse `tables.times` reads, the
             number of the input that picks its rows. The step may then supply those rows alone.
+        low_precision: With precision="bfloat16", its weights and real inputs come in that type,
+            and its result is made float32 again.
     """
 
     applies_activation: ClassVar[bool] = True
     needs_batch_first: ClassVar[bool] = True
+    low_precision: ClassVar[bool] = False
 
     def __init__(self, conf: LayerConfig, inputs: Sequence[Spec]) -> None:
         self.conf = conf
