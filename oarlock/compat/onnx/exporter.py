@@ -1,0 +1,151 @@
+"""Choosing the layers to export, refusing those that cannot be, and translating them in order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.base.files import PathLike, as_path, write_bytes
+from oarlock.compat.onnx import dense, images, mixed  # noqa: F401
+from oarlock.compat.onnx.activations import ACTIVATIONS, finished
+from oarlock.compat.onnx.builder import TRANSLATIONS, Builder, Node, Refusal, Site, Tensor
+from oarlock.compat.onnx.message import require_onnx, serialized
+from oarlock.parameters import IParameterPool
+from oarlock.parameters.pool import store_of
+from oarlock.proto import ModelConfig
+from oarlock.topology import Layer
+from oarlock.topology.compiler import check_parameters
+from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.vertex import Vertex
+from oarlock.trainer.inference import Output, predictions
+
+Standardization = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+
+_MOST_NAMED = 8
+
+
+def export(
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    path: PathLike,
+    output: Output | Sequence[Output] | None = None,
+    *,
+    data_types: DataTypes | None = None,
+) -> None:
+    """Write what `infer` computes as an ONNX file with a free batch size, atomically.
+
+    Inputs and outputs have the names of their layers. Only the layers that the outputs depend on
+    are written, and one that is neither dense nor convolutional raises ConfigError.
+
+    Args:
+        output: A layer, its name, or a list of those. By default they are the topology's outputs,
+            or if those are costs, the predictions that the costs read.
+        data_types: As in `infer`.
+    """
+    target = as_path(path)
+    graph = Graph(topology, data_types)
+    write_bytes(target, onnx_bytes(graph, parameters, outputs_of(graph, output), {}, {}))
+
+
+def outputs_of(graph: Graph, output: Output | Sequence[Output] | None) -> list[str]:
+    """The names of the layers that `output` stands for."""
+    if output is None:
+        return _predictions(graph)
+    given = output if isinstance(output, list | tuple) else [output]
+    names: list[Any] = [each.name if isinstance(each, Layer) else each for each in given]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(
+            "output must be a layer of the topology, its name, or a list of those, got "
+            f"{describe(output)}."
+        )
+    return list(dict.fromkeys(names))
+
+
+def _predictions(graph: Graph) -> list[str]:
+    if not graph.outputs:
+        raise ConfigError("The topology lists no output layer. Name the layer to export.")
+    if not set(graph.outputs) <= graph.costs.keys():
+        return predictions(graph)
+    # What a cost with weights of its own reads is not yet a prediction, so it must be refused.
+    return [name for name in graph.outputs if graph.vertices[name].slots] or predictions(graph)
+
+
+def onnx_bytes(
+    graph: Graph,
+    parameters: IParameterPool,
+    outputs: Sequence[str],
+    standardization: Standardization,
+    metadata: Mapping[str, str],
+) -> bytes:
+    """The file's content. `standardization` has a mean and a scale for some inputs to go by."""
+    require_onnx()
+    vertices = {name: graph.vertices[name] for name in graph.needed_for(outputs)}
+    if fed := [name for name in outputs if name in graph.inputs]:
+        raise ArgumentError(f"The output {fed[0]!r} is a data layer. Name a layer that reads it.")
+    _refuse([(vertex, _complaint(vertex)) for vertex in vertices.values()])
+    store = store_of(parameters)
+    used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
+    check_parameters(graph, used, store.shapes())
+    with store.lock:
+        builder = Builder({name: store.read(name) for name in used}, vertices)
+
+    tensors: dict[str, Tensor] = {}
+    for name, vertex in vertices.items():
+        site = Site(builder, vertex, [tensors[source] for source, _ in vertex.sources])
+        if name in graph.inputs:
+            tensors[name] = site.result(_standardized(site, *standardization.get(name, ())))
+            continue
+        before = len(builder.nodes)
+        try:
+            y = finished(site, site.shaped(TRANSLATIONS[site.conf.type](site), site.shape))
+        except Refusal as refusal:
+            _refuse([(vertex, str(refusal))])
+        if len(builder.nodes) > before and builder.nodes[-1].output == y:
+            builder.nodes[-1].output = y = name
+        elif name in outputs:
+            builder.nodes.append(Node("Identity", [y], name, {}))
+        tensors[name] = site.result(y)
+    return serialized(
+        builder,
+        {name: data.output for name, data in graph.inputs.items() if name in vertices},
+        {name: vertices[name].kind.output for name in outputs},
+        metadata,
+    )
+
+
+def _standardized(site: Site, mean: Sequence[float] = (), scale: Sequence[float] = ()) -> str:
+    name: str = site.conf.name
+    if not mean:
+        return name
+    centred = site.op("Sub", name, np.reshape(np.float32(mean), site.shape))
+    return site.op("Div", centred, np.reshape(np.float32(scale), site.shape))
+
+
+def _complaint(vertex: Vertex) -> str | None:
+    """Why a layer cannot be exported, or "" if its type says it all."""
+    kind, spec = vertex.kind, vertex.kind.output
+    if kind.conf.type == "data":
+        return "is a sequence" if spec.steps else "is sparse" if spec.sparse else None
+    if kind.conf.type not in TRANSLATIONS:
+        return ""
+    if kind.applies_activation and kind.conf.active_type not in ACTIVATIONS:
+        return f"has the activation {kind.conf.active_type}"
+    extras = [extra for _, extra in vertex.sources if extra]
+    return f"reads the extra output {extras[0]!r}" if extras else None
+
+
+def _refuse(complaints: Sequence[tuple[Vertex, str | None]]) -> None:
+    faults = [
+        f"{vertex.kind.conf.name!r} ({vertex.kind.conf.type}){complaint and ', which '}{complaint}"
+        for vertex, complaint in complaints
+        if complaint is not None
+    ]
+    if faults:
+        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
+        raise ConfigError(
+            f"Cannot export layer{'s' * (len(faults) > 1)} {'; '.join(faults[:_MOST_NAMED])}"
+            f"{more}. The ONNX export covers dense and convolutional layers. To export the part "
+            "before, name an earlier layer as the output."
+        )

@@ -1,0 +1,150 @@
+"""Exported layers in ONNX Runtime, against the float64 references of the layers' catalogue."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from oarlock import ConfigError
+from oarlock.compat.onnx import export
+from oarlock.compat.onnx.builder import TRANSLATIONS
+from oarlock.parameters import ParameterPool
+from oarlock.topology import layer
+from oarlock.topology.epilogue import ACTIVATIONS
+from oarlock.topology.graph import Graph
+from oarlock.topology.kind import KINDS
+from tests.compat.onnx.runtime import run_file
+from tests.topology.catalogue import CASES
+from tests.topology.catalogue.case import Case, by_key, conf_of, dense, image
+from tests.topology.catalogue.checks import RELATIVE, widened
+from tests.topology.catalogue.convolution import Conv
+from tests.topology.catalogue.pooling import Pool
+
+# ONNX Runtime's sigmoid is 0 below about 1e-8, so these run in ONNX's reference implementation.
+TINY_SIGMOIDS = {"sigmoid-unclipped", "paddle-sigmoid"}
+
+
+def layer_norm(v):
+    centred = v["x"] - v["x"].mean(axis=1, keepdims=True)
+    y = centred / np.sqrt(v["x"].var(axis=1, keepdims=True) + 0.01) * v["w0"] + v["wbias"]
+    return y.reshape(-1, 2, 2, 3)
+
+
+# The catalogue has these on sequences alone.
+ON_SAMPLES = [
+    Case(
+        "norm", lambda: layer.layer_norm(image("x", 2, 2, 3), name="out", epsilon=0.01), layer_norm
+    ),
+    Case(
+        "scaling",
+        lambda: layer.scaling(image("x", 2, 2, 3), dense("w", 1), "out"),
+        lambda v: (v["x"] * v["w"]).reshape(-1, 2, 2, 3),
+    ),
+]
+
+
+def layers_of(case):
+    graph = Graph(case.config())
+    return [graph.vertices[name].kind for name in graph.needed_for(["out"])]
+
+
+def is_covered(kind):
+    conf, spec = kind.conf, kind.output
+    if conf.type == "data":
+        return not (spec.steps or spec.sparse)
+    filters_as_input = any(each.type != "dot_mul" for each in conf.operator_confs)
+    return conf.type in TRANSLATIONS and not filters_as_input and conf.beam_size <= 1
+
+
+def check(case, path):
+    config = case.config()
+    params, fields = case.draw(config)
+    export(config, ParameterPool(params), path, "out")
+    if case.name in TINY_SIGMOIDS:
+        (found,) = ReferenceEvaluator(str(path)).run(None, fields)
+    else:
+        found = run_file(path, fields)["out"]
+    wanted = case.reference(widened(by_key(params, fields)))
+    assert found.shape == wanted.shape, case.name
+    np.testing.assert_allclose(found, wanted, RELATIVE, case.absolute, False, case.name)
+
+
+def test_each_case_matches_its_reference_or_is_refused_by_name(tmp_path):
+    path, types, activations = tmp_path / "model.onnx", set(), set()
+    for case in [*CASES, *ON_SAMPLES]:
+        kinds = layers_of(case)
+        if outside := [kind.conf for kind in kinds if not is_covered(kind)]:
+            config = case.config()
+            with pytest.raises(ConfigError) as error:
+                export(config, ParameterPool(case.draw(config)[0]), path, "out")
+            assert f"{outside[0].name!r} ({outside[0].type})" in str(error.value)
+        elif len(kinds) > 1:
+            check(case, path)
+            types |= {type(kind) for kind in kinds}
+            activations |= {kind.conf.active_type or "linear" for kind in kinds}
+    assert types >= {KINDS[name] for name in TRANSLATIONS}
+    assert activations == set(ACTIVATIONS)
+
+
+def pair(random, least, most):
+    return tuple(random.integers(least, most + 1, 2).tolist())
+
+
+def test_pools_of_any_geometry(tmp_path):
+    random = np.random.default_rng(0)
+    for _ in range(120):
+        window = pair(random, 1, 4)
+        pool = Pool(
+            str(random.choice(["max", "avg"])),
+            (2, *pair(random, 4, 8)),
+            window,
+            pair(random, 1, 4),
+            tuple(random.integers(window).tolist()),
+            *(random.random(2) < 0.6).tolist(),
+        )
+        # Below zero, a maximum that took the padding for zeros would show.
+        check(pool.case(str(pool), values={"x": lambda x: x - 3}), tmp_path / "pool.onnx")
+
+
+def test_convolutions_of_any_geometry(tmp_path):
+    random = np.random.default_rng(0)
+    for _ in range(80):
+        groups = int(random.integers(1, 4))
+        channels, filters = (groups * each for each in pair(random, 1, 2))
+        conv = Conv(
+            (channels, *pair(random, 5, 7)),
+            filters,
+            pair(random, 1, 3),
+            pair(random, 1, 3),
+            pair(random, 0, 2),
+            pair(random, 1, 2),
+            groups,
+            *(random.random(2) < 0.5).tolist(),
+        )
+        check(Case(str(conv), conv.build, conv.reference), tmp_path / "conv.onnx")
+        if not conv.transposed and conv.shared_biases:
+            rounded_up = replace(conv, rounding=math.ceil)
+            case = Case(str(rounded_up), conv.build, rounded_up.reference, edit=round_up)
+            check(case, tmp_path / "conv.onnx")
+
+
+def round_up(config):
+    conf_of(config).inputs[0].conv_conf.caffe_mode = False
+    conf_of(config).size = 0
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 9, 10])
+@pytest.mark.parametrize(("scale", "power"), [(0.7, 0.75), (0, 0.75), (0.7, -0.5)])
+def test_response_norm_with_settings_that_an_lrn_node_would_refuse(size, scale, power, tmp_path):
+    def reference(v):
+        x = v["x"].reshape(-1, 4, 2, 3)
+        near = [x[:, max(c - (size - 1) // 2, 0) : c + size // 2 + 1] for c in range(4)]
+        squares = np.stack([(each**2).sum(axis=1) for each in near], axis=1)
+        return x / (1 + scale / size * squares) ** power
+
+    def build():
+        return layer.img_cmrnorm(image("x", 4, 2, 3), size, scale, power, "out")
+
+    check(Case("norm", build, reference), tmp_path / "norm.onnx")
