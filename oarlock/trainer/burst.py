@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.topology.graph import Graph
-from oarlock.topology.kind import is_built_in
+from oarlock.topology.kind import LayerKind, is_built_in
 from oarlock.trainer.feeder import Fed
 from oarlock.trainer.reports import Report, Reports
 from oarlock.trainer.step import Results, Step
@@ -42,12 +42,16 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
         and all(isinstance(array, np.ndarray) for array in fed.arrays)
         and all(metric.width is not None for metric in graph.metrics.values())
         and sum(array.nbytes for array in fed.arrays) <= _MOST_BATCH_BYTES
-        # XLA's convolutions can be far slower inside a loop, and a user's kind may hold one.
-        and all(
-            is_built_in(type(kind)) and len(kind.output.shape) < 2 and kind.rowwise
-            for kind in layers
-        )
+        and all(map(_is_safe_in_loop, layers))
     )
+
+
+def _is_safe_in_loop(kind: LayerKind) -> bool:
+    """XLA's convolutions can be far slower inside a loop, and a user's kind may hold one."""
+    known: bool | None = getattr(kind, "safe_in_loop", None)
+    if known is not None:
+        return known
+    return is_built_in(type(kind)) and len(kind.output.shape) < 2 and kind.rowwise
 
 
 class Burst:

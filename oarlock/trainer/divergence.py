@@ -35,8 +35,8 @@ class Dispatch(Protocol):
     def first_bad(self) -> int | None:
         """How many steps come before one that is not finite. This waits for the device."""
 
-    def evidence(self, offset: int) -> tuple[Fed, Any]:
-        """A step's batch, and its flags as `Step` returns them."""
+    def evidence(self, offset: int) -> tuple[Fed | None, Any]:
+        """A step's batch, if it had one, and its flags as `Step` returns them."""
 
 
 class SingleStep:
@@ -46,7 +46,7 @@ class SingleStep:
     # Enough to keep the device busy. Each unchecked step holds on to its batch.
     patience = 4
 
-    def __init__(self, first: int, fed: Fed, reports: Reports, finite: jax.Array) -> None:
+    def __init__(self, first: int, fed: Fed | None, reports: Reports, finite: jax.Array) -> None:
         self.first = first
         self._evidence = fed, finite
         self._reports = reports
@@ -54,15 +54,20 @@ class SingleStep:
     def first_bad(self) -> int | None:
         return 0 if self._reports.fetch()[0][-1] else None
 
-    def evidence(self, offset: int) -> tuple[Fed, Any]:
+    def evidence(self, offset: int) -> tuple[Fed | None, Any]:
         return self._evidence
 
 
 def blame(
-    step: Step, weights: tuple[Arrays, Arrays], state: Any, number: int, fed: Fed, finite: Any
+    step: Step,
+    weights: tuple[Arrays, Arrays],
+    state: Any,
+    number: int,
+    fed: Fed | None,
+    finite: Any,
 ) -> str:
     """Say what went wrong in a step, given the changed and frozen weights from before it."""
-    arguments = *weights, fed.arrays, np.uint32(number)
+    arguments = *weights, fed and fed.arrays, np.uint32(number)
     cost_is_finite, *flags = np.asarray(finite).tolist()
     before = zip((*step.changed, *step.frozen), (*weights[0], *weights[1]), strict=True)
     if name := _first_bad((name, not np.isnan(value).any()) for name, value in before):
@@ -73,7 +78,7 @@ def blame(
         if name in step.graph.inputs:
             return f"the cost is not finite, because field {name!r} of the batch is not"
         return f"the cost is not finite, from layer {name or next(iter(step.graph.costs))!r} on"
-    gradients = zip(step.trained, step.gradients(*arguments)[0], strict=True)
+    gradients = zip(step.trained, step.gradients(*arguments)[0], strict=True) if fed else ()
     # Gradients flow from the last layer to the first, so the last bad one is nearest the cause.
     if name := _first_bad([(name, np.isfinite(each).all()) for name, each in gradients][::-1]):
         return f"the gradient of parameter {name!r} is not finite"

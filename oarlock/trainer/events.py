@@ -1,14 +1,17 @@
 """The events that handlers receive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from oarlock.base.errors import StaleEventError
+from oarlock.base.errors import ArgumentError, StaleEventError
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
+from oarlock.readers.protocol import ReaderLike
+from oarlock.trainer.optimizer.schedules import Rate, rate_at
 from oarlock.trainer.reports import Numbers, Report, Reporter
+from oarlock.trainer.stopwatch import Stopwatch, TimedReport
 
 
 class StopTraining(Exception):
@@ -42,35 +45,70 @@ def _stale() -> StaleEventError:
     )
 
 
+class Running(Protocol):
+    """What an event can ask of the run, while it is being handled."""
+
+    pool: IParameterPool
+    topology: Any
+
+    def averaged(self) -> ParameterPool | None: ...
+
+    def test(self, reader: ReaderLike[Any] | None, announce: bool) -> "TestResult": ...
+
+    def report_gradient_norms(self) -> None: ...
+
+    def stopwatch(self) -> Stopwatch: ...
+
+    def at_exit(self, callback: Callable[[], object]) -> None: ...
+
+
 @dataclass(eq=False, kw_only=True)
 class BaseEvent:
     """Any event."""
 
-    _pool: IParameterPool | None = field(default=None, init=False, repr=False)
+    _run: Running | None = field(default=None, init=False, repr=False)
     _view: LazyParameterPool | None = field(default=None, init=False, repr=False)
 
     @property
     def parameters(self) -> LazyParameterPool:
         """The weights at this event. Writes to them reach the next batch."""
-        if self._pool is None:
-            raise _stale()
         if self._view is None:
-            self._view = LazyParameterPool(self._pool)
+            self._view = LazyParameterPool(self._running().pool)
         return self._view
 
     paramters = parameters
 
+    @property
+    def averaged_parameters(self) -> ParameterPool:
+        """The weights that tests use: with `ema` a copy of the averages, and else `parameters`."""
+        averaged = self._running().averaged()
+        return self.parameters if averaged is None else averaged
 
-def open_event(event: BaseEvent, pool: IParameterPool) -> None:
+    def test(
+        self, reader: ReaderLike[Any] | None = None, *, announce: bool = False
+    ) -> "TestResult":
+        """Measure `reader`, or the run's test reader, now.
+
+        With `announce`, all handlers get the result as an event, after this one.
+        """
+        return self._running().test(reader, announce)
+
+    def _running(self) -> Running:
+        if self._run is None:
+            raise _stale()
+        return self._run
+
+
+def open_event(event: BaseEvent, run: Running) -> None:
     """Let an event show the weights."""
-    event._pool = pool
+    event._run = run
 
 
 def close_event(event: BaseEvent) -> None:
     """End an event's access to the weights."""
     if event._view is not None:
         event._view._shown = None
-    event._pool = event._view = None
+    event._run = event._view = None
 
 
 @dataclass(eq=False)
@@ -79,6 +117,23 @@ class BeginTraining(BaseEvent):
 
     num_passes: int
     step: int
+
+    @property
+    def topology(self) -> Any:
+        """The model, as `train()` was given it."""
+        return self._running().topology
+
+    def ask_for_gradient_norms(self) -> None:
+        """Have this call's batches report their `gradient_norms`."""
+        self._running().report_gradient_norms()
+
+    def at_exit(self, callback: Callable[[], object]) -> None:
+        """Have `callback()` run when this call ends, also if it raises."""
+        self._running().at_exit(callback)
+
+    def watch_time(self) -> Stopwatch:
+        """Start dividing this call's time into parts, which the result's `seconds` gives."""
+        return self._running().stopwatch()
 
 
 @dataclass(eq=False)
@@ -98,6 +153,14 @@ class BeginIteration(BaseEvent):
     step: int
 
 
+class Reading(NamedTuple):
+    """How to read the reports of one `train()` call. `norms` names the gradients, if they come."""
+
+    reporter: Reporter
+    verify: Callable[[int], None]
+    norms: Sequence[str] | None
+
+
 @dataclass(eq=False)
 class CompleteTrainOneBatch(BaseEvent):
     """A batch's update is made. `step` counts from 1, across passes and `train()` calls.
@@ -110,24 +173,42 @@ class CompleteTrainOneBatch(BaseEvent):
     batch_id: int
     step: int
     num_samples: int
-    _report: Report = field(repr=False)
-    _reporter: Reporter = field(repr=False)
-    _verify: Callable[[int], None] = field(repr=False)
+    _report: Report | TimedReport = field(repr=False)
+    _reading: Reading = field(repr=False)
+    _rate: Rate | None = field(repr=False)
+    _update: int = field(repr=False)
 
     @property
     def cost(self) -> float:
         """The mean cost of the batch's samples."""
-        return self._reporter.cost(self._numbers())
+        return self._reading.reporter.cost(self._numbers())
 
     @property
     def metrics(self) -> dict[str, float]:
         """The batch's metrics by name."""
-        return self._reporter.metrics(self._numbers())
+        return self._reading.reporter.metrics(self._numbers())
+
+    @property
+    def gradient_norms(self) -> dict[str, float] | None:
+        """Each trained parameter's L2 norm before clipping, or None if the batch made no update."""
+        reporter, _, names = self._reading
+        if names is None:
+            raise ArgumentError(
+                "Gradient norms are only computed on request. Call "
+                "event.ask_for_gradient_norms() at BeginTraining."
+            )
+        norms = self._numbers()[0][reporter.width : -1].tolist()
+        return dict(zip(names, norms, strict=True)) if len(norms) == len(names) else None
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate of this batch's update, if the rule is built in."""
+        return None if self._rate is None else rate_at(self._rate, self._update)
 
     def _numbers(self) -> Numbers:
         numbers = self._report.fetch()
         if numbers[0][-1]:
-            self._verify(self.step)
+            self._reading.verify(self.step)
         return numbers
 
 

@@ -3,16 +3,18 @@
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
+from oarlock.base.errors import ArgumentError
 from oarlock.base.passes import reading_pass
-from oarlock.parameters import IParameterPool
+from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
-from oarlock.readers.protocol import reading
+from oarlock.readers.protocol import ReaderLike, as_reader, reading
+from oarlock.trainer.averaging import AveragedWeights
 from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.events import (
     BaseEvent,
@@ -22,6 +24,7 @@ from oarlock.trainer.events import (
     CompleteTrainOneBatch,
     EndPass,
     EndTraining,
+    Reading,
     StopTraining,
     TestResult,
     close_event,
@@ -35,16 +38,20 @@ from oarlock.trainer.progress import Progress
 from oarlock.trainer.replay import Source, check_data, pass_batches
 from oarlock.trainer.reports import Figures, Report, Reports, Tally
 from oarlock.trainer.stepper import Stepper
+from oarlock.trainer.stopwatch import Stopwatch, TimedReport
+from oarlock.trainer.window_stepper import WindowStepper
 
 Handler = Callable[[Any], object]
 
 
-def measure(model: Model, store: Store, feeder: Feeder, reader: Source, source: str) -> Figures:
+def measure(
+    model: Model, store: Store | AveragedWeights, feeder: Feeder, reader: Source, source: str
+) -> Figures:
     """The cost and metrics of a reader's samples, in test mode."""
     evaluate, tally = model.evaluation(None), Tally(model.reporter)
     with reading_pass(0), reading(reader, "The test reader") as items:
         for fed in feeder.batches(items, source):
-            tally.add(Report(Reports(evaluate(store, fed.arrays))), fed.size)
+            tally.add(Report(Reports(evaluate(cast(Store, store), fed.arrays))), fed.size)
     return tally.figures()
 
 
@@ -86,16 +93,67 @@ class Loop:
     handlers: Sequence[Handler]
     read_ahead: int
     keeper: Keeper | None
+    topology: Any
 
     def __post_init__(self) -> None:
         self._store = store_of(self.pool)
         self._guard = InterruptGuard(saves_first=self.keeper is not None)
-        self._stepper = Stepper(self.progress, self._store, self._guard)
+        kind = Stepper if self.progress.window is None else WindowStepper
+        self._stepper = kind(self.progress, self._store, self._guard)
+        self.progress.step = self.progress.step.with_norms(False)
+        self._watch: Stopwatch | None = None
+        self._exits = ExitStack()
+        self._pass_id: int | None = None
+        self._next_events: deque[BaseEvent] = deque()
         self._position: Position | None = None
         self._ahead = _ReadAhead(iter(()), self._guard)
 
     def run(self, num_passes: int) -> None:
         """Train until the passes are done, or a handler or a signal stops it."""
+        with self._exits:
+            self._run_to_the_end(num_passes)
+
+    def at_exit(self, callback: Callable[[], object]) -> None:
+        """Call this when `run` ends, in any way."""
+        self._exits.callback(callback)
+
+    def averaged(self) -> ParameterPool | None:
+        """A copy of the averaged weights, if there are any."""
+        weights = self.progress.averaged(self._store)
+        return None if weights is None else weights.pool()
+
+    def test(self, reader: ReaderLike[Any] | None, announce: bool) -> TestResult:
+        """Measure a reader for a handler."""
+        source = self.test_reader if reader is None else as_reader(reader)
+        if source is None:
+            raise ArgumentError("There is no reader to test on. Give one, or a test_data_reader.")
+        result = self._tested(source, f"the test data at step {self.progress.steps}")
+        if announce:
+            self._next_events.append(result)
+        return result
+
+    def report_gradient_norms(self) -> None:
+        """Use the step that reports them."""
+        self.progress.step = self.progress.step.with_norms(True)
+
+    def stopwatch(self) -> Stopwatch:
+        """The call's one stopwatch, started by a handler."""
+        if self._watch is None:
+            self._watch = Stopwatch("handlers")
+            self.at_exit(self._watch.close)
+        return self._watch
+
+    def _timing(self, part: str) -> AbstractContextManager[None]:
+        return self._watch.timing(part) if self._watch else nullcontext()
+
+    def _tested(self, reader: Source, source: str) -> TestResult:
+        self._stepper.finish()
+        weights = self.progress.averaged(self._store) or self._store
+        with self._timing("test"):
+            figures = measure(self.model, weights, self.feeder, reader, source)
+        return TestResult(*figures, self._pass_id, self.progress.steps)
+
+    def _run_to_the_end(self, num_passes: int) -> None:
         try:
             with self._guard.installed(), self.progress.update.in_use():
                 stopped = self._run_and_save(num_passes)
@@ -132,7 +190,7 @@ class Loop:
                 self._resume(self.keeper, resumed, num_passes)
         for pass_id in range(resumed.pass_id + 1 if resumed else 0, num_passes):
             self._guard.check()
-            self._position = None
+            self._position, self._pass_id = None, pass_id
             self._announce(BeginPass(pass_id, self.progress.steps))
             position = Position(pass_id, self.progress.passes, Tally(self.model.reporter))
             if self.keeper:
@@ -142,6 +200,7 @@ class Loop:
     def _resume(self, keeper: Keeper, position: Position, num_passes: int) -> None:
         """Finish the checkpoint's pass, if it is unfinished and among those asked for."""
         goes_on = position.phase is not Phase.ENDED and position.pass_id < num_passes
+        self._pass_id = position.pass_id
         if goes_on:
             self._announce(BeginPass(position.pass_id, self.progress.steps - position.batches))
         # The checkpoint already holds what handlers did at these events the first time.
@@ -157,25 +216,28 @@ class Loop:
         progress, pass_id = self.progress, position.pass_id
         self._stepper.begin_pass(pass_id, position.batches)
         with ExitStack() as stack:
-            with self._guard.waiting():
+            with self._timing("reader"), self._guard.waiting():
                 batches = stack.enter_context(pass_batches(position, self.reader, self.feeder))
             self._position, self._ahead = position, _ReadAhead(batches, self._guard)
             self._train_on(self._ahead, position)
-        self._stepper.finish()
+        self._stepper.end_pass()
         if self.test_reader is not None and position.phase is Phase.TRAINING:
-            source = f"the test data after pass {pass_id}"
             with self._guard.waiting():
-                tested = measure(self.model, self._store, self.feeder, self.test_reader, source)
+                tested = self._tested(self.test_reader, f"the test data after pass {pass_id}")
             position.phase = Phase.TESTED
-            self._announce(TestResult(*tested, pass_id, progress.steps))
+            self._announce(tested)
         position.phase = Phase.ENDED
         self._announce(EndPass(*position.tally.figures(), pass_id, progress.steps))
         self._save()
 
     def _train_on(self, ahead: _ReadAhead, position: Position) -> None:
         progress, stepper, pass_id = self.progress, self._stepper, position.pass_id
+        step, update, watch = progress.step, progress.update, self._watch
+        norms = step.trained if step.settings.gradient_norms else None
+        reading = Reading(self.model.reporter, stepper.verify, norms)
+        fill = watch.timing("reader")(ahead.fill) if watch else ahead.fill
         while True:
-            ahead.fill(1)
+            fill(1)
             self._guard.check()
             if not ahead.upcoming:
                 break
@@ -185,16 +247,17 @@ class Loop:
             finally:
                 if repeated and self.keeper:
                     self.keeper.restore(last_time=True)
+            update.note_batch(progress.steps + 1, ahead.upcoming[0].size, position.reader_pass)
+            rate, number = update.learning_rate, progress.updates + 1
             report = stepper.advance(ahead.upcoming)
             progress.passes = max(progress.passes, position.reader_pass + 1)
             fed = ahead.upcoming.popleft()
             position.count(fed, report)
             # Reading goes on while the device works, and before a handler waits for the device.
-            ahead.fill(min(stepper.batches_wanted(), self.read_ahead))
+            fill(min(stepper.batches_wanted(), self.read_ahead))
             numbers = pass_id, batch_id, progress.steps, fed.size
-            self._announce(
-                CompleteTrainOneBatch(*numbers, report, self.model.reporter, stepper.verify)
-            )
+            shown = TimedReport(report, watch) if watch else report
+            self._announce(CompleteTrainOneBatch(*numbers, shown, reading, rate, number))
             if self.keeper and self.keeper.is_due():
                 self._save()
         if ahead.fault is not None:
@@ -204,19 +267,28 @@ class Loop:
     def _save(self) -> None:
         if self.keeper and self._position:
             self._stepper.finish()
-            self.keeper.save(self._position, len(self._ahead.upcoming))
+            with self._timing("checkpoint"):
+                self.keeper.save(self._position, len(self._ahead.upcoming))
 
     def _announce(self, event: BaseEvent) -> None:
         """Give the event to every handler, also after one of them has asked to stop."""
         stop = None
-        open_event(event, self.pool)
-        try:
-            for handler in self.handlers:
-                try:
-                    handler(event)
-                except StopTraining as request:
-                    stop = request
-        finally:
-            close_event(event)
+        if self._watch:
+            self._watch.switch("handlers")
+        while True:
+            open_event(event, self)
+            try:
+                for handler in self.handlers:
+                    try:
+                        handler(event)
+                    except StopTraining as request:
+                        stop = request
+            finally:
+                close_event(event)
+            if not self._next_events:
+                break
+            event = self._next_events.popleft()
+        if self._watch:
+            self._watch.switch("step")
         if stop is not None:
             raise stop

@@ -7,32 +7,37 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Literal
 
+import jax.numpy as jnp
+
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.base.files import PathLike
-from oarlock.parameters import IParameterPool
+from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
 from oarlock.topology.graph import DataTypes
+from oarlock.trainer.accumulation import Accumulator, Window
+from oarlock.trainer.averaging import Average
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.equations.update import Experience, FunctionUpdate
 from oarlock.trainer.events import TestResult
 from oarlock.trainer.feeder import Feeder, Feeding
+from oarlock.trainer.freezing import patterns_of, without_frozen
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
 from oarlock.trainer.loop import Handler, Loop, measure
 from oarlock.trainer.model import Model, model_for
 from oarlock.trainer.optax_update import OptaxUpdate, Transformation
-from oarlock.trainer.optimizer.base import BuiltInUpdate, Optimizer, is_plain
+from oarlock.trainer.optimizer.base import BuiltInUpdate, MakesUpdate, Optimizer, is_plain
 from oarlock.trainer.progress import Progress
 from oarlock.trainer.step import Settings, Step
 from oarlock.trainer.update import Update
 
-UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation
+UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesUpdate
 
 
 class ITrainer(ABC):
@@ -59,8 +64,12 @@ class SGDTrainer(ITrainer):
             or an Optax transformation.
         reduction: "mean" takes the gradient of the mean cost over a batch's samples. "sum" takes
             that of their sum, as Paddle does. The reported cost is the mean either way.
+        accumulate: How many batches make one update, which equals that of their joined samples.
         clip_norm: Scale the gradients down together, so that their joint norm is at most this.
+        precision: With "bfloat16", training computes products in that type. Weights stay float32.
         seed: Picks the random numbers of layers such as dropout.
+        ema: The decay of a moving average of the weights, which the tests of `train` then use.
+        freeze: Patterns such as "_conv*", for the names of parameters that must not change.
     """
 
     def __init__(
@@ -68,23 +77,33 @@ class SGDTrainer(ITrainer):
         update_equation: UpdateEquation,
         *,
         reduction: Literal["mean", "sum"] = "mean",
+        accumulate: int = 1,
         clip_norm: float | None = None,
+        precision: Literal["float32", "bfloat16"] = "float32",
         seed: int = 0,
+        ema: float | None = None,
+        freeze: str | Sequence[str] = (),
     ) -> None:
         self._make_update = _update_maker(update_equation)
         self._settings = Settings(
             mean=one_of("reduction", reduction, ("mean", "sum")) == "mean",
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
             seed=whole_number("seed", seed, least=0, most=2**32 - 1),
+            precision=one_of("precision", precision, ("float32", "bfloat16")),
+            freeze=patterns_of(freeze),
         )
+        self._accumulate = whole_number("accumulate", accumulate)
+        self._ema = None if ema is None else number("ema", ema, least=0, below=1)
         self._equation: object = update_equation
         if isinstance(update_equation, CustomizeUpdateEquation):
             self._equation = update_equation.callback
-        built_in = isinstance(update_equation, Optimizer)
+        built_in = isinstance(update_equation, Optimizer | MakesUpdate)
         self._described = {
             "rule": type(update_equation).__name__ if built_in else "another update equation",
             "reduction": reduction,
             "seed": self._settings.seed,
+            "accumulate": self._accumulate,
+            "ema": self._ema,
         }
         self._steps: dict[Hashable, Step] = {}
         # By the identity of the pool, since a user's own may be unhashable.
@@ -150,9 +169,8 @@ class SGDTrainer(ITrainer):
             for bar in handlers:
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
-            loop = Loop(
-                model, so_far, parameters, feeder, reader, test_reader, handlers, read_ahead, keeper
-            )
+            data = feeder, reader, test_reader
+            loop = Loop(model, so_far, parameters, *data, handlers, read_ahead, keeper, topology)
             loop.run(num_passes)
 
     def test(
@@ -174,23 +192,46 @@ class SGDTrainer(ITrainer):
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
         return TestResult(*measure(model, store, feeder, source, "pass 0 of the test data"))
 
+    def averaged(
+        self, topology: ModelConfig, parameters: IParameterPool, data_types: DataTypes | None = None
+    ) -> ParameterPool:
+        """A new pool, with the moving average that `ema` has kept of training `parameters`."""
+        store = store_of(parameters)
+        weights = progress_of(self, topology, parameters, data_types).averaged(store)
+        if weights is None:
+            raise ArgumentError(
+                "There are no averaged weights: that needs a trainer with ema=, such as 0.999, "
+                "which has trained this topology and pool."
+            )
+        return weights.pool()
+
     def _progress_of(self, model: Model, store: Store) -> Progress:
         pools, pool_id = self._progress, id(store.owner)
         if pool_id not in pools:
             pools[pool_id] = weakref.ref(store.owner, lambda _: pools.pop(pool_id, None)), {}
         by_model = pools[pool_id][1]
         if model.key not in by_model:
-            graph, shapes = model.graph, store.shapes()
-            update = self._make_update(
-                [graph.parameters[name] for name in graph.trainable],
-                [shapes[name] for name in graph.trainable],
-            )
-            if model.key not in self._steps:
-                self._steps[model.key] = Step(model, self._settings, update.reads_config)
-            with store.lock:
-                state = update.initial_state(store.peek(graph.trainable))
-            by_model[model.key] = Progress(self._steps[model.key], update, state)
+            by_model[model.key] = self._start(model, store)
         return by_model[model.key]
+
+    def _start(self, model: Model, store: Store) -> Progress:
+        graph, shapes = without_frozen(model.graph, self._settings.freeze), store.shapes()
+        update = self._make_update(
+            [graph.parameters[name] for name in graph.trainable],
+            [shapes[name] for name in graph.trainable],
+        )
+        if model.key not in self._steps:
+            self._steps[model.key] = Step(model, self._settings, update.reads_config)
+        step = self._steps[model.key]
+        with store.lock:
+            values = store.peek(graph.trainable)
+            progress = Progress(step, update, update.initial_state(values))
+            if self._accumulate > 1:
+                progress.window = Window(self._accumulate, step.part(Accumulator).empty(values))
+            if self._ema is not None:
+                zeros = [jnp.zeros_like(each) for each in values]
+                progress.average = Average(self._ema, graph.trainable, zeros)
+        return progress
 
 
 def progress_of(
@@ -218,6 +259,8 @@ def _prepare(
 
 
 def _update_maker(equation: Any) -> Callable[[Sequence[ParameterConfig], Sequence[Shape]], Update]:
+    if isinstance(equation, MakesUpdate):
+        return lambda configs, _: equation._update(configs)
     if isinstance(equation, Optimizer) and is_plain(equation):
         return lambda configs, _: BuiltInUpdate(configs, equation)
     if isinstance(equation, Transformation) and not callable(equation):

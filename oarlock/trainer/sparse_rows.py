@@ -15,6 +15,9 @@ from oarlock.trainer.update import Arrays, Program, RowRule
 Rows = dict[int, jax.Array]
 """For some trainable parameters, by position: rising row numbers, padded with the height."""
 
+Used = dict[int, jax.Array]
+"""For some trainable parameters, by position: whether each row that is updated was read."""
+
 
 class Tables:
     """The trainable parameters whose rows the data layers pick."""
@@ -56,21 +59,29 @@ class Tables:
                 rows[at] = jnp.unique(ids, size=min(len(ids), height), fill_value=height)
         return rows
 
-    def restore_unused_rows(
-        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], rows: Rows
-    ) -> tuple[Arrays, Any]:
-        """Undo the update in rows that no sample used, where `sparse_update` asks for that.
+    def used_rows(self, batch: Sequence[Any], rows: Rows) -> Used:
+        """For the tables that have `sparse_update`, and those that are cut to their `rows`."""
+        used = {at: numbers < self._heights[at] for at, numbers in rows.items()}
+        for at, none in self.no_rows_used().items():
+            if at not in used:
+                used[at] = none.at[self._ids(at, batch)].set(True, mode="drop")
+        return used
 
-        `old` and `new` are the values and the update's state. Tables in `rows` are cut to those,
-        and it is their padding that is undone, so that it cannot look like a divergence.
+    def no_rows_used(self) -> Used:
+        """For the tables that have `sparse_update`."""
+        return {at: jnp.zeros(self._heights[at], bool) for at in sorted(self._asked)}
+
+    def restore_unused_rows(
+        self, used_rows: Used, old: tuple[Arrays, Any], new: tuple[Arrays, Any]
+    ) -> tuple[Arrays, Any]:
+        """Undo the update in rows that no sample used.
+
+        `old` and `new` are the values and the update's state. Of a table that is cut to some rows,
+        it is the padding that is undone, so that it cannot look like a divergence.
         """
         values, state = list(new[0]), new[1]
-        for at in sorted(self._asked | rows.keys()):
-            height, shape = self._heights[at], values[at].shape
-            if at in rows:
-                used = rows[at][:, None] < height
-            else:
-                used = jnp.zeros((height, 1), bool).at[self._ids(at, batch)].set(True, mode="drop")
+        for at, flags in used_rows.items():
+            used, shape = flags[:, None], values[at].shape
 
             def merged(after: Any, before: Any, used: jax.Array = used) -> jax.Array:
                 kept = jnp.where(used, after.reshape(len(used), -1), before.reshape(len(used), -1))

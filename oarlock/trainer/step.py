@@ -1,9 +1,9 @@
 """The one training step: forward, backward and update, jitted together with donated buffers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,20 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler import Outcome, objective, run_layers
 from oarlock.topology.tables import TableRows
+from oarlock.trainer.freezing import without_frozen
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
-from oarlock.trainer.sparse_rows import Rows, Tables, gathered, scattered
-from oarlock.trainer.update import Arrays, Program
+from oarlock.trainer.sparse_rows import Rows, Tables, Used, gathered, scattered
+from oarlock.trainer.update import Arrays, Program, reads_objective
 
 Results = tuple[Arrays, Any, jax.Array, Numbers, jax.Array]
 """The changed parameters, the update's state, whether training is halted, the report, and flags:
 whether the cost, each changed parameter and each array of the state came out finite."""
+
+Minimised = Callable[[Arrays], tuple[jax.Array, tuple[Arrays, Numbers]]]
+"""From the trainable parameters to what training minimises, the layers' state and the report."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,9 @@ class Settings:
     mean: bool
     clip_norm: float | None
     seed: int
+    precision: str = "float32"
+    freeze: tuple[str, ...] = ()
+    gradient_norms: bool = False
 
 
 class Step:
@@ -41,26 +50,44 @@ class Step:
     """
 
     def __init__(self, model: Model, settings: Settings, update_reads_config: bool) -> None:
-        self.graph = graph = model.graph
+        self.graph = graph = without_frozen(model.graph, settings.freeze)
         self.trained = graph.trainable
         self.changed = (*graph.trainable, *graph.state)
         changed = set(self.changed)
         self.frozen = tuple(name for name in graph.parameters if name not in changed)
-        self._reporter = model.reporter
-        self._settings = settings
+        self.reporter = model.reporter
+        self.settings = settings
         self._configs = [graph.parameters[name] for name in self.trained]
         self._update_reads_config = update_reads_config
-        self._tables = Tables(graph, update_reads_config)
+        self.tables = Tables(graph, update_reads_config)
         self._single: dict[Program, Callable[..., Any]] = {}
         self._looped: dict[Program, Callable[..., Any]] = {}
-        self.gradients = jax.jit(partial(self._gradients, rows={}))
+        self.gradients = jax.jit(self._gradients)
         self.commit = jax.jit(partial(self._commit, rows={}))
+        self._model = model
+        self._parts: dict[object, Any] = {}
+        self._variants = {settings.gradient_norms: self}
         for config in self._configs:
             if config.update_hooks:
                 raise ConfigError(
                     f"Parameter {config.name!r} has update_hooks, which oarlock does not run. "
                     "Remove them to train it."
                 )
+
+    def with_norms(self, wanted: bool) -> "Step":
+        """The same step, with or without each gradient's norm in its report."""
+        if wanted not in self._variants:
+            settings = replace(self.settings, gradient_norms=wanted)
+            self._variants[wanted] = other = Step(self._model, settings, self._update_reads_config)
+            other._variants = self._variants
+        return self._variants[wanted]
+
+    def part(self, make: Callable[["Step"], T]) -> T:
+        """`make(self)`, kept so that its functions are compiled once."""
+        if make not in self._parts:
+            self._parts[make] = make(self)
+        made: T = self._parts[make]
+        return made
 
     def single(self, program: Program) -> Callable[..., Results]:
         """`f(changed, state, halted, frozen, batch, step, numbers, arrays)`.
@@ -89,8 +116,27 @@ class Step:
         graph = self.graph
         params = dict(zip((*self.changed, *self.frozen), (*changed, *frozen), strict=True))
         fields = dict(zip(graph.inputs, batch, strict=True))
-        key = jax.random.fold_in(jax.random.key(self._settings.seed), step)
-        return run_layers(graph, graph.vertices, params, fields, training=True, key=key)
+        key = jax.random.fold_in(jax.random.key(self.settings.seed), step)
+        dtype = jnp.dtype(self.settings.precision)
+        extra: Any = {} if dtype == jnp.float32 else {"dtype": dtype}
+        return run_layers(graph, graph.vertices, params, fields, training=True, key=key, **extra)
+
+    def layer_state(self, outcome: Outcome, changed: Arrays) -> Arrays:
+        """The layers' state after a forward pass."""
+        kept = zip(self.graph.state, changed[len(self.trained) :], strict=True)
+        return [outcome.state.get(name, old) for name, old in kept]
+
+    def prepared(
+        self, values: Arrays, gradients: Arrays, report: Numbers
+    ) -> tuple[Arrays, Numbers]:
+        """The gradients as the update gets them, and the report with their norms if it has any."""
+        if self.settings.gradient_norms:
+            norms = jnp.array([jnp.linalg.norm(each.ravel()) for each in gradients], jnp.float32)
+            report = jnp.concatenate([report[0], norms]), report[1]
+        if self.settings.clip_norm is not None and gradients:
+            gradients = _clip_by_norm(gradients, self.settings.clip_norm)
+        triples = zip(self._configs, values, gradients, strict=True)
+        return [self._adjust(*each) for each in triples], report
 
     def _train_steps(
         self,
@@ -111,18 +157,20 @@ class Step:
             new, report, rows = self._propose(
                 program, changed, state, frozen, batch, step, numbers[at], arrays
             )
-            new = self._adjusted(batch, _parts((changed, state), rows), new, rows)
+            used = self.tables.used_rows(batch, rows)
+            new = self._adjusted(used, _parts((changed, state), rows), new)
             return (
                 scattered(changed, new[0], rows),
                 scattered(state, new[1], rows),
                 sums.at[at].set(report[0]),
             )
 
-        sums = jnp.zeros((len(numbers), self._reporter.width), jnp.float32)
+        width = self.reporter.width + self.settings.gradient_norms * len(self.trained)
+        sums = jnp.zeros((len(numbers), width), jnp.float32)
         changed, state, sums = jax.lax.fori_loop(0, count, body, (changed, state, sums))
-        finite = self._finite(sums, changed, state)
+        finite = self.finite(sums, changed, state)
         halted |= ~finite.all()
-        return changed, state, halted, (_flagged(sums, halted), []), finite
+        return changed, state, halted, (flagged(sums, halted), []), finite
 
     def _single_step(
         self,
@@ -150,11 +198,14 @@ class Step:
     ) -> tuple[tuple[Arrays, Any], Numbers, Rows]:
         """Forward, backward and update. Of a table that has rows, it gives those rows alone."""
         whole = changed[: len(self.trained)]
-        rows = self._tables.rows_to_compute(program, whole, batch)
-        gradients, layer_state, report = self._gradients(changed, frozen, batch, step, rows)
-        values, state = program(
-            gathered(whole, rows), gradients, gathered(state, rows), numbers, arrays
-        )
+        rows = self.tables.rows_to_compute(program, whole, batch)
+        values = gathered(whole, rows)
+        minimised = self._minimised(changed, frozen, batch, step, rows)
+        (cost, (layer_state, report)), found = jax.value_and_grad(minimised, has_aux=True)(values)
+        gradients, report = self.prepared(values, found, report)
+        if reads_objective(program):
+            arrays = cost, lambda others: minimised(others)[0]
+        values, state = program(values, gradients, gathered(state, rows), numbers, arrays)
         return ([*values, *layer_state], state), report, rows
 
     def _commit(
@@ -166,25 +217,37 @@ class Step:
         halted: jax.Array,
         rows: Rows,
     ) -> Results:
+        return self.guarded(self.tables.used_rows(batch, rows), old, new, report, halted, rows)
+
+    def guarded(
+        self,
+        used: Used,
+        old: Sequence[Any],
+        new: tuple[Arrays, Any],
+        report: Numbers,
+        halted: jax.Array,
+        rows: Rows,
+    ) -> Results:
+        """The `new` parameters and state if all is finite, and otherwise the `old` ones."""
         parts = _parts(old, rows)
-        changed, state = self._adjusted(batch, parts, new, rows)
-        finite = self._finite(report[0], changed, state)
+        changed, state = self._adjusted(used, parts, new)
+        finite = self.finite(report[0], changed, state)
         halted |= ~finite.all()
         changed, state = _unless(halted, parts[0], changed), _unless(halted, parts[1], state)
         whole = scattered(old[0], changed, rows), scattered(old[1], state, rows)
-        return *whole, halted, (_flagged(report[0], halted), report[1]), finite
+        return *whole, halted, (flagged(report[0], halted), report[1]), finite
 
     def _adjusted(
-        self, batch: Sequence[Any], old: tuple[Arrays, Any], new: tuple[Arrays, Any], rows: Rows
+        self, used: Used, old: tuple[Arrays, Any], new: tuple[Arrays, Any]
     ) -> tuple[Arrays, Any]:
         """Scale each change by its parameter's rate multiplier, and undo it in unused rows."""
         values = list(new[0])
         for at, config in enumerate(() if self._update_reads_config else self._configs):
             if config.learning_rate != 1:
                 values[at] = old[0][at] + config.learning_rate * (values[at] - old[0][at])
-        return self._tables.restore_unused_rows(batch, old, (values, new[1]), rows)
+        return self.tables.restore_unused_rows(used, old, (values, new[1]))
 
-    def _finite(self, sums: jax.Array, changed: Arrays, state: Any) -> jax.Array:
+    def finite(self, sums: jax.Array, changed: Arrays, state: Any) -> jax.Array:
         """The flags of Results. It takes isfinite, since XLA's maximum can drop a NaN."""
         costs = sums[..., : 2 * len(self.graph.costs)]
         flags = [jnp.isfinite(each).all() for each in (costs, *changed)]
@@ -196,29 +259,28 @@ class Step:
             flags.append(jnp.asarray(True) if exempt else jnp.isfinite(leaf).all())
         return jnp.stack(flags)
 
-    def _gradients(
+    def _minimised(
         self, changed: Arrays, frozen: Arrays, batch: Sequence[Any], step: jax.Array, rows: Rows
-    ) -> tuple[Arrays, Arrays, Numbers]:
-        """The gradient of a table that has `rows` is that of those rows."""
-        graph, settings, count = self.graph, self._settings, len(self.trained)
+    ) -> Minimised:
+        """Of a table that has `rows`, the function takes those rows alone."""
 
         def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, Numbers]]:
-            weights: list[Any] = [*values, *changed[count:]]
+            weights: list[Any] = [*values, *changed[len(values) :]]
             for at, numbers in rows.items():
                 weights[at] = TableRows(values[at], numbers, len(changed[at]))
             outcome = self.forward(weights, frozen, batch, step)
-            kept = zip(graph.state, changed[count:], strict=True)
-            layer_state = [outcome.state.get(name, old) for name, old in kept]
-            report = self._reporter.pack(outcome)
-            return objective(graph, outcome, mean=settings.mean), (layer_state, report)
+            others = self.layer_state(outcome, changed), self.reporter.pack(outcome)
+            return objective(self.graph, outcome, mean=self.settings.mean), others
 
-        values = gathered(changed[:count], rows)
+        return minimised
+
+    def _gradients(
+        self, changed: Arrays, frozen: Arrays, batch: Sequence[Any], step: jax.Array
+    ) -> tuple[Arrays, Arrays, Numbers]:
+        values = changed[: len(self.trained)]
+        minimised = self._minimised(changed, frozen, batch, step, {})
         gradients, (layer_state, report) = jax.grad(minimised, has_aux=True)(values)
-        if settings.clip_norm is not None and gradients:
-            gradients = _clip_by_norm(gradients, settings.clip_norm)
-        gradients = [
-            self._adjust(*each) for each in zip(self._configs, values, gradients, strict=True)
-        ]
+        gradients, report = self.prepared(values, gradients, report)
         return gradients, layer_state, report
 
     def _adjust(self, config: ParameterConfig, value: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -243,7 +305,8 @@ def _unless(halted: jax.Array, old: Any, new: Any) -> Any:
     return jax.tree.map(lambda before, after: jnp.where(halted, before, after), old, new)
 
 
-def _flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:
+def flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:
+    """A report's vector, ending with whether training is halted."""
     flag = jnp.broadcast_to(halted.astype(sums.dtype), (*sums.shape[:-1], 1))
     return jnp.concatenate([sums, flag], axis=-1)
 

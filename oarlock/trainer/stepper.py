@@ -1,7 +1,8 @@
 """Taking steps one at a time, while the device runs ahead and its results are checked behind."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,7 @@ class Stepper:
         """
         progress, store, fed = self._progress, self._store, upcoming[0]
         with store.lock:
-            oldest = self._unchecked[0] if self._unchecked else None
-            if oldest and progress.steps >= oldest.first + oldest.patience:
-                self.verify(oldest.first + oldest.used - 1)
-            elif self._fault:
-                raise self._fault
+            self._check_earlier_steps()
             self._apart = None
             plan = progress.update.plan(progress.steps + 1, lambda: self._fetch(fed))
             burst = self._burst
@@ -75,15 +72,15 @@ class Stepper:
                 if burst is not None and expected and burst.has_next(fed):
                     progress.steps += 1
                     return burst.use_next()
-                if self._unchecked:
-                    self._end_burst()
-                    store.before_next_use(None)
-                try:
+                self._end_burst()
+                with self._unsettled():
                     report = self._start(plan, upcoming)
                     progress.steps += 1
-                finally:
-                    store.before_next_use(self.settle)
         return report
+
+    def end_pass(self) -> None:
+        """After a whole pass's batches."""
+        self.finish()
 
     def settle(self) -> None:
         """Bring the pool and the state to exactly `progress.steps`, and know them to be finite."""
@@ -117,6 +114,22 @@ class Stepper:
             if self._fault and self._fault.step <= step:
                 raise self._fault
 
+    def _check_earlier_steps(self) -> None:
+        oldest = self._unchecked[0] if self._unchecked else None
+        if oldest and self._progress.steps >= oldest.first + oldest.patience:
+            self.verify(oldest.first + oldest.used - 1)
+        elif self._fault:
+            raise self._fault
+
+    @contextmanager
+    def _unsettled(self) -> Iterator[None]:
+        """A block that uses the pool as it is, without waiting for the device."""
+        self._store.before_next_use(None)
+        try:
+            yield
+        finally:
+            self._store.before_next_use(self.settle)
+
     def _end_burst(self) -> None:
         """Drop what was computed beyond the steps that count."""
         if self._burst is not None:
@@ -135,11 +148,17 @@ class Stepper:
             old, new = (changed, progress.state), ([*plan.values, *layer_state], plan.state)
             results = step.commit(fed.arrays, old, new, numbers, self._halted)
         elif self._runs_in_bursts(fed):
-            length = 1 if plan.arrays else min(self._burst_length(), len(upcoming))
+            # An average needs the weights after each step.
+            length = (
+                1 if plan.arrays or progress.average else min(self._burst_length(), len(upcoming))
+            )
             plans = [plan, *(progress.update.guess(number + n, plan) for n in range(1, length + 1))]
             start = changed, progress.state, self._halted, frozen
             self._burst = Burst(step, start, number, plans, upcoming)
             self._unchecked.append(self._burst)
+            if progress.average:
+                changed, _, halted = self._burst.after(1)
+                progress.average.add(changed, halted, number)
             return self._burst.use_next()
         else:
             inputs = fed.arrays, np.uint32(number), np.array(plan.numbers, np.float32), plan.arrays
@@ -148,6 +167,8 @@ class Stepper:
             )
         changed, progress.state, self._halted, numbers, finite = results
         store.put(step.changed, changed)
+        if progress.average:
+            progress.average.add(changed, self._halted, number)
         reports = Reports(numbers)
         self._unchecked.append(SingleStep(number, fed, reports, finite))
         return Report(reports)

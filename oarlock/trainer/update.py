@@ -38,6 +38,13 @@ class Program(Protocol):
         """For the parameter at this position. All but NEEDS_WHOLE need a state that is a list."""
 
 
+def reads_objective(program: Program) -> bool:
+    """Whether it takes, as its `arrays`, the value that training minimises and that as a function
+    of `values`. The function is None where several batches make an update.
+    """
+    return getattr(program, "reads_objective", False)
+
+
 class Compiled(NamedTuple):
     """Run `program` inside the step, with these run-time arguments."""
 
@@ -66,6 +73,14 @@ class Update(ABC):
 
     def __init__(self, configs: Sequence[ParameterConfig]) -> None:
         self.configs = configs
+
+    @property
+    def learning_rate(self) -> Any:
+        """A built-in rule's rate or schedule, as it is set now. Other updates have None."""
+        return None
+
+    def note_batch(self, number: int, size: int, pass_number: int) -> None:  # noqa: B027
+        """Learn of the next batch, before `plan`. Its number and its pass go on across calls."""
 
     @abstractmethod
     def initial_state(self, values: Arrays) -> Any:

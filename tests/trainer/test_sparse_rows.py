@@ -80,14 +80,14 @@ def clipped(value, gradient):
 @pytest.fixture
 def gradient_heights(monkeypatch):
     """The number of rows of each gradient that the step is compiled to compute."""
-    heights, gradients = set(), Step._gradients
+    heights, gradients = set(), Step.prepared
 
     def noting(*arguments, **named):
         results = gradients(*arguments, **named)
         heights.add(len(results[0][0]))
         return results
 
-    monkeypatch.setattr(Step, "_gradients", noting)
+    monkeypatch.setattr(Step, "prepared", noting)
     return heights
 
 

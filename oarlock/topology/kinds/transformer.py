@@ -90,7 +90,9 @@ class MultiHeadAttention(LayerKind):
         (asked,) = key.levels
 
         def project(rows: jax.Array, matrix: str, bias: str = "") -> jax.Array:
-            product = rows @ weights[matrix]
+            product = (rows.astype(run.dtype) @ weights[matrix].astype(run.dtype)).astype(
+                rows.dtype
+            )
             return product + weights[bias] if bias in weights else product
 
         def by_head(level: Level, rows: jax.Array) -> jax.Array:

@@ -94,7 +94,10 @@ class Keeper:
         self._folder.wait()
         with store.lock:
             weights = {name: store.read(name) for name in store.names()}
-            arrays = {name: _on_host(each) for name, each in self._optimizer_state().items()}
+            kept = self._optimizer_state() | self._averages()
+            if progress.window and progress.window.batches:
+                kept |= _numbered("window", progress.window.sums)
+            arrays = {name: _on_host(each) for name, each in kept.items()}
         for name in progress.step.changed:
             if not np.isfinite(weights[name]).all():
                 raise CheckpointError(
@@ -104,6 +107,9 @@ class Keeper:
         trace.ahead, trace.random_now = ahead, random_state()
         run = {
             "step": progress.steps,
+            "updates": progress.updates,
+            "window": progress.window.batches if progress.window else 0,
+            "trained": list(progress.step.trained),
             "passes": progress.passes,
             "pass_id": position.pass_id,
             "reader_pass": position.reader_pass,
@@ -137,10 +143,13 @@ class Keeper:
             for name in self._store.names():
                 if name in saved.weights:
                     self._store.write(name, saved.weights[name])
-            leaves = [
-                _like(leaf, saved.arrays[name]) for name, leaf in self._optimizer_state().items()
-            ]
-            progress.state = jax.tree.unflatten(jax.tree.structure(progress.state), leaves)
+            progress.state = _restored(progress.state, self._optimizer_state(), saved)
+            if average := progress.average:
+                average.values = _restored(average.values, self._averages(), saved)
+            if window := progress.window:
+                window.batches, window.updates = run["window"], run["updates"]
+                if window.batches:
+                    window.sums = _restored(window.sums, _numbered("window", window.sums), saved)
             progress.steps, progress.passes = run["step"], run["passes"]
         progress.update.load_state_dict(decode(run["update"], saved.arrays))
         for name, owner in self._owners.items():
@@ -181,9 +190,13 @@ class Keeper:
         ours, theirs = self._model.graph.config, ModelConfig.FromString(saved.topology)
         if ours != theirs:
             return f"its topology differs from this one{_where(ours, theirs)}"
+        settings = {"accumulate": 1, "ema": None, **saved.run["settings"]}
         for name, value in self._settings.items():
-            if (before := saved.run["settings"].get(name, value)) != value:
+            if (before := settings.get(name, value)) != value:
                 return f"it was trained with {name}={before!r}, and this run has {value!r}"
+        trained = saved.run.get("trained", self._model.graph.trainable)
+        if others := set(trained) ^ set(self._progress.step.trained):
+            return f"parameter {min(others)!r} is frozen in only one of the two runs"
         state = {name: _raw(each).shape for name, each in self._optimizer_state().items()}
         stored = {
             name: each.shape for name, each in saved.arrays.items() if name.startswith("optimizer.")
@@ -196,6 +209,11 @@ class Keeper:
         arrays = state_arrays(self._progress.state, self._progress.step.trained)
         return {f"optimizer.{name}": each for name, each in arrays.items()}
 
+    def _averages(self) -> dict[str, Any]:
+        average = self._progress.average
+        pairs = zip(average.names, average.values, strict=True) if average else ()
+        return {f"average.{name}": each for name, each in pairs}
+
     def _place(self, position: Position) -> tuple[object, ...]:
         return self._progress.steps, position.pass_id, position.phase, position.begun
 
@@ -207,12 +225,27 @@ def _with_state(candidates: Sequence[object]) -> dict[str, Any]:
         owner: Any = getattr(candidate, "__self__", candidate)
         if not hasattr(owner, "state_dict") or any(owner is each for each in owners.values()):
             continue
-        kind = type(owner).__name__
+        kind = _state_name(owner)
         if not hasattr(owner, "load_state_dict"):
             raise ArgumentError(f"{kind} has a state_dict, but no load_state_dict to resume with.")
-        earlier = sum(type(each).__name__ == kind for each in owners.values())
+        earlier = sum(_state_name(each) == kind for each in owners.values())
         owners[f"{kind} #{earlier + 1}" if earlier else kind] = owner
     return owners
+
+
+def _state_name(owner: object) -> str:
+    """A handler that wraps another gives that one's name."""
+    return getattr(owner, "_state_name", type(owner).__name__)
+
+
+def _numbered(stem: str, tree: Any) -> dict[str, Any]:
+    return {f"{stem}.{at}": leaf for at, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+def _restored(tree: Any, leaves: dict[str, Any], saved: Saved) -> Any:
+    """`tree` with stored values. `leaves` are its own, in order, under their stored names."""
+    stored = [_like(leaf, saved.arrays[name]) for name, leaf in leaves.items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), stored)
 
 
 def _where(ours: ModelConfig, theirs: ModelConfig) -> str:
