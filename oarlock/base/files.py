@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +47,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     name starts with a dot. Missing folders are made, and a symbolic link is written through.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.parent / f".{target.name[:48]}.{secrets.token_hex(6)}.tmp"
+    temporary = _beside(target, "tmp")
     with file_errors("write", path):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -59,6 +60,34 @@ def atomic_path(path: Path) -> Iterator[Path]:
         finally:
             temporary.unlink(missing_ok=True)
         sync_folder(target.parent)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill with files, then flush it and put it in the place of `path`.
+
+    If the block fails, an earlier folder stays whole. No system call swaps two folders everywhere,
+    so a process that dies between the two moves leaves it beside `path`, with the suffix `.old`.
+    """
+    target = Path(os.path.realpath(path))
+    temporary, earlier = _beside(target, "tmp"), _beside(target, "old")
+    with file_errors("write", path):
+        temporary.mkdir(parents=True)
+        try:
+            yield temporary
+            for each in temporary.iterdir():
+                sync(each, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+            sync_folder(temporary)
+            if target.exists():
+                shutil.copymode(target, temporary)
+                target.rename(earlier)
+            temporary.rename(target)
+        finally:
+            if earlier.exists() and not target.exists():
+                earlier.rename(target)
+            shutil.rmtree(temporary, ignore_errors=True)
+        sync_folder(target.parent)
+        shutil.rmtree(earlier, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -80,3 +109,7 @@ def sync(path: Path, flags: int = os.O_RDWR) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _beside(target: Path, suffix: str) -> Path:
+    return target.parent / f".{target.name[:48]}.{secrets.token_hex(6)}.{suffix}"

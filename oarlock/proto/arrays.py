@@ -14,9 +14,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, FileFormatError
-
-# protobuf's own limit for a message.
-MOST_BYTES = 2**31 - 1
+from oarlock.proto.io import MOST_BYTES
 
 _DTYPES: dict[int, np.dtype[Any]] = {
     FieldDescriptor.TYPE_FLOAT: np.dtype("<f4"),
@@ -40,10 +38,15 @@ def read_field(message: Message, name: str) -> NDArray[Any]:
 
 def extend_field(message: Message, name: str, array: NDArray[Any]) -> None:
     """Append `array` in row-major order. Integers must be within the field's range."""
-    field = message.DESCRIPTOR.fields_by_name[name]
+    message.MergeFromString(b"".join(packed_field(type(message), name, array)))
+
+
+def packed_field(kind: type[Message], name: str, array: NDArray[Any]) -> list[Any]:
+    """The bytes of a field that holds `array`, in pieces. Floats are not copied if they fit."""
+    field = kind.DESCRIPTOR.fields_by_name[name]
     dtype = _DTYPES[field.type]
     if not array.size:
-        return
+        return []
     parts: list[Any]
     if dtype.kind == "f":
         # As for a Python float, what float32 cannot hold becomes infinite.
@@ -59,9 +62,7 @@ def extend_field(message: Message, name: str, array: NDArray[Any]) -> None:
             f"An array of shape {array.shape} takes {size:,} bytes, and a protobuf message holds "
             "less than 2 GiB. Split it, or save it as .safetensors."
         )
-    content = b"".join([head, *parts])
-    del parts
-    message.MergeFromString(content)
+    return [head, *parts]
 
 
 def field_head(number: int, size: int) -> bytes:

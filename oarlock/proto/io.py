@@ -28,7 +28,7 @@ _HEAD = 32
 _FIXED32 = 5
 _FIRST_OWN_FIELD = 1000
 # protobuf's own limit for a message.
-_MOST_BYTES = 2**31 - 1
+MOST_BYTES = 2**31 - 1
 
 
 def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
@@ -38,7 +38,7 @@ def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
         raise FileFormatError(f"{path} is empty; a {_names(candidates)} was expected.")
     if content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content):
         return _parse_text(content, path, candidates)
-    if (message := _parse_binary(content, path, candidates)) is not None:
+    if (message := parse_binary(content, path, candidates)) is not None:
         return message
     # A binary message shows its tags at once, so this is text with a stray byte, and has lines.
     if not _CONTROL_BYTE.search(content[:_HEAD]):
@@ -70,13 +70,13 @@ def _read_config(path: Path) -> bytes:
         # A pipe or a device states no size, so it is counted as it comes.
         size, held = os.fstat(file.fileno()).st_size, 0
         chunks: list[bytes] = []
-        while max(size, held) <= _MOST_BYTES:
+        while max(size, held) <= MOST_BYTES:
             if not (chunk := file.read(max(size - held, 1 << 20))):
                 return b"".join(chunks)
             chunks.append(chunk)
             held += len(chunk)
     raise FileFormatError(
-        f"{path} holds more than {_MOST_BYTES:,} bytes, which no protobuf message can. Is it the "
+        f"{path} holds more than {MOST_BYTES:,} bytes, which no protobuf message can. Is it the "
         "right file?"
     )
 
@@ -105,7 +105,8 @@ def _parse_text(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
     raise FileFormatError(f"{path}{place}: {reason}")
 
 
-def _parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M | None:
+def parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M | None:
+    """`content` as the first type that has all its required fields, if any. Errors name `path`."""
     for candidate in candidates:
         try:
             message = candidate.FromString(content)

@@ -1,0 +1,1 @@
+"""Other systems' weight files, one module a format. `choice` picks among them."""
