@@ -96,6 +96,10 @@ class BuiltInUpdate(Update):
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
 
+    @property
+    def learning_rate(self) -> Rate:
+        return self._optimizer.learning_rate
+
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._width - 2)
 
