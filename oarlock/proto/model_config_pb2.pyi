@@ -131,6 +131,7 @@ class LayerConfig(google.protobuf.message.Message):
     FROM_LOGITS_FIELD_NUMBER: builtins.int
     NUM_HEADS_FIELD_NUMBER: builtins.int
     CAUSAL_FIELD_NUMBER: builtins.int
+    ARRAY_CONF_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: builtins.str
     size: builtins.int
@@ -189,7 +190,7 @@ class LayerConfig(google.protobuf.message.Message):
     frozen_statistics: builtins.bool
     """Batch norm uses its moving statistics in training too, and leaves them unchanged."""
     options: builtins.str
-    """The settings of a user's own layer kind, as a JSON object."""
+    """The settings of a user's own layer kind, of a function or of an array, as a JSON object."""
     from_logits: builtins.bool
     """A cross-entropy cost reads its first input as logits, where Paddle reads probabilities."""
     num_heads: builtins.int
@@ -217,6 +218,10 @@ class LayerConfig(google.protobuf.message.Message):
     @property
     def named_parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedParameterConfig]:
         """Parameters that belong to no input and are not the bias."""
+
+    @property
+    def array_conf(self) -> global___ArrayConfig:
+        """The settings of a layer that works on arrays of any number of axes."""
 
     def __init__(
         self,
@@ -287,9 +292,10 @@ class LayerConfig(google.protobuf.message.Message):
         from_logits: builtins.bool | None = ...,
         num_heads: builtins.int | None = ...,
         causal: builtins.bool | None = ...,
+        array_conf: global___ArrayConfig | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shared_biases", b"shared_biases", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "width", b"width"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "directions", b"directions", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "inputs", b"inputs", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "named_parameters", b"named_parameters", "neg_sampling_dist", b"neg_sampling_dist", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "offset", b"offset", "operator_confs", b"operator_confs", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shape", b"shape", "shared_biases", b"shared_biases", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shared_biases", b"shared_biases", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "width", b"width"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "directions", b"directions", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "inputs", b"inputs", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "named_parameters", b"named_parameters", "neg_sampling_dist", b"neg_sampling_dist", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "offset", b"offset", "operator_confs", b"operator_confs", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shape", b"shape", "shared_biases", b"shared_biases", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "width", b"width"]) -> None: ...
 
 global___LayerConfig = LayerConfig
 
@@ -1323,7 +1329,9 @@ class InputTypeConfig(google.protobuf.message.Message):
     DIM_FIELD_NUMBER: builtins.int
     SEQ_TYPE_FIELD_NUMBER: builtins.int
     type: builtins.int
-    """0 dense, 1 sparse binary, 2 sparse float, 3 integer."""
+    """0 dense, 1 sparse binary, 2 sparse float, 3 integer, 1000 an array, whose shape is
+    LayerConfig.shape and whose dtype is in LayerConfig.options.
+    """
     dim: builtins.int
     seq_type: builtins.int
     """0 one item, 1 a sequence, 2 a nested sequence."""
@@ -1358,3 +1366,81 @@ class NamedParameterConfig(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["parameter_name", b"parameter_name", "slot", b"slot"]) -> None: ...
 
 global___NamedParameterConfig = NamedParameterConfig
+
+@typing.final
+class ArrayConfig(google.protobuf.message.Message):
+    """Each field means what the builders' argument of its name does. Axis 0 is that of the rows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AXIS_FIELD_NUMBER: builtins.int
+    NUM_AXES_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    TRANSPOSED_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    STRIDE_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
+    DILATION_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    K_FIELD_NUMBER: builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: builtins.int
+    NUM_CLASSES_FIELD_NUMBER: builtins.int
+    axis: builtins.int
+    num_axes: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    parts: builtins.int
+    """On axis 0, start and stop count in parts, of which the batch has this many."""
+    function: builtins.str
+    size: builtins.int
+    transposed: builtins.bool
+    groups: builtins.int
+    k: builtins.int
+    ignore_label: builtins.int
+    num_classes: builtins.int
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of one row."""
+
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def window(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def stride(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def padding(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def dilation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        axis: builtins.int | None = ...,
+        num_axes: builtins.int | None = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        start: builtins.int | None = ...,
+        stop: builtins.int | None = ...,
+        parts: builtins.int | None = ...,
+        function: builtins.str | None = ...,
+        arguments: collections.abc.Iterable[builtins.float] | None = ...,
+        size: builtins.int | None = ...,
+        transposed: builtins.bool | None = ...,
+        window: collections.abc.Iterable[builtins.int] | None = ...,
+        stride: collections.abc.Iterable[builtins.int] | None = ...,
+        padding: collections.abc.Iterable[builtins.int] | None = ...,
+        dilation: collections.abc.Iterable[builtins.int] | None = ...,
+        groups: builtins.int | None = ...,
+        k: builtins.int | None = ...,
+        ignore_label: builtins.int | None = ...,
+        num_classes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["axis", b"axis", "function", b"function", "groups", b"groups", "ignore_label", b"ignore_label", "k", b"k", "num_axes", b"num_axes", "num_classes", b"num_classes", "parts", b"parts", "size", b"size", "start", b"start", "stop", b"stop", "transposed", b"transposed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "axis", b"axis", "dilation", b"dilation", "function", b"function", "groups", b"groups", "ignore_label", b"ignore_label", "k", b"k", "num_axes", b"num_axes", "num_classes", b"num_classes", "padding", b"padding", "parts", b"parts", "shape", b"shape", "size", b"size", "start", b"start", "stop", b"stop", "stride", b"stride", "transposed", b"transposed", "window", b"window"]) -> None: ...
+
+global___ArrayConfig = ArrayConfig

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 
 from oarlock.topology.groups.attention import *
 from oarlock.topology.groups.builders import *
+from oarlock.topology.kinds.accuracy import *
 from oarlock.topology.kinds.arithmetic import *
+from oarlock.topology.kinds.array_products import *
+from oarlock.topology.kinds.array_windows import *
+from oarlock.topology.kinds.axes import *
 from oarlock.topology.kinds.cells import *
 from oarlock.topology.kinds.context import *
 from oarlock.topology.kinds.conv_terms import *
@@ -14,10 +18,12 @@ from oarlock.topology.kinds.convolution import *
 from oarlock.topology.kinds.costs.cross_entropy import *
 from oarlock.topology.kinds.costs.hierarchical import *
 from oarlock.topology.kinds.costs.margins import *
+from oarlock.topology.kinds.costs.normalized import *
 from oarlock.topology.kinds.costs.regression import *
 from oarlock.topology.kinds.crf import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
+from oarlock.topology.kinds.elementwise import *
 from oarlock.topology.kinds.ids import *
 from oarlock.topology.kinds.mixed import *
 from oarlock.topology.kinds.normalization import *
@@ -31,6 +37,7 @@ from oarlock.topology.kinds.selection import *
 from oarlock.topology.kinds.sequence_conv import *
 from oarlock.topology.kinds.sequences import *
 from oarlock.topology.kinds.step_cells import *
+from oarlock.topology.kinds.streams import *
 from oarlock.topology.kinds.transformer import *
 
 if not TYPE_CHECKING:

@@ -36,6 +36,7 @@ class Case:
             design not the derivative of the reference.
         lengths: By field, its sequences' lengths in place of LENGTHS or NESTED_LENGTHS.
         mixes_samples: A sample's output depends on the rest of the batch by design.
+        constant: A real output has no gradient.
         absolute: The absolute tolerance. 0 holds tiny values to the relative one.
     """
 
@@ -50,6 +51,7 @@ class Case:
     gradients: Callable | None = None
     lengths: Mapping = field(default_factory=dict)
     mixes_samples: bool = False
+    constant: bool = False
     absolute: float = 1e-5
 
     def config(self):

@@ -42,7 +42,7 @@ def check_case(case):
                 differences[reference] = _differences(reference, {**v, **seen}, found, cotangent)
             wanted = differences[reference]
         assert found.keys() == wanted.keys()
-        assert any(gradient.any() for gradient in tree.leaves(wanted))
+        assert any(gradient.any() for gradient in tree.leaves(wanted)) != case.constant
         for key, gradient in wanted.items():
             if isinstance(found[key], Packed):
                 padding = found[key].data[found[key].levels[-1].lengths.sum() :]
