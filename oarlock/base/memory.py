@@ -28,6 +28,15 @@ def shortfall(needed: int) -> str | None:
     return f"needs {_amount(needed)} of memory, but {bound} leaves {_amount(max(room, 0))}"
 
 
+def resident_peak() -> int:
+    """The most bytes that this process has held in memory, or 0 where the system does not say."""
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _figure("proc/self/status", "VmHWM")
+
+
 def _bounds() -> Iterator[tuple[float, str]]:
     held = _figure("proc/self/status", "RssAnon")
     swap = _figure("proc/meminfo", "SwapTotal")

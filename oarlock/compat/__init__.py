@@ -11,6 +11,6 @@ __all__: list[str] = []
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("caffe", "caffe2", "paddle", "singa"):
+        if name in ("caffe", "caffe2", "onnx", "paddle", "singa"):
             return import_module(f"oarlock.compat.{name}")
         raise AttributeError(f"module 'oarlock.compat' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from oarlock.parameters.initial import create
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
+from oarlock.parameters.matching import UpdateReport
 from oarlock.parameters.pool import ParameterPool, load
 
-__all__ = ["IParameterPool", "ParameterFlag", "ParameterPool", "create", "load"]
+__all__ = ["IParameterPool", "ParameterFlag", "ParameterPool", "UpdateReport", "create", "load"]

@@ -66,6 +66,11 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=_serial)
 
 
+def holds_checkpoint(folder: Path) -> bool:
+    """Whether `folder` is a checkpoint or a run's folder, whole or not."""
+    return (folder / _MANIFEST).exists() or bool(list_checkpoints(folder))
+
+
 def checkpoint_name(earlier: Sequence[Path], step: int) -> str:
     """A name that sorts after the `earlier` checkpoints, even those of the same or a later step."""
     return f"checkpoint-{max(map(_serial, earlier), default=0) + 1:06}-step-{step}"

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from oarlock.base.errors import ArgumentError, FileAccessError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
-from oarlock.base.memory import shortfall
+from oarlock.parameters.formats.common import check_room, type_name
 
 FORMAT_VERSION = "1"
 
@@ -20,16 +20,14 @@ _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
     """Write C-contiguous arrays atomically. safetensors sorts them, so the order is noted too."""
-    if path.suffix.lower() != ".safetensors":
-        raise ArgumentError(f"The suffix of {path} names no weight format. Use .safetensors.")
     # The library would write some of these, to a file that it then cannot read.
     for name, array in arrays.items():
         if name == "__metadata__":
             raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
         if array.dtype.kind not in "biu" and array.dtype.name not in _FLOAT_TYPES:
             raise ArgumentError(
-                f"Parameter {name!r} is {array.dtype}, which cannot be saved. Convert it to one "
-                f"of {', '.join(_FLOAT_TYPES)}."
+                f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
+                f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
             )
     metadata = {"oarlock.format": FORMAT_VERSION, "oarlock.order": json.dumps(list(arrays))}
     with atomic_path(path) as temporary:
@@ -47,8 +45,7 @@ def read_weights(path: Path) -> dict[str, NDArray[Any]]:
         try:
             with safe_open(path, framework="numpy") as file:
                 # The library has checked the header against the file's size. A pool copies these.
-                if problem := shortfall(2 * path.stat().st_size):
-                    raise FileFormatError(f"Loading {path} {problem}. Use a larger machine.")
+                check_room(2 * path.stat().st_size, path)
                 metadata = file.metadata() or {}
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except MemoryError as error:

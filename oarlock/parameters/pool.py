@@ -1,19 +1,23 @@
 """The pool as users see it: a mapping from names to NumPy arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from oarlock.base import checks
 from oarlock.base.checks import describe
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, ConfigError, StaleEventError
 from oarlock.base.files import PathLike, as_path
-from oarlock.parameters.checkpoints import read_newest
-from oarlock.parameters.files import read_weights, write_weights
+from oarlock.base.tables import html_table
+from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
-from oarlock.parameters.store import DeviceStore, ForeignStore, Store
+from oarlock.parameters.listing import NUMBER_COLUMNS, listing
+from oarlock.parameters.matching import UpdateReport, match
+from oarlock.parameters.store import DeviceStore, ForeignStore, FreedError, Store
+from oarlock.proto import ModelConfig
 
 
 class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
@@ -22,6 +26,9 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
     `pool[name]` is a NumPy copy, and `pool[name] = array` checks the shape and copies it in.
     `ParameterPool(other)` copies any mapping of names to arrays, another pool included.
     """
+
+    # In a pool from a Caffe file, the blobs that a layer only shares with an earlier one.
+    _repeats: frozenset[str] = frozenset()
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
@@ -57,11 +64,58 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         """The names of all parameters, in the topology's order."""
         return self._store.names()
 
-    def save(self, path: PathLike) -> None:
-        """Write all parameters to a `.safetensors` file, atomically."""
+    def save(
+        self, path: PathLike, format: str | None = None, *, topology: ModelConfig | None = None
+    ) -> None:
+        """Write all parameters atomically, in the `format` that is named, or else by the suffix.
+
+        `.safetensors` is the native format. `topology` goes into a merged Paddle model.
+        """
         with self._store.lock:
             arrays = dict(self)
-        write_weights(arrays, as_path(path))
+        write_any(arrays, path, format, topology)
+
+    def update(
+        self, other: Mapping[str, ArrayLike] | IParameterPool, *, strict: bool = True
+    ) -> UpdateReport:
+        """Copy in the values of another pool or dict, by name.
+
+        A name that is missing, extra or of another shape is an error, and nothing is copied. With
+        `strict=False` all that fits is copied, and the report lists the rest. Axes of length 1 do
+        not matter, and a flat array fits any shape of its size.
+        """
+        strict = checks.flag("strict", strict)
+        if not isinstance(other, Mapping | IParameterPool):
+            raise ArgumentError(
+                f"update takes a pool or a dict of arrays, got {describe(other)}. For a file, call "
+                "pool.update(parameters.load(path))."
+            )
+        source = store_of(other if isinstance(other, IParameterPool) else ParameterPool(other))
+        shapes = self._store.shapes()
+        report = match(shapes, source.shapes(), getattr(other, "_repeats", ()))
+        if strict and not report.complete:
+            raise ConfigError(
+                f"The weights given do not fit the pool, so none were copied: {report}. To copy "
+                "those that fit, pass strict=False."
+            )
+        values = {
+            name: _numbers(name, source.read(name)).reshape(shapes[name]) for name in report.updated
+        }
+        with self._store.lock:
+            for name, value in values.items():
+                self._store.check_write(name, value)
+            for name in report.updated:
+                self._store.write(name, values.pop(name))
+        return report
+
+    def free(self, names: str | Iterable[str]) -> None:
+        """Give back the memory of these parameters. Until they are written, using them is an error.
+
+        Their names and shapes stay. If a name is unknown, nothing is freed.
+        """
+        if not isinstance(names, Iterable):
+            raise ArgumentError(f"names must be a name or a list of them, got {describe(names)}.")
+        self._store.free([names] if isinstance(names, str) else list(names))
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._store.read(name)
@@ -86,15 +140,35 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         shapes = ", ".join(f"{name!r}: {shape}" for name, shape in self._store.shapes().items())
         return f"<{type(self).__name__} {shapes}>"
 
+    def _repr_html_(self) -> str | None:
+        try:
+            rows, totals = listing((name, self._unless_freed(name)) for name in self)
+        except StaleEventError:
+            return None
+        return html_table(rows, NUMBER_COLUMNS, totals)
+
+    def _unless_freed(self, name: str) -> NDArray[Any] | None:
+        try:
+            return self[name]
+        except FreedError:
+            return None
+
     # Mapping would compare the arrays with ==, which has no truth value.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
 
 def load(path: PathLike) -> ParameterPool:
-    """Read a pool from a safetensors file of any suffix, a checkpoint, or a run's newest one."""
-    source = as_path(path)
-    return ParameterPool(read_newest(source).weights if source.is_dir() else read_weights(source))
+    """Read a pool from a weight file in any format, told by its content, or from a folder.
+
+    The folder may be a checkpoint, a run (its newest checkpoint), or a Paddle pass or `save_dir`.
+    """
+    _, weights = read_any(as_path(path))
+    pool, arrays = ParameterPool({}), weights.arrays
+    # Nothing else refers to these arrays, so they need no copy.
+    pool._store = DeviceStore({name: _numbers(name, arrays[name]) for name in arrays})
+    pool._repeats = weights.repeats
+    return pool
 
 
 def store_of(pool: object) -> Store:
@@ -114,6 +188,9 @@ def _numbers(name: str, value: ArrayLike) -> NDArray[Any]:
         array = np.asarray(value)
     except ValueError:
         array = None
+    # Caffe2 keeps such things as a vocabulary among its weights.
+    if array is not None and array.dtype.kind in "OS" and _are_bytes(array):
+        return array.astype(object)
     # bfloat16 is floating to JAX alone.
     if array is None or not (
         array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)
@@ -122,3 +199,7 @@ def _numbers(name: str, value: ArrayLike) -> NDArray[Any]:
             f"Parameter {name!r} needs an array of real numbers, got {describe(value)}."
         )
     return array
+
+
+def _are_bytes(array: NDArray[Any]) -> bool:
+    return all(isinstance(each, bytes) for each in array.flat)

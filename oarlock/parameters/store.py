@@ -5,8 +5,9 @@ Hold `lock` from `take` to `put`.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -16,6 +17,19 @@ from oarlock.base.errors import ArgumentError, UnknownNameError, choices
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.loans import LentArray, lock
 from oarlock.proto.shapes import Shape
+
+_STORES: weakref.WeakSet["DeviceStore"] = weakref.WeakSet()
+
+
+class FreedError(ArgumentError):
+    """A parameter's values were used after `pool.free`."""
+
+
+class _Freed(NamedTuple):
+    """What stays of a parameter that was freed."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
 
 
 class Store(Protocol):
@@ -41,6 +55,12 @@ class Store(Protocol):
 
     def write(self, name: str, value: NDArray[Any]) -> None:
         """Check `value` and copy it in."""
+
+    def check_write(self, name: str, value: NDArray[Any]) -> None:
+        """Raise what `write` would, and change nothing."""
+
+    def free(self, names: Sequence[str]) -> None:
+        """Let go of the values. The names and shapes stay, and `write` gives them new ones."""
 
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         """The current values as float32, to read and not to donate."""
@@ -70,6 +90,7 @@ class DeviceStore:
         self._on_host = set(arrays)
         self._lent: set[str] = set()
         self._catch_up: Callable[[], None] | None = None
+        _STORES.add(self)
 
     @property
     def owner(self) -> object:
@@ -84,7 +105,7 @@ class DeviceStore:
     def read(self, name: str) -> NDArray[Any]:
         # A mere view of a device array would stop the step from reusing its memory.
         with self.lock:
-            return np.array(self._find(name), order="C")
+            return np.array(_held(name, self._find(name)), order="C")
 
     def lend(self, name: str) -> NDArray[Any]:
         with self.lock:
@@ -106,13 +127,27 @@ class DeviceStore:
                 self._values[name] = value.astype(current.dtype, order="C").reshape(current.shape)
                 self._on_host.add(name)
 
+    def check_write(self, name: str, value: NDArray[Any]) -> None:
+        with self.lock:
+            _check_write(name, self._find(name), value)
+
+    def free(self, names: Sequence[str]) -> None:
+        with self.lock:
+            for name, value in [(name, self._find(name)) for name in names]:
+                if name in self._lent:
+                    lock(value)
+                    self._lent.discard(name)
+                self._values[name] = _Freed(value.shape, value.dtype)
+                # This sends a step down the slow path, which refuses it.
+                self._on_host.add(name)
+
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         with self.lock:
             self._make_current()
             if not self._on_host:
                 return [self._values[name] for name in names]
             for name in self._on_host.intersection(names) - self._lent:
-                if self._values[name].dtype == np.float32:
+                if _held(name, self._values[name]).dtype == np.float32:
                     self._move_to_device(name)
             return [
                 _upload(self._values[name]) if name in self._on_host else self._values[name]
@@ -137,7 +172,7 @@ class DeviceStore:
             self._catch_up()
 
     def _move_to_device(self, name: str) -> None:
-        on_host = self._values[name]
+        on_host = _held(name, self._values[name])
         self._values[name] = _upload(on_host)
         lock(on_host)
         self._on_host.discard(name)
@@ -181,6 +216,14 @@ class ForeignStore:
         _check_write(name, target, value)
         target[...] = value
 
+    def check_write(self, name: str, value: NDArray[Any]) -> None:
+        _check_write(name, np.asarray(self._read(name)), value)
+
+    def free(self, names: Sequence[str]) -> None:
+        raise ArgumentError(
+            f"{type(self._pool).__name__} keeps its own arrays, so oarlock cannot free them."
+        )
+
     def peek(self, names: Sequence[str]) -> list[jax.Array]:
         return [_upload(self._read(name)) for name in names]
 
@@ -216,6 +259,21 @@ class ForeignStore:
         )
 
 
+def bytes_on_host() -> int:
+    """The size of the weights that all pools hold as NumPy arrays, and not on a device."""
+    values = [value for store in list(_STORES) for value in list(store._values.values())]
+    return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+
+
+def _held(name: str, value: Any) -> Any:
+    if isinstance(value, _Freed):
+        raise FreedError(
+            f"Parameter {name!r} was freed. Give it values again with pool[name] = array, or with "
+            "pool.update."
+        )
+    return value
+
+
 def _check_write(name: str, current: Any, value: NDArray[Any]) -> None:
     # A bias is stored as one row, and a plain vector is what users have.
     if current.shape not in (value.shape, (1, *value.shape)):
@@ -223,6 +281,8 @@ def _check_write(name: str, current: Any, value: NDArray[Any]) -> None:
             f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
             f"{value.shape}. Reshape or transpose it."
         )
+    if (current.dtype.kind == "O") != (value.dtype.kind == "O"):
+        raise ArgumentError(f"Parameter {name!r} cannot change between numbers and byte strings.")
     if current.dtype.kind in "biu" and not _fits(value, current.dtype):
         raise ArgumentError(
             f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "

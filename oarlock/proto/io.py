@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError
-from oarlock.base.files import file_errors, write_bytes
+from oarlock.base.files import PathLike, file_errors, write_bytes
 from oarlock.base.text import decode_text
 
 M = TypeVar("M", bound=Message)
@@ -24,6 +24,8 @@ BINARY_SUFFIXES = (".pb", ".binpb", ".bin")
 
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# Caffe2's earlier name for a field, outside strings and comments.
+_OLD_DEVICE_ID = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*)|\bcuda_gpu_id\b""")
 _HEAD = 32
 _FIXED32 = 5
 _FIRST_OWN_FIELD = 1000
@@ -33,18 +35,18 @@ MOST_BYTES = 2**31 - 1
 
 def read_message(path: Path, candidates: Sequence[type[M]]) -> M:
     """Read a text or binary file, told apart by content, as the first message type that fits."""
-    content = _read_config(path)
+    content = read_content(path)
     if not content.strip():
-        raise FileFormatError(f"{path} is empty; a {_names(candidates)} was expected.")
-    if content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content):
-        return _parse_text(content, path, candidates)
+        raise FileFormatError(f"{path} is empty; a {type_names(candidates)} was expected.")
+    if looks_like_text(content):
+        return parse_text(content, path, candidates)
     if (message := parse_binary(content, path, candidates)) is not None:
         return message
     # A binary message shows its tags at once, so this is text with a stray byte, and has lines.
     if not _CONTROL_BYTE.search(content[:_HEAD]):
-        return _parse_text(content, path, candidates)
+        return parse_text(content, path, candidates)
     raise FileFormatError(
-        f"{path} is not a {_names(candidates)} in text or binary form. It may be cut short, or "
+        f"{path} is not a {type_names(candidates)} in text or binary form. It may be cut short, or "
         "be another kind of file."
     )
 
@@ -65,7 +67,8 @@ def write_message(message: Message, path: Path) -> None:
         )
 
 
-def _read_config(path: Path) -> bytes:
+def read_content(path: Path) -> bytes:
+    """The bytes of a file, unless they are more than a message can have."""
     with file_errors("read", path), path.open("rb") as file:
         # A pipe or a device states no size, so it is counted as it comes.
         size, held = os.fstat(file.fileno()).st_size, 0
@@ -81,13 +84,19 @@ def _read_config(path: Path) -> bytes:
     )
 
 
-def _parse_text(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
+def looks_like_text(content: bytes) -> bool:
+    """Whether `content` has none of the control bytes that nearly every binary message has."""
+    return content.startswith(_WIDE_MARKS) or not _CONTROL_BYTE.search(content)
+
+
+def parse_text(content: bytes, path: PathLike, candidates: Sequence[type[M]]) -> M:
+    """`content` in text format, as the first type that fits. Errors name `path` and the line."""
     # The parser ends a comment at a line feed alone, so it would skip what follows a bare return.
     text = re.sub(r"\r+\n|\r", "\n", decode_text(content, path))
     errors = []
     for candidate in candidates:
         try:
-            message = text_format.Parse(text, candidate())
+            message = text_format.Parse(_with_todays_names(text, candidate), candidate())
         except text_format.ParseError as error:
             errors.append(error)
             continue
@@ -105,14 +114,18 @@ def _parse_text(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M:
     raise FileFormatError(f"{path}{place}: {reason}")
 
 
+def _with_todays_names(text: str, kind: type[Message]) -> str:
+    if kind.DESCRIPTOR.file.package != "oarlock.caffe2" or "cuda_gpu_id" not in text:
+        return text
+    return _OLD_DEVICE_ID.sub(lambda found: found[1] or "device_id", text)
+
+
 def parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M | None:
     """`content` as the first type that has all its required fields, if any. Errors name `path`."""
     for candidate in candidates:
-        try:
-            message = candidate.FromString(content)
-        except (DecodeError, UnicodeDecodeError, RecursionError):
+        if (message := parsed(candidate, content)) is None:
             continue
-        _widen_floats(message)
+        widen_floats(message)
         if message.IsInitialized():
             _refuse_newer_fields(message, path)
             _refuse_damaged_text(message, path)
@@ -120,14 +133,22 @@ def parse_binary(content: bytes, path: Path, candidates: Sequence[type[M]]) -> M
     return None
 
 
-def _widen_floats(root: Message) -> None:
+def parsed(kind: type[M], content: bytes) -> M | None:
+    """`content` as a binary message, with no check but that it parses."""
+    try:
+        return kind.FromString(content)
+    except (DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def widen_floats(root: Message) -> None:
     """Recover the fields that Paddle 0.9 wrote as float and that are doubles since.
 
     The parser sets them aside as unknown, which would silently leave their defaults in force.
     """
     found = False
-    for message in _walk(root):
-        for unknown in _unknown_fields(message):
+    for message in walk(root):
+        for unknown in unknown_fields(message):
             field = message.DESCRIPTOR.fields_by_number.get(unknown.field_number)
             if (
                 field
@@ -143,7 +164,7 @@ def _widen_floats(root: Message) -> None:
     if not found:
         return
     root.DiscardUnknownFields()
-    for message in _walk(root):
+    for message in walk(root):
         for field, values in message.ListFields():
             if field.type == FieldDescriptor.TYPE_DOUBLE and field.GetOptions().packed:
                 packed = struct.pack(f"<{len(values)}d", *values)
@@ -151,8 +172,8 @@ def _widen_floats(root: Message) -> None:
 
 
 def _refuse_newer_fields(root: Message, path: Path) -> None:
-    for message in _walk(root):
-        for unknown in _unknown_fields(message):
+    for message in walk(root):
+        for unknown in unknown_fields(message):
             if unknown.field_number >= _FIRST_OWN_FIELD:
                 raise FileFormatError(
                     f"{path} sets field {unknown.field_number} of {message.DESCRIPTOR.name}, which "
@@ -162,7 +183,7 @@ def _refuse_newer_fields(root: Message, path: Path) -> None:
 
 def _refuse_damaged_text(root: Message, path: Path) -> None:
     """proto2 lets any bytes through in a string field, and then returns them undecoded."""
-    for message in _walk(root):
+    for message in walk(root):
         for field, value in message.ListFields():
             if field.type != FieldDescriptor.TYPE_STRING:
                 continue
@@ -174,7 +195,8 @@ def _refuse_damaged_text(root: Message, path: Path) -> None:
                 )
 
 
-def _walk(root: Message) -> Iterator[Any]:
+def walk(root: Message) -> Iterator[Any]:
+    """`root` and every message inside it."""
     pending = [root]
     while pending:
         message = pending.pop()
@@ -184,7 +206,8 @@ def _walk(root: Message) -> Iterator[Any]:
                 pending.extend([value] if isinstance(value, Message) else value)
 
 
-def _unknown_fields(message: Message) -> list[Any]:
+def unknown_fields(message: Message) -> list[Any]:
+    """The fields that the parser set aside, as not in the schema or not of its type."""
     fields = UnknownFieldSet(message)
     return [fields[at] for at in range(len(fields))]
 
@@ -193,5 +216,6 @@ def _missing_fields(message: Any) -> str:
     return "the required field " + ", ".join(message.FindInitializationErrors()[:5])
 
 
-def _names(candidates: Sequence[type[Message]]) -> str:
+def type_names(candidates: Sequence[type[Message]]) -> str:
+    """The types in words, for an error."""
     return " or ".join(candidate.DESCRIPTOR.name for candidate in candidates)

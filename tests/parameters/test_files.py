@@ -113,7 +113,7 @@ def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(path):
 @pytest.mark.parametrize(
     ("arrays", "name", "message"),
     [
-        ({"w": W}, "weights.npz", "Use .safetensors"),
+        ({"w": W}, "weights.pickle", "Use .safetensors"),
         ({"__metadata__": W}, "weights.safetensors", "reserves the name"),
         ({"w": W.astype(jnp.float8_e4m3fn)}, "weights.safetensors", "'w' is float8_e4m3fn"),
     ],
@@ -131,12 +131,6 @@ def test_a_file_cut_anywhere_is_refused(path):
         path.write_bytes(content[:length])
         with pytest.raises(FileFormatError, match="weights.safetensors is not a whole"):
             parameters.load(path)
-
-
-def test_another_format_is_refused(tmp_path):
-    np.savez(tmp_path / "weights.npz", w=W)
-    with pytest.raises(FileFormatError, match="not a whole safetensors file"):
-        parameters.load(tmp_path / "weights.npz")
 
 
 @pytest.mark.parametrize(

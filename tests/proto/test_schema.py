@@ -1,4 +1,4 @@
-"""The schema against PaddlePaddle's, and the generated modules against the .proto files."""
+"""The schemas against PaddlePaddle's and Caffe's, and the generated modules against their sources."""
 
 import re
 from pathlib import Path
@@ -7,17 +7,18 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 
 from oarlock import proto
 from oarlock.proto import (
+    caffe2_pb2,
+    caffe_pb2,
     data_config_pb2,
     model_config_pb2,
     parameter_config_pb2,
+    singa_pb2,
     trainer_config_pb2,
 )
 
-FILES = [
-    FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-    for module in (data_config_pb2, model_config_pb2, parameter_config_pb2, trainer_config_pb2)
-]
-FIELD = re.compile(r"^\s*(opt|req|rep)\w+ ([\w.]+) (\w+) = (\d+)(?: \[(.*)\])?;", re.MULTILINE)
+PADDLES = (data_config_pb2, model_config_pb2, parameter_config_pb2, trainer_config_pb2)
+MODULES = (*PADDLES, caffe_pb2, caffe2_pb2, singa_pb2)
+FIELD = re.compile(r"^  (opt|req|rep)\w+ ([\w.]+) (\w+) = (\d+)(?: \[(.*)\])?;", re.MULTILINE)
 
 
 def row(name, number, label, type, default):
@@ -26,7 +27,7 @@ def row(name, number, label, type, default):
     return name, int(number), label, type, bool(default), value
 
 
-def generated():
+def generated(*modules):
     def describe(field):
         label = FieldDescriptorProto.Label.Name(field.label)[6:9].lower()
         scalar = FieldDescriptorProto.Type.Name(field.type)[5:].lower()
@@ -36,37 +37,52 @@ def generated():
             field.name, field.number, label + " packed" * field.options.packed, type, default
         )
 
-    return {m.name: set(map(describe, m.field)) for file in FILES for m in file.message_type}
+    files = [FileDescriptorProto.FromString(each.DESCRIPTOR.serialized_pb) for each in modules]
+    return {m.name: set(map(describe, m.field)) for file in files for m in file.message_type}
 
 
 def test_generated_modules_are_up_to_date():
-    declared = {}
-    for path in Path(proto.__file__).parent.glob("*.proto"):
+    paths = sorted(Path(proto.__file__).parent.glob("*.proto"))
+    assert len(paths) == len(MODULES)
+    for path in paths:
+        declared = {}
         for message, body in re.findall(r"^message (\w+) {(.*?)^}", path.read_text(), re.M | re.S):
             declared[message] = {
                 row(
                     name,
                     number,
                     label + " packed" * option.startswith("packed"),
-                    type,
+                    type.rpartition(".")[2],
                     option.partition("default = ")[2],
                 )
                 for label, type, name, number, option in FIELD.findall(body)
             }
-    assert declared == generated(), "Run make proto."
+        assert declared == generated(getattr(proto, f"{path.stem}_pb2")), "Run make proto."
 
 
 def test_fields_below_1000_are_exactly_paddles(shared):
     text = shared("specs/paddle.md").read_text()
     sections = re.findall(r"^#### (\w+)\n\n((?:\|.*\n)+)", text, re.MULTILINE)
     assert len(sections) >= 34
-    ours = generated()
+    ours = generated(*PADDLES)
     for message, table in sections:
         paddles = {row(*map(str.strip, line.split("|")[1:6])) for line in table.splitlines()[2:]}
         assert {field for field in ours[message] if field[1] < 1000} == paddles, message
 
 
+def test_caffes_fields_are_exactly_those_of_caffe_and_dragon(shared):
+    theirs = {}
+    for line in shared("specs/caffe.md").read_text().splitlines():
+        cells = [cell.strip() for cell in line.split("|")[1:-1]]
+        if len(cells) == 6 and cells[2].isdigit():
+            message, name, number, label, type, default = cells
+            label = label[:3] + " packed" * label.endswith("packed")
+            field = row(name.split()[0], number, label, type.rpartition(".")[2], default)
+            theirs.setdefault(message, set()).add(field)
+    assert generated(caffe_pb2) == theirs
+
+
 def test_names_cannot_clash_with_another_library_in_the_process():
-    for file in FILES:
-        assert file.name.startswith("oarlock/")
-        assert file.package.startswith("oarlock")
+    for module in MODULES:
+        assert module.DESCRIPTOR.name.startswith("oarlock/")
+        assert module.DESCRIPTOR.package.startswith("oarlock")

@@ -14,6 +14,10 @@ from oarlock.proto import ModelConfig
 Arrays = Mapping[str, NDArray[Any]]
 
 
+class NotWeightsError(FileFormatError):
+    """A file does not show itself to hold weights, so it may be a config."""
+
+
 @dataclass(frozen=True)
 class Weights:
     """A file's arrays, which share no memory, so that each can be freed alone.

@@ -1,0 +1,43 @@
+"""Caffe2's messages, in a package of their own so that they can share a process with the real."""
+
+from oarlock.proto.caffe2_pb2 import (
+    CPU,
+    CUDA,
+    FPGA,
+    HIP,
+    IDEEP,
+    MKLDNN,
+    MSNPU,
+    OPENCL,
+    OPENGL,
+    XLA,
+    Argument,
+    BlobProto,
+    DeviceOption,
+    DeviceType,
+    NetDef,
+    OperatorDef,
+    TensorProto,
+    TensorProtos,
+)
+
+__all__ = [
+    "CPU",
+    "CUDA",
+    "FPGA",
+    "HIP",
+    "IDEEP",
+    "MKLDNN",
+    "MSNPU",
+    "OPENCL",
+    "OPENGL",
+    "XLA",
+    "Argument",
+    "BlobProto",
+    "DeviceOption",
+    "DeviceType",
+    "NetDef",
+    "OperatorDef",
+    "TensorProto",
+    "TensorProtos",
+]

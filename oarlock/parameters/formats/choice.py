@@ -1,0 +1,161 @@
+"""Which format a file is in, by its content, and which one to write, by its name."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from oarlock.base.checks import describe, one_of
+from oarlock.base.errors import ArgumentError, FileFormatError
+from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.parameters.checkpoints import holds_checkpoint, read_newest
+from oarlock.parameters.files import read_weights, write_weights
+from oarlock.parameters.formats import caffe, caffe2, npz, paddle, paddle_folder, paddle_tar, singa
+from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights
+from oarlock.parameters.formats.sealed import SEAL_FIELD, read_sealed
+from oarlock.proto import ModelConfig
+from oarlock.proto.caffe2_pb2 import NetDef, TensorProtos
+from oarlock.proto.caffe_pb2 import NetParameter
+from oarlock.proto.io import parsed, unknown_fields
+
+# For each format: its writer, and the endings of a name that choose it.
+FORMATS: dict[str, tuple[Callable[[Arrays, Path], None], tuple[str, ...]]] = {
+    "safetensors": (write_weights, (".safetensors",)),
+    "npz": (npz.write_npz, (".npz",)),
+    "paddle_tar": (paddle_tar.write_tar, (".tar", ".tar.gz", ".tgz")),
+    "paddle_folder": (paddle_folder.write_folder, ()),
+    "paddle_merged": (paddle.write_merged, (".paddle",)),
+    "caffemodel": (caffe.write_caffemodel, (".caffemodel",)),
+    "caffe2_tensors": (caffe2.write_tensors, (".tensors.pb",)),
+    "caffe2_init_net": (caffe2.write_init_net, (".pb",)),
+    "singa": (singa.write_snapshot, singa.SUFFIXES),
+}
+
+_HEAD = 512
+
+
+def read_any(path: Path) -> tuple[str, Weights]:
+    """The name of the format, and the content, of a file, a folder or a SINGA snapshot's prefix."""
+    try:
+        with file_errors("read", path):
+            if path.is_dir():
+                return _read_folder(path)
+            if not path.exists() or path.suffix == ".desc":
+                prefix = path.with_suffix("") if path.suffix == ".desc" else path
+                path = singa.find_records(prefix) or path
+            with path.open("rb") as file:
+                head = file.read(_HEAD)
+        return _read_file(path, head)
+    except MemoryError as error:
+        raise FileFormatError(f"{path} is too large for this process's memory.") from error
+
+
+def write_any(
+    arrays: Arrays, target: PathLike, format: str | None, topology: ModelConfig | None = None
+) -> str:
+    """Write atomically, in `format` or else the one that `target` names, and return its name."""
+    path = as_path(target)
+    format = format_for(target) if format is None else one_of("format", format, FORMATS)
+    for name in arrays:
+        if name.encode(errors="replace").decode() != name:
+            raise ArgumentError(f"The name {name!r} is not valid text. Rename that parameter.")
+    if topology is None:
+        if format == "singa" and path.suffix.lower() not in singa.SUFFIXES:
+            path = Path(f"{path}{singa.SUFFIXES[0]}")
+        FORMATS[format][0](arrays, path)
+    elif format == "paddle_merged" and isinstance(topology, ModelConfig):
+        paddle.write_merged(arrays, path, topology)
+    else:
+        raise ArgumentError(
+            "topology is the ModelConfig to store in a merged Paddle model (.paddle), but got "
+            f"{describe(topology)} for the format {format!r}."
+        )
+    return format
+
+
+def format_for(target: PathLike) -> str:
+    """The format that a name asks for."""
+    path = as_path(target)
+    if os.fspath(target).endswith(("/", os.sep)) or paddle_folder.PASS_NAME.fullmatch(path.name):
+        return "paddle_folder"
+    for format, (_, endings) in FORMATS.items():
+        if path.name.lower().endswith(endings):
+            return format
+    known = ", ".join(ending for _, endings in FORMATS.values() for ending in endings)
+    raise ArgumentError(
+        f"The suffix of {path} names no weight format. Use {known}, or a folder such as "
+        "pass-00000; or name the format."
+    )
+
+
+def _read_folder(folder: Path) -> tuple[str, Weights]:
+    if not holds_checkpoint(folder) and (found := paddle_folder.find_pass(folder)):
+        return "paddle_folder", paddle_folder.read_folder(found)
+    return "checkpoint", Weights(read_newest(folder).weights)
+
+
+def _read_file(path: Path, head: bytes) -> tuple[str, Weights]:
+    # These two start with a length, which can spell any of the short marks below.
+    after_length = head[8:9] if head[4:8] == bytes(4) else None
+    if after_length == b"{":
+        return "safetensors", Weights(read_weights(path))
+    if after_length == b"\n":
+        return "paddle_merged", paddle.read_merged(path)
+    if paddle_tar.is_tar(head) or head.startswith(paddle_tar.GZIP_MAGIC):
+        return "paddle_tar", paddle_tar.read_tar(path)
+    if head.startswith(npz.MAGIC):
+        return "npz", npz.read_npz(path)
+    if head.startswith(caffe.HDF5_MAGIC):
+        return "caffemodel", caffe.read_hdf5(path)
+    if head.startswith(singa.MAGIC) or (not head and singa.description_of(path).is_file()):
+        return "singa", singa.read_snapshot(path)
+    if paddle.is_parameter(head):
+        return "paddle_parameter", Weights({path.name: paddle.read_parameter(path)})
+    if path.suffix.lower() == ".safetensors":
+        return "safetensors", Weights(read_weights(path))
+    return _read_message(path)
+
+
+def _read_message(path: Path) -> tuple[str, Weights]:
+    """A message does not say its type, and most parse as any other, so weights must show in it."""
+    content, seal = read_sealed(path)
+    if (
+        seal in (None, caffe2.INIT_NET_SEAL)
+        and (net := parsed(NetDef, content)) is not None
+        and (seal or _is_caffe2_net(net))
+    ):
+        return "caffe2_init_net", caffe2.init_net_weights(net, path)
+    if (
+        seal in (None, caffe.SEAL)
+        and (model := parsed(NetParameter, content)) is not None
+        and (seal or _is_caffe_net(model, path))
+    ):
+        return "caffemodel", caffe.net_weights(model, path)
+    if (
+        seal in (None, caffe2.TENSORS_SEAL)
+        and (bundle := parsed(TensorProtos, content)) is not None
+        and (seal or _is_bundle(bundle))
+    ):
+        return "caffe2_tensors", caffe2.tensor_weights(bundle, path)
+    raise NotWeightsError(
+        f"{path} is {'cut short, damaged, or not a weight file' if content else 'empty'}. oarlock "
+        "reads safetensors, .npz, and the weights of Paddle, Caffe, Caffe2 and SINGA."
+    )
+
+
+def _is_caffe2_net(net: NetDef) -> bool:
+    """An old Caffe layer has its name where an operator has its type, and then a number."""
+    return bool(net.op) and all(op.type and op.output and not unknown_fields(op) for op in net.op)
+
+
+def _is_caffe_net(net: NetParameter, path: Path) -> bool:
+    """With no blobs at all, only its suffix tells it from the mere description of a net."""
+    layers = caffe.layer_blobs(net)
+    filled = any(blob.data or blob.double_data for _, blobs in layers for blob in blobs)
+    return filled or (bool(layers) and path.suffix.lower() == ".caffemodel")
+
+
+def _is_bundle(bundle: TensorProtos) -> bool:
+    """A seal that has moved to the end is the one unknown field that a bundle may have."""
+    if any(each.field_number != SEAL_FIELD for each in unknown_fields(bundle)):
+        return False
+    return any(tensor.dims or tensor.HasField("data_type") for tensor in bundle.protos)
