@@ -1,3 +1,5 @@
+import xml.etree.ElementTree as ElementTree
+
 from oarlock.topology import attr, layer, parse_network, summary
 from tests.topology.catalogue.case import conf_of, dense, image, integer
 
@@ -32,3 +34,16 @@ def test_a_topology_that_cannot_run_is_listed_with_the_reason():
     *_, row, _, reason = summary(config).splitlines()
     assert row.split() == ["out", "mystery", "2", "8", "x"]
     assert reason.startswith("Cannot run: Layer 'out' (mystery)")
+
+
+def test_a_notebook_gets_a_table_in_which_names_stay_text():
+    name = "<script>$a$ & b</script>"
+    table = summary(parse_network(layer.fc(dense("x", 3), 2, name=name)))
+    page = ElementTree.fromstring(f"<div>{table._repr_html_()}</div>")
+    assert [["".join(cell.itertext()) for cell in row] for row in page.iter("tr")] == [
+        ["layer", "type", "output", "parameters", "inputs"],
+        ["x", "data", "3", "", ""],
+        [name, "fc", "2", "8", "x"],
+    ]
+    assert page.find("p").text == "8 parameters, 8 trainable"
+    assert repr(table) == str(table)

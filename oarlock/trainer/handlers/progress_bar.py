@@ -5,6 +5,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from oarlock.base.ranks import is_root, world_size
 from oarlock.trainer.events import (
     BaseEvent,
     BeginPass,
@@ -14,6 +15,7 @@ from oarlock.trainer.events import (
     EndTraining,
     TestResult,
 )
+from oarlock.trainer.handlers.recorder import LAG
 
 
 class _AboveTheBar:
@@ -52,22 +54,22 @@ class ProgressBar:
         self._tested = ""
 
     def __call__(self, event: BaseEvent) -> None:
+        if not is_root():
+            return
         if isinstance(event, CompleteTrainOneBatch):
             if self._bar.update(event.batch_id + 1 - self._bar.n):
-                # The batch of the redraw before is long done, so reading it waits for nothing.
-                if self._earlier is not None:
-                    self._bar.set_postfix_str(f"cost {self._earlier.cost:.4g}", refresh=False)
-                self._earlier = event
+                self._show_cost(event)
         elif isinstance(event, BeginTraining):
+            self._earlier = None
             self._num_passes, self._batches = event.num_passes, None
         elif isinstance(event, BeginPass):
             self._open(f"pass {event.pass_id + 1}/{self._num_passes}")
         elif isinstance(event, TestResult):
-            self._tested = f" | test {_figures(event)}"
+            self._tested = f" | test {figures_of(event)}"
         elif isinstance(event, EndPass):
             self._batches = self._bar.total = self._bar.n
             self._bar.bar_format = "{desc} [{elapsed}]{postfix}"
-            self._bar.set_postfix_str(_figures(event) + self._tested, refresh=False)
+            self._bar.set_postfix_str(figures_of(event) + self._tested, refresh=False)
             self.close()
         elif isinstance(event, EndTraining):
             self.close()
@@ -80,6 +82,15 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.close()
         self._bar, self._output, self._tested = None, None, ""
+
+    def _show_cost(self, event: CompleteTrainOneBatch) -> None:
+        """The batch of the redraw before is long done, so reading it waits for nothing."""
+        if self._earlier is not None:
+            # Reading an unchecked batch could find a divergence on this process alone.
+            if world_size() > 1 and event.step - self._earlier.step <= LAG:
+                return
+            self._bar.set_postfix_str(f"cost {self._earlier.cost:.4g}", refresh=False)
+        self._earlier = event
 
     def _open(self, title: str) -> None:
         self.close()
@@ -96,7 +107,8 @@ def is_watched() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
-def _figures(event: TestResult | EndPass) -> str:
+def figures_of(event: TestResult | EndPass) -> str:
+    """The cost and the metrics on one short line."""
     figures = {"cost": event.cost, **event.metrics}
     return ", ".join(
         f"{name.removeprefix('classification_')} {value:.4g}" for name, value in figures.items()

@@ -1,0 +1,87 @@
+"""Ending a run that no longer improves."""
+
+from typing import Any
+
+from oarlock.base.checks import flag, whole_number
+from oarlock.trainer.events import (
+    BaseEvent,
+    BeginPass,
+    BeginTraining,
+    CompleteTrainOneBatch,
+    EndPass,
+    EndTraining,
+    StopTraining,
+    TestResult,
+)
+from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
+
+
+class EarlyStopping(Monitor):
+    """Stops the run after `patience` results in a row that are no better than the best.
+
+    The run stays ended: started again, it trains nothing, unless `patience` has been raised.
+
+    Args:
+        monitor: "cost", or the name of a metric.
+        patience: How many results without an improvement end the run.
+        min_delta: A result must beat the best by more than this.
+        mode: "min" or "max". None goes by the name, and refuses one that does not tell.
+        source: "test" watches each `TestResult`, and "train" each `EndPass`.
+        restore_best: When it stops the run, put the best result's weights into the pool.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "cost",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: Mode = None,
+        source: Source = "test",
+        restore_best: bool = False,
+    ) -> None:
+        super().__init__(monitor, mode, source, min_delta)
+        self._patience = whole_number("patience", patience)
+        self._restore_best = flag("restore_best", restore_best)
+        self._after_batch = False
+
+    @property
+    def stopped(self) -> bool:
+        """Whether its patience has run out."""
+        return self._waited >= self._patience
+
+    def __call__(self, event: BaseEvent) -> None:
+        if not (self.stopped and isinstance(event, TestResult | EndPass)):
+            super().__call__(event)
+        if not isinstance(event, TestResult):
+            self._after_batch = isinstance(event, CompleteTrainOneBatch)
+        if not self.stopped:
+            return
+        if isinstance(event, EndTraining):
+            for name, array in self._weights.items() if self._restore_best else ():
+                event.parameters[name] = array
+        elif not (self._lingers and isinstance(event, TestResult | BeginTraining | BeginPass)):
+            self._lingers = False
+            raise StopTraining
+
+    def state_dict(self) -> dict[str, Any]:
+        """With `restore_best`, it holds one copy of the weights."""
+        return {**super().state_dict(), "weights": self._weights, "lingers": self._lingers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
+        super().load_state_dict(state)
+        if state["watches"] == self._watches():
+            self._weights, self._lingers = dict(state["weights"]), state["lingers"]
+
+    def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
+        if improved:
+            self._weights = dict(event.averaged_parameters) if self._restore_best else {}
+        # Nothing is trained before the next EndPass or BeginIteration. Stopping only there lets a
+        # pass whose batches are all done have its EndPass, and so its row in the logs.
+        self._lingers = self.stopped and self._after_batch
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._weights: dict[str, Any] = {}
+        self._lingers = False

@@ -1,0 +1,121 @@
+"""Following one figure from result to result, to tell whether it still improves."""
+
+import math
+import re
+import warnings
+from typing import Any, Literal
+
+from oarlock.base.checks import describe, number, one_of
+from oarlock.base.errors import ArgumentError, UnknownNameError, choices
+from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, EndTraining, TestResult
+from oarlock.trainer.handlers.filters import Follower
+
+Mode = Literal["min", "max"] | None
+Source = Literal["test", "train"]
+
+_MODES = {
+    "min": {"cost", "error", "loss", "perplexity"},
+    "max": {"accuracy", "auc", "f1", "precision", "recall"},
+}
+
+
+class Monitor(Follower):
+    """What the handlers that watch a figure share.
+
+    Attributes:
+        best: The best value so far, or None.
+        best_step: The step at which it was measured.
+    """
+
+    def __init__(self, monitor: str, mode: Mode, source: Source, min_delta: float) -> None:
+        if not isinstance(monitor, str):
+            raise ArgumentError(
+                f"monitor must be 'cost' or the name of a metric, got {describe(monitor)}."
+            )
+        self._name = monitor
+        self._sign = 1 if one_of("mode", mode or _usual_mode(monitor), _MODES) == "min" else -1
+        self._tests = one_of("source", source, ("test", "train")) == "test"
+        self._min_delta = number("min_delta", min_delta, least=0)
+        self._num_passes = 0
+        self._forget()
+
+    def __call__(self, event: BaseEvent) -> None:
+        if isinstance(event, TestResult | EndPass):
+            # A test between batches can fall on the end of a pass, and must not count twice.
+            repeated = event.step is not None and event.step == self._step
+            if isinstance(event, TestResult) == self._tests and not repeated:
+                self._judge(event)
+        elif isinstance(event, BeginTraining):
+            self._num_passes = event.num_passes
+            if self._step is not None and event.step < self._step:
+                self._begin_another_run()
+        elif isinstance(event, EndTraining) and self._went_without(event):
+            warnings.warn(
+                f"{type(self).__name__} saw no test result, so it did nothing. Give train() a "
+                "test_data_reader, or pass source='train' to watch the training figures.",
+                stacklevel=1,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best value, and how long ago it came."""
+        return {
+            "watches": self._watches(),
+            "best": self.best,
+            "best_step": self.best_step,
+            "waited": self._waited,
+            "step": self._step,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` gave, unless that watched another figure."""
+        self._forget()
+        if state["watches"] == self._watches():
+            self.best, self.best_step = state["best"], state["best_step"]
+            self._waited, self._step = state["waited"], state["step"]
+
+    def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
+        """Act on a result, which has been counted."""
+
+    def _forget(self) -> None:
+        self.best: float | None = None
+        self.best_step: int | None = None
+        self._waited = 0
+        self._step: int | None = None
+
+    def _begin_another_run(self) -> None:
+        self._forget()
+
+    def _judge(self, event: TestResult | EndPass) -> None:
+        try:
+            value = float(event.cost if self._name == "cost" else event.metrics[self._name])
+        except KeyError:
+            raise UnknownNameError(
+                f"There is no metric {self._name!r} for {type(self).__name__} to watch. "
+                f"{choices(self._name, ['cost', *event.metrics])}"
+            ) from None
+        improved = math.isfinite(value) and (
+            self.best is None or self._sign * (self.best - value) > self._min_delta
+        )
+        self._step, self._waited = event.step, 0 if improved else self._waited + 1
+        if improved:
+            self.best, self.best_step = value, event.step
+        self._judged(event, improved)
+
+    def _watches(self) -> list[object]:
+        return [self._name, self._sign, self._tests]
+
+    def _went_without(self, event: EndTraining) -> bool:
+        """A call of one pass may be one of many, with tests still to come."""
+        unused = self._tests and self.best is None and not self._waited
+        return unused and self._num_passes > 1 and not event.stopped
+
+
+def _usual_mode(name: str) -> str:
+    words = set(re.findall(r"[a-z]+\d?", name.lower()))
+    modes = [mode for mode, telling in _MODES.items() if words & telling]
+    if len(modes) != 1:
+        raise ArgumentError(
+            f"The name {name!r} does not say whether lower or higher is better. Pass mode='min' "
+            "or mode='max'."
+        )
+    return modes[0]
