@@ -128,7 +128,11 @@ def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
         if value.levels and name in _NOT_ALWAYS_FINITE:
             value = value.map_rows(value.levels[-1].ones_if_empty)
         logits = (name, value.data) if name in ("softmax", "sigmoid") else None
-        value = replace(value, data=activation_of(conf, name)(value.data), logits=logits)
+        function = activation_of(conf, name)
+        if name == "softmax":
+            value = replace(value, data=function(value.data), logits=logits)
+        else:
+            value = replace(value.map_elements(function), logits=logits)
     return apply_extras(conf, value, run)
 
 

@@ -1,7 +1,7 @@
 """What flows between layers: its description before the run, and its arrays during it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -62,6 +62,7 @@ class Value:
         extras: Further outputs, which an input picks by its `input_layer_argument`.
         logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
         levels: How the rows form sequences.
+        twins: A `data` and the same numbers with the samples last. See `samples_last`.
     """
 
     data: Any
@@ -69,6 +70,18 @@ class Value:
     extras: Mapping[str, jax.Array] = field(default_factory=dict)
     logits: tuple[str, jax.Array] | None = None
     levels: Levels = ()
+    twins: tuple[jax.Array, jax.Array] | None = field(default=None, repr=False)
+
+    @staticmethod
+    def from_samples_last(array: jax.Array) -> "Value":
+        """From [..., samples]. XLA drops the transposition if no layer reads `data`."""
+        data = jnp.moveaxis(array, -1, 0)
+        return Value(data, twins=(data, array))
+
+    @property
+    def samples_last(self) -> jax.Array | None:
+        """`data` as [..., samples], if it was computed so. A copy with other `data` has None."""
+        return self.twins[1] if self.twins and self.twins[0] is self.data else None
 
     @property
     def rows(self) -> jax.Array:
@@ -97,6 +110,13 @@ class Value:
         logits = self.logits and (self.logits[0], function(self.logits[1]))
         return replace(self, data=function(self.data), logits=logits)
 
+    def map_elements(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
+        """With `function` applied to each number of the data, in whichever layout it has."""
+        if self.samples_last is None:
+            return replace(self, data=function(self.data))
+        mapped = Value.from_samples_last(function(self.samples_last))
+        return replace(self, data=mapped.data, twins=mapped.twins)
+
     def laid_out_as(self, levels: Levels) -> "Value":
         """With the rows of `levels`, whose lengths must be its own. If they are not, it is NaN."""
         if all(own is other for own, other in zip(self.levels, levels, strict=True)):
@@ -110,6 +130,12 @@ class Value:
         return replace(
             self.map_rows(lambda x: poisoned(resized(x, capacity), equal)), levels=levels
         )
+
+
+def with_samples_last(value: Value, shape: Shape) -> jax.Array:
+    """The data as [*shape, samples]."""
+    turned = value.samples_last
+    return (jnp.moveaxis(value.data, 0, -1) if turned is None else turned).reshape(*shape, -1)
 
 
 def as_rows(array: jax.Array) -> jax.Array:

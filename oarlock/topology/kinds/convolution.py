@@ -11,6 +11,8 @@ from oarlock.base.errors import ArgumentError
 from oarlock.proto.model_config_pb2 import ConvConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
+from oarlock.topology.kernels.convolution import Plan, plan_for
+from oarlock.topology.kernels.windows import Windows
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.images import (
     Extent,
@@ -22,7 +24,7 @@ from oarlock.topology.kinds.images import (
     y_and_x,
 )
 from oarlock.topology.node import Layer, finish, one_layer, start
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["img_conv"]
 
@@ -102,6 +104,7 @@ class Filters:
     """
 
     input_fields = ("img_size_y", "img_size")
+    transposed = False
 
     def __init__(self, layer: LayerKind, index: int, conv: ConvConfig, count: int) -> None:
         recorded = (conv.channels, *y_and_x(conv, *self.input_fields))
@@ -156,11 +159,20 @@ class Filters:
             feature_group_count=self.groups,
         )
 
+    def plan(self, x: jax.Array) -> Plan | None:
+        """How the CPU's kernel would compute the batch `x`, if that suits it."""
+        covered, result = (self.shape, self.image) if self.transposed else (self.image, self.shape)
+        pads = [pad for *_, pad in self.axes]
+        axes = covered[1:], self.window, self.stride, pads, result[1:], self.dilation
+        rows, columns = map(Windows, *axes)
+        return plan_for(x, self.groups, covered[0], result[0], rows, columns)
+
 
 class TransposedFilters(Filters):
     """The gradient of a convolution with respect to its input."""
 
     input_fields = ("output_y", "output_x")
+    transposed = True
 
     def extent(self) -> Shape:
         if self.ceil:
@@ -195,6 +207,7 @@ class Convolution(LayerKind):
     """Each input under its own filters, summed, plus a bias."""
 
     filtering: ClassVar[type[Filters]] = Filters
+    low_precision = True
 
     def setup(self) -> Spec:
         self.expect_inputs(1, math.inf)
@@ -213,15 +226,22 @@ class Convolution(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
-        first, *rest = (
-            each.apply(inputs[at].data, weights[f"w{at}"]) for at, each in enumerate(self.filters)
-        )
-        y = sum(rest, first)
-        if BIAS not in weights:
-            return y
-        extent = (1, 1) if self.conf.shared_biases else y.shape[2:]
-        return y + weights[BIAS].reshape(1, y.shape[1], *extent)
+    ) -> Value:
+        plans = [each.plan(x.data) for each, x in zip(self.filters, inputs, strict=True)]
+        tuned, terms = all(plans), []
+        for at, (each, plan) in enumerate(zip(self.filters, plans, strict=True)):
+            w = weights[f"w{at}"]
+            if plan and tuned:
+                x = with_samples_last(inputs[at], each.image)
+                terms.append(plan.apply(x, w, transposed=each.transposed, training=run.training))
+            else:
+                terms.append(each.apply(inputs[at].data, w))
+        if BIAS in weights:
+            channels, *extent = self.output.shape
+            bias = weights[BIAS].reshape(channels, *((1, 1) if self.conf.shared_biases else extent))
+            terms.append(bias[..., None] if tuned else bias[None])
+        y = sum(terms[1:], terms[0])
+        return Value.from_samples_last(y) if tuned else Value(y)
 
 
 @layer_kind("exconvt", "cudnn_convt")

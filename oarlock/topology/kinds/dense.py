@@ -14,7 +14,7 @@ from oarlock.topology.kinds.mixed import concat_of_projections
 from oarlock.topology.kinds.terms import Term
 from oarlock.topology.node import Layer, finish, layers, one_layer, start
 from oarlock.topology.tables import times
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["addto", "concat", "dropout", "fc"]
 
@@ -47,6 +47,8 @@ def fc(
 @layer_kind("fc")
 class FullyConnected(LayerKind):
     """y = sum of x_i @ w_i, plus b, with w_i of shape [x_i.size, size]."""
+
+    low_precision = True
 
     def setup(self) -> Spec:
         self.expect_inputs(1, math.inf)
@@ -111,7 +113,11 @@ class AddTo(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
+    ) -> jax.Array | Value:
+        if any(x.samples_last is not None for x in inputs):
+            values = [*inputs, *map(Value, weights.values())]
+            first, *rest = (with_samples_last(x, self.output.shape) for x in values)
+            return Value.from_samples_last(sum(rest, first))
         terms = [*(x.data for x in inputs), *weights.values()]
         first, *rest = (term.reshape(len(term), *self.output.shape) for term in terms)
         return sum(rest, first)
@@ -151,6 +157,9 @@ class Concat(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
+    ) -> jax.Array | Value:
         images = len(self.output.shape) > 1
+        if images and any(x.samples_last is not None for x in inputs):
+            parts = [with_samples_last(x, x.data.shape[1:]) for x in inputs]
+            return Value.from_samples_last(jnp.concatenate(parts))
         return jnp.concatenate([x.data if images else x.rows for x in inputs], axis=1)

@@ -1,20 +1,24 @@
 """Batch normalization and response normalization."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 
 from oarlock.base.checks import number, whole_number
 from oarlock.topology.attr import Extra, Param
+from oarlock.topology.kernels.normalization import normalize
+from oarlock.topology.kernels.windows import Windows
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.images import image_for_builder, image_input, y_and_x
 from oarlock.topology.node import Layer, finish, one_layer, start
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["batch_norm", "img_cmrnorm"]
 
 _SCALE, _MEAN, _VARIANCE = "w0", "w1", "w2"
+_LONGEST_UNROLLED_WINDOW = 15
 
 
 def batch_norm(
@@ -76,32 +80,45 @@ class BatchNorm(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
-        conf = self.conf
-        count = len(inputs[0].data)
-        x = inputs[0].data.reshape(count, self.channels, self.output.size // self.channels)
-        per_channel = {slot: weight[:, :, None] for slot, weight in weights.items()}
-        mean, variance = per_channel[_MEAN], per_channel[_VARIANCE]
+    ) -> Value:
+        conf, input = self.conf, inputs[0]
+        count, pixels = len(input.data), self.output.size // self.channels
+        shape = self.output.shape
+        others: tuple[int, ...] = (0, 2)
+        samples_last = (
+            input.samples_last is not None and not input.levels and shape[:-2] == (self.channels,)
+        )
+        if samples_last:
+            x, others = with_samples_last(input, shape), (1, 2, 3)
+        else:
+            x = input.data.reshape(count, self.channels, pixels)
+        per_channel = {slot: jnp.expand_dims(each[0], others) for slot, each in weights.items()}
+        scale, mean, variance = (per_channel[slot] for slot in (_SCALE, _MEAN, _VARIANCE))
         never_global = conf.HasField("use_global_stats") and not conf.use_global_stats
-        if (run.training or never_global) and not conf.frozen_statistics:
-            mean = _mean(x, inputs[0])
-            # Centring first keeps the variance accurate where the mean is large.
-            variance = _mean(jnp.square(x - mean), inputs[0])
+        from_batch = (run.training or never_global) and not conf.frozen_statistics
+        if from_batch and samples_last and run.training:
+            y, mean, variance = normalize(conf.epsilon, x, scale)
+        else:
+            if from_batch:
+                mean = _mean(x, others, input)
+                # Centring first keeps the variance accurate where the mean is large.
+                variance = _mean(jnp.square(x - mean), others, input)
+            y = (x - mean) * (scale * jax.lax.rsqrt(variance + conf.epsilon))
+        if from_batch:
             kept = conf.moving_average_fraction
             for slot, statistic in ((_MEAN, mean), (_VARIANCE, variance)):
-                moved = kept * weights[slot] + (1 - kept) * statistic[:, :, 0]
-                run.update(slot, jnp.where(inputs[0].valid[0], moved, weights[slot]))
-        y: jax.Array = (x - mean) * (per_channel[_SCALE] * jax.lax.rsqrt(variance + conf.epsilon))
+                moved = kept * weights[slot] + (1 - kept) * statistic.reshape(1, -1)
+                run.update(slot, jnp.where(input.valid[0], moved, weights[slot]))
         if BIAS in per_channel:
             y += per_channel[BIAS]
-        return y.reshape(count, *self.output.shape)
+        return Value.from_samples_last(y) if samples_last else Value(y.reshape(count, *shape))
 
 
-def _mean(x: jax.Array, input: Value) -> jax.Array:
-    """Over the real rows and the pixels of [rows, channels, pixels]."""
+def _mean(x: jax.Array, axes: tuple[int, ...], input: Value) -> jax.Array:
+    """Over the real rows and the pixels. Sequences come as [rows, channels, pixels]."""
     if not input.levels:
-        return x.mean(axis=(0, 2), keepdims=True)
-    total = jnp.where(input.valid[:, None, None], x, 0).sum(axis=(0, 2), keepdims=True)
+        return x.mean(axes, keepdims=True)
+    total = jnp.where(input.valid[:, None, None], x, 0).sum(axes, keepdims=True)
     return total / (jnp.maximum(input.valid.sum(), 1).astype(x.dtype) * x.shape[2])
 
 
@@ -148,10 +165,17 @@ class ResponseNorm(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
-        x = inputs[0].data.reshape(len(inputs[0].data), *self.output.shape)
-        size = self.norm.size
+    ) -> Value:
+        size, shape = self.norm.size, self.output.shape
+        if inputs[0].samples_last is not None and size <= _LONGEST_UNROLLED_WINDOW:
+            x = with_samples_last(inputs[0], shape)
+            taps = Windows(shape[0], size, 1, (size - 1) // 2, shape[0]).taps(x * x, 0, 0)
+            return Value.from_samples_last(self._damped(x, reduce(jnp.add, taps)))
+        x = inputs[0].data.reshape(len(inputs[0].data), *shape)
         padding = [(0, 0), ((size - 1) // 2, size // 2), (0, 0), (0, 0)]
         squares = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, (1, size, 1, 1), (1,) * 4, padding)
+        return Value(self._damped(x, squares))
+
+    def _damped(self, x: jax.Array, squares: jax.Array) -> jax.Array:
         y: jax.Array = x * (1 + self.norm.scale * squares) ** -self.norm.pow
         return y

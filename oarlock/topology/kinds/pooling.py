@@ -1,7 +1,6 @@
 """Max and average pooling of images."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 
 import jax
@@ -11,6 +10,8 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import one_of
 from oarlock.base.errors import choices
+from oarlock.topology.kernels import pooling as kernels
+from oarlock.topology.kernels.windows import Windows
 from oarlock.topology.kind import LayerKind, Run, layer_kind
 from oarlock.topology.kinds.images import (
     Extent,
@@ -21,7 +22,7 @@ from oarlock.topology.kinds.images import (
     y_and_x,
 )
 from oarlock.topology.node import Layer, finish, one_layer, start
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["img_pool"]
 
@@ -80,51 +81,30 @@ def _windows_with_pixels(length: int, window: int, stride: int, padding: int, ce
     return max(0, min(window_count(length, window, stride, padding, ceil=ceil), starting_inside))
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """The windows along one axis of [samples, channels, height, width]."""
-
-    axis: int
-    length: int
-    window: int
-    stride: int
-    padding: int
-    count: int
-
-    def taps(self, x: jax.Array, fill: float) -> list[jax.Array]:
-        """For each place in a window, the values at that place in all windows."""
-        reach = (self.count - 1) * self.stride + 1
-        widths = [(0, 0)] * x.ndim
-        widths[self.axis] = (
-            self.padding,
-            max(0, reach + self.window - 1 - self.length - self.padding),
-        )
-        padded = jnp.pad(x, widths, constant_values=fill) if any(widths[self.axis]) else x
-        return [
-            jax.lax.slice_in_dim(padded, offset, offset + reach, self.stride, self.axis)
-            for offset in range(self.window)
-        ]
-
-    def real_pixels(self) -> NDArray[np.int_]:
-        """How many of each window's places lie inside the image."""
-        starts = np.arange(self.count) * self.stride - self.padding
-        return np.minimum(starts + self.window, self.length) - np.maximum(starts, 0)
+def _real_pixels(windows: Windows) -> NDArray[np.int_]:
+    """How many of each window's places lie inside the image."""
+    starts = np.arange(windows.count) * windows.stride - windows.padding
+    return np.minimum(starts + windows.window, windows.length) - np.maximum(starts, 0)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _maximum(x: jax.Array, axis: _Axis, first_tie_only: bool) -> jax.Array:
-    return reduce(jnp.maximum, axis.taps(x, -jnp.inf))
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _maximum(x: jax.Array, windows: Windows, axis: int, first_tie_only: bool) -> jax.Array:
+    return reduce(jnp.maximum, windows.taps(x, axis, -jnp.inf))
 
 
 @_maximum.defjvp
 def _maximum_jvp(
-    axis: _Axis, first_tie_only: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    windows: Windows,
+    axis: int,
+    first_tie_only: bool,
+    primals: tuple[jax.Array],
+    tangents: tuple[jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
-    y = _maximum(primals[0], axis, first_tie_only)
+    y = _maximum(primals[0], windows, axis, first_tie_only)
     taken = jnp.zeros(y.shape, bool)
     terms = []
     for tap, tangent in zip(
-        axis.taps(primals[0], -jnp.inf), axis.taps(tangents[0], 0), strict=True
+        windows.taps(primals[0], axis, -jnp.inf), windows.taps(tangents[0], axis, 0), strict=True
     ):
         wins = (tap == y) & ~taken
         if first_tie_only:
@@ -147,9 +127,8 @@ class Pool(LayerKind):
         self.image = image_input(self, 0, (pool.channels, *y_and_x(pool, "img_size_y", "img_size")))
         # The message has no flag for rounding up, so its recorded sizes say which was meant.
         self.rows, self.columns = (
-            _Axis(*settings)
+            Windows(*settings)
             for settings in zip(
-                (2, 3),
                 self.image[1:],
                 y_and_x(pool, "size_y", "size_x"),
                 y_and_x(pool, "stride_y", "stride"),
@@ -162,12 +141,12 @@ class Pool(LayerKind):
             self._check(axis)
         return Spec((pool.channels, self.rows.count, self.columns.count))
 
-    def _check(self, axis: _Axis) -> None:
+    def _check(self, axis: Windows) -> None:
         settings = (axis.length, axis.window, axis.stride, axis.padding)
         described = "{} pixels, a window of {}, stride {} and padding {}".format(*settings)
         if min(axis.window, axis.stride, axis.count) < 1:
             raise self.error(f"has no output for {described}. Use a smaller window.")
-        if axis.real_pixels().min() < 1:
+        if _real_pixels(axis).min() < 1:
             raise self.error(f"has a window that holds no pixel, with {described}.")
         fewest, most = (_windows_with_pixels(*settings, ceil=ceil) for ceil in (False, True))
         if not fewest <= axis.count <= most:
@@ -175,15 +154,38 @@ class Pool(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
-        x: jax.Array = inputs[0].data.reshape(len(inputs[0].data), *self.image)
-        if self.pool.pool_type in _MAX_TYPES:
-            for axis in (self.columns, self.rows):
-                x = _maximum(x, axis, self.pool.first_tie_only)
-            return x
-        for axis in (self.columns, self.rows):
-            x = reduce(jnp.add, axis.taps(x, 0))
+    ) -> Value:
+        if inputs[0].samples_last is None:
+            x = inputs[0].data.reshape(len(inputs[0].data), *self.image)
+            return Value(self._averaged(self._pooled(x, 2), (0, 1)))
+        x = with_samples_last(inputs[0], self.image)
+        pooling = kernels.Pooling(self.image[0], self.rows, self.columns, self.pool.first_tie_only)
+        # Their written-out gradients rule out forward mode, so only training has them.
+        if run.training and pooling.is_small:
+            y = (kernels.maximum if self._takes_maximum else kernels.total)(pooling, x)
+        else:
+            y = self._pooled(x, 1)
+        return Value.from_samples_last(self._averaged(y, (0, 3)))
+
+    @property
+    def _takes_maximum(self) -> bool:
+        return self.pool.pool_type in _MAX_TYPES
+
+    def _pooled(self, x: jax.Array, height_axis: int) -> jax.Array:
+        """The maximum or the sum of each window."""
+        for windows, axis in ((self.columns, height_axis + 1), (self.rows, height_axis)):
+            if self._takes_maximum:
+                x = _maximum(x, windows, axis, self.pool.first_tie_only)
+            elif (windows.count, windows.window, windows.padding) == (1, windows.length, 0):
+                x = x.sum(axis, keepdims=True)
+            else:
+                x = reduce(jnp.add, windows.taps(x, axis, 0))
+        return x
+
+    def _averaged(self, y: jax.Array, other_axes: tuple[int, int]) -> jax.Array:
+        if self._takes_maximum:
+            return y
         if self.pool.HasField("exclude_mode") and not self.pool.exclude_mode:
-            return x / (self.rows.window * self.columns.window)
-        pixels = np.outer(self.rows.real_pixels(), self.columns.real_pixels())
-        return x / pixels.astype(np.float32)[None, None]
+            return y / (self.rows.window * self.columns.window)
+        pixels = np.outer(_real_pixels(self.rows), _real_pixels(self.columns))
+        return y / np.expand_dims(pixels.astype(np.float32), other_axes)

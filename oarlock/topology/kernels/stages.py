@@ -1,0 +1,62 @@
+"""When the CPU kernels are used, and keeping XLA from merging their loops."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from oarlock.proto.shapes import Shape
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Fewer do not fill a vector register.
+FEWEST_SAMPLES = 8
+
+
+def suits_cpu_kernels(batch: jax.Array) -> bool:
+    """Whether an array with the samples first is better off with them last."""
+    samples = batch.shape[0]
+    return (
+        jax.default_backend() == "cpu"
+        and isinstance(samples, int)
+        and samples >= FEWEST_SAMPLES
+        # With explicit sharding, JAX would want to be told the sharding of each reshape.
+        and not jax.typeof(batch).sharding.mesh.explicit_axes
+    )
+
+
+def is_split(*arrays: jax.Array) -> bool:
+    """Whether XLA may have spread one of `arrays` over several devices."""
+    return any(jax.typeof(each).sharding.mesh.auto_axes for each in arrays)
+
+
+def stage(function: F) -> F:
+    """Compile `function` on its own. Its first argument is static, and the others are arrays.
+
+    XLA would merge its loop with the loops and reshapes around it, into one that is not vectorised
+    and repeats work. `optimization_barrier` does not prevent that on jax 0.10.
+    """
+    jitted = jax.jit(function, static_argnums=0)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        return set_xla_metadata(jitted(*arguments), inlineable="false")  # type: ignore[no-untyped-call]
+
+    return cast(F, call)
+
+
+def stage_on_rows(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """A stage from and to [rows, samples], as `f(static, result's shape, *arrays of any shape)`.
+
+    The reshapes are in a stage around it, where they have no loop to merge with.
+    """
+    inner = stage(function)
+
+    @stage
+    def reshaped(static: tuple[Any, Shape], *arrays: Any) -> jax.Array:
+        rows = jax.tree.map(lambda each: each.reshape(-1, each.shape[-1]), arrays)
+        return inner(static[0], *rows).reshape(*static[1], -1)
+
+    return lambda static, shape, *arrays: reshaped((static, shape), *arrays)

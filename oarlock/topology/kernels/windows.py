@@ -1,0 +1,71 @@
+"""Sliding windows, as tables of which row of an array is copied where."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.int32]
+"""Numbers of rows, where NONE stands for a row of zeros."""
+
+NONE = -1
+_ROWS = jax.lax.GatherDimensionNumbers((1,), (0,), (0,))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`count` windows along an axis of `length` pixels. The first starts at -`padding`."""
+
+    length: int
+    window: int
+    stride: int
+    padding: int
+    count: int
+    dilation: int = 1
+
+    def pixels(self) -> Table:
+        """[window, count]: the pixel at each place of each window."""
+        starts = np.arange(self.count) * self.stride - self.padding
+        at = np.arange(self.window)[:, None] * self.dilation + starts
+        return np.where((at >= 0) & (at < self.length), at, NONE).astype(np.int32)
+
+    def taps(self, x: jax.Array, axis: int, fill: float) -> list[jax.Array]:
+        """For each place in a window, the values at that place in all windows."""
+        reach, last = (self.count - 1) * self.stride + 1, (self.window - 1) * self.dilation
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = (self.padding, max(0, reach + last - self.length - self.padding))
+        padded = jnp.pad(x, widths, constant_values=fill) if any(widths[axis]) else x
+        return [
+            jax.lax.slice_in_dim(padded, offset, offset + reach, self.stride, axis)
+            for offset in range(0, last + 1, self.dilation)
+        ]
+
+
+def image_table(image: tuple[int, int, int], ys: Table, xs: Table) -> Table:
+    """[channels, len(ys), len(xs), ys.shape[1], xs.shape[1]]: those pixels' rows in `image`."""
+    channels, height, width = image
+    channel = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1, 1, 1)
+    y, x = ys[:, None, :, None], xs[None, :, None, :]
+    return np.where((y == NONE) | (x == NONE), NONE, (channel * height + y) * width + x)
+
+
+def inverse(table: Table, rows: int) -> Table:
+    """[the most uses of a row, rows]: the places of each row in the flattened `table`."""
+    flat = table.ravel()
+    places = np.argsort(flat, kind="stable")[np.count_nonzero(flat == NONE) :]
+    row = flat[places]
+    use = np.arange(len(row)) - np.searchsorted(row, row)
+    found = np.full((use.max(initial=0) + 1, rows), NONE, np.int32)
+    found[use, row] = places
+    return found
+
+
+def take(x: jax.Array, table: Table) -> jax.Array:
+    """The rows of [rows, samples] that the flattened `table` names."""
+    at = table.reshape(-1, 1)
+    rows = jax.lax.gather(x, at.clip(0), _ROWS, (1, x.shape[1]), mode="promise_in_bounds")
+    if at.min() != NONE:
+        return rows
+    return jax.lax.select(jnp.broadcast_to(at != NONE, rows.shape), rows, jnp.zeros_like(rows))
