@@ -12,6 +12,7 @@ from oarlock.topology.epilogue import apply_epilogue
 from oarlock.topology.kind import CostKind, LayerKind, Run
 from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import along
+from oarlock.topology.precision import forward_in_precision
 from oarlock.topology.tables import TableRows
 from oarlock.topology.values import Value
 from oarlock.topology.vertex import Vertex
@@ -39,6 +40,7 @@ class Context(NamedTuple):
     training: bool
     num_samples: int
     key: jax.Array | None
+    dtype: Any = jnp.float32
 
     def at_step(self, step: jax.Array) -> "Context":
         """With random numbers of that step's own."""
@@ -58,7 +60,7 @@ def run_vertices(
             continue
         inputs = [Value(fed[name])] if fed and name in fed else []
         inputs.extend(_output(outcome.values[source], extra) for source, extra in vertex.sources)
-        run = Run(name, context.training, context.num_samples, context.key)
+        run = Run(name, context.training, context.num_samples, context.key, context.dtype)
         with jax.named_scope(name):
             _run_layer(vertex, inputs, context.arrays, run, outcome)
     return outcome
@@ -85,7 +87,7 @@ def _run_layer(
         is_part = isinstance(array, TableRows)
         weights[slot] = array if is_part else array.reshape(kind.weights[slot].shape)
 
-    result = kind.forward(weights, inputs, run)
+    result = forward_in_precision(kind, weights, inputs, run)
     value = result if isinstance(result, Value) else Value(result)
     if not isinstance(kind, Data):
         _check_output(kind, value)

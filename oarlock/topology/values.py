@@ -111,9 +111,9 @@ class Value:
         return replace(self, data=function(self.data), logits=logits)
 
     def map_elements(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
-        """With `function` applied to each number of the data, in whichever layout it has."""
-        if self.samples_last is None:
-            return replace(self, data=function(self.data))
+        """As `map_rows`, for a function of single numbers, so the samples may stay last."""
+        if self.samples_last is None or self.logits:
+            return self.map_rows(function)
         mapped = Value.from_samples_last(function(self.samples_last))
         return replace(self, data=mapped.data, twins=mapped.twins)
 

@@ -146,10 +146,14 @@ def plan_for(
     plan, samples = min(plans, key=lambda each: each.cost), len(batch)
     if plan.copied_rows > min(_MOST_COPIED_ROWS, _MOST_COPIED_VALUES // samples):
         return None
-    _, depth, pixels = plan.source.shape
-    if min(depth, pixels) >= 32 and pixels * samples % _CACHE_PERIOD == 0:
+    if _needs_spare_pixel(plan.source, samples):
         return Plan(replace(plan.source, spare=1), replace(plan.target, spare=1))
     return plan
+
+
+def _needs_spare_pixel(copies: _Copies, samples: int) -> bool:
+    _, depth, pixels = copies.shape
+    return min(depth, pixels) >= 32 and pixels * samples % _CACHE_PERIOD == 0
 
 
 @stage

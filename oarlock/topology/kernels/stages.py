@@ -17,11 +17,9 @@ FEWEST_SAMPLES = 8
 
 def suits_cpu_kernels(batch: jax.Array) -> bool:
     """Whether an array with the samples first is better off with them last."""
-    samples = batch.shape[0]
     return (
         jax.default_backend() == "cpu"
-        and isinstance(samples, int)
-        and samples >= FEWEST_SAMPLES
+        and len(batch) >= FEWEST_SAMPLES
         # With explicit sharding, JAX would want to be told the sharding of each reshape.
         and not jax.typeof(batch).sharding.mesh.explicit_axes
     )

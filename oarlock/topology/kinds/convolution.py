@@ -224,9 +224,7 @@ class Convolution(LayerKind):
             self.weights[BIAS] = Weight((1, biases))
         return Spec(shape)
 
-    def forward(
-        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> Value:
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         plans = [each.plan(x.data) for each, x in zip(self.filters, inputs, strict=True)]
         tuned, terms = all(plans), []
         for at, (each, plan) in enumerate(zip(self.filters, plans, strict=True)):

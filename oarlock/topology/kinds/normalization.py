@@ -78,9 +78,7 @@ class BatchNorm(LayerKind):
         names_an_image = len(spec.shape) == 1 and channels < spec.size == recorded.size
         return recorded if names_an_image else Spec(spec.shape)
 
-    def forward(
-        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> Value:
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         conf, input = self.conf, inputs[0]
         count, pixels = len(input.data), self.output.size // self.channels
         shape = self.output.shape
@@ -163,9 +161,7 @@ class ResponseNorm(LayerKind):
             )
         return Spec(image_input(self, 0, (norm.channels, *y_and_x(norm, "img_size_y", "img_size"))))
 
-    def forward(
-        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> Value:
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         size, shape = self.norm.size, self.output.shape
         if inputs[0].samples_last is not None and size <= _LONGEST_UNROLLED_WINDOW:
             x = with_samples_last(inputs[0], shape)

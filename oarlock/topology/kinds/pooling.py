@@ -152,9 +152,7 @@ class Pool(LayerKind):
         if not fewest <= axis.count <= most:
             raise self.error(f"records an output of {axis.count}, but {described} give {most}.")
 
-    def forward(
-        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> Value:
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         if inputs[0].samples_last is None:
             x = inputs[0].data.reshape(len(inputs[0].data), *self.image)
             return Value(self._averaged(self._pooled(x, 2), (0, 1)))
