@@ -13,24 +13,30 @@ from oarlock.parameters.pool import ParameterPool
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
 from oarlock.proto.shapes import parameter_shape
+from oarlock.proto.starts import FROM_CODE, WithInitialValues
 
 # Far enough below float32's largest value that no draw can overflow.
 _LARGEST = 1e36
 _MOST_AXES = 32
 
 
-def create(*topologies: ModelConfig, seed: int = 0) -> ParameterPool:
+def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> ParameterPool:
     """A pool with the parameters of all `topologies`, at their initial values.
 
     A parameter's values depend on its attributes, its name and `seed` alone, so adding a layer
     leaves the other named layers as they were. Topologies share the parameters whose names they
-    share, and the first to name one gives its attributes.
+    share, and the first to name one gives its attributes. Those of a function of your own start
+    from the arrays that it was given, whatever the seed.
     """
     seed = whole_number("seed", seed, least=0)
     if not topologies:
         raise ArgumentError("parameters.create needs at least one topology.")
     configs: dict[str, ParameterConfig] = {}
+    given: dict[str, NDArray[np.float32]] = {}
     for topology in topologies:
+        if isinstance(topology, WithInitialValues):
+            given |= {k: v for k, v in topology.initial_values.items() if k not in configs}
+            topology = topology.config
         if not isinstance(topology, ModelConfig):
             raise ArgumentError(
                 f"parameters.create takes ModelConfig messages, got {describe(topology)}. Make one "
@@ -44,16 +50,23 @@ def create(*topologies: ModelConfig, seed: int = 0) -> ParameterPool:
                     f"and {parameter_shape(config)}. Give the two layers different names."
                 )
     _check_size(configs)
-    return ParameterPool(_Drawn(configs, seed))
+    return ParameterPool(_Drawn(configs, given, seed))
 
 
 class _Drawn(Mapping[str, NDArray[np.float32]]):
     """Values that are drawn when the pool copies them, so that the model is never held twice."""
 
-    def __init__(self, configs: Mapping[str, ParameterConfig], seed: int) -> None:
-        self._configs, self._seed = configs, seed
+    def __init__(
+        self,
+        configs: Mapping[str, ParameterConfig],
+        given: Mapping[str, NDArray[np.float32]],
+        seed: int,
+    ) -> None:
+        self._configs, self._given, self._seed = configs, given, seed
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
+        if name in self._given:
+            return self._given[name]
         return _initial_values(self._configs[name], self._seed)
 
     def __iter__(self) -> Iterator[str]:
@@ -83,6 +96,12 @@ def _check_size(configs: Mapping[str, ParameterConfig]) -> None:
 
 def _initial_values(config: ParameterConfig, seed: int) -> NDArray[np.float32]:
     shape = parameter_shape(config)
+    if config.initial_strategy == FROM_CODE:
+        raise ConfigError(
+            f"Parameter {config.name!r} starts from an array that was given in Python, which a "
+            "ModelConfig or a file does not hold. Build the topology again in Python, or read "
+            "saved weights with parameters.load."
+        )
     if config.HasField("initial_values"):
         if len(config.initial_values) != 4 * config.size:
             raise ConfigError(

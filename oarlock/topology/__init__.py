@@ -4,6 +4,9 @@ from oarlock.proto import ModelConfig
 from oarlock.topology import attr, data_type, evaluator, layer
 from oarlock.topology.compiler import CompiledModel, compile
 from oarlock.topology.files import load, save
+from oarlock.topology.functions.adapters import from_equinox, from_linen, from_nnx
+from oarlock.topology.functions.models import from_function
+from oarlock.topology.functions.topology import Topology
 from oarlock.topology.groups.hypotheses import Hypothesis
 from oarlock.topology.kind import CostKind, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.network import parse_network
@@ -20,12 +23,17 @@ __all__ = [
     "ModelConfig",
     "Run",
     "Spec",
+    "Topology",
     "Value",
     "Weight",
     "attr",
     "compile",
     "data_type",
     "evaluator",
+    "from_equinox",
+    "from_function",
+    "from_linen",
+    "from_nnx",
     "layer",
     "layer_kind",
     "load",

@@ -4,7 +4,7 @@ from oarlock.base.errors import FileFormatError
 from oarlock.base.files import PathLike, as_path
 from oarlock.proto import ModelConfig, TrainerConfig
 from oarlock.proto.io import read_message, write_message
-from oarlock.topology.graph import model_config
+from oarlock.topology.graph import TopologyLike, model_config
 
 _HOLDERS: list[type[ModelConfig | TrainerConfig]] = [ModelConfig, TrainerConfig]
 
@@ -21,6 +21,9 @@ def load(path: PathLike) -> ModelConfig:
     return model
 
 
-def save(config: ModelConfig, path: PathLike) -> None:
-    """Write a topology atomically: as text to `.pbtxt` and the like, as binary to `.pb`."""
+def save(config: TopologyLike, path: PathLike) -> None:
+    """Write a topology atomically: as text to `.pbtxt` and the like, as binary to `.pb`.
+
+    Of a Topology it writes the config alone: names and shapes, but no code and no initial values.
+    """
     write_message(model_config(config), as_path(path))

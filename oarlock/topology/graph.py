@@ -7,6 +7,9 @@ from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, ch
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
 from oarlock.topology.consumer import LengthRule
 from oarlock.topology.data_type import InputType
+from oarlock.topology.functions.kinds import Code, Custom
+from oarlock.topology.functions.topology import Topology, code_of
+from oarlock.topology.groups.group import Group
 from oarlock.topology.kind import CostKind, LayerKind, kind_of
 from oarlock.topology.kinds.data import Data, set_input_type
 from oarlock.topology.metrics import MetricKind, metric_kind_of
@@ -16,12 +19,14 @@ from oarlock.topology.vertex import upstream
 from oarlock.topology.wiring import Wiring
 
 DataTypes = Mapping[str, InputType] | Sequence[tuple[str, InputType]]
+TopologyLike = ModelConfig | Topology
 
 
 class Graph:
     """Everything that can be known of a model without running it.
 
     Attributes:
+        code: The user's functions, by layer.
         vertices: The layers by name, each after its inputs. A recurrent group is one layer, which
             uses the parameters of all those inside it.
         inputs: The data layers by name, in the order of a tuple sample's fields.
@@ -32,7 +37,7 @@ class Graph:
         trainable: The names of those that are neither state nor static.
     """
 
-    def __init__(self, config: ModelConfig, data_types: DataTypes | None = None) -> None:
+    def __init__(self, config: TopologyLike, data_types: DataTypes | None = None) -> None:
         self.config = ModelConfig()
         self.config.CopyFrom(model_config(config))
         confs = _layers_by_name(self.config)
@@ -41,6 +46,8 @@ class Graph:
         _declare_types({name: confs[name] for name in wiring.own_layers}, data_types)
 
         self.vertices: dict[str, Vertex] = wiring.vertices()
+        self.code = code_of(config)
+        _bind_code(self.vertices, self.code)
         kinds = {name: self.vertices[name].kind for name in confs if name in self.vertices}
         self.costs = {name: kind for name, kind in kinds.items() if isinstance(kind, CostKind)}
         self.inputs = _inputs(self.config, kinds)
@@ -120,11 +127,13 @@ class Graph:
 
 
 def model_config(topology: object) -> ModelConfig:
-    """Return `topology` if it is a ModelConfig, or refuse it."""
+    """The ModelConfig that `topology` is or has. Anything else is refused."""
+    if isinstance(topology, Topology):
+        return topology.config
     if not isinstance(topology, ModelConfig):
         raise ArgumentError(
-            f"topology must be a ModelConfig, got {describe(topology)}. Make one with "
-            "parse_network(cost) or topology.load(path)."
+            f"topology must be a ModelConfig or a Topology, got {describe(topology)}. Make one "
+            "with parse_network(cost), topology.from_function or topology.load(path)."
         )
     return topology
 
@@ -210,3 +219,16 @@ def _check_complex_inputs(inputs: Mapping[str, Data], vertices: Mapping[str, Ver
                 f"needs real numbers, but field {min(read)[0]!r} is complex. Put a layer.custom "
                 "between them."
             )
+
+
+def _bind_code(vertices: Mapping[str, Vertex], code: Mapping[str, Code]) -> None:
+    for name, vertex in vertices.items():
+        if isinstance(vertex.kind, Group):
+            _bind_code(vertex.kind.step.vertices, code)
+        elif isinstance(vertex.kind, Custom):
+            if name not in code:
+                raise vertex.kind.error(
+                    "runs a Python function, and a ModelConfig or a file holds no code. Build the "
+                    "topology again in Python; saved weights fit it as they are."
+                )
+            vertex.kind.code = code[name]

@@ -13,12 +13,15 @@ from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
 from oarlock.proto.model_config_pb2 import MemoryConfig, SubModelConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_UNIFORM
+from oarlock.proto.starts import FROM_CODE
 from oarlock.topology.attr import Param
+from oarlock.topology.functions.kinds import Custom
+from oarlock.topology.functions.topology import Topology
 from oarlock.topology.graph import Graph, repeated_name, unique_names
 from oarlock.topology.groups.nodes import GroupLayer, MemoryLayer, Outlet, Port
 from oarlock.topology.kind import BIAS, Weight
 from oarlock.topology.node import Evaluator, Layer
-from oarlock.topology.vertex import bind_slot
+from oarlock.topology.vertex import bind_slot, bound_slots
 
 Output = Layer | Evaluator
 _Use = tuple[Layer, Weight, Param]
@@ -33,11 +36,13 @@ _TRAINING_FIELDS = {
 }
 
 
-def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig:
+def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig | Any:
     """The ModelConfig of `outputs` (costs, other layers, evaluators) and all that they need.
 
     Unnamed layers are numbered in the order in which they were made. They keep that name in later
     calls, so a part of a model finds its weights in the whole model's pool.
+
+    With a `layer.custom` among them, the result is a Topology, which also holds the functions.
     """
     roots = [each for group in outputs for each in _as_list(group)]
     for root in roots:
@@ -62,8 +67,30 @@ def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig:
     _add_evaluators(model, [node for node in nodes if isinstance(node, Evaluator)], names)
     if model.sub_models:
         _add_root(model, root)
-    Graph(model)
-    return model
+    topology = _with_code(model, layers)
+    Graph(topology)
+    return topology
+
+
+def _with_code(model: ModelConfig, layers: Iterable[Layer]) -> ModelConfig | Topology:
+    kinds = dict(_custom_kinds(layers))
+    initial: dict[str, Any] = {}
+    for conf in model.layers:
+        for slot, name in bound_slots(conf).items() if conf.name in kinds else ():
+            initial.setdefault(name, kinds[conf.name].initial[slot])
+    for config in model.parameters:
+        if config.name in initial:
+            config.initial_strategy = FROM_CODE
+    code = {name: kind.code for name, kind in kinds.items()}
+    return Topology(model, code, initial) if code else model
+
+
+def _custom_kinds(layers: Iterable[Layer]) -> Iterator[tuple[str, Custom]]:
+    for layer in layers:
+        if isinstance(layer, GroupLayer):
+            yield from _custom_kinds(layer._body.layers)
+        elif isinstance(layer._kind, Custom):
+            yield str(layer.name), layer._kind
 
 
 def _as_list(group: Any) -> list[Any]:

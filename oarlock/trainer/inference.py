@@ -11,11 +11,11 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.passes import reading_pass
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
-from oarlock.proto import ModelConfig
 from oarlock.readers.protocol import ReaderLike, as_reader, reading
 from oarlock.topology import Layer
 from oarlock.topology.compiler import check_parameters
-from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.functions.kinds import WholeModelCost
+from oarlock.topology.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.groups.hypotheses import Beams
 from oarlock.topology.packing import Packed
 from oarlock.trainer.feeder import Feeder, Feeding
@@ -25,7 +25,7 @@ Output = str | Layer
 
 
 def infer(
-    topology: ModelConfig,
+    topology: TopologyLike,
     parameters: IParameterPool,
     input: ReaderLike[Any],
     output: Output | Sequence[Output] | None = None,
@@ -92,6 +92,11 @@ def predictions(graph: Graph) -> list[str]:
     """The topology's outputs that are no costs, or else the layers that its costs read first."""
     plain = [name for name in graph.outputs if name not in graph.costs]
     costs = [graph.vertices[name] for name in graph.outputs if name in graph.costs]
+    if not plain and any(isinstance(cost.kind, WholeModelCost) for cost in costs):
+        raise ArgumentError(
+            "The topology was made from a loss alone, so it predicts nothing. Make it with "
+            "predict=, a function of the parameters and a batch."
+        )
     return list(dict.fromkeys(plain or [cost.sources[0][0] for cost in costs]))
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ from oarlock.base.errors import ArgumentError
 from oarlock.parameters.store import Store
 from oarlock.proto import ModelConfig
 from oarlock.topology.compiler import Outcome, check_parameters, require_cost, run_layers
-from oarlock.topology.graph import DataTypes, Graph, model_config, types_by_name
+from oarlock.topology.functions.topology import code_of
+from oarlock.topology.graph import DataTypes, Graph, TopologyLike, model_config, types_by_name
 from oarlock.topology.kind import KINDS
 from oarlock.trainer.reports import Reporter
 
@@ -29,7 +30,7 @@ class Model:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.key = _identity(graph.config)
+        self.key = _identity(graph.config, graph.code)
         self.reporter = Reporter(graph)
         self._evaluations: dict[tuple[str, ...] | None, Evaluation] = {}
 
@@ -91,10 +92,10 @@ class Evaluation:
             return self._jitted(store.peek(self.parameters), arrays)
 
 
-def model_for(topology: ModelConfig, data_types: DataTypes | None) -> Model:
+def model_for(topology: TopologyLike, data_types: DataTypes | None) -> Model:
     """The model of a topology as it is now. An equal one that was used lately is shared."""
     data_types = types_by_name(data_types)
-    key = _identity(model_config(topology)), repr(data_types)
+    key = _identity(model_config(topology), code_of(topology)), repr(data_types)
     with _lock:
         model = _models.pop(key, None) or Model(Graph(topology, data_types))
         _models[key] = model
@@ -103,7 +104,7 @@ def model_for(topology: ModelConfig, data_types: DataTypes | None) -> Model:
     return model
 
 
-def _identity(config: ModelConfig) -> Hashable:
+def _identity(config: ModelConfig, code: Mapping[str, Hashable]) -> Hashable:
     # A user's kind may have been registered again, with other code.
     kinds = tuple(KINDS.get(layer.type) for layer in config.layers)
-    return config.SerializePartialToString(deterministic=True), kinds
+    return config.SerializePartialToString(deterministic=True), kinds, tuple(code.items())

@@ -1,14 +1,23 @@
 """The update by an Optax transformation. Optax itself is never imported."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 
+from oarlock.base.errors import ArgumentError
 from oarlock.proto import ParameterConfig
+from oarlock.proto.shapes import Shape, parameter_shape
+from oarlock.topology.functions.kinds import WholeModelCost
+from oarlock.topology.functions.trees import Tree
+from oarlock.topology.graph import Graph
 from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
+
+# No signature says which of these a chain takes, so they are tried in turn.
+_EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("value",), ())
 
 
 @runtime_checkable
@@ -23,41 +32,121 @@ class Transformation(Protocol):
 
 
 @dataclass(frozen=True)
+class _Layout:
+    """The pytree that the transformation sees: the user's own `tree`, or else a dict by name.
+
+    Frozen parameters keep their places, so that a mask fits with or without them. They are None,
+    which costs nothing, or with `zeros` are arrays, for a mask that looks at every leaf.
+    """
+
+    names: tuple[str, ...]
+    frozen: tuple[tuple[str, Shape], ...]
+    tree: Tree | None
+    zeros: bool = False
+
+    def arranged(self, values: Arrays) -> Any:
+        arrays: dict[str, Any] = dict(zip(self.names, values, strict=True))
+        for name, shape in self.frozen:
+            arrays[name] = jnp.zeros(shape, jnp.float32) if self.zeros else None
+        return arrays if self.tree is None else self.tree.arranged(arrays)
+
+    def listed(self, tree: Any, like: Arrays) -> Arrays:
+        arrays: Mapping[str, Any] = tree if self.tree is None else self.tree.named(tree)
+        return [
+            # Optax takes None for no change.
+            jnp.zeros_like(each) if arrays[name] is None else arrays[name].reshape(each.shape)
+            for name, each in zip(self.names, like, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
 class _OptaxProgram:
     update: Callable[..., Any]
-    names: tuple[str, ...]
+    layout: _Layout
+    extras: tuple[str, ...] = ()
+
+    @property
+    def reads_objective(self) -> bool:
+        return bool(self.extras)
 
     def __call__(
         self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
     ) -> tuple[Arrays, Any]:
-        params = dict(zip(self.names, values, strict=True))
-        changes, state = self.update(dict(zip(self.names, gradients, strict=True)), state, params)
-        return [
-            (value + changes[name]).astype(value.dtype) for name, value in params.items()
-        ], state
+        layout, (cost, cost_of) = self.layout, arrays or (None, None)
+
+        def value_fn(params: Any) -> Any:
+            if cost_of is None:
+                raise ArgumentError(
+                    "This Optax transformation evaluates the cost again, as a line search does, "
+                    "which it cannot do over several batches. Leave out accumulate=."
+                )
+            return cost_of(layout.listed(params, values))
+
+        offered = {"value": cost, "grad": layout.arranged(gradients), "value_fn": value_fn}
+        extras = {name: offered[name] for name in self.extras}
+        changes, state = self.update(offered["grad"], state, layout.arranged(values), **extras)
+        pairs = zip(values, layout.listed(changes, values), strict=True)
+        return [(value + change).astype(value.dtype) for value, change in pairs], state
 
     def row_rule(self, at: int) -> RowRule:
         return RowRule.NEEDS_WHOLE
 
 
 class OptaxUpdate(Update):
-    """The transformation sees a dict of the trainable parameters by name."""
+    """The transformation sees a function's own params, or a dict of built layers' by name."""
 
-    def __init__(self, configs: Sequence[ParameterConfig], transformation: Transformation) -> None:
+    def __init__(
+        self, configs: Sequence[ParameterConfig], transformation: Transformation, graph: Graph | None = None
+    ) -> None:
         super().__init__(configs)
         self._init = transformation.init
-        self._program = _OptaxProgram(transformation.update, tuple(each.name for each in configs))
+        names = tuple(each.name for each in configs)
+        self._program = _OptaxProgram(transformation.update, _layout(names, graph) if graph else _Layout(names, (), None))
 
     def initial_state(self, values: Arrays) -> Any:
-        state = self._init(dict(zip(self._program.names, values, strict=True)))
-        # The step donates every leaf, so none may be a weight, or appear twice.
-        state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-        _, later = jax.eval_shape(self._program, values, values, state, None, None)
-        self.keeps_state_types = _types(later) == _types(state)
-        return state
+        """This also settles the form in which the transformation is called."""
+        layout, errors = self._program.layout, []
+        for zeros, extras in product((False, True)[: 1 + bool(layout.frozen)], _EXTRA_ARGUMENTS):
+            program = replace(self._program, layout=replace(layout, zeros=zeros), extras=extras)
+            try:
+                state = self._first_state(program, values)
+            except (TypeError, ValueError, AttributeError, KeyError) as error:
+                errors.append(error)
+            else:
+                self._program = program
+                return state
+        cause = next((each for each in errors if "unexpected keyword" not in str(each)), errors[0])
+        seen = jax.tree.structure(jax.eval_shape(layout.arranged, values))
+        cause.add_note(
+            f"oarlock gives the Optax transformation parameters of the structure {seen}, and the "
+            f"extra arguments {', '.join(_EXTRA_ARGUMENTS[0])}."
+        )
+        raise cause
 
     def plan(self, step: int, fetch: Fetch) -> Compiled:
         return Compiled(self._program)
+
+    def _first_state(self, program: _OptaxProgram, values: Arrays) -> Any:
+        def step(values: Arrays, state: Any) -> Any:
+            objective = jnp.float32(0), lambda others: sum(each.sum() for each in others)
+            return program(values, values, state, jnp.zeros(0), objective)[1]
+
+        state = self._init(program.layout.arranged(values))
+        # The step donates every leaf, so none may be a weight, or appear twice.
+        state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+        self.keeps_state_types = _types(jax.eval_shape(step, values, state)) == _types(state)
+        return state
+
+
+def _layout(names: tuple[str, ...], graph: Graph) -> _Layout:
+    settled = {*names, *graph.state}
+    frozen = tuple(
+        (name, parameter_shape(config))
+        for name, config in graph.parameters.items()
+        if not (config.is_static or name in settled)
+    )
+    models = [each for each in graph.costs.values() if isinstance(each, WholeModelCost)]
+    return _Layout(names, frozen, models[0].code.function.params if models else None)
 
 
 def _types(state: Any) -> tuple[Any, list[Any]]:

@@ -1,0 +1,1 @@
+"""Users' own JAX functions and models, as layers of a topology."""

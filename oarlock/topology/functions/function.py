@@ -1,0 +1,174 @@
+"""A user's function in the one form that layers call."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
+from oarlock.topology.functions.jaxprs import is_safe_in_loop, used_inputs
+from oarlock.topology.functions.trees import Tree
+
+PROBED_ROWS = 24
+"""The size of the batch that a function is first traced on. It can be split in many ways."""
+
+
+class Padded(NamedTuple):
+    """A sequence field of a batch: [samples, steps, ...] with zeros after each sample's end, and
+    [samples, steps] booleans that are true at the real steps.
+    """
+
+    values: Any
+    mask: Any
+
+
+class Given(NamedTuple):
+    """What a function is called with. `params` and `state` are the user's own pytrees."""
+
+    params: Any
+    state: Any
+    inputs: Any
+    training: bool
+    key: jax.Array
+
+
+class Result(NamedTuple):
+    """What a function returned, checked. `state` is in the pool's form."""
+
+    output: Any
+    metrics: dict[str, Any]
+    state: dict[str, Any]
+
+
+class Probe(NamedTuple):
+    """What tracing a function showed.
+
+    Attributes:
+        result: Its result, as shapes.
+        reads: Its inputs, with a boolean for each array: whether the output depends on it.
+    """
+
+    result: Result
+    reads: Any
+    draws: bool
+    safe_in_loop: bool
+
+
+class Callee:
+    """A function whose arguments after the positional ones are filled in by name."""
+
+    def __init__(
+        self, function: Any, role: str, positional: Sequence[str], offered: Collection[str]
+    ) -> None:
+        if not callable(function):
+            raise ArgumentError(f"{role} must be a function, got {describe(function)}.")
+        self._function = function
+        self.subject = f"The function {getattr(function, '__name__', type(function).__name__)!r}"
+        self.keywords: list[str] = []
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            return  # Some built-in functions have no signature.
+        fixed = function.keywords if isinstance(function, partial) else {}
+        try:
+            taken = {*signature.bind_partial(*positional).arguments, *fixed}
+            self.keywords = [k for k in offered if k in signature.parameters and k not in taken]
+            signature.bind(*positional, **dict.fromkeys(self.keywords))
+        except TypeError:
+            raise ArgumentError(
+                f"{role} must take ({', '.join(positional)}), and may take {', '.join(offered)} by "
+                f"name, but its arguments are {signature}."
+            ) from None
+
+    def __call__(self, *positional: Any, **offered: Any) -> Any:
+        return self._function(*positional, **{name: offered[name] for name in self.keywords})
+
+    def require_state(self) -> None:
+        """Refuse a function that would never see the state that it was given."""
+        if "state" not in self.keywords:
+            raise ArgumentError(
+                f"{self.subject} was given a state, but has no argument named state. Add one, and "
+                "return (result, next_state)."
+            )
+
+    def with_state(self, returned: Any) -> tuple[Any, Any]:
+        """The two parts of what a function with state returns."""
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise ConfigError(
+                f"{self.subject} has a state, so it must return (result, next_state), but returned "
+                f"{describe(returned)}."
+            )
+        return returned
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """It is equal to itself alone, since no one can tell whether two closures compute the same.
+
+    Attributes:
+        subject: How an error message starts.
+        call: Gives the user's result, and the next state or else None.
+        is_cost: The result is a cost for each row, or those and a dict of metrics.
+        give_back: Makes what the user gets after training, from the params and the state.
+    """
+
+    subject: str
+    call: Callable[[Given], tuple[Any, Any]]
+    params: Tree
+    state: Tree
+    is_cost: bool
+    give_back: Callable[[Any, Any], Any]
+
+    def __call__(
+        self, training: bool, weights: Mapping[str, Any], inputs: Any, key: jax.Array
+    ) -> Result:
+        rows = len(jax.tree.leaves(inputs)[0])
+        given = Given(self.params.build(weights), self.state.build(weights), inputs, training, key)
+        output, state = self.call(given)
+        metrics = {}
+        if self.is_cost:
+            if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping):
+                output, named = output
+                metrics = {k: self._column(f"metric {k!r}", named[k], rows) for k in named}
+            output = self._column("cost", output, rows)
+        kept = self.state.stored(state, self.subject) if training and state is not None else {}
+        return Result(output, metrics, kept)
+
+    def probe(self, inputs: Any) -> Probe:
+        """Trace it in training mode on the shapes `inputs`, which computes nothing."""
+        shapes = {**self.params.shapes, **self.state.shapes}
+        weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        arguments = weights, inputs, jax.eval_shape(jax.random.key, 0)
+        try:
+            traced, result = jax.make_jaxpr(partial(self, True), return_shape=True)(*arguments)
+        except Exception as error:
+            if not isinstance(error, OarlockError):
+                error.add_note(
+                    f"{self.subject} was being traced on a batch of {PROBED_ROWS}, to learn its "
+                    "shapes. It must work under jax.jit, and on a batch of any size."
+                )
+            raise
+        used = used_inputs(traced, [True] * len(jax.tree.leaves(result)))
+        _, reads, draws = jax.tree.unflatten(jax.tree.structure(arguments), used)
+        return Probe(result, reads, draws, is_safe_in_loop(traced))
+
+    def _column(self, what: str, value: Any, rows: int) -> jax.Array:
+        shape = getattr(value, "shape", None)
+        if shape in ((rows,), (rows, 1)) and not jnp.iscomplexobj(value):
+            return jnp.asarray(value, jnp.float32).reshape(rows, 1)
+        found = "a single number" if shape == () else describe(value)
+        if shape == ():
+            way_out = "Leave out the mean: oarlock takes it, and so weighs a short batch rightly."
+        elif shape is None:
+            way_out = 'To report metrics, return (costs, {"name": values}).'
+        else:
+            way_out = "Sum or average over the other axes, and look for unwanted broadcasting."
+        raise ConfigError(
+            f"{self.subject} must give its {what} as one real number for each sample, shape "
+            f"({rows},) here, but gave {found}. {way_out}"
+        )

@@ -1,0 +1,219 @@
+"""A whole model as one function of its parameters and a batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.topology.attr import Param
+from oarlock.topology.data_type import InputType
+from oarlock.topology.functions import trees
+from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given, Padded, Probe
+from oarlock.topology.functions.kinds import code_layer, rows_like
+from oarlock.topology.functions.topology import Topology
+from oarlock.topology.functions.trees import Initial, take_apart
+from oarlock.topology.graph import unique_names
+from oarlock.topology.kinds.data import data
+from oarlock.topology.network import parse_network
+from oarlock.topology.node import Layer, spec_of, start
+
+Inputs = Mapping[str, InputType]
+
+_PROBED_STEPS = 16
+
+
+def from_function(
+    loss: Callable[..., Any],
+    params: Any,
+    inputs: Inputs,
+    *,
+    predict: Callable[..., Any] | None = None,
+    state: Any = None,
+) -> Topology:
+    """A topology from any JAX function.
+
+    Args:
+        loss: `loss(params, batch)` gives a cost for each sample, or those and a dict of metrics
+            with a value for each sample. Arguments named `key` and `training` are filled in.
+        params: A pytree of the arrays to train, at their initial values.
+        inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
+        predict: `predict(params, batch)` gives what `infer` returns: an array, or a dict of them.
+        state: A pytree that is kept and not trained. Both functions get it as `state`, and `loss`
+            returns `(result, next_state)`.
+    """
+    return from_model(Model(params, state), loss, predict, inputs)
+
+
+@dataclass
+class Model:
+    """How a library's model is taken apart, called and put together. This one is for plain JAX."""
+
+    params: Any
+    state: Any
+
+    first_argument = "params"
+
+    def name(self, path: str) -> str:
+        """The name of a parameter in the pool."""
+        return trees.parameter_name(path)
+
+    def state_name(self, path: str) -> str:
+        """The name of a leaf of the state in the pool."""
+        return trees.state_name(path)
+
+    def call(self, function: Callee, given: Given) -> tuple[Any, Any]:
+        """What `function` returns, and the next state where the library keeps track of it."""
+        return function(given.params, given.inputs, **given._asdict()), None
+
+    def joined(self, params: Any, state: Any) -> Any:
+        """What `Topology.trained` gives."""
+        return trees.joined(params, state)
+
+    @property
+    def passes_state(self) -> bool:
+        """Whether the user's functions take the state, and the loss returns the next."""
+        return self.state is not None
+
+
+def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topology:
+    """The topology of a model of any library."""
+    fields, passes_state = _data_layers(inputs), model.passes_state
+    arguments = (model.first_argument, "batch"), ("key", "training", *["state"] * passes_state)
+    callee = Callee(loss, "loss", *arguments)
+    if passes_state:
+        callee.require_state()
+    params, state, initial = take_apart(model.params, model.state, model.name, model.state_name)
+    # The closures below outlive this call in caches, which must not hold the initial arrays.
+    model = replace(model, params=None, state=None)
+    builder = _Builder(fields, initial)
+    shapes = builder.batch()
+
+    def call(given: Given) -> tuple[Any, Any]:
+        returned, state = model.call(callee, given._replace(inputs=_filled(given.inputs, shapes)))
+        return callee.with_state(returned) if passes_state else (returned, state)
+
+    function = Function(callee.subject, call, params, state, True, model.joined)
+    predictions = []
+    if predict is not None:
+        predictions = builder.predictions(model, Callee(predict, "predict", *arguments), function)
+    probe = function.probe(shapes)
+    cost = builder.layer("function_cost", builder.free_name("cost"), function, probe, fields)
+    topology = parse_network(cost, predictions)
+    assert isinstance(topology, Topology)
+    return topology
+
+
+class _Builder:
+    """Makes the layers that share a model's fields and parameters."""
+
+    def __init__(self, fields: Mapping[str, Layer], initial: Initial) -> None:
+        self._fields = fields
+        self._initial = initial
+        self._names = list(fields)
+
+    def batch(self, steps: int = _PROBED_STEPS) -> dict[str, Any]:
+        mask = jax.ShapeDtypeStruct((PROBED_ROWS, steps), bool)
+        return {
+            name: Padded(rows_like(field, PROBED_ROWS, steps), mask)
+            if spec_of(field).steps
+            else rows_like(field, PROBED_ROWS)
+            for name, field in self._fields.items()
+        }
+
+    def free_name(self, wanted: str) -> str:
+        self._names = unique_names([*self._names, wanted])
+        return self._names[-1]
+
+    def layer(
+        self, type: str, name: str, function: Function, probe: Probe, reads: Any, **options: Any
+    ) -> Layer:
+        inputs = [self._fields[each] for each in reads]
+        attrs = {slot: Param(slot) for slot in self._initial}
+        conf = start(type, name, inputs)
+        return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
+
+    def predictions(self, model: Model, callee: Callee, loss: Function) -> list[Layer]:
+        """A layer for each array that `callee` returns, which reads only the fields it needs."""
+        shapes = self.batch()
+
+        def picking(name: str | None) -> Function:
+            def call(given: Given) -> tuple[Any, Any]:
+                batch = _filled(given.inputs, shapes)
+                returned, _ = model.call(callee, given._replace(inputs=batch, training=False))
+                return jax.tree.map(_widened, returned if name is None else returned[name]), None
+
+            return replace(loss, subject=callee.subject, call=call, is_cost=False)
+
+        whole = picking(None)
+        probe = whole.probe(shapes)
+        if not isinstance(probe.result.output, Mapping):
+            return [self._prediction(self.free_name("prediction"), whole, probe)]
+        layers = []
+        for name in probe.result.output:
+            if self.free_name(name) != name:
+                raise ConfigError(
+                    f"{callee.subject} returns {name!r}, which is also an input's name. Rename one."
+                )
+            function = picking(name)
+            layers.append(self._prediction(name, function, function.probe(shapes)))
+        return layers
+
+    def _prediction(self, name: str, function: Function, probe: Probe) -> Layer:
+        fields = self._fields
+        reads = [each for each in fields if any(jax.tree.leaves(probe.reads[each]))] or [*fields]
+        sequences = [at for at, each in enumerate(reads) if spec_of(fields[each]).steps]
+        shape = getattr(probe.result.output, "shape", ())
+        if (
+            not sequences
+            or shape[1:2] != (_PROBED_STEPS,)
+            or function.probe(self.batch(_PROBED_STEPS // 2)).result.output.shape == shape
+        ):
+            return self.layer("function", name, function, probe, reads)
+        if len(sequences) > 1:
+            raise ConfigError(
+                f"{function.subject} gives a row for each step, but reads several sequences, "
+                f"{[reads[at] for at in sequences]}, so the length of its result is not known. "
+                "Pad those fields yourself, and declare them with data_type.array."
+            )
+        return self.layer(
+            "function", name, function, probe, reads, steps=sequences[0], shape=shape[2:]
+        )
+
+
+def _filled(batch: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """In the order of `shapes`, with zeros for fields that a function may look up and ignore."""
+    rows = len(jax.tree.leaves(batch)[0])
+    steps = [each.mask.shape[1] for each in batch.values() if isinstance(each, Padded)]
+
+    def zeros(like: Any) -> Any:
+        if not isinstance(like, Padded):
+            return jnp.zeros((rows, *like.shape[1:]), like.dtype)
+        leading = rows, steps[0] if steps else _PROBED_STEPS
+        return Padded(*(jnp.zeros(leading + each.shape[2:], each.dtype) for each in like))
+
+    return {name: batch[name] if name in batch else zeros(like) for name, like in shapes.items()}
+
+
+def _widened(array: Any) -> Any:
+    """Few programs know bfloat16."""
+    return array.astype(jnp.float32) if getattr(array, "dtype", None) == jnp.bfloat16 else array
+
+
+def _data_layers(inputs: Inputs) -> dict[str, Layer]:
+    if not (isinstance(inputs, Mapping) and inputs):
+        raise ArgumentError(
+            'inputs must give the type of each field, as in {"x": data_type.array((28, 28))}, got '
+            f"{describe(inputs)}."
+        )
+    fields = {name: data(name, kind) for name, kind in inputs.items()}
+    for name, field in fields.items():
+        if len(spec_of(field).steps) > 1:
+            raise ArgumentError(
+                f"Input {name!r} is a nested sequence, which a function cannot take. Pad it "
+                "yourself, and declare it with data_type.array."
+            )
+    return fields

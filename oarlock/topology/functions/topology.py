@@ -1,0 +1,71 @@
+"""A config together with the functions that it names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
+from oarlock.proto import ModelConfig
+from oarlock.proto.shapes import same_layout
+from oarlock.topology.functions.kinds import Code
+from oarlock.topology.functions.trees import Initial
+from oarlock.topology.vertex import bound_slots
+
+
+class Topology:
+    """A model with functions of your own. It goes wherever a ModelConfig does.
+
+    `from_function` and the adapters make one, and so does `parse_network` if there is a
+    `layer.custom`.
+
+    Attributes:
+        config: Its ModelConfig, which has names and shapes, but no code and no initial values.
+        initial_values: The arrays that `parameters.create` starts from, by name.
+    """
+
+    def __init__(self, config: ModelConfig, code: Mapping[str, Code], initial: Initial) -> None:
+        self.config = config
+        self.initial_values = initial
+        self._code = code
+
+    def trained(self, pool: Mapping[str, Any], layer: str | None = None) -> Any:
+        """The pool's weights, copied into the form in which the model was given.
+
+        That is `params`, or `(params, state)` if it has a state; an adapter says what it gives. Of
+        several `layer.custom`, name one with `layer`.
+        """
+        if not isinstance(pool, Mapping):
+            raise ArgumentError(f"pool must be a ParameterPool or a dict, got {describe(pool)}.")
+        layer = self._only_layer() if layer is None else layer
+        if layer not in self._code:
+            raise UnknownNameError(
+                f"No layer {layer!r} runs a function of yours. {choices(layer, self._code)}"
+            )
+        function, arrays = self._code[layer].function, {}
+        slots = bound_slots(next(conf for conf in self.config.layers if conf.name == layer))
+        for slot, shape in {**function.params.shapes, **function.state.shapes}.items():
+            array = np.array(pool[name]) if (name := slots[slot]) in pool else None
+            if array is None or not same_layout(array.shape, shape):
+                found = "is missing" if array is None else f"has shape {array.shape}"
+                raise ConfigError(
+                    f"Parameter {name!r} {found} in the pool, but the model needs it with shape "
+                    f"{shape}. Was the pool made for another topology?"
+                )
+            arrays[slot] = array.reshape(shape)
+        return function.give_back(function.params.build(arrays), function.state.build(arrays))
+
+    def __repr__(self) -> str:
+        return f"<Topology of {len(self.config.layers)} layers, with code for {list(self._code)}>"
+
+    def _only_layer(self) -> str:
+        whole = [conf.name for conf in self.config.layers if conf.type == "function_cost"]
+        if len(found := whole or list(self._code)) > 1:
+            raise ArgumentError(f"The layers {found} all run functions. Choose one with layer=.")
+        return found[0]
+
+
+def code_of(topology: object) -> Mapping[str, Code]:
+    """The functions of a topology, by layer. A ModelConfig has none."""
+    return topology._code if isinstance(topology, Topology) else {}

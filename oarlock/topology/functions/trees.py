@@ -1,0 +1,205 @@
+"""A user's pytree as the named float32 arrays that a pool holds, and back."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.proto.shapes import Shape
+
+Naming = Callable[[str], str]
+"""From a leaf's path, such as "layers.0.kernel", to its name."""
+
+Initial = dict[str, NDArray[np.float32]]
+
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """An array that the pool holds. Its methods take NumPy's arrays and JAX's.
+
+    float32 cannot hold every wide integer, so those are split into 16-bit parts on a last axis.
+
+    Attributes:
+        shape, dtype: For a random key, those of its data.
+        generator: For a random key, its implementation.
+    """
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    generator: Any = None
+
+    @property
+    def _split(self) -> bool:
+        return self.dtype.kind in "iu" and self.dtype.itemsize > 2
+
+    @property
+    def stored_shape(self) -> Shape:
+        return (*self.shape, self.dtype.itemsize // 2) if self._split else self.shape or (1,)
+
+    def stored(self, value: Any) -> Any:
+        value = value.astype(self.dtype)
+        parts = value.reshape(-1).view(np.uint16) if self._split else value
+        return parts.astype(np.float32).reshape(self.stored_shape)
+
+    def restored(self, stored: Any) -> jax.Array:
+        value = stored.astype(np.uint16).view(self.dtype) if self._split else stored
+        array = jnp.asarray(value.astype(self.dtype).reshape(self.shape))
+        if self.generator is None:
+            return array
+        key: jax.Array = jax.random.wrap_key_data(array, impl=self.generator)
+        return key
+
+
+class Tree:
+    """The structure of a pytree, with its leaves that are no numbers."""
+
+    def __init__(self, structure: Any, leaves: list[Any]) -> None:
+        self._structure = structure
+        self._leaves = leaves
+        self.shapes = {each.name: each.stored_shape for each in leaves if isinstance(each, _Leaf)}
+
+    def build(self, arrays: Mapping[str, Any]) -> Any:
+        """The pytree, in the shapes and dtypes in which it was given."""
+        return self._structure.unflatten(
+            each.restored(arrays[each.name]) if isinstance(each, _Leaf) else each
+            for each in self._leaves
+        )
+
+    def stored(self, tree: Any, owner: str) -> dict[str, jax.Array]:
+        """The reverse of `build`, for the next state that the function `owner` has returned."""
+        values, structure = jax.tree.flatten(tree)
+        if structure != self._structure:
+            raise ConfigError(
+                f"{owner} must return its state in the structure in which it got it, "
+                f"{self._structure}, but returned {structure}."
+            )
+        arrays = {}
+        for leaf, value in zip(self._leaves, values, strict=True):
+            if isinstance(leaf, _Leaf):
+                array = jnp.asarray(jax.random.key_data(value) if _is_key(value) else value)
+                fits = _is_real(leaf.dtype) or array.dtype == leaf.dtype
+                if array.shape != leaf.shape or not fits or jnp.iscomplexobj(array):
+                    raise ConfigError(
+                        f"{owner} returned {leaf.name!r} as {array.dtype} of shape {array.shape}, "
+                        f"but it began as {leaf.dtype} of shape {leaf.shape}. State must keep both."
+                    )
+                arrays[leaf.name] = leaf.stored(array)
+        return arrays
+
+    def arranged(self, arrays: Mapping[str, jax.Array | None]) -> Any:
+        """The pytree of these float32 arrays, with None for every other leaf."""
+        return self._structure.unflatten(
+            array.reshape(each.shape)
+            if isinstance(each, _Leaf) and (array := arrays.get(each.name)) is not None
+            else None
+            for each in self._leaves
+        )
+
+    def named(self, tree: Any) -> dict[str, Any]:
+        """The entries of a pytree like that of `arranged`, by name."""
+        pairs = zip(self._leaves, self._structure.flatten_up_to(tree), strict=True)
+        return {leaf.name: value for leaf, value in pairs if isinstance(leaf, _Leaf)}
+
+
+def parameter_name(path: str) -> str:
+    """The usual Naming of parameters. A bare array has no path."""
+    return path or "params"
+
+
+def state_name(path: str) -> str:
+    """The usual Naming of state."""
+    return f"state.{path}" if path else "state"
+
+
+def joined(params: Any, state: Any) -> Any:
+    """What a user gets back for `params` and an optional `state`."""
+    return params if state is None else (params, state)
+
+
+def take_apart(
+    params: Any, state: Any, name: Naming, state_name: Naming
+) -> tuple[Tree, Tree, Initial]:
+    """The structures of the parameters and of the state, and a copy of the numbers of both."""
+    initial: Initial = {}
+    trained = _tree(params, name, initial, trained=True)
+    return trained, _tree(state, state_name, initial, trained=False), initial
+
+
+def _tree(tree: Any, naming: Naming, initial: Initial, *, trained: bool) -> Tree:
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    leaves = []
+    for (path, value), in_module in zip(pairs, _in_equinox_module(tree), strict=True):
+        name = naming(jax.tree_util.keystr(path, simple=True, separator="."))
+        if not _is_held(value, by_equinox=in_module and trained):
+            leaves.append(value)
+            continue
+        leaf, array = _checked_leaf(name, value, trained)
+        if name in initial:
+            raise ArgumentError(f"Two leaves would both be named {name!r}. Rename one.")
+        with np.errstate(over="ignore"):
+            initial[name] = leaf.stored(array)
+        if not np.isfinite(initial[name]).all():
+            raise ArgumentError(
+                f"Leaf {name!r} is not finite in float32, which training would report as a "
+                "divergence. Use a finite value, or if it never changes, keep it in the function."
+            )
+        leaves.append(leaf)
+    return Tree(structure, leaves)
+
+
+def _is_held(value: Any, *, by_equinox: bool) -> bool:
+    """In a module, Equinox trains the inexact arrays alone: a plain float is a rate or the like."""
+    if isinstance(value, _ARRAYS):
+        return value.size > 0 and (not by_equinox or jnp.issubdtype(value.dtype, jnp.inexact))
+    if hasattr(value, "shape") and not callable(value):
+        raise ArgumentError(
+            f"A leaf is a {type(value).__name__}, {describe(value)}, but must be an array of JAX "
+            "or NumPy. Convert it with jnp.asarray."
+        )
+    return isinstance(value, int | float | complex) and not by_equinox
+
+
+def _checked_leaf(name: str, value: Any, trained: bool) -> tuple[_Leaf, NDArray[Any]]:
+    generator = jax.random.key_impl(value) if _is_key(value) else None
+    array = np.asarray(value if generator is None else jax.random.key_data(value))
+    real = _is_real(array.dtype)
+    if not real and array.dtype.kind not in "biu":
+        raise ArgumentError(
+            f"Leaf {name!r} is {array.dtype}, which a pool cannot hold. Keep a complex array as "
+            "two real ones."
+        )
+    if trained and not real:
+        raise ArgumentError(
+            f"Parameter {name!r} is {getattr(value, 'dtype', type(value).__name__)}, which has no "
+            "gradient. Make it a float to train it; otherwise move it to state=, or keep it in the "
+            "function."
+        )
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if not real and (array.astype(dtype) != array).any():
+        raise ArgumentError(f"Leaf {name!r} has values that JAX's {dtype} cannot hold.")
+    return _Leaf(name, array.shape, dtype, generator), array
+
+
+def _in_equinox_module(tree: Any) -> list[bool]:
+    """For each leaf, whether it is part of one."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
+    return [isinstance(part, module) for part in parts for _ in jax.tree.leaves(part)]
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _is_real(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
