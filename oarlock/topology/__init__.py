@@ -3,6 +3,7 @@
 from oarlock.proto import ModelConfig
 from oarlock.topology import attr, data_type, evaluator, layer
 from oarlock.topology.compiler import CompiledModel, compile
+from oarlock.topology.drawing import draw
 from oarlock.topology.files import load, save
 from oarlock.topology.functions.adapters import from_equinox, from_linen, from_nnx
 from oarlock.topology.functions.models import from_function
@@ -29,6 +30,7 @@ __all__ = [
     "attr",
     "compile",
     "data_type",
+    "draw",
     "evaluator",
     "from_equinox",
     "from_function",

@@ -62,6 +62,8 @@ class Position:
         begun: The next batch's BeginIteration has been sent.
         trace: Kept only for checkpoints, since it costs a checksum of every batch.
         origin: The checkpoint that this is from, if the data must be the same as then.
+        regrouped: That checkpoint is from another number of processes, whose shards may mix
+            differently.
     """
 
     pass_id: int
@@ -72,6 +74,7 @@ class Position:
     begun: bool = False
     trace: Trace | None = None
     origin: str | None = None
+    regrouped: bool = False
 
     def count(self, fed: Fed, report: Report) -> None:
         """Move on by one batch."""

@@ -1,6 +1,7 @@
 """Opening a pass, and for a resumed one finding its place in the data again."""
 
 import random
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -112,6 +113,14 @@ def _fingerprint(reader: Any) -> str | None:
 
 
 def _expect(position: Position, same: bool) -> None:
+    if position.origin and position.regrouped and not same:
+        warnings.warn(
+            f"{position.origin} is from another number of processes, and the batches of pass "
+            f"{position.pass_id} now differ. That pass goes on after its first {position.batches} "
+            "batch(es), so it may repeat or miss samples.",
+            stacklevel=1,
+        )
+        position.origin = None
     if position.origin and not same:
         raise CheckpointError(
             f"The data of pass {position.pass_id} differs from what {position.origin} was trained "

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import jax
+
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, MissingExtraError
 from oarlock.topology.functions.function import Callee, Given
@@ -24,13 +26,15 @@ def from_nnx(
     new module, and `model` stays as it is.
     """
     nnx = _library("flax.nnx", "from_nnx", model)
-    structure, params, sown, state = nnx.split(model, nnx.Param, nnx.Intermediate, ...)
+    structure, params, sown, streams, rest = _split(nnx, model)
     if sown:
         raise ArgumentError(
             "The model holds values that an earlier call has sown. Remove them first, with "
             "nnx.pop(model, nnx.Intermediate)."
         )
-    return from_model(_Nnx(params, state, nnx, structure), loss, predict, inputs)
+    state = {"random": jax.tree.leaves(streams), "rest": rest}
+    wrapped = _Nnx(params, state, nnx, structure, jax.tree.structure(streams))
+    return from_model(wrapped, loss, predict, inputs)
 
 
 def from_linen(
@@ -90,21 +94,29 @@ class _Flax(Model):
 
 @dataclass
 class _Nnx(_Flax):
+    """Random streams go by number, so that freezing a part by name does not stop its dropout."""
+
     nnx: Any
     structure: Any
+    streams: Any
 
     def name(self, path: str) -> str:
         return path.removesuffix(".value")
 
+    def state_name(self, path: str) -> str:
+        return self.name(path.removeprefix("rest."))
+
     def call(self, function: Callee, given: Given) -> tuple[Any, Any]:
-        nnx, model = self.nnx, self.joined(given.params, given.state)
+        model = self.joined(given.params, given.state)
         if not given.training:
             model.eval()
         returned, _ = super().call(function, given._replace(params=model))
-        return returned, nnx.split(model, nnx.Param, nnx.Intermediate, ...)[-1]
+        *_, streams, rest = _split(self.nnx, model)
+        return returned, {"random": jax.tree.leaves(streams), "rest": rest}
 
     def joined(self, params: Any, state: Any) -> Any:
-        return self.nnx.merge(self.structure, params, state)
+        streams = self.streams.unflatten(state["random"])
+        return self.nnx.merge(self.structure, params, streams, state["rest"])
 
 
 @dataclass
@@ -138,6 +150,10 @@ class _Equinox(Model):
         if not given.training:
             given = given._replace(params=self.equinox.nn.inference_mode(given.params))
         return super().call(function, given)
+
+
+def _split(nnx: Any, model: Any) -> Any:
+    return nnx.split(model, nnx.Param, nnx.Intermediate, nnx.RngState, ...)
 
 
 def _like(before: Any, after: Any) -> Any:

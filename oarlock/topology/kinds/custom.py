@@ -72,7 +72,9 @@ def custom(
 
 
 def _attrs(given: Any, paths: Sequence[str]) -> dict[str, Param]:
-    attrs = dict(given) if isinstance(given, Mapping) else dict.fromkeys(paths if given else (), given)
+    attrs = (
+        dict(given) if isinstance(given, Mapping) else dict.fromkeys(paths if given else (), given)
+    )
     if any(getattr(each, field, None) is not None for each in attrs.values() for field in _STARTS):
         raise ArgumentError("layer.custom starts from its params, so param_attr cannot say how.")
     if isinstance(given, Param) and given.name and len(paths) > 1:
