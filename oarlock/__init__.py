@@ -6,6 +6,7 @@ Names are imported on first use, so that `oarlock.readers` loads without JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from oarlock.base.debugging import debug
 from oarlock.base.errors import (
     ArgumentError,
     CheckpointError,
@@ -32,7 +33,10 @@ __all__ = [
     "MissingExtraError",
     "OarlockError",
     "StaleEventError",
+    "compat",
+    "debug",
     "infer",
+    "memory_stats",
     "parameters",
     "proto",
     "readers",
@@ -41,13 +45,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from oarlock import parameters, proto, readers, topology, trainer
+    from oarlock import compat, parameters, proto, readers, topology, trainer
+    from oarlock.parameters.memory import memory_stats
     from oarlock.trainer.inference import infer
 else:
 
     def __getattr__(name: str) -> object:
         if name == "infer":
             return import_module("oarlock.trainer.inference").infer
+        if name == "memory_stats":
+            return import_module("oarlock.parameters.memory").memory_stats
         if name in __all__:
             return import_module(f"oarlock.{name}")
         raise AttributeError(f"module 'oarlock' has no attribute {name!r}")

@@ -8,11 +8,14 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.topology.consumer import LengthRule
 from oarlock.topology.fields import Field, ItemField, SequenceField, Unfit
 from oarlock.topology.packing import Level, Packed
 from oarlock.topology.values import Steps
+
+Lengths = NDArray[np.int32]
 
 # Of the rows that padding every sequence to the longest would take, in eighths.
 _FILLS = (3, 5, 8)
@@ -26,35 +29,46 @@ def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool
     `short` batch comes once a pass with other lengths each time, so it gets coarser shapes.
     """
     pairs = list(zip(fields, columns, strict=True))
-    plain = [column for field, column in pairs if field.depth == 1]
+    lengths = {
+        field: field.lengths(column) for field, column in pairs if isinstance(field, SequenceField)
+    }
+    plain = [each for field, each in lengths.items() if field.depth == 1]
     shape = _sequence_shape(plain, short) if plain else (0, 0)
     arrays = []
     for field, column in pairs:
-        if isinstance(field, ItemField):
-            arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
-            continue
-        assert isinstance(field, SequenceField)
-        if field.depth == 1:
-            levels = [_level(column, len(column), *shape)]
+        if isinstance(field, SequenceField):
+            arrays.append(_packed(field, column, lengths[field], shape, short))
         else:
-            longest = _rounded_up(max(map(len, column)), 4, 4)
-            outer = _level(column, len(column), len(column) * longest, longest)
-            column = list(chain.from_iterable(column))
-            rows = _rounded_up(sum(map(len, column)), outer.capacity, 4 if short else 2)
-            longest = _rounded_up(max(map(len, column), default=0), 16, 4)
-            levels = [outer, _level(column, outer.capacity, rows, longest)]
-        steps = list(chain.from_iterable(column))
-        arrays.append(Packed(field.item.stack_padded(steps, levels[-1].capacity), tuple(levels)))
+            assert isinstance(field, ItemField)
+            arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
     return arrays
 
 
-def _sequence_shape(columns: Sequence[Sequence[Any]], short: bool) -> tuple[int, int]:
-    longest = max(max(map(len, column)) for column in columns)
-    longest = _rounded_up(longest, 16, 4 if short else 2)
-    padded = len(columns[0]) * longest
+def _packed(
+    field: SequenceField, column: Any, lengths: Lengths, shape: tuple[int, int], short: bool
+) -> Packed:
+    if field.depth == 1:
+        levels = [Level(lengths, *shape)]
+    else:
+        longest = _rounded_up(lengths.max(), 4, 4)
+        outer = Level(lengths, len(column) * longest, longest)
+        column = list(chain.from_iterable(column))
+        inner = np.zeros(outer.capacity, np.int32)
+        inner[: len(column)] = field.lengths(column)
+        rows = _rounded_up(inner.sum(), outer.capacity, 4 if short else 2)
+        levels = [outer, Level(inner, rows, _rounded_up(inner.max(), 16, 4))]
+    try:
+        return Packed(field.stack_steps(column, levels[-1].capacity), tuple(levels))
+    except Unfit as problem:
+        raise Unfit(str(problem), problem.row, field.name) from None
+
+
+def _sequence_shape(lengths: Sequence[Lengths], short: bool) -> tuple[int, int]:
+    longest = _rounded_up(max(int(each.max()) for each in lengths), 16, 4 if short else 2)
+    padded = len(lengths[0]) * longest
     if short:
         return padded, longest
-    rows = max(sum(map(len, column)) for column in columns)
+    rows = max(int(each.sum()) for each in lengths)
     return next(size for fill in _FILLS if (size := padded * fill // 8) >= rows), longest
 
 
@@ -62,12 +76,6 @@ def _rounded_up(count: int, least: int, factor: int) -> int:
     while least < count:
         least *= factor
     return least
-
-
-def _level(sequences: Sequence[Any], count: int, capacity: int, longest: int) -> Level:
-    lengths = np.zeros(count, np.int32)
-    lengths[: len(sequences)] = list(map(len, sequences))
-    return Level(lengths, capacity, longest)
 
 
 def check_lengths(rules: Sequence[LengthRule], batch: Mapping[str, Any]) -> None:

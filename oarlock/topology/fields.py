@@ -5,9 +5,13 @@ So every value is copied as soon as it arrives.
 """
 
 import math
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -20,6 +24,8 @@ from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import SparseRows
 
 _FLOAT32 = np.dtype(np.float32)
+_INT64 = np.dtype(np.int64)
+_SIGNED = (_INT64, np.dtype(np.int32))
 _INTEGERS = (int, np.integer)
 BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
 
@@ -38,9 +44,11 @@ class Field(ABC):
 
     Attributes:
         depth: 1 for a sequence, and 2 for a nested one.
+        name: The data layer's.
     """
 
     depth = 0
+    name = ""
 
     @abstractmethod
     def take(self, value: Any) -> Any:
@@ -167,14 +175,16 @@ class IntegerField(ItemField):
     blank = 0
 
     def __init__(self, classes: int) -> None:
-        self._classes = classes
+        self.classes = classes
 
     def take(self, value: Any) -> int:
-        label = int(value) if isinstance(value, _INTEGERS) else self._whole(value)
-        if not 0 <= label < self._classes:
+        label = value
+        if type(value) is not int:
+            label = index(value) if isinstance(value, _INTEGERS) else self._whole(value)
+        if not 0 <= label < self.classes:
             raise Unfit(
-                f"is {label}, which is out of range: integer_value({self._classes}) takes 0 to "
-                f"{self._classes - 1}."
+                f"is {label}, which is out of range: integer_value({self.classes}) takes 0 to "
+                f"{self.classes - 1}."
             )
         return label
 
@@ -187,7 +197,7 @@ class IntegerField(ItemField):
 
     def take_steps(self, steps: Any) -> list[int]:
         ids = steps.tolist() if isinstance(steps, np.ndarray) else list(steps)
-        if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._classes:
+        if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.classes:
             return ids
         return super().take_steps(ids)
 
@@ -267,6 +277,14 @@ class SequenceField(Field):
             raise Unfit(f"is {describe(value)}, but its data layer needs a list of lists of steps.")
         return [self._steps(part, f"in sub-sequence {at} ") for at, part in enumerate(value)]
 
+    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
+        """The length of each that `take` returned, or of each sub-sequence."""
+        return np.fromiter(map(len, sequences), np.int32, len(sequences))
+
+    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
+        """The steps of the innermost sequences, end to end and padded."""
+        return self.item.stack_padded(list(chain.from_iterable(sequences)), capacity)
+
     def _steps(self, value: Any, where: str) -> list[Any]:
         if not _is_list(value):
             raise Unfit(f"{where}is {describe(value)}, but its data layer needs a list of steps.")
@@ -276,8 +294,46 @@ class SequenceField(Field):
             raise Unfit(f"{where}at step {problem.row} {problem}") from None
 
 
+class IdSequenceField(SequenceField):
+    """A list of whole numbers, taken as the bytes of int64s and range-checked a batch at a time."""
+
+    item: IntegerField
+
+    def take(self, value: Any) -> Any:
+        if type(value) is list:
+            try:
+                return _packer(len(value))(*value)
+            except (struct.error, TypeError):
+                pass  # The general way converts it, or says what is wrong.
+        elif type(value) is np.ndarray and value.ndim == 1 and value.dtype in _SIGNED:
+            return value.astype(_INT64, copy=False).tobytes()
+        return np.array(super().take(value), _INT64).tobytes()
+
+    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
+        return super().lengths(sequences) // _INT64.itemsize
+
+    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
+        ids = np.frombuffer(b"".join(sequences), _INT64)
+        if len(ids) and ids.view(np.uint64).max() >= self.item.classes:
+            SequenceField(self.item, 1).take_all([np.frombuffer(s, _INT64) for s in sequences])
+        padded = np.empty(capacity, np.int32)
+        padded[: len(ids)], padded[len(ids) :] = ids, ids[0] if len(ids) else 0
+        return padded
+
+
+@lru_cache(maxsize=1024)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
+
+
 def field_for(data: Data) -> Field:
     """The field that feeds a data layer."""
+    field = _field_for(data)
+    field.name = data.conf.name
+    return field
+
+
+def _field_for(data: Data) -> Field:
     spec = data.output
     item: ItemField
     if data.dtype:
@@ -286,6 +342,8 @@ def field_for(data: Data) -> Field:
         item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
     elif spec.classes is not None:
         item = IntegerField(spec.classes)
+        if len(spec.steps) == 1:
+            return IdSequenceField(item, 1)
     else:
         item = DenseField(spec.shape, spec.size)
     return SequenceField(item, len(spec.steps)) if spec.steps else item

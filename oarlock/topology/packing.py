@@ -47,8 +47,8 @@ class Level:
     @property
     def segments(self) -> jax.Array:
         """Each row's sequence. For padding it is one past the last, which scatters drop."""
-        rows, ends = jnp.arange(self.capacity), jnp.cumsum(self.lengths)
-        return jnp.searchsorted(ends, rows, side="right", method="scan_unrolled")
+        ends = jnp.zeros(self.capacity, jnp.int32).at[jnp.cumsum(self.lengths)].add(1, mode="drop")
+        return jnp.cumsum(ends)
 
     @property
     def positions(self) -> jax.Array:

@@ -1,24 +1,42 @@
 """Looking rows up in a weight matrix, of which the step may supply only those in use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from oarlock.topology.packing import SparseRows, poisoned
+from oarlock.topology.repeats import first_places
+
+
+class Picked(NamedTuple):
+    """Which rows of a table a batch reads.
+
+    Attributes:
+        numbers: Each of them once, among padding that has the table's height.
+        places: If only one data layer picks rows, where each of its ids stands in `numbers`.
+    """
+
+    numbers: jax.Array
+    places: jax.Array | None
+
+
+def pick(ids: Sequence[jax.Array], height: int) -> Picked:
+    """The rows for the ids of some data layers."""
+    joined = jnp.concatenate(ids)
+    places = first_places(joined)
+    numbers = jnp.where(places == jnp.arange(len(joined)), joined, height)
+    return Picked(numbers, places if len(ids) == 1 else None)
 
 
 @dataclass(frozen=True)
 class TableRows:
-    """Some rows of a table, so that its gradient is no larger than they are.
-
-    Attributes:
-        values: The rows.
-        numbers: Their places in the table, rising. Those from `height` on are padding.
-    """
+    """The `picked` rows of a table, so that its gradient is no larger than they are."""
 
     values: jax.Array
-    numbers: jax.Array
+    picked: Picked
     height: int
 
 
@@ -51,7 +69,9 @@ def sum_by_row(x: SparseRows, terms: jax.Array) -> jax.Array:
 
 def _rows_or_zeros(table: Table, ids: jax.Array) -> jax.Array:
     if isinstance(table, TableRows):
-        at = jnp.searchsorted(table.numbers, ids, method="scan_unrolled")
-        found = (jnp.take(table.numbers, at, mode="clip") == ids) & (ids < table.height)
+        numbers, at = table.picked
+        if at is None or len(at) != len(ids):
+            at = first_places(jnp.concatenate([numbers, ids]))[len(numbers) :]
+        found = (jnp.take(numbers, at, mode="clip") == ids) & (ids < table.height)
         table, ids = table.values, jnp.where(found, at, -1)
     return jnp.take(table, jnp.where(ids < 0, len(table), ids), axis=0, mode="fill", fill_value=0)

@@ -46,8 +46,8 @@ class Feeder:
             source += f" from item {skipped} on"
         seen = previous = 0
         for columns, count, end in self._group(items, source):
-            arrays = stack_fields(self._fields, columns, short=count < previous)
             try:
+                arrays = stack_fields(self._fields, columns, short=count < previous)
                 check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
             except Unfit as problem:
                 field = self._names.index(problem.field)

@@ -1,6 +1,6 @@
 """Updating only those rows of a table that a batch used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ from jax.tree_util import DictKey, SequenceKey
 from oarlock.base.errors import ConfigError
 from oarlock.topology.graph import Graph
 from oarlock.topology.packing import Packed, SparseRows
+from oarlock.topology.tables import Picked, pick
 from oarlock.trainer.update import Arrays, Program, RowRule
 
-Rows = dict[int, jax.Array]
-"""For some trainable parameters, by position: rising row numbers, padded with the height."""
+Rows = dict[int, Picked]
+"""For some trainable parameters, by position: the rows that a batch reads."""
 
 Used = dict[int, jax.Array]
 """For some trainable parameters, by position: whether each row that is updated was read."""
@@ -50,21 +51,22 @@ class Tables:
         rows = {}
         for at, height in self._heights.items():
             rule, ids = program.row_rule(at), self._ids(at, batch)
+            count = sum(map(len, ids))
             if at in self._asked:
-                possible = rule is not RowRule.NEEDS_WHOLE
+                possible = rule is not RowRule.NEEDS_WHOLE and height > count
             else:
                 # The result is the same either way, and a small table is quicker whole.
-                possible = rule is RowRule.SKIPS_ZEROS and height > 2 * len(ids)
+                possible = rule is RowRule.SKIPS_ZEROS and height > 2 * count
             if possible and values[at].shape[0] == height:
-                rows[at] = jnp.unique(ids, size=min(len(ids), height), fill_value=height)
+                rows[at] = pick(ids, height)
         return rows
 
     def used_rows(self, batch: Sequence[Any], rows: Rows) -> Used:
         """For the tables that have `sparse_update`, and those that are cut to their `rows`."""
-        used = {at: numbers < self._heights[at] for at, numbers in rows.items()}
+        used = {at: picked.numbers < self._heights[at] for at, picked in rows.items()}
         for at, none in self.no_rows_used().items():
             if at not in used:
-                used[at] = none.at[self._ids(at, batch)].set(True, mode="drop")
+                used[at] = none.at[jnp.concatenate(self._ids(at, batch))].set(True, mode="drop")
         return used
 
     def no_rows_used(self) -> Used:
@@ -106,37 +108,38 @@ class Tables:
             )
         return values, state
 
-    def _ids(self, at: int, batch: Sequence[Any]) -> jax.Array:
+    def _ids(self, at: int, batch: Sequence[Any]) -> list[jax.Array]:
         fields = dict(zip(self._inputs, batch, strict=True))
-        return jnp.concatenate(
-            [_ids(fields[name], self._heights[at]) for name in self._pickers[at]]
-        )
+        return [_ids(fields[name], self._heights[at]) for name in self._pickers[at]]
 
 
 def _ids(field: Any, height: int) -> jax.Array:
     data = field.data if isinstance(field, Packed) else field
     if isinstance(data, SparseRows):
         return jnp.asarray(data.columns)
-    return jnp.where(field.levels[-1].valid, data, height) if isinstance(field, Packed) else data
+    if isinstance(field, Packed):
+        # Padding repeats the first id, so it picks a row of its own only if no id is real.
+        return jnp.where(field.levels[-1].valid[0], data, height)
+    return jnp.asarray(data)
 
 
-def gathered(by_parameter: Sequence[Any], rows: Mapping[int, jax.Array]) -> Any:
+def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
     """Each parameter's array or arrays, cut to its `rows` if it has any."""
     if not rows:
         return by_parameter
 
     def cut(at: int, whole: Any) -> Any:
-        return jax.tree.map(lambda a: a.at[rows[at]].get(mode="fill", fill_value=0), whole)
+        return jax.tree.map(lambda a: a.at[rows[at].numbers].get(mode="fill", fill_value=0), whole)
 
     return [cut(at, whole) if at in rows else whole for at, whole in enumerate(by_parameter)]
 
 
-def scattered(old: Sequence[Any], new: Sequence[Any], rows: Mapping[int, jax.Array]) -> Any:
+def scattered(old: Sequence[Any], new: Sequence[Any], rows: Rows) -> Any:
     """The inverse of `gathered`: `new`, with the rows put back into the arrays of `old`."""
     if not rows:
         return new
 
     def put(at: int, part: Any) -> Any:
-        return jax.tree.map(lambda a, b: a.at[rows[at]].set(b, mode="drop"), old[at], part)
+        return jax.tree.map(lambda a, b: a.at[rows[at].numbers].set(b, mode="drop"), old[at], part)
 
     return [put(at, part) if at in rows else part for at, part in enumerate(new)]
