@@ -10,6 +10,7 @@ from oarlock import topology
 from oarlock.topology import evaluator, layer
 from oarlock.topology.compiler import run_layers
 from oarlock.topology.epilogue import ACTIVATION_NAMES, ACTIVATIONS
+from oarlock.topology.functions.kinds import Custom
 from oarlock.topology.graph import Graph
 from oarlock.topology.groups.group import Group
 from oarlock.topology.groups.step import Agent
@@ -93,7 +94,8 @@ def test_every_layer_type_has_a_case():
     # A group and its agents only work together, and no more than one of them can be "out".
     types = {conf.type for config in configs for conf in config.layers}
     covered |= {type for type in types if KINDS[type] in (Agent, Group)}
-    assert built_in - covered == set()
+    # Kinds that hold a user's function are checked in functions/.
+    assert {name for name in built_in - covered if not issubclass(KINDS[name], Custom)} == set()
 
 
 def test_every_activation_has_a_case():
@@ -112,7 +114,7 @@ def test_every_builder_has_a_case(module, cases):
     with mock.patch.multiple(module, **spies):
         for case in cases:
             case.build()
-    assert [name for name, spy in spies.items() if not spy.called] == []
+    assert [name for name, spy in spies.items() if not spy.called and name != "custom"] == []
 
 
 @pytest.mark.parametrize("fault", ["output", "gradient"])
