@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,11 @@ class Tensor(NamedTuple):
 
 @dataclass
 class Node:
-    """One ONNX operation, which has one output."""
+    """One ONNX operation."""
 
     type: str
     inputs: list[str]
-    output: str
+    outputs: list[str]
     attributes: dict[str, Any]
 
 
@@ -83,14 +83,28 @@ class Site:
 
     def op(self, type: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node, and return its output. An input that is not a name becomes a constant."""
+        return self.outputs(1, type, *inputs, **attributes)[0]
+
+    def outputs(self, count: int, type: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """The same for a node with `count` outputs."""
         builder = self._builder
-        output = builder.fresh(f"{self.conf.name}/{type}")
+        made = [builder.fresh(f"{self.conf.name}/{type}") for _ in range(count)]
         names = [
-            each if isinstance(each, str) else builder.constant(f"{output}/{at}", each)
+            each if isinstance(each, str) else builder.constant(f"{made[0]}/{at}", each)
             for at, each in enumerate(inputs)
         ]
-        builder.nodes.append(Node(type, names, output, attributes))
-        return output
+        builder.nodes.append(Node(type, names, made, attributes))
+        return made
+
+    def cast(self, name: str, type: Literal["FLOAT", "INT64"]) -> str:
+        """A value in another of ONNX's types."""
+        return self.op("Cast", name, to={"FLOAT": 1, "INT64": 7}[type])
+
+    def look_up(self, slot: str, ids: str) -> str:
+        """The rows of a weight. An id out of range is an error when the graph runs."""
+        # Gather would count a negative id from the end.
+        ids = self.op("Where", self.op("Less", ids, 0), self.kind.weights[slot].shape[0], ids)
+        return self.op("Gather", self.weight(slot), ids)
 
     def shaped(self, tensor: Tensor, shape: Shape) -> str:
         """`tensor` with samples of `shape`."""

@@ -10,6 +10,7 @@ from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.files import PathLike, as_path, write_bytes
 from oarlock.compat.onnx import dense, images, mixed  # noqa: F401
 from oarlock.compat.onnx.activations import ACTIVATIONS, finished
+from oarlock.compat.onnx.arrays import changes_rows
 from oarlock.compat.onnx.builder import TRANSLATIONS, Builder, Node, Refusal, Site, Tensor
 from oarlock.compat.onnx.message import require_onnx, serialized
 from oarlock.parameters import IParameterPool
@@ -92,7 +93,10 @@ def onnx_bytes(
         builder = Builder({name: store.read(name) for name in used}, vertices)
 
     tensors: dict[str, Tensor] = {}
+    regrouped: set[str] = set()
     for name, vertex in vertices.items():
+        if changes_rows(vertex.kind) or any(source in regrouped for source, _ in vertex.sources):
+            regrouped.add(name)
         site = Site(builder, vertex, [tensors[source] for source, _ in vertex.sources])
         if name in graph.inputs:
             tensors[name] = site.result(_standardized(site, *standardization.get(name, ())))
@@ -102,15 +106,16 @@ def onnx_bytes(
             y = finished(site, site.shaped(TRANSLATIONS[site.conf.type](site), site.shape))
         except Refusal as refusal:
             _refuse([(vertex, str(refusal))])
-        if len(builder.nodes) > before and builder.nodes[-1].output == y:
-            builder.nodes[-1].output = y = name
+        if len(builder.nodes) > before and builder.nodes[-1].outputs == [y]:
+            builder.nodes[-1].outputs[0] = y = name
         elif name in outputs:
-            builder.nodes.append(Node("Identity", [y], name, {}))
+            builder.nodes.append(Node("Identity", [y], [name], {}))
         tensors[name] = site.result(y)
     return serialized(
         builder,
         {name: data.output for name, data in graph.inputs.items() if name in vertices},
         {name: vertices[name].kind.output for name in outputs},
+        regrouped,
         metadata,
     )
 
@@ -119,8 +124,8 @@ def _standardized(site: Site, mean: Sequence[float] = (), scale: Sequence[float]
     name: str = site.conf.name
     if not mean:
         return name
-    centred = site.op("Sub", name, np.reshape(np.float32(mean), site.shape))
-    return site.op("Div", centred, np.reshape(np.float32(scale), site.shape))
+    centred = site.op("Sub", name, np.reshape(np.array(mean, float), site.shape))
+    return site.op("Div", centred, np.reshape(np.array(scale, float), site.shape))
 
 
 def _complaint(vertex: Vertex) -> str | None:

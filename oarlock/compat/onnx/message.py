@@ -1,6 +1,6 @@
 """A finished graph as the bytes of an ONNX file. The onnx package is imported on use."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -27,9 +27,10 @@ def serialized(
     builder: Builder,
     inputs: Mapping[str, Spec],
     outputs: Mapping[str, Spec],
+    regrouped: Collection[str],
     metadata: Mapping[str, str],
 ) -> bytes:
-    """The model, whose inputs and outputs have an axis named "batch"."""
+    """The model, whose inputs and outputs start with the axis "batch", unless `regrouped`."""
     onnx = require_onnx()
     helper = onnx.helper
     if (size := sum(each.nbytes for each in builder.constants.values())) > _MOST_BYTES:
@@ -40,7 +41,8 @@ def serialized(
 
     def declared(name: str, spec: Spec) -> Any:
         type = onnx.TensorProto.FLOAT if spec.classes is None else onnx.TensorProto.INT64
-        return helper.make_tensor_value_info(name, type, ["batch", *spec.shape])
+        rows = None if name in regrouped else "batch"
+        return helper.make_tensor_value_info(name, type, [rows, *spec.shape])
 
     model = onnx.ModelProto(
         ir_version=_IR_VERSION,
@@ -54,7 +56,7 @@ def serialized(
     graph.input.extend(declared(*each) for each in inputs.items())
     graph.output.extend(declared(*each) for each in outputs.items())
     graph.node.extend(
-        helper.make_node(node.type, node.inputs, [node.output], node.output, **node.attributes)
+        helper.make_node(node.type, node.inputs, node.outputs, node.outputs[0], **node.attributes)
         for node in builder.nodes
     )
     for name, array in builder.constants.items():

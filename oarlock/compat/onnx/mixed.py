@@ -38,10 +38,7 @@ def _projected(site: Site, term: Any) -> str:
         case "conv" | "convt":
             return convolved(site, at, term.filters)
         case "table":
-            ids = site.input(at, ())
-            # Gather would count a negative id from the end. Past the end, it is an error.
-            ids = site.op("Where", site.op("Less", ids, 0), conf.input_size, ids)
-            return site.op("Gather", site.weight(term.slot), ids)
+            return site.look_up(term.slot, site.input(at, ()))
         case "dot_mul" | "scaling":
             return site.op("Mul", site.rows(at), site.weight(term.slot))
         case "identity":

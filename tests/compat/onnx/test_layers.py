@@ -55,7 +55,8 @@ def is_covered(kind):
     if conf.type == "data":
         return not (spec.steps or spec.sparse)
     filters_as_input = any(each.type != "dot_mul" for each in conf.operator_confs)
-    return conf.type in TRANSLATIONS and not filters_as_input and conf.beam_size <= 1
+    random = conf.array_conf.function == "dropout"
+    return conf.type in TRANSLATIONS and not (filters_as_input or random or conf.beam_size > 1)
 
 
 def check(case, path):
