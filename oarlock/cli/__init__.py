@@ -8,11 +8,14 @@ may return an exit status. Only the chosen one is imported, so that `--help` is 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NoReturn
 
 from oarlock import OarlockError, __version__
+from oarlock.base.debugging import debug
 from oarlock.cli.dispatch import module_of
 
 __all__ = ["main"]
@@ -85,10 +88,22 @@ def _run(chosen: argparse.Namespace, words: list[str]) -> int | None:
     module.add_arguments(parser)
     options = parser.parse_args(words, chosen)
     try:
-        status: int | None = module.run(options)
+        with debug() if options.debug else _short_warnings():
+            status: int | None = module.run(options)
     except OarlockError as error:
         if options.debug:
             raise
         print(f"oarlock: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     return status
+
+
+@contextmanager
+def _short_warnings() -> Iterator[None]:
+    """Python would add the file and the line of oarlock's source."""
+    earlier = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"oarlock: warning: {message}\n"
+    try:
+        yield
+    finally:
+        warnings.formatwarning = earlier

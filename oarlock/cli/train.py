@@ -1,15 +1,42 @@
-"""`oarlock train`: train a topology on data files."""
+"""`oarlock train`: train a topology on data files, in a folder from which it resumes."""
 
 import argparse
 
-from oarlock.base.errors import ArgumentError
+from oarlock.base.files import as_path
+from oarlock.cli.runs import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's flags."""
-    parser.add_argument("model", metavar="FILE", help="a Caffe solver or a Paddle config")
+    parser.usage = "%(prog)s FILE --data PATH --out FOLDER [flags]"
+    parser.epilog = (
+        "A Caffe solver and a Paddle config have flags of their own: add --help after such a FILE."
+    )
+    parser.add_argument("model", metavar="FILE", help="a topology, as topology.save writes it")
+    parser.add_argument(
+        "--data",
+        required=True,
+        metavar="PATH",
+        help="a CSV file, a JSON Lines file, or a folder of images in one sub-folder a class",
+    )
+    parser.add_argument("--test", metavar="PATH", help="the same, to test on after each pass")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="FOLDER",
+        help="for the model, the log and the checkpoints; a run that is there goes on",
+    )
+    flags.declare(parser, "training", flags.TRAINING)
+    flags.declare(parser, "columns", {**flags.LEARNT, **flags.COLUMNS})
+    flags.declare(parser, "layout, where a file leaves a doubt", flags.LAYOUT)
 
 
 def run(options: argparse.Namespace) -> None:
-    """Refuse a file that no other module took."""
-    raise ArgumentError(f"{options.model} is neither a Caffe solver nor a Paddle config.")
+    """Start the run, or go on with it."""
+    given = flags.given_settings(options)
+
+    # JAX takes a second to import, which --help should not wait for.
+    from oarlock.cli.runs.training import train
+
+    test = None if options.test is None else as_path(options.test)
+    train(as_path(options.model), as_path(options.data), test, as_path(options.out), given)

@@ -12,6 +12,7 @@ import pytest
 import oarlock
 from oarlock import infer, parameters, readers, topology
 from oarlock.cli import main
+from tests.compat.onnx.runtime import run_file
 
 MODULE = [sys.executable, "-m", "oarlock"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(oarlock.__file__).parents[1])}
@@ -53,6 +54,14 @@ def test_the_demo_saves_a_model_with_the_accuracy_that_it_prints(tmp_path):
     accuracy = np.mean(predicted == [sample["label"] for sample in samples])
     assert accuracy >= 0.96
     assert f"Test accuracy: {accuracy:.1%} on {len(samples)} digits" in done.stdout
+
+    pixels = np.array([sample["pixel"] for sample in samples])
+    header = ",".join(f"p{at}" for at in range(64))
+    np.savetxt("digits.csv", pixels, "%g", ",", header=header, comments="")
+    assert main(["infer", "oarlock-demo", "--data", "digits.csv", "--out", "guesses.csv"]) == 0
+    assert np.array_equal(np.loadtxt("guesses.csv", delimiter=",", skiprows=1)[:, 0], predicted)
+    assert main(["export", "oarlock-demo", "digits.onnx"]) == 0
+    assert np.array_equal(run_file("digits.onnx", {"pixel": pixels})["output"].argmax(1), predicted)
 
 
 def test_on_a_terminal_a_bar_takes_the_place_of_the_log(capsys, monkeypatch, tmp_path):

@@ -1,13 +1,16 @@
 """Finding the module that runs a command, and handing it its words."""
 
 import argparse
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from oarlock.cli import main
+import oarlock
+from oarlock import ArgumentError
+from oarlock.cli import COMMANDS, main
 from oarlock.cli.dispatch import module_of
 
 
@@ -49,3 +52,30 @@ def test_a_command_gets_its_words_untouched_and_gives_the_status(monkeypatch):
     words = ["a.py", "--", "--debug", "--help", "--version", "-n", "train"]
     assert main(["launch", *words]) == 3
     assert seen == [(False, words)]
+
+
+@pytest.mark.parametrize("line", ["--debug demo --passes 0", "demo --passes 0 --debug"])
+def test_debug_lets_the_error_through_and_opens_the_debugger_on_a_terminal(line, monkeypatch):
+    opened = []
+    monkeypatch.setattr("pdb.post_mortem", opened.append)
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    with pytest.raises(ArgumentError, match="--passes"):
+        main(line.split())
+    assert len(opened) == 1
+
+
+def test_help_imports_no_jax():
+    program = """
+import contextlib, sys
+from oarlock.cli import COMMANDS, main
+
+for words in [*([name] for name in COMMANDS), ["train", "-solver=x"], ["train", "x.py"]]:
+    with contextlib.suppress(SystemExit):
+        main([*words, "--help"])
+    assert "jax" not in sys.modules, words
+"""
+    root = Path(oarlock.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("usage: oarlock") == len(COMMANDS) + 2
