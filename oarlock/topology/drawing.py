@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from oarlock.base.errors import ArgumentError, FileAccessError, MissingFileError
 from oarlock.base.files import PathLike, as_path, file_errors, write_bytes
+from oarlock.base.tables import printable
 from oarlock.proto import LayerConfig, ModelConfig
-from oarlock.topology.graph import model_config
+from oarlock.topology.graph import TopologyLike, model_config
 from oarlock.topology.kind import KINDS, CostKind
 from oarlock.topology.summary import LayerRow, describe_layers
 
@@ -20,7 +21,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _LONGEST_LINE = 60
 
 
-def draw(topology: ModelConfig, path: PathLike | None = None) -> str:
+def draw(topology: TopologyLike, path: PathLike | None = None) -> str:
     """The layers and their connections in Graphviz's DOT language, also written to `path`.
 
     A `.dot` or `.gv` file gets that text. A `.png`, `.svg` or `.pdf` gets the picture, which needs
@@ -43,7 +44,7 @@ def draw(topology: ModelConfig, path: PathLike | None = None) -> str:
 class _Drawing:
     """Nodes go by number, so that a layer's name is never more than the text of a label."""
 
-    def __init__(self, topology: ModelConfig) -> None:
+    def __init__(self, topology: TopologyLike) -> None:
         self._config: ModelConfig = model_config(topology)
         self._rows, self._notes = describe_layers(topology)
         subs = self._config.sub_models
@@ -68,8 +69,7 @@ class _Drawing:
                 continue
             if conf.name in self._groups and at == self._numbers[conf.name]:
                 yield f"  subgraph cluster_{at} {{"
-                title = _label(f"{conf.name}: for each step")
-                yield f'  label={title}; labeljust=l; style="rounded,dashed"; color="#8a8a8a";'
+                yield '  label="each step"; labeljust=l; style="rounded,dashed"; color="#8a8a8a";'
                 yield from self._nodes(conf.name)
                 yield "  }"
             else:
@@ -108,7 +108,7 @@ def _colour(conf: LayerConfig, row: LayerRow) -> str:
 
 
 def _label(*lines: str) -> str:
-    shown = ["".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines]
+    shown = map(printable, lines)
     # Graphviz refuses a very long string, and a wide box would push the others out of sight.
     wrapped = [part for line in shown for part in textwrap.wrap(line, _LONGEST_LINE, max_lines=8)]
     return '"' + "\\n".join(part.translate(_ESCAPES) for part in wrapped) + '"'

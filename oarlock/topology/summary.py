@@ -1,12 +1,12 @@
 """A topology as a table."""
 
-import html
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from oarlock.base.errors import ConfigError
-from oarlock.proto import LayerConfig, ModelConfig
-from oarlock.topology.graph import Graph, model_config
+from oarlock.base.tables import html_table, text_table
+from oarlock.proto import LayerConfig
+from oarlock.topology.graph import Graph, TopologyLike, model_config
 from oarlock.topology.groups.group import Group
 from oarlock.topology.values import Spec
 from oarlock.topology.vertex import Vertex, bound_slots
@@ -34,25 +34,20 @@ class Summary(str):
         return self._html
 
 
-def summary(config: ModelConfig) -> str:
+def summary(config: TopologyLike) -> str:
     """A table of the layers with their outputs and parameter counts, and the totals.
 
     A topology that cannot run is listed too, with the reason below it.
     """
     layers, notes = describe_layers(config)
     rows = [LayerRow(*LayerRow._fields), *layers]
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = [
-        f"{name:{widths[0]}}  {type:{widths[1]}}  {output:{widths[2]}}  {count:>{widths[3]}}  "
-        f"{inputs}".rstrip()
-        for name, type, output, count, inputs in rows
-    ]
-    table = Summary("\n".join([*lines, *notes]))
-    table._html = _html(rows, notes)
+    right = [LayerRow._fields.index("parameters")]
+    table = Summary("\n".join([text_table(rows, right), *notes]))
+    table._html = html_table(rows, right, caption=". ".join(notes))
     return table
 
 
-def describe_layers(topology: ModelConfig) -> tuple[list[LayerRow], list[str]]:
+def describe_layers(topology: TopologyLike) -> tuple[list[LayerRow], list[str]]:
     """A row for each layer of the config, and the lines that go below them."""
     config = model_config(topology)
     sizes = {each.name: each.size for each in config.parameters}
@@ -71,25 +66,6 @@ def describe_layers(topology: ModelConfig) -> tuple[list[LayerRow], list[str]]:
         output = _output(specs.get(conf.name, Spec((conf.size,))))
         rows.append(LayerRow(conf.name, _type(conf), output, f"{count:,}" if count else "", inputs))
     return rows, notes
-
-
-def _html(rows: list[LayerRow], notes: list[str]) -> str:
-    def line(tag: str, row: LayerRow) -> str:
-        cells = (
-            f'<{tag} style="text-align: {"right" if column == "parameters" else "left"}">'
-            f"{_escaped(text)}</{tag}>"
-            for column, text in row._asdict().items()
-        )
-        return f"<tr>{''.join(cells)}</tr>"
-
-    body = "".join(line("td", row) for row in rows[1:])
-    below = "".join(f"<p>{_escaped(note)}</p>" for note in notes)
-    return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>{below}"
-
-
-def _escaped(text: str) -> str:
-    # A notebook typesets whatever lies between two dollar signs, unless they are set apart.
-    return html.escape(text).replace("$", "<span>$</span>")
 
 
 def _specs(vertices: Mapping[str, Vertex]) -> dict[str, Spec]:

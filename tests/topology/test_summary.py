@@ -45,5 +45,5 @@ def test_a_notebook_gets_a_table_in_which_names_stay_text():
         ["x", "data", "3", "", ""],
         [name, "fc", "2", "8", "x"],
     ]
-    assert page.find("p").text == "8 parameters, 8 trainable"
+    assert page.find("table/caption").text == "8 parameters, 8 trainable"
     assert repr(table) == str(table)

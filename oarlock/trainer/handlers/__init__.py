@@ -11,6 +11,7 @@ from oarlock.trainer.handlers.progress_bar import ProgressBar
 from oarlock.trainer.handlers.rate_finder import RateSweep, find_learning_rate
 from oarlock.trainer.handlers.save_best import SaveBest
 from oarlock.trainer.handlers.tensorboard_log import TensorBoard
+from oarlock.trainer.handlers.time_limit import TimeLimit
 
 __all__ = [
     "CSVLog",
@@ -24,6 +25,7 @@ __all__ = [
     "ReduceOnPlateau",
     "SaveBest",
     "TensorBoard",
+    "TimeLimit",
     "find_learning_rate",
     "on",
 ]

@@ -30,6 +30,9 @@ class EarlyStopping(Monitor):
         restore_best: When it stops the run, put the best result's weights into the pool.
     """
 
+    _weights: dict[str, Any]
+    _lingers: bool
+
     def __init__(
         self,
         monitor: str = "cost",
@@ -83,5 +86,4 @@ class EarlyStopping(Monitor):
 
     def _forget(self) -> None:
         super()._forget()
-        self._weights: dict[str, Any] = {}
-        self._lingers = False
+        self._weights, self._lingers = {}, False

@@ -8,8 +8,10 @@ from itertools import count, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, FileAccessError
 from oarlock.base.files import atomic_path, file_errors, sync, sync_folder
+
+_MOST_COPIES = 2
 
 
 class Mark(NamedTuple):
@@ -40,27 +42,21 @@ class LogFile:
         # The file's size when it was last seen. None says that it must be read again.
         self._size: int | None = None
         self._synced = True
+        self._copies = 0
 
     def go_back(self, mark: Mark) -> None:
         """Go on from an earlier mark."""
         if mark != self.mark:
             self.mark, self._size = mark, None
 
-    def open(self) -> None:
+    def begin(self) -> None:
         """Make the file if need be, and find the mark in it."""
-        with file_errors("write the log", self.path):
-            if not self.path.exists():
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.path.touch()
-                sync_folder(self.path.parent)
-            elif not self.path.is_file():
-                raise ArgumentError(f"The log {self.path} is not a plain file. Name a file.")
-            if self._size != self.path.stat().st_size:
-                self._find_mark()
+        self._copies = 0
+        self._look()
 
     def append(self, header: bytes, width: int, lines: Sequence[bytes]) -> None:
         """Add lines, given with their ends. In a CSV file each has `width` commas."""
-        self.open()
+        self._look()
         with file_errors("write the log", self.path):
             if (_bare(self._header) + b",").startswith(_bare(header) + b","):
                 lines = lines[self._skip_repeated(lines) :]
@@ -78,7 +74,7 @@ class LogFile:
 
     def finish(self, header: bytes, width: int) -> None:
         """Leave nothing in the file but what the run has written."""
-        self.open()
+        self._look()
         if self._end != self._size:
             with file_errors("write the log", self.path):
                 self._rewrite(header, width)
@@ -89,6 +85,17 @@ class LogFile:
             with file_errors("write the log", self.path):
                 sync(self.path)
             self._synced = True
+
+    def _look(self) -> None:
+        with file_errors("write the log", self.path):
+            if not self.path.exists():
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.path.touch()
+                sync_folder(self.path.parent)
+            elif not self.path.is_file():
+                raise ArgumentError(f"The log {self.path} is not a plain file. Name a file.")
+            if self._size != self.path.stat().st_size:
+                self._find_mark()
 
     def _pass(self, line: bytes) -> None:
         self.mark, self._end = self.mark.after(line), self._end + len(line)
@@ -154,6 +161,13 @@ class LogFile:
             return file.readline().endswith(b"\n")
 
     def _copy(self) -> Path:
+        # Two writers would go on setting each other's rows aside until the disk was full.
+        if self._copies == _MOST_COPIES:
+            raise FileAccessError(
+                f"Something else keeps writing to the log {self.path}. Give each log of each run "
+                "a file of its own."
+            )
+        self._copies += 1
         names = (self.path.with_name(f"{self.path.stem}.{n}{self.path.suffix}") for n in count(1))
         copy = next(name for name in names if not name.exists())
         with atomic_path(copy) as temporary:

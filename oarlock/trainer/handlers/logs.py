@@ -26,7 +26,7 @@ class _TextLog(Recorder):
         super().__call__(event)
         if isinstance(event, BeginTraining) and is_root():
             self._first_step = event.step
-            self._file.open()
+            self._file.begin()
         # A call that finds its work done may be followed by one that owns the rest of the file.
         elif isinstance(event, EndTraining) and is_root() and event.step != self._first_step:
             self._file.finish(*self._heading())

@@ -27,6 +27,11 @@ class Monitor(Follower):
         best_step: The step at which it was measured.
     """
 
+    best: float | None
+    best_step: int | None
+    _waited: int
+    _step: int | None
+
     def __init__(self, monitor: str, mode: Mode, source: Source, min_delta: float) -> None:
         if not isinstance(monitor, str):
             raise ArgumentError(
@@ -77,10 +82,7 @@ class Monitor(Follower):
         """Act on a result, which has been counted."""
 
     def _forget(self) -> None:
-        self.best: float | None = None
-        self.best_step: int | None = None
-        self._waited = 0
-        self._step: int | None = None
+        self.best, self.best_step, self._waited, self._step = None, None, 0, None
 
     def _begin_another_run(self) -> None:
         self._forget()

@@ -74,11 +74,11 @@ class ReduceOnPlateau(Monitor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` gave. A rate that the script has changed is left alone."""
         super().load_state_dict(state)
-        self._cooling = state["cooling"]
+        self._cooling, saved = state["cooling"], state["rate"]
         if (rate := self._rate()) is None:
             self._scale_schedule(lambda _: state["scale"])
-        elif state["rate"] is not None and self._given == state["given"] and rate == self._left:
-            self._optimizer.learning_rate = self._left = state["rate"]
+        elif self._given == state["given"] and rate in (self._left, saved) and saved is not None:
+            self._optimizer.learning_rate = self._left = saved
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         if self._cooling:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from oarlock.base.checks import flag
 from oarlock.base.errors import ArgumentError, MissingExtraError, UnknownNameError, choices
 from oarlock.base.files import PathLike, as_path, write_bytes
+from oarlock.base.tables import printable
 from oarlock.trainer.handlers.rows import COUNTS, NORM
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def new_figure(count: int) -> tuple[Any, list[Any]]:
 
 def label(axes: Any, title: str, across: str) -> None:
     """Name a panel and its horizontal axis, and quieten its frame."""
-    axes.set_title(_printable(title), loc="left", fontsize=11, **_AS_TEXT)
+    axes.set_title(printable(title), loc="left", fontsize=11, **_AS_TEXT)
     axes.set_xlabel(across, fontsize=9, color="0.3")
     axes.tick_params(which="both", labelsize=9, color="0.6", labelcolor="0.3")
     axes.grid(color="0.92")
@@ -88,7 +89,7 @@ def add_legend(figure: Any, lines: Mapping[str, Any], columns: int) -> None:
         fontsize=9,
     )
     for text, name in zip(legend.get_texts(), lines, strict=True):
-        text.set(text=_printable(name), **_AS_TEXT)
+        text.set(text=printable(name), **_AS_TEXT)
 
 
 def save(figure: Any, path: PathLike | None) -> None:
@@ -153,7 +154,7 @@ def _draw_run(
         style: dict[str, Any] = {"color": colour, "linewidth": 1.6}
         if part == "batches":
             style.update(linewidth=0.7 if name != "learning_rate" else 1.6)
-            style.update(alpha=0.25 if "train" in curves else 0.9)
+            style.update(alpha=0.25 if "train" in curves else 0.9, zorder=1.9)
         elif part == "train" and number is not None:
             style.update(linestyle="--", linewidth=1.2)
         if len(steps) <= (1 if part == "batches" else _MOST_MARKERS):
@@ -170,7 +171,3 @@ def _curve(table: Columns, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     # Another trainer starts from step 1 again, and no line should lead back there.
     breaks = np.flatnonzero(np.diff(steps) < 0) + 1
     return np.insert(steps, breaks, np.nan), np.insert(table[name][present], breaks, np.nan)
-
-
-def _printable(name: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)

@@ -16,9 +16,8 @@ from oarlock.base.errors import ArgumentError, DivergenceError
 from oarlock.base.files import PathLike
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
-from oarlock.proto import ModelConfig
 from oarlock.readers.protocol import ReaderLike
-from oarlock.topology.graph import DataTypes
+from oarlock.topology.graph import DataTypes, TopologyLike
 from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch, StopTraining
 from oarlock.trainer.feeder import Feeding
 from oarlock.trainer.handlers import plots
@@ -70,13 +69,14 @@ class RateSweep:
         return figure
 
     def __repr__(self) -> str:
-        return f"<RateSweep of {len(self.rates)} rates, suggestion {self.suggestion}>"
+        advice = "no suggestion" if (rate := self.suggestion) is None else f"suggestion {rate:.2g}"
+        return f"<RateSweep of {len(self.rates)} rates, {advice}>"
 
 
 def find_learning_rate(
     optimizer: Optimizer | Callable[[Callable[[Any], Any]], Any],
     reader: ReaderLike[Any],
-    topology: ModelConfig,
+    topology: TopologyLike,
     parameters: IParameterPool,
     *,
     low: float = 1e-5,

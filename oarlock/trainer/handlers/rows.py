@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,14 +87,17 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]
             record = None
         if isinstance(record, dict):
             yield at, record
-        # A run that is going on, or was killed, may have written a part of its last line.
-        elif line.strip() and line.endswith("\n"):
-            raise _not_a_log(path, at, "this is not a JSON object")
+        elif line.strip():
+            if line.endswith("\n"):
+                raise _not_a_log(path, at, "this is not a JSON object")
+            _warn_of_last_line(path)
 
 
 def _csv_records(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     # Without its line end, the last line may have been cut in the middle of a number.
     whole = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] or text
+    if text[len(whole) :].strip():
+        _warn_of_last_line(path)
     records = csv.reader(io.StringIO(whole, newline=""))
     names: Sequence[str] = ()
     try:
@@ -111,6 +115,13 @@ def _csv_records(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield records.line_num, {n: c for n, c in zip(names, cells, strict=False) if c}
     except csv.Error as error:
         raise _not_a_log(path, records.line_num, str(error)) from None
+
+
+def _warn_of_last_line(path: Path) -> None:
+    warnings.warn(
+        f"The last line of {path} has no line end and may be half written, so it is left out.",
+        stacklevel=1,
+    )
 
 
 def _is_active(name: str) -> bool:

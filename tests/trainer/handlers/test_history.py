@@ -1,5 +1,6 @@
 import sys
 import xml.etree.ElementTree as ElementTree
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -59,17 +60,18 @@ def test_a_long_table_is_thinned_evenly_and_keeps_its_ends(max_rows):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "is_cut"),
     [
-        HEADER + "test,1,0.5\ntest,2,0.2",
-        "\ufeff" + (HEADER + "\ntest,1,0.5\n,,\n").replace("\n", "\r\n"),
-        '{"event": "test", "step": 1, "cost": 0.5}\n{"event": "test", "st',
-        '\n{"event": "test", "step": 1, "cost": 0.5}',
+        (HEADER + "test,1,0.5\ntest,2,0.2", True),
+        ("\ufeff" + (HEADER + "\ntest,1,0.5\n,,\n").replace("\n", "\r\n"), False),
+        ('{"event": "test", "step": 1, "cost": 0.5}\n{"event": "test", "st', True),
+        ('\n{"event": "test", "step": 1, "cost": 0.5}', False),
     ],
 )
-def test_loading_drops_a_line_that_may_be_half_written(content, tmp_path):
+def test_loading_drops_a_line_that_may_be_half_written(content, is_cut, tmp_path):
     (path := tmp_path / "log").write_bytes(content.encode())
-    np.testing.assert_equal(History.load(path).tests, {"step": [1], "cost": [0.5]})
+    with pytest.warns(UserWarning, match="half written") if is_cut else nullcontext():
+        np.testing.assert_equal(History.load(path).tests, {"step": [1], "cost": [0.5]})
 
 
 @pytest.mark.parametrize(

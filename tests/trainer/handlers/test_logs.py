@@ -236,3 +236,9 @@ def test_a_bad_path_is_refused_before_any_training(tmp_path):
     for path, error in [(tmp_path, ArgumentError), (tmp_path / "file" / "log", FileAccessError)]:
         with pytest.raises(error, match=str(path)):
             run([CSVLog(path), raise_at(Killed, BeginIteration, 1)])
+
+
+@pytest.mark.filterwarnings("ignore:.*(did not repeat|no longer holds)")
+def test_two_writers_of_one_file_are_refused(tmp_path):
+    with pytest.raises(FileAccessError, match="Something else keeps writing"):
+        run([CSVLog(tmp_path / "log"), JSONLinesLog(tmp_path / "log")])
