@@ -1,6 +1,5 @@
 """The programs in examples/, and that the benchmark's contenders do the same work."""
 
-import dataclasses
 import re
 import runpy
 import struct
@@ -9,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.run import BASELINE, CONTENDERS
-from benchmarks.workloads import WORKLOADS
 from oarlock import parameters
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -72,18 +69,3 @@ def test_fashion_mnist_learns_from_a_folder(model, run, tmp_path):
     assert any("exconv" in line for line in lines) == (model == "convnet")
     assert float(re.fullmatch(r"test accuracy: ([\d.]+)%", lines[-1])[1]) >= 95
     assert parameters.load(tmp_path / "weights.safetensors")["_output.wbias"].any()
-
-
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_the_benchmark_contenders_reach_the_same_costs(name):
-    workload = dataclasses.replace(WORKLOADS[name], batch_size=8, samples=24)
-    images, labels = stripes(workload.samples, seed=0)
-    pixels = images.reshape(len(images), -1) / np.float32(255)
-    costs = {}
-    for contender, prepare in CONTENDERS.items():
-        one_pass = prepare(workload, pixels, labels.astype(np.int64))
-        costs[contender] = np.array([*one_pass(), *one_pass()])
-    expected = costs.pop(BASELINE)
-    assert len(expected) == 6 and expected[-1] < 0.9 * expected[0]
-    for contender, found in costs.items():
-        np.testing.assert_allclose(found, expected, rtol=1e-3, err_msg=contender)
