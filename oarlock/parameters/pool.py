@@ -158,12 +158,13 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
     __hash__ = object.__hash__
 
 
-def load(path: PathLike) -> ParameterPool:
+def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     """Read a pool from a weight file in any format, told by its content, or from a folder.
 
     The folder may be a checkpoint, a run (its newest checkpoint), or a Paddle pass or `save_dir`.
+    `averaged` takes the averaged weights of a run that was trained with `ema=`.
     """
-    _, weights = read_any(as_path(path))
+    _, weights = read_any(as_path(path), averaged=checks.flag("averaged", averaged))
     pool, arrays = ParameterPool({}), weights.arrays
     # Nothing else refers to these arrays, so they need no copy.
     pool._store = DeviceStore({name: _numbers(name, arrays[name]) for name in arrays})

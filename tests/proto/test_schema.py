@@ -1,4 +1,4 @@
-"""The schemas against PaddlePaddle's and Caffe's, and the generated modules against their sources."""
+"""The schemas against Paddle's and Caffe's, and the generated modules against their sources."""
 
 import re
 from pathlib import Path

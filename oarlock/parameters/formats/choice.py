@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from oarlock.base.checks import describe, one_of
@@ -31,20 +32,28 @@ FORMATS: dict[str, tuple[Callable[[Arrays, Path], None], tuple[str, ...]]] = {
 }
 
 _HEAD = 512
+_AVERAGE = "average."
 
 
-def read_any(path: Path) -> tuple[str, Weights]:
+def read_any(path: Path, *, averaged: bool = False) -> tuple[str, Weights]:
     """The name of the format, and the content, of a file, a folder or a SINGA snapshot's prefix."""
     try:
         with file_errors("read", path):
-            if path.is_dir():
-                return _read_folder(path)
+            passed = None
+            if path.is_dir() and (
+                holds_checkpoint(path) or not (passed := paddle_folder.find_pass(path))
+            ):
+                return "checkpoint", _read_checkpoint(path, averaged)
+            if averaged:
+                raise ArgumentError(f"Only a checkpoint has averaged weights, and {path} is none.")
+            if passed:
+                note = "" if passed == path else passed.name
+                return "paddle_folder", replace(paddle_folder.read_folder(passed), note=note)
             if not path.exists() or path.suffix == ".desc":
                 prefix = path.with_suffix("") if path.suffix == ".desc" else path
                 path = singa.find_records(prefix) or path
             with path.open("rb") as file:
-                head = file.read(_HEAD)
-        return _read_file(path, head)
+                return _read_file(path, file.read(_HEAD))
     except MemoryError as error:
         raise FileFormatError(f"{path} is too large for this process's memory.") from error
 
@@ -87,10 +96,27 @@ def format_for(target: PathLike) -> str:
     )
 
 
-def _read_folder(folder: Path) -> tuple[str, Weights]:
-    if not holds_checkpoint(folder) and (found := paddle_folder.find_pass(folder)):
-        return "paddle_folder", paddle_folder.read_folder(found)
-    return "checkpoint", Weights(read_newest(folder).weights)
+def _read_checkpoint(folder: Path, averaged: bool) -> Weights:
+    saved = read_newest(folder)
+    averages = {
+        name: saved.arrays[_AVERAGE + name]
+        for name in saved.weights
+        if _AVERAGE + name in saved.arrays
+    }
+    if averaged and not averages:
+        raise ArgumentError(f"{saved.path} has no averaged weights: it was trained without ema=.")
+    notes = [] if saved.path == folder else [saved.path.name]
+    notes.append(f"step {saved.run.get('step')} in pass {saved.run.get('pass_id')}")
+    if averages:
+        notes.append("averaged weights" if averaged else "which also has averaged weights")
+    return Weights(
+        {
+            name: averages[name].reshape(array.shape) if averaged and name in averages else array
+            for name, array in saved.weights.items()
+        },
+        topology=parsed(ModelConfig, saved.topology),
+        note=", ".join(notes),
+    )
 
 
 def _read_file(path: Path, head: bytes) -> tuple[str, Weights]:

@@ -23,11 +23,13 @@ class Weights:
     """A file's arrays, which share no memory, so that each can be freed alone.
 
     `repeats` names those that only repeat another, as the layers that share a Caffe blob do.
+    `note` says which checkpoint or pass of a folder this is.
     """
 
     arrays: dict[str, NDArray[Any]]
     repeats: frozenset[str] = frozenset()
     topology: ModelConfig | None = None
+    note: str = ""
 
 
 def by_name(pairs: Iterable[tuple[str, NDArray[Any]]], path: Path) -> dict[str, NDArray[Any]]:

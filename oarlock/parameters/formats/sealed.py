@@ -20,9 +20,10 @@ from oarlock.proto.io import MOST_BYTES, read_content
 
 SEAL_FIELD = 999
 
-_MARK = b"oarlock"
+_MARK = b"\0oarlock"
 _FIGURES = struct.Struct("<cII")
-_START = field_head(SEAL_FIELD, len(_MARK) + _FIGURES.size) + _MARK
+_HEAD = field_head(SEAL_FIELD, len(_MARK) + _FIGURES.size)
+_START = _HEAD + _MARK
 _SIZE = len(_START) + _FIGURES.size
 
 
@@ -49,7 +50,8 @@ def read_sealed(path: Path) -> tuple[bytes, bytes | None]:
         # The content, the message and the arrays.
         check_room(3 * min(path.stat().st_size, MOST_BYTES), path)
     content = read_content(path)
-    if not content.startswith(_START):
+    # Either half tells, so that damage to the seal itself does not turn the check off.
+    if not content.startswith(_HEAD) and _MARK not in content[: len(_START) + 1]:
         return content, None
     kind, size, checksum = _FIGURES.unpack(content[len(_START) : _SIZE].ljust(_FIGURES.size))
     if len(content) != _SIZE + size or zlib.crc32(memoryview(content)[_SIZE:]) != checksum:

@@ -1,0 +1,73 @@
+"""Any file of weights or of configuration, as `convert` and `inspect` open it."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import Message
+
+from oarlock.base.errors import FileFormatError
+from oarlock.parameters.formats.choice import read_any
+from oarlock.parameters.formats.common import NotWeightsError, Weights
+from oarlock.proto import ModelConfig, TrainerConfig, caffe2_pb2, caffe_pb2
+from oarlock.proto.guessing import identify
+from oarlock.proto.io import looks_like_text, read_content
+
+_CONFIGS: list[type[Message]] = [
+    ModelConfig,
+    TrainerConfig,
+    caffe_pb2.NetParameter,
+    caffe_pb2.SolverParameter,
+    caffe2_pb2.NetDef,
+    caffe2_pb2.TensorProtos,
+    caffe_pb2.SolverState,
+    caffe_pb2.BlobProto,
+]
+_SCRIPTS = (".py", ".conf")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What a file holds. A checkpoint and a merged model have both weights and a config."""
+
+    format: str
+    weights: Weights | None = None
+    config: Message | None = None
+
+
+def open_any(path: Path, options: argparse.Namespace) -> Opened:
+    """Read weights or a config, told apart by content. A Paddle script is run."""
+    if path.suffix in _SCRIPTS and path.is_file():
+        from oarlock.compat.paddle import parse_config
+
+        return Opened("TrainerConfig", config=parse_config(path, options.config_args))
+    try:
+        format, weights = read_any(path, averaged=options.averaged)
+    except NotWeightsError as error:
+        config = _read_config(path, error)
+        return Opened(config.DESCRIPTOR.name, config=config)
+    return Opened(format, weights, weights.topology)
+
+
+def model_in(config: Message | None) -> ModelConfig | None:
+    """The topology, if `config` is one or holds one."""
+    if isinstance(config, TrainerConfig):
+        return config.model_config
+    return config if isinstance(config, ModelConfig) else None
+
+
+def _read_config(path: Path, not_weights: NotWeightsError) -> Message:
+    content = read_content(path)
+    if not content.strip():
+        raise not_weights
+    try:
+        config = identify(content, _CONFIGS, path)
+    except FileFormatError:
+        # An error in text has a line to show. Binary that fits nothing is likelier to be weights.
+        if looks_like_text(content):
+            raise
+        raise not_weights from None
+    model = model_in(config)
+    if not config.ListFields() or (model is not None and not model.layers):
+        raise not_weights
+    return config
