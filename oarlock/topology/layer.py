@@ -21,6 +21,7 @@ from oarlock.topology.kinds.costs.margins import *
 from oarlock.topology.kinds.costs.normalized import *
 from oarlock.topology.kinds.costs.regression import *
 from oarlock.topology.kinds.crf import *
+from oarlock.topology.kinds.custom import *
 from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense import *
 from oarlock.topology.kinds.elementwise import *
