@@ -19,6 +19,7 @@ from oarlock.readers.mapping import map_readers, xmap_readers
 from oarlock.readers.prefetch import WorkerError, buffered
 from oarlock.readers.protocol import Batch, Reader
 from oarlock.readers.selecting import filter, firstn
+from oarlock.readers.sharding import shard
 
 __all__ = [
     "Batch",
@@ -41,6 +42,7 @@ __all__ = [
     "jsonl",
     "map_readers",
     "np_array",
+    "shard",
     "shuffle",
     "text_file",
     "xmap_readers",

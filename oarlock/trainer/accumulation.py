@@ -70,9 +70,9 @@ class Accumulator:
         groups = [by_sample, *([name] for name in costs if name not in by_sample)]
         self._groups = list(filter(None, groups)) if step.settings.mean else [list(costs)]
         self._apply: dict[Program, Callable[..., Results]] = {}
-        self.gather = jax.jit(self._gather)
-        self.gradients = jax.jit(self._gradients)
-        self.commit = jax.jit(self._commit)
+        self.gather = step.placement.jit(self._gather, batch=2)
+        self.gradients = step.placement.jit(self._gradients)
+        self.commit = step.placement.jit(self._commit)
 
     def empty(self, values: Arrays) -> Sums:
         """Sums of the right shapes, for these trainable parameters."""
@@ -90,7 +90,8 @@ class Accumulator:
     def apply(self, program: Program) -> Callable[..., Results]:
         """`f(changed, state, gathered, numbers, arrays)`, guarded like `Step.single`."""
         if program not in self._apply:
-            self._apply[program] = jax.jit(partial(self._update, program), donate_argnums=(0, 1))
+            update = partial(self._update, program)
+            self._apply[program] = self._step.placement.jit(update, updates=True)
         return self._apply[program]
 
     def _gather(

@@ -9,6 +9,7 @@ from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import ReaderLike
+from oarlock.topology.graph import TopologyLike
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
 from oarlock.trainer.reports import Numbers, Report, Reporter
 from oarlock.trainer.stopwatch import Stopwatch, TimedReport
@@ -49,7 +50,7 @@ class Running(Protocol):
     """What an event can ask of the run, while it is being handled."""
 
     pool: IParameterPool
-    topology: Any
+    topology: TopologyLike
 
     def averaged(self) -> ParameterPool | None: ...
 
@@ -119,7 +120,7 @@ class BeginTraining(BaseEvent):
     step: int
 
     @property
-    def topology(self) -> Any:
+    def topology(self) -> TopologyLike:
         """The model, as `train()` was given it."""
         return self._running().topology
 

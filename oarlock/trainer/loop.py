@@ -2,19 +2,16 @@
 
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 from oarlock.base.errors import ArgumentError
-from oarlock.base.passes import reading_pass
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
-from oarlock.parameters.store import Store
-from oarlock.readers.protocol import ReaderLike, as_reader, reading
-from oarlock.trainer.averaging import AveragedWeights
+from oarlock.readers.protocol import ReaderLike, as_reader
+from oarlock.topology.graph import TopologyLike
 from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.events import (
     BaseEvent,
@@ -30,54 +27,19 @@ from oarlock.trainer.events import (
     close_event,
     open_event,
 )
-from oarlock.trainer.feeder import Fed, Feeder
+from oarlock.trainer.feeder import Feeder
 from oarlock.trainer.interrupts import Interrupted, InterruptGuard
 from oarlock.trainer.model import Model
 from oarlock.trainer.position import Phase, Position
 from oarlock.trainer.progress import Progress
+from oarlock.trainer.read_ahead import ReadAhead
 from oarlock.trainer.replay import Source, check_data, pass_batches
-from oarlock.trainer.reports import Figures, Report, Reports, Tally
+from oarlock.trainer.reports import Tally
 from oarlock.trainer.stepper import Stepper
 from oarlock.trainer.stopwatch import Stopwatch, TimedReport
 from oarlock.trainer.window_stepper import WindowStepper
 
 Handler = Callable[[Any], object]
-
-
-def measure(
-    model: Model, store: Store | AveragedWeights, feeder: Feeder, reader: Source, source: str
-) -> Figures:
-    """The cost and metrics of a reader's samples, in test mode."""
-    evaluate, tally = model.evaluation(None), Tally(model.reporter)
-    with reading_pass(0), reading(reader, "The test reader") as items:
-        for fed in feeder.batches(items, source):
-            tally.add(Report(Reports(evaluate(cast(Store, store), fed.arrays))), fed.size)
-    return tally.figures()
-
-
-class _ReadAhead:
-    """The batches that have been read and not yet trained on.
-
-    Attributes:
-        fault: The error that ended the reading. It waits until the batches before it are done.
-    """
-
-    def __init__(self, batches: Iterator[Fed], guard: InterruptGuard) -> None:
-        self.upcoming: deque[Fed] = deque()
-        self.fault: Exception | None = None
-        self._batches = batches
-        self._guard = guard
-
-    def fill(self, count: int) -> None:
-        """Read until there are `count`, or a stop is requested."""
-        if count > len(self.upcoming):
-            try:
-                with self._guard.waiting():
-                    self.upcoming.extend(islice(self._batches, count - len(self.upcoming)))
-            except Interrupted:
-                pass
-            except Exception as error:
-                self.fault = error
 
 
 @dataclass
@@ -93,11 +55,12 @@ class Loop:
     handlers: Sequence[Handler]
     read_ahead: int
     keeper: Keeper | None
-    topology: Any
+    topology: TopologyLike
 
     def __post_init__(self) -> None:
-        self._store = store_of(self.pool)
-        self._guard = InterruptGuard(saves_first=self.keeper is not None)
+        self._placement = self.progress.step.placement
+        self._store = self._placement.holding(store_of(self.pool))
+        self._guard = self._make_guard()
         kind = Stepper if self.progress.window is None else WindowStepper
         self._stepper = kind(self.progress, self._store, self._guard)
         self.progress.step = self.progress.step.with_norms(False)
@@ -106,7 +69,7 @@ class Loop:
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
         self._position: Position | None = None
-        self._ahead = _ReadAhead(iter(()), self._guard)
+        self._ahead = ReadAhead(iter(()), self._guard)
 
     def run(self, num_passes: int) -> None:
         """Train until the passes are done, or a handler or a signal stops it."""
@@ -127,7 +90,7 @@ class Loop:
         source = self.test_reader if reader is None else as_reader(reader)
         if source is None:
             raise ArgumentError("There is no reader to test on. Give one, or a test_data_reader.")
-        result = self._tested(source, f"the test data at step {self.progress.steps}")
+        result = self._tested(source, f"the test data at step {self.progress.steps}", by_user=True)
         if announce:
             self._next_events.append(result)
         return result
@@ -143,14 +106,19 @@ class Loop:
             self.at_exit(self._watch.close)
         return self._watch
 
+    def _make_guard(self) -> InterruptGuard:
+        return InterruptGuard(saves_first=self.keeper is not None)
+
     def _timing(self, part: str) -> AbstractContextManager[None]:
         return self._watch.timing(part) if self._watch else nullcontext()
 
-    def _tested(self, reader: Source, source: str) -> TestResult:
+    def _tested(self, reader: Source, source: str, *, by_user: bool = False) -> TestResult:
         self._stepper.finish()
         weights = self.progress.averaged(self._store) or self._store
         with self._timing("test"):
-            figures = measure(self.model, weights, self.feeder, reader, source)
+            figures = self._placement.measure(
+                self.model, weights, self.feeder, reader, source, by_user=by_user
+            )
         return TestResult(*figures, self._pass_id, self.progress.steps)
 
     def _run_to_the_end(self, num_passes: int) -> None:
@@ -218,7 +186,7 @@ class Loop:
         with ExitStack() as stack:
             with self._timing("reader"), self._guard.waiting():
                 batches = stack.enter_context(pass_batches(position, self.reader, self.feeder))
-            self._position, self._ahead = position, _ReadAhead(batches, self._guard)
+            self._position, self._ahead = position, ReadAhead(batches, self._guard)
             self._train_on(self._ahead, position)
         self._stepper.end_pass()
         if self.test_reader is not None and position.phase is Phase.TRAINING:
@@ -230,7 +198,7 @@ class Loop:
         self._announce(EndPass(*position.tally.figures(), pass_id, progress.steps))
         self._save()
 
-    def _train_on(self, ahead: _ReadAhead, position: Position) -> None:
+    def _train_on(self, ahead: ReadAhead, position: Position) -> None:
         progress, stepper, pass_id = self.progress, self._stepper, position.pass_id
         step, update, watch = progress.step, progress.update, self._watch
         norms = step.trained if step.settings.gradient_norms else None

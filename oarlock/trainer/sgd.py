@@ -1,6 +1,7 @@
 """The trainer that users call."""
 
 import inspect
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -12,24 +13,30 @@ import jax.numpy as jnp
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.base.files import PathLike
+from oarlock.base.ranks import world_size
+from oarlock.distributed.mesh import Devices
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
-from oarlock.proto import ModelConfig, ParameterConfig
+from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
-from oarlock.topology.graph import DataTypes
+from oarlock.topology.graph import DataTypes, Graph, TopologyLike
 from oarlock.trainer.accumulation import Accumulator, Window
 from oarlock.trainer.averaging import Average
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.keeper import Keeper
+from oarlock.trainer.devices.choice import placement_for
+from oarlock.trainer.devices.team import ManyProcesses
+from oarlock.trainer.devices.team_keeper import TeamKeeper
+from oarlock.trainer.devices.team_loop import TeamLoop
 from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.equations.update import Experience, FunctionUpdate
 from oarlock.trainer.events import TestResult
 from oarlock.trainer.feeder import Feeder, Feeding
 from oarlock.trainer.freezing import patterns_of, without_frozen
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
-from oarlock.trainer.loop import Handler, Loop, measure
+from oarlock.trainer.loop import Handler, Loop
 from oarlock.trainer.model import Model, model_for
 from oarlock.trainer.optax_update import OptaxUpdate, Transformation
 from oarlock.trainer.optimizer.base import BuiltInUpdate, MakesUpdate, Optimizer, is_plain
@@ -39,6 +46,11 @@ from oarlock.trainer.update import Update
 
 UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesUpdate
 
+_EACH_ALONE = (
+    "This is one of several processes, but the trainer has no devices=, so each trains a copy of "
+    "its own. Pass devices='all' to train together, or devices=1 if that is meant."
+)
+
 
 class ITrainer(ABC):
     """Anything that trains a topology's parameters from a reader."""
@@ -47,7 +59,7 @@ class ITrainer(ABC):
     def train(
         self,
         train_data_reader: ReaderLike[Any],
-        topology: ModelConfig,
+        topology: TopologyLike,
         parameters: IParameterPool,
         *,
         test_data_reader: ReaderLike[Any] | None = None,
@@ -67,9 +79,12 @@ class SGDTrainer(ITrainer):
         accumulate: How many batches make one update, which equals that of their joined samples.
         clip_norm: Scale the gradients down together, so that their joint norm is at most this.
         precision: With "bfloat16", training computes products in that type. Weights stay float32.
+        devices: "all", a count or a list, to share each batch among those devices. The result
+            is one device's, up to rounding.
         seed: Picks the random numbers of layers such as dropout.
         ema: The decay of a moving average of the weights, which the tests of `train` then use.
         freeze: Patterns such as "_conv*", for the names of parameters that must not change.
+        shard_weights: Cut the weights and the update's state among the devices, to save memory.
     """
 
     def __init__(
@@ -80,9 +95,11 @@ class SGDTrainer(ITrainer):
         accumulate: int = 1,
         clip_norm: float | None = None,
         precision: Literal["float32", "bfloat16"] = "float32",
+        devices: Devices | None = None,
         seed: int = 0,
         ema: float | None = None,
         freeze: str | Sequence[str] = (),
+        shard_weights: bool = False,
     ) -> None:
         self._make_update = _update_maker(update_equation)
         self._settings = Settings(
@@ -105,6 +122,8 @@ class SGDTrainer(ITrainer):
             "accumulate": self._accumulate,
             "ema": self._ema,
         }
+        self._placement = placement_for(devices, shard_weights)
+        self._devices_chosen = devices is not None
         self._steps: dict[Hashable, Step] = {}
         # By the identity of the pool, since a user's own may be unhashable.
         self._progress: dict[int, tuple[object, dict[Hashable, Progress]]] = {}
@@ -112,7 +131,7 @@ class SGDTrainer(ITrainer):
     def train(
         self,
         train_data_reader: ReaderLike[Any],
-        topology: ModelConfig,
+        topology: TopologyLike,
         parameters: IParameterPool,
         num_passes: int = 1,
         test_data_reader: ReaderLike[Any] | None = None,
@@ -155,12 +174,25 @@ class SGDTrainer(ITrainer):
         read_ahead = whole_number("read_ahead", read_ahead, least=0)
         handlers = _handlers(event_handler)
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
+        settings = {**self._described, "batch_size": batch_size and int(batch_size)}
+        loop_kind, keeper_kind = Loop, Keeper
+        if isinstance(self._placement, ManyProcesses):
+            loop_kind, keeper_kind = TeamLoop, TeamKeeper
+            call = {
+                "num_passes": num_passes,
+                "read_ahead": min(read_ahead, 1),
+                "whether there is a test_data_reader": test_reader is not None,
+                "whether there is a checkpoint folder": checkpoint is not None,
+            }
+            self._placement.begin(model, self._placement.holding(store), settings | call)
+        elif world_size() > 1 and not self._devices_chosen:
+            warnings.warn(_EACH_ALONE, stacklevel=2)
         so_far = self._progress_of(model, store)
         keeper = None
         if checkpoint is not None:
             options = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
-            settings = {**self._described, "batch_size": batch_size and int(batch_size)}
-            keeper = Keeper(options, model, so_far, store, settings, [self._equation, *handlers])
+            owners = [self._equation, *handlers]
+            keeper = keeper_kind(options, model, so_far, store, settings, owners)
         with ExitStack() as stack:
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
@@ -170,13 +202,15 @@ class SGDTrainer(ITrainer):
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
             data = feeder, reader, test_reader
-            loop = Loop(model, so_far, parameters, *data, handlers, read_ahead, keeper, topology)
+            loop = loop_kind(
+                model, so_far, parameters, *data, handlers, read_ahead, keeper, topology
+            )
             loop.run(num_passes)
 
     def test(
         self,
         reader: ReaderLike[Any],
-        topology: ModelConfig,
+        topology: TopologyLike,
         parameters: IParameterPool,
         batch_size: int | None = 32,
         data_types: DataTypes | None = None,
@@ -190,10 +224,16 @@ class SGDTrainer(ITrainer):
         """
         source = as_reader(reader)
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
-        return TestResult(*measure(model, store, feeder, source, "pass 0 of the test data"))
+        weights, name = self._placement.holding(store), "pass 0 of the test data"
+        return TestResult(
+            *self._placement.measure(model, weights, feeder, source, name, by_user=True)
+        )
 
     def averaged(
-        self, topology: ModelConfig, parameters: IParameterPool, data_types: DataTypes | None = None
+        self,
+        topology: TopologyLike,
+        parameters: IParameterPool,
+        data_types: DataTypes | None = None,
     ) -> ParameterPool:
         """A new pool, with the moving average that `ema` has kept of training `parameters`."""
         store = store_of(parameters)
@@ -219,12 +259,15 @@ class SGDTrainer(ITrainer):
         update = self._make_update(
             [graph.parameters[name] for name in graph.trainable],
             [shapes[name] for name in graph.trainable],
+            graph,
         )
         if model.key not in self._steps:
-            self._steps[model.key] = Step(model, self._settings, update.reads_config)
+            self._steps[model.key] = Step(
+                model, self._settings, update.reads_config, self._placement
+            )
         step = self._steps[model.key]
-        with store.lock:
-            values = store.peek(graph.trainable)
+        with store.lock, self._placement.making_state():
+            values = self._placement.holding(store).peek(graph.trainable)
             progress = Progress(step, update, update.initial_state(values))
             if self._accumulate > 1:
                 progress.window = Window(self._accumulate, step.part(Accumulator).empty(values))
@@ -236,7 +279,7 @@ class SGDTrainer(ITrainer):
 
 def progress_of(
     trainer: SGDTrainer,
-    topology: ModelConfig,
+    topology: TopologyLike,
     parameters: IParameterPool,
     data_types: DataTypes | None = None,
 ) -> Progress:
@@ -247,7 +290,7 @@ def progress_of(
 
 
 def _prepare(
-    topology: ModelConfig,
+    topology: TopologyLike,
     parameters: IParameterPool,
     batch_size: int | None,
     data_types: DataTypes | None,
@@ -258,17 +301,19 @@ def _prepare(
     return model, store, Feeder(model.graph, model.graph.vertices, batch_size, feeding)
 
 
-def _update_maker(equation: Any) -> Callable[[Sequence[ParameterConfig], Sequence[Shape]], Update]:
+def _update_maker(
+    equation: Any,
+) -> Callable[[Sequence[ParameterConfig], Sequence[Shape], Graph], Update]:
     if isinstance(equation, MakesUpdate):
-        return lambda configs, _: equation._update(configs)
+        return lambda configs, *_: equation._update(configs)
     if isinstance(equation, Optimizer) and is_plain(equation):
-        return lambda configs, _: BuiltInUpdate(configs, equation)
+        return lambda configs, *_: BuiltInUpdate(configs, equation)
     if isinstance(equation, Transformation) and not callable(equation):
-        return lambda configs, _: OptaxUpdate(configs, equation)
+        return lambda configs, _, graph: OptaxUpdate(configs, equation, graph)
     if not isinstance(equation, CustomizeUpdateEquation):
         equation = CustomizeUpdateEquation(equation)
     experience = Experience()
-    return lambda configs, shapes: FunctionUpdate(configs, shapes, equation, experience)
+    return lambda configs, shapes, _: FunctionUpdate(configs, shapes, equation, experience)
 
 
 def _handlers(given: Handler | Sequence[Handler] | None) -> list[Handler]:

@@ -12,6 +12,7 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler import Outcome, objective, run_layers
 from oarlock.topology.tables import TableRows
+from oarlock.trainer.devices.one import Placement
 from oarlock.trainer.freezing import without_frozen
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
@@ -46,10 +47,14 @@ class Step:
     Attributes:
         trained, changed, frozen: The names of the trainable parameters; of those and then the
             layers' state; and of all others. Arrays are passed in these orders.
+        placement: The devices. Whatever it may run on them is compiled by its `jit`.
         gradients, commit: The step before and after an update that runs on the host.
     """
 
-    def __init__(self, model: Model, settings: Settings, update_reads_config: bool) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, update_reads_config: bool, placement: Placement
+    ) -> None:
+        self.placement = placement
         self.graph = graph = without_frozen(model.graph, settings.freeze)
         self.trained = graph.trainable
         self.changed = (*graph.trainable, *graph.state)
@@ -62,8 +67,8 @@ class Step:
         self.tables = Tables(graph, update_reads_config)
         self._single: dict[Program, Callable[..., Any]] = {}
         self._looped: dict[Program, Callable[..., Any]] = {}
-        self.gradients = jax.jit(self._gradients)
-        self.commit = jax.jit(partial(self._commit, rows={}))
+        self.gradients = placement.jit(self._gradients, batch=2)
+        self.commit = placement.jit(partial(self._commit, rows={}), batch=0)
         self._model = model
         self._parts: dict[object, Any] = {}
         self._variants = {settings.gradient_norms: self}
@@ -78,8 +83,8 @@ class Step:
         """The same step, with or without each gradient's norm in its report."""
         if wanted not in self._variants:
             settings = replace(self.settings, gradient_norms=wanted)
-            self._variants[wanted] = other = Step(self._model, settings, self._update_reads_config)
-            other._variants = self._variants
+            other = Step(self._model, settings, self._update_reads_config, self.placement)
+            self._variants[wanted], other._variants = other, self._variants
         return self._variants[wanted]
 
     def part(self, make: Callable[["Step"], T]) -> T:
@@ -95,7 +100,7 @@ class Step:
         It changes nothing if it is halted, or if its results are not finite, which halts it.
         """
         if (jitted := self._single.get(program)) is None:
-            jitted = jax.jit(partial(self._single_step, program), donate_argnums=(0, 1))
+            jitted = self.placement.jit(partial(self._single_step, program), batch=4, updates=True)
             self._single[program] = jitted
         return jitted
 

@@ -180,6 +180,7 @@ class Stepper:
             changed, frozen = self._store.peek(step.changed), self._store.peek(step.frozen)
             results = step.gradients(changed, frozen, fed.arrays, np.uint32(progress.steps + 1))
             self._apart = (changed[: len(step.trained)], *results)
+            progress.state = step.placement.readable(progress.state)
         return self._apart[0], self._apart[1], progress.state
 
     def _go_back(self, dispatch: Dispatch, bad: int) -> None:
@@ -208,8 +209,8 @@ class Stepper:
     def _runs_in_bursts(self, fed: Fed) -> bool:
         if fed.size not in self._in_bursts:
             progress = self._progress
-            suits = progress.update.keeps_state_types and runs_in_bursts(progress.step.graph, fed)
-            self._in_bursts[fed.size] = suits
+            suits = progress.step.placement.runs_bursts and progress.update.keeps_state_types
+            self._in_bursts[fed.size] = suits and runs_in_bursts(progress.step.graph, fed)
         return self._in_bursts[fed.size]
 
     def _burst_length(self, steps_from_now: int = 0) -> int:

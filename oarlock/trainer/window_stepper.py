@@ -68,6 +68,7 @@ class WindowStepper(Stepper):
 
         def fetch() -> tuple[Arrays, Arrays, Any]:
             self.verify(progress.steps)
+            progress.state = step.placement.readable(progress.state)
             return changed[: len(step.trained)], apart()[0], progress.state
 
         plan = progress.update.plan(window.updates + 1, fetch)

@@ -26,6 +26,7 @@ DECORATORS = {
     "filter": lambda r: readers.filter(lambda sample: True, r),
     "firstn": lambda r: readers.firstn(r, 1000),
     "map_readers": lambda r: readers.map_readers(lambda sample: sample, r),
+    "shard": readers.shard,
     "shuffle": lambda r: readers.shuffle(r, 3),
     "xmap_readers": lambda r: readers.xmap_readers(lambda sample: sample, r, 2, 3),
     "xmap_readers unordered": lambda r: readers.xmap_readers(lambda s: s, r, 2, 3, order=False),

@@ -50,6 +50,7 @@ class Keeper:
         self._saved: Saved | None = None
         self._latest: tuple[object, ...] | None = None
         self._random_at_first: Any = None
+        self._rank, self._processes = 0, 1
 
     def open(self) -> None:
         """Take the folder."""
@@ -80,55 +81,16 @@ class Keeper:
 
     def is_due(self) -> bool:
         """Whether to save after the latest batch. It raises if an earlier save has failed."""
-        self._folder.raise_error()
+        self._raise_error()
         every = self._options.every
         return every is not None and self._progress.steps % every == 0
 
     def save(self, position: Position, ahead: int) -> None:
         """Copy the run, which has read `ahead` more batches, and write it in the background."""
-        progress, store, trace = self._progress, self._store, position.trace
         # Before its first batch, a pass has nothing to add to the checkpoint of the one before.
-        if self._latest == (place := self._place(position)) or not (trace and position.batches):
-            return
-        # Waiting first means that there is never more than one copy in memory.
-        self._folder.wait()
-        with store.lock:
-            weights = {name: store.read(name) for name in store.names()}
-            kept = self._optimizer_state() | self._averages()
-            if progress.window and progress.window.batches:
-                kept |= _numbered("window", progress.window.sums)
-            arrays = {name: _on_host(each) for name, each in kept.items()}
-        for name in progress.step.changed:
-            if not np.isfinite(weights[name]).all():
-                raise CheckpointError(
-                    f"Parameter {name!r} was set to values that are not finite after step "
-                    f"{progress.steps}, so no checkpoint was written."
-                )
-        trace.ahead, trace.random_now = ahead, random_state()
-        run = {
-            "step": progress.steps,
-            "updates": progress.updates,
-            "window": progress.window.batches if progress.window else 0,
-            "trained": list(progress.step.trained),
-            "passes": progress.passes,
-            "pass_id": position.pass_id,
-            "reader_pass": position.reader_pass,
-            "batches": position.batches,
-            "phase": position.phase.value,
-            "begun": position.begun,
-            "settings": self._settings,
-            "random_at_first": encode(self._random_at_first, arrays, "the reader"),
-            "trace": encode(vars(trace), arrays, "the reader"),
-            "figures": encode(position.tally.state_dict(), arrays, "the pass"),
-            "update": encode(progress.update.state_dict(), arrays, "the update equation"),
-            "states": {
-                name: encode(owner.state_dict(), arrays, name)
-                for name, owner in self._owners.items()
-            },
-        }
-        topology = self._model.graph.config.SerializeToString(deterministic=True)
-        self._folder.save(progress.steps, partial(checkpoint_files, run, weights, arrays, topology))
-        self._latest = place
+        if self._latest != (place := self._place(position)) and position.trace and position.batches:
+            self._write(position, ahead, self._progress.state, [])
+            self._latest = place
 
     def restore(self, *, last_time: bool = False) -> Position | None:
         """Put the newest checkpoint back, if any. It can be done again until `last_time`."""
@@ -137,13 +99,13 @@ class Keeper:
         if saved is None:
             return None
         run, progress = saved.run, self._progress
-        with self._store.lock:
+        with self._store.lock, progress.step.placement.making_state():
             # As the first step would, this makes them float32, so that no precision is lost.
             self._store.take(progress.step.changed)
             for name in self._store.names():
                 if name in saved.weights:
                     self._store.write(name, saved.weights[name])
-            progress.state = _restored(progress.state, self._optimizer_state(), saved)
+            progress.state = _restored(progress.state, self._optimizer_state(progress.state), saved)
             if average := progress.average:
                 average.values = _restored(average.values, self._averages(), saved)
             if window := progress.window:
@@ -168,8 +130,67 @@ class Keeper:
             Trace(**decode(run["trace"], saved.arrays)),
             str(saved.path) if self._options.check_data else None,
         )
+        self._take_own_part(position, decode(run.get("other_processes", []), saved.arrays))
         self._latest = self._place(position)
         return position
+
+    def _take_own_part(self, position: Position, others: Sequence[Any]) -> None:
+        trace = position.trace
+        if len(others) + 1 != self._processes:
+            # Shards may mix in another order now, which matters only to an unfinished pass.
+            position.regrouped = True
+            if position.phase is not Phase.TRAINING:
+                position.origin = None
+        elif self._rank and trace:
+            self._random_at_first, *own = others[self._rank - 1]
+            trace.random_at_start, trace.random_now, trace.fingerprint = own
+
+    def _raise_error(self) -> None:
+        self._folder.raise_error()
+
+    def _write(self, position: Position, ahead: int, state: Any, others: list[Any]) -> None:
+        """`others` has, for each further process, what its own reader needs for a resume."""
+        progress, store, trace = self._progress, self._store, position.trace
+        assert trace is not None
+        # Waiting first means that there is never more than one copy in memory.
+        self._folder.wait()
+        with store.lock:
+            weights = {name: store.read(name) for name in store.names()}
+            kept = self._optimizer_state(state) | self._averages()
+            if progress.window and progress.window.batches:
+                kept |= _numbered("window", progress.window.sums)
+            arrays = {name: _on_host(each) for name, each in kept.items()}
+        for name in progress.step.changed:
+            if not np.isfinite(weights[name]).all():
+                raise CheckpointError(
+                    f"Parameter {name!r} was set to values that are not finite after step "
+                    f"{progress.steps}, so no checkpoint was written."
+                )
+        trace.ahead, trace.random_now = ahead, random_state()
+        run = {
+            "step": progress.steps,
+            "updates": progress.updates,
+            "window": progress.window.batches if progress.window else 0,
+            "trained": list(progress.step.trained),
+            "passes": progress.passes,
+            "pass_id": position.pass_id,
+            "reader_pass": position.reader_pass,
+            "batches": position.batches,
+            "phase": position.phase.value,
+            "begun": position.begun,
+            "settings": self._settings,
+            "random_at_first": encode(self._random_at_first, arrays, "the reader"),
+            "trace": encode(vars(trace), arrays, "the reader"),
+            "other_processes": encode(others, arrays, "the reader"),
+            "figures": encode(position.tally.state_dict(), arrays, "the pass"),
+            "update": encode(progress.update.state_dict(), arrays, "the update equation"),
+            "states": {
+                name: encode(owner.state_dict(), arrays, name)
+                for name, owner in self._owners.items()
+            },
+        }
+        topology = self._model.graph.config.SerializeToString(deterministic=True)
+        self._folder.save(progress.steps, partial(checkpoint_files, run, weights, arrays, topology))
 
     def _read(self) -> Saved | None:
         checkpoints = list_checkpoints(self._folder.path)
@@ -197,7 +218,8 @@ class Keeper:
         trained = saved.run.get("trained", self._model.graph.trainable)
         if others := set(trained) ^ set(self._progress.step.trained):
             return f"parameter {min(others)!r} is frozen in only one of the two runs"
-        state = {name: _raw(each).shape for name, each in self._optimizer_state().items()}
+        leaves = self._optimizer_state(self._progress.state)
+        state = {name: _raw(each).shape for name, each in leaves.items()}
         stored = {
             name: each.shape for name, each in saved.arrays.items() if name.startswith("optimizer.")
         }
@@ -205,8 +227,8 @@ class Keeper:
             return "its optimizer's state does not fit this update equation"
         return None
 
-    def _optimizer_state(self) -> dict[str, Any]:
-        arrays = state_arrays(self._progress.state, self._progress.step.trained)
+    def _optimizer_state(self, state: Any) -> dict[str, Any]:
+        arrays = state_arrays(state, self._progress.step.trained)
         return {f"optimizer.{name}": each for name, each in arrays.items()}
 
     def _averages(self) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+"""Named arrays as bytes, to send to other processes, and checksums to compare them by."""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+
+def packed(arrays: Mapping[str, NDArray[Any]], note: Any = None) -> bytes:
+    """The arrays, with a `note` of plain JSON."""
+    index = [(name, each.dtype.name, each.shape) for name, each in arrays.items()]
+    head = json.dumps([note, index]).encode() + b"\n"
+    return b"".join([head, *(each.tobytes() for each in arrays.values())])
+
+
+def unpacked(data: bytes) -> tuple[dict[str, NDArray[Any]], Any]:
+    """The arrays, which are read-only, and the note."""
+    offset = data.index(b"\n") + 1
+    note, index = json.loads(data[:offset])
+    arrays = {}
+    for name, dtype, shape in index:
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        offset += arrays[name].nbytes
+    return arrays, note
+
+
+def checksum(array: Any) -> int:
+    """Of the bytes of an array that this process holds whole."""
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    # A copy, since a mere view of a device array would stop a step from reusing its memory.
+    return zlib.crc32(np.array(array, order="C").reshape(-1).view(np.uint8).data)

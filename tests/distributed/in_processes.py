@@ -1,0 +1,295 @@
+"""Scenarios that every process of a launch plays. Each must return the same in all of them."""
+
+import os
+import re
+import signal
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from oarlock import ArgumentError, DataError, DivergenceError, infer, parameters, readers
+from oarlock.distributed import ProcessError, initialize, is_root, rank, world_size
+from oarlock.parameters.checkpoints import list_checkpoints
+from oarlock.trainer import (
+    BeginIteration,
+    CompleteTrainOneBatch,
+    EndPass,
+    EndTraining,
+    SGDTrainer,
+    StopTraining,
+    optimizer,
+)
+from tests.distributed import cases
+from tests.distributed.cases import CASES, VECTORS, assert_same_run
+from tests.trainer import models
+from tests.trainer.models import B, W
+
+initialize()
+assert float(jnp.ones(3).sum()) == 3, "A script may use JAX before it makes its trainer."
+
+SCENARIOS = {}
+IS_LAST = rank() == world_size() - 1
+SAMPLES = models.regression_samples(26)
+RULE = optimizer.Momentum(0.05, momentum=0.5)
+# One trainer for most scenarios, so that they share its compiled steps.
+TRAINER = SGDTrainer(RULE, devices="all")
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+
+
+def by_numpy(samples, after_batch=None, batch_size=4):
+    def equation(value, gradient, velocity):
+        velocity[:] = 0.5 * velocity + gradient
+        value -= 0.05 * velocity
+
+    start = models.regression()[1]
+    return models.numpy_training(equation, start, samples, batch_size, after_batch)[0]
+
+
+def train(reader=SAMPLES, handler=None, pool=None, batch_size=4, **options):
+    topology, fresh = models.regression()
+    pool = fresh if pool is None else pool
+    TRAINER.train(reader, topology, pool, event_handler=handler, batch_size=batch_size, **options)
+    return {name: np.array(pool.get_parameter(name)) for name in fresh}
+
+
+def at_step(step, action, kind=CompleteTrainOneBatch):
+    return lambda event: isinstance(event, kind) and event.step == step and action(event)
+
+
+def throw(error):
+    raise error
+
+
+def equals_one_device(case, checker):
+    """The process that checks is alone in compiling the reference."""
+    reader = readers.shard(case.samples) if checker % 2 else None
+    found = cases.trained(case, reader, devices="all", shard_weights=True)
+    if checker % world_size() == rank():
+        assert_same_run(found, cases.trained(case, devices=1))
+    return found
+
+
+for number, (name, case) in enumerate(CASES.items()):
+    SCENARIOS[name] = partial(equals_one_device, case, number)
+
+
+@scenario
+def only_loopback_listens():
+    train()
+    sockets = {os.path.realpath(each).rpartition("[")[2][:-1] for each in Path("/proc/self/fd").iterdir()}
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    rows = [line.split() for each in tables if each.exists() for line in each.read_text().split("\n")[1:-1]]
+    own = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in sockets]
+    assert len(own) == 1 + is_root(), "Gloo listens in each process, and the coordinator in one."
+    assert all(re.fullmatch("(0{16}FFFF0000)?......7F|0{24}01000000", each) for each in own), own
+
+
+@scenario
+def the_roots_starting_weights_count():
+    pool = models.regression()[1]
+    pool[W] = pool[W] + rank()
+    found = train(pool=pool)
+    models.assert_close(found, by_numpy(SAMPLES))
+    return found
+
+
+@scenario
+def the_roots_batches_count_where_readers_differ():
+    own = SAMPLES[rank() :][:: -1 if rank() else 1] * (1 + rank())
+    with pytest.warns(UserWarning, match="read different batches"):
+        models.assert_close(train(own), by_numpy(SAMPLES))
+
+
+@scenario
+def each_sample_counts_once_with_uneven_and_empty_shards():
+    # The first process has nothing, and the last has most.
+    ends = [0, *range(0, 3 * world_size() - 3, 3), len(SAMPLES)]
+    parts = [SAMPLES[start:end] for start, end in zip(ends, ends[1:])]  # noqa: B905, RUF007
+    order = [part[at] for at in range(len(SAMPLES)) for part in parts if at < len(part)]
+    reader, events = readers.shard(parts[rank()], presplit=True), []
+    found = train(readers.buffered(reader, 2), events.append, test_data_reader=reader)
+    models.assert_close(found, by_numpy(order))
+    tested, ended = events[-3:-1]
+    assert tested.num_samples == ended.num_samples == len(SAMPLES)
+    assert tested.cost == pytest.approx(models.cost_and_gradients(found, SAMPLES)[0], 1e-5)
+    return [cases.figures(each) for each in events]
+
+
+@scenario
+def shards_give_the_batches_of_one_process():
+    def ready():
+        for start in range(0, len(SAMPLES), 4):
+            yield {key: np.stack([s[key] for s in SAMPLES[start : start + 4]]) for key in "xy"}
+
+    loaded = []
+    loading = readers.map_readers(lambda n: loaded.append(n) or SAMPLES[n], readers.shard(range(26)))
+    models.assert_close(train(readers.cache(loading), num_passes=2), train(num_passes=2))
+    assert loaded == list(range(rank(), 26, world_size()))
+    models.assert_close(train(readers.shard(readers.batch(SAMPLES, 4)), batch_size=9), by_numpy(SAMPLES))
+    models.assert_close(train(readers.shard(ready), batch_size=None), by_numpy(SAMPLES))
+    models.assert_close(train(ready, batch_size=None), by_numpy(SAMPLES))
+    models.assert_close(train(readers.shard(SAMPLES[:1])), by_numpy(SAMPLES[:1]))
+
+
+@scenario
+def shards_that_would_miscount_are_refused():
+    with pytest.raises(DataError, match="no samples"):
+        train(readers.shard([]))
+    with pytest.raises(DataError, match="differs between processes"):
+        train(readers.shard(readers.shuffle(SAMPLES, 8, seed=rank())))
+    with pytest.raises(DataError, match="must cover the whole reader"):
+        train(readers.chain(SAMPLES, readers.shard(SAMPLES)))
+
+
+@scenario
+def a_write_in_one_process_reaches_all():
+    def write(event):
+        # The root is only lent the array, which must not count as a write.
+        lent = event.parameters.get_parameter(B)
+        if IS_LAST:
+            lent += 1
+
+    def after_batch(step, weights):
+        weights[B] += step == 2
+
+    for pool in (None, models.OwnPool(models.regression()[1])):
+        found = train(handler=at_step(2, write), pool=pool)
+        models.assert_close(found, by_numpy(SAMPLES, after_batch))
+    return found
+
+
+@scenario
+def what_would_drift_is_refused():
+    with pytest.raises(ProcessError, match="drift apart"):
+        train(handler=at_step(2, lambda _: IS_LAST and setattr(RULE, "learning_rate", 0.1)))
+    RULE.learning_rate = 0.05
+    with pytest.raises(ProcessError, match="num_passes is 1 in process 0, but 2 in process 1"):
+        train(num_passes=1 + rank())
+    topology, pool = models.regression()
+    with pytest.raises(ProcessError, match="different programs"):
+        SGDTrainer(RULE, clip_norm=1 + rank(), devices="all").train(SAMPLES, topology, pool)
+    with pytest.raises(ArgumentError, match="cannot be shared among"):
+        SGDTrainer(RULE, devices=5)
+    with pytest.warns(UserWarning, match="each trains a copy"):
+        SGDTrainer(RULE).train(SAMPLES, topology, pool, num_passes=0)
+
+
+@scenario
+def the_root_alone_reads_tests_and_infers_with_sharded_weights():
+    topology, seen = cases.dense(), []
+    pool = parameters.create(topology)
+    trainer = SGDTrainer(optimizer.Adam(), devices="all", shard_weights=True, ema=0.5)
+
+    def look(event):
+        if isinstance(event, EndPass):
+            together = event.test(readers.shard(VECTORS[:12]))
+            if is_root():
+                seen.append((dict(event.parameters), dict(event.averaged_parameters)))
+                assert event.test(VECTORS[:12]).cost == pytest.approx(together.cost, 1e-5)
+                assert infer(topology, pool, VECTORS[:2]).shape == (2, 2)
+                with pytest.raises(ArgumentError, match="needs every process"):
+                    event.test(readers.shard(VECTORS[:12] * world_size()))
+
+    trainer.train(VECTORS[:24], topology, pool, event_handler=look, batch_size=12)
+    if is_root():
+        models.assert_identical(pool, seen[0][0])
+        models.assert_identical(trainer.averaged(topology, pool), seen[0][1])
+        assert trainer.test(VECTORS[:12], topology, pool).num_samples == 12
+    moments = [each for each in jax.live_arrays() if not each.is_fully_addressable and each.size == 16 * 24]
+    assert [each.addressable_data(0).size for each in moments] == [16 * 24 // jax.device_count()] * 2
+    return trainer.test(VECTORS[:12], topology, pool).cost
+
+
+def stopped_and_resumed(name, handler, reader=SAMPLES):
+    """The step at which `handler` stops the run. Each process has a folder of its own."""
+    folder, events = Path(f"{name}-{rank()}"), []
+    train(reader, [events.append, handler], checkpoint=folder)
+    assert isinstance(events[-1], EndTraining) and events[-1].stopped
+    assert folder.exists() == is_root()
+    if is_root():
+        assert list_checkpoints(folder)[-1].name.endswith(f"step-{events[-1].step}")
+    models.assert_identical(train(reader, checkpoint=folder), train(reader))
+    return events[-1].step
+
+
+@scenario
+def a_stop_in_one_process_stops_all():
+    def stop(event):
+        if IS_LAST:
+            raise StopTraining
+
+    def drawn():
+        np.random.seed(rank())
+        return readers.shard(lambda: map(SAMPLES.__getitem__, np.random.permutation(9)), presplit=True)()
+
+    assert stopped_and_resumed("after", at_step(3, stop), drawn) == 3
+    assert stopped_and_resumed("before", at_step(3, stop, BeginIteration)) == 2
+
+
+@scenario
+def a_signal_to_one_process_stops_all():
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    send = at_step(3, lambda _: IS_LAST and os.kill(os.getpid(), signal.SIGTERM))
+    assert stopped_and_resumed("signal", send) == 3
+    assert received == [signal.SIGTERM]
+    signal.signal(signal.SIGTERM, before)
+
+
+@scenario
+def a_checkpoint_moves_between_numbers_of_processes():
+    topology = cases.dense()
+
+    def go(stop_at, folder, shuffles=False, **options):
+        reader = readers.shard(VECTORS[:24]) if options["devices"] == "all" else VECTORS[:24]
+        handler = at_step(stop_at, lambda _: throw(StopTraining))
+        pool, trainer = parameters.create(topology), SGDTrainer(cases.momentum(), **options)
+        reader = readers.shuffle(reader, 4) if shuffles else reader
+        trainer.train(reader, topology, pool, 2, None, handler, 6, checkpoint=folder)
+        return pool
+
+    if is_root():
+        go(1, "moving", devices=1)
+        go(1, "shuffled", shuffles=True, devices=1)
+    go(6, "moving", devices="all", shard_weights=True)
+    with pytest.warns(UserWarning, match="another number of processes"):
+        go(2, "shuffled", shuffles=True, devices="all")
+    if is_root():
+        cases.assert_same_weights(go(None, "moving", devices=1), go(None, None, devices=1))
+
+
+@scenario
+def an_error_in_one_process_raises_in_all():
+    def failing():
+        yield from SAMPLES[:9]
+        if IS_LAST:
+            raise KeyError("lost")
+        yield from SAMPLES[9:]
+
+    expected = (KeyError, "lost") if IS_LAST else (ProcessError, "failed with KeyError: 'lost'")
+    with pytest.raises(expected[0], match=expected[1]):
+        train(handler=at_step(2, lambda _: IS_LAST and throw(KeyError("lost"))))
+    with pytest.raises(expected[0], match=expected[1]):
+        train(failing, checkpoint="failing")
+    models.assert_close(parameters.load("failing"), by_numpy(SAMPLES[:8]))
+
+
+@scenario
+def a_divergence_raises_in_all():
+    samples, pool = [*SAMPLES[:9], {**SAMPLES[9], "y": [np.inf] * 3}, *SAMPLES[10:]], None
+    for handler in (None, lambda event: is_root() and getattr(event, "cost", None)):
+        pool = models.regression()[1]
+        with pytest.raises(DivergenceError, match="step 3.*field 'y'"):
+            train(samples, handler, pool)
+        models.assert_close(pool, by_numpy(SAMPLES[:8]))
+
+
+if __name__ == "__main__":
+    cases.play(SCENARIOS)

@@ -1,0 +1,143 @@
+"""Scenarios for one process with four devices."""
+
+import gc
+from collections import Counter
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from oarlock import ArgumentError, DivergenceError, infer, parameters
+from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, StopTraining, optimizer
+from tests.distributed import cases
+from tests.distributed.cases import CASES, VECTORS, assert_same_run, assert_same_weights
+from tests.trainer import models
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+
+
+def equals_one_device(case, **options):
+    assert_same_run(cases.trained(case, devices="all", **options), cases.trained(case))
+
+
+for name, case in CASES.items():
+    SCENARIOS[name] = partial(equals_one_device, case, shard_weights=case.batch_size == 7)
+
+
+@scenario
+def numpy_agrees_for_a_count_a_list_and_a_pool_of_the_users():
+    def equation(value, gradient, velocity):
+        velocity[:] = 0.5 * velocity - 0.05 * gradient
+        value += velocity
+
+    samples = models.regression_samples(12)
+    for devices, kind in ((2, parameters.ParameterPool), (jax.devices()[1:], models.OwnPool)):
+        topology, start = models.regression()
+        pool = kind(dict(start))
+        SGDTrainer(equation, devices=devices).train(samples, topology, pool, batch_size=4)
+        found = {name: pool.get_parameter(name) for name in start}
+        models.assert_close(found, models.numpy_training(equation, start, samples)[0])
+
+
+@scenario
+def each_device_computes_its_share_of_a_batch_that_does_not_divide():
+    shares = []
+
+    def loss(weights, batch):
+        jax.debug.inspect_array_sharding(batch["x"], callback=shares.append)
+        return (batch["x"] @ weights["w"]) ** 2
+
+    from oarlock.topology import data_type, from_function
+
+    topology = from_function(loss, {"w": np.ones(16, "f")}, {"x": data_type.dense_vector(16)})
+    pool = parameters.create(topology)
+    SGDTrainer(optimizer.Momentum(0.1), devices="all").train(VECTORS[:7], topology, pool)
+    assert shares[-1].shard_shape((8, 16)) == (2, 16)
+    x = np.stack([sample["x"] for sample in VECTORS[:7]])
+    np.testing.assert_allclose(*pool.values(), 1 - 0.1 * 2 * x.T @ x.sum(1) / 7, 1e-4, 1e-5)
+
+
+@scenario
+def sharding_lowers_the_memory_of_each_device():
+    def most_on_a_device(**options):
+        held = Counter()
+
+        def count(event):
+            if isinstance(event, EndPass):
+                gc.collect()
+                parts = [part for array in jax.live_arrays() for part in array.addressable_shards]
+                for device, _, size in {
+                    (each.device, each.data.unsafe_buffer_pointer(), each.data.nbytes)
+                    for each in parts
+                }:
+                    held[device] += size
+
+        topology = cases.dense(width=4096)
+        trainer = SGDTrainer(optimizer.Adam(), devices="all", **options)
+        trainer.train(VECTORS[:8], topology, parameters.create(topology), event_handler=count)
+        return max(held.values())
+
+    whole, cut = most_on_a_device(), most_on_a_device(shard_weights=True)
+    assert whole > 3 * 4 * 19 * 4096 and cut < 0.27 * whole, (whole, cut)
+
+
+@scenario
+def a_checkpoint_moves_between_numbers_of_devices_and_writes_count():
+    topology = cases.dense()
+
+    def train(stop_at=None, checkpoint=None, **options):
+        def handler(event):
+            if isinstance(event, CompleteTrainOneBatch):
+                event.parameters["_hidden.w0"] = event.parameters["_hidden.w0"] * 0.9
+                if event.step == stop_at:
+                    raise StopTraining
+
+        pool, trainer = parameters.create(topology), SGDTrainer(cases.momentum(), **options)
+        with models.counting_compiles() as compiles:
+            trainer.train(VECTORS[:24], topology, pool, 2, None, handler, 8, checkpoint=checkpoint)
+        return pool, compiles()
+
+    expected, _ = train()
+    assert train(2, "run", devices="all", shard_weights=True)[1] == 1
+    train(4, "run")
+    pool, _ = train(None, "run", devices=2)
+    assert_same_weights(pool, expected)
+    found, wanted = (infer(topology, each, VECTORS[:3], "out") for each in (pool, expected))
+    np.testing.assert_allclose(found, wanted, rtol=1e-4)
+
+
+@scenario
+def a_divergence_keeps_the_last_good_weights():
+    topology, pool = models.regression()
+    samples = models.regression_samples(8)
+    expected, _ = models.numpy_training(lambda v, g: v - 0.1 * g, pool, samples[:4])
+    samples[7]["x"] = np.full(4, np.nan, "f")
+    with pytest.raises(DivergenceError, match="step 2.*field 'x'"):
+        SGDTrainer(optimizer.Momentum(0.1), devices=4).train(samples, topology, pool, batch_size=4)
+    models.assert_close(pool, expected)
+
+
+@scenario
+def bad_choices_are_refused():
+    for devices, complaint in [
+        (5, "only 4.*JAX_NUM_CPU_DEVICES=5"),
+        (0, "at least 1"),
+        (True, "whole number"),
+        ("gpu", "'all', a count"),
+        ([], "'all', a count"),
+        ([0, 0], "must all differ"),
+        ([4], "from 0 to 3"),
+    ]:
+        with pytest.raises(ArgumentError, match=complaint):
+            SGDTrainer(cases.momentum(), devices=devices)
+    with pytest.raises(ArgumentError, match="Pass devices='all' too"):
+        SGDTrainer(cases.momentum(), shard_weights=True)
+
+
+if __name__ == "__main__":
+    cases.play(SCENARIOS)
