@@ -223,6 +223,7 @@ class Loop:
             position.count(fed, report)
             # Reading goes on while the device works, and before a handler waits for the device.
             fill(min(stepper.batches_wanted(), self.read_ahead))
+            stepper.run_ahead(ahead.upcoming)
             numbers = pass_id, batch_id, progress.steps, fed.size
             shown = TimedReport(report, watch) if watch else report
             self._announce(CompleteTrainOneBatch(*numbers, shown, reading, rate, number))

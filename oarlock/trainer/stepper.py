@@ -78,6 +78,9 @@ class Stepper:
                     progress.steps += 1
         return report
 
+    def run_ahead(self, upcoming: Sequence[Fed]) -> None:
+        """Between a step and its event, with the batches that come next."""
+
     def end_pass(self) -> None:
         """After a whole pass's batches."""
         self.finish()
