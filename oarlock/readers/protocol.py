@@ -7,6 +7,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
+from oarlock.readers.loaders import announce_pass, by_index, is_indexed, makes_batches
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ on, and `fingerprint()`, a string that changes when any of its data does.
 """
 
 ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T]
-"""A reader, or a collection that can be iterated again and again."""
+"""A reader, or a collection or loader that can be iterated again and again."""
 
 
 class Batch(list[T]):
@@ -28,11 +29,11 @@ class Batch(list[T]):
 class ReadyBatches(Iterator[T]):
     """The items of a loader that is known to make batches, whatever `batch_size` says."""
 
-    def __init__(self, items: Iterator[T]) -> None:
-        self._items = items
+    def __init__(self, source: Iterator[T]) -> None:
+        self.source = source
 
     def __next__(self) -> T:
-        return next(self._items)
+        return next(self.source)
 
 
 class _Collection(Generic[T]):
@@ -47,6 +48,7 @@ class _Collection(Generic[T]):
                 setattr(self, name, method)
 
     def __call__(self) -> Iterable[T]:
+        announce_pass(self._items)
         return self._items
 
 
@@ -60,11 +62,11 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
     if callable(reader):
         _check_takes_no_arguments(reader, name)
         return reader
-    if isinstance(reader, Iterable) and not isinstance(reader, str | bytes | Mapping):
+    if _holds_items(reader):
         return _Collection(reader)
     raise ArgumentError(
         f"{name} must be a function that returns an iterator of samples, or a list of samples, "
-        f"got {describe(reader)}."
+        f"got {describe(reader)}.{_split_hint(reader)}"
     )
 
 
@@ -72,21 +74,28 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
 def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator[Iterator[T]]:
     """Start a pass over `reader`, and close its iterator when the block is left."""
     items = reader()
-    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+    if not _holds_items(items):
         raise ArgumentError(
             f"{name} must return an iterator of samples, but returned {describe(items)}. "
             "Does it `return` where it should `yield`?"
         )
-    iterator = iter(items)
+    iterator = by_index(items) if is_indexed(items) else iter(items)
     try:
-        yield (
-            ReadyBatches(iterator)
-            if getattr(items, "batch_sampler", None) is not None
-            else iterator
-        )
+        yield ReadyBatches(iterator) if makes_batches(items) else iterator
     finally:
         if inspect.isgenerator(iterator):
             iterator.close()
+
+
+def _holds_items(items: object) -> bool:
+    plain = isinstance(items, Iterable) or is_indexed(items)
+    return plain and not isinstance(items, str | bytes | Mapping)
+
+
+def _split_hint(reader: object) -> str:
+    if isinstance(reader, Mapping) and "train" in reader:
+        return " If it holds several data sets, pick one, as in data['train']."
+    return ""
 
 
 def _check_takes_no_arguments(reader: Callable[..., object], name: str) -> None:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
 from typing import Any
@@ -33,6 +33,8 @@ class Trace:
         fingerprint: The reader's own, if it has one.
         random_at_start, random_now: The global generators' states when the reader was called, and
             when the checkpoint was taken.
+        exhausted: Reading ahead had come to the end of the pass.
+        bookmark: The loader's own state before the latest batch, if it has one.
     """
 
     checksum: int = 0
@@ -44,6 +46,8 @@ class Trace:
     fingerprint: str | None = None
     random_at_start: Any = None
     random_now: Any = None
+    exhausted: bool = False
+    bookmark: Any = None
 
     def add(self, fed: Fed) -> None:
         """Count one more batch."""
@@ -64,6 +68,8 @@ class Position:
         origin: The checkpoint that this is from, if the data must be the same as then.
         regrouped: That checkpoint is from another number of processes, whose shards may mix
             differently.
+        bookmarks: The loader's state before each batch that has been read ahead, by its end.
+        generators: The loader's own torch generators.
     """
 
     pass_id: int
@@ -75,6 +81,8 @@ class Position:
     trace: Trace | None = None
     origin: str | None = None
     regrouped: bool = False
+    bookmarks: dict[int, Any] = field(default_factory=dict)
+    generators: list[Any] = field(default_factory=list)
 
     def count(self, fed: Fed, report: Report) -> None:
         """Move on by one batch."""
@@ -83,6 +91,7 @@ class Position:
         self.tally.add(report, fed.size)
         if self.trace:
             self.trace.add(fed)
+            self.trace.bookmark = self.bookmarks.pop(fed.end, None)
 
 
 def checksum(fed: Fed) -> int:
@@ -93,9 +102,9 @@ def checksum(fed: Fed) -> int:
     return total
 
 
-def _real_values(field: Any) -> Iterator[Any]:
-    data, count = (field.data, len(field)) if isinstance(field, Packed) else (field, None)
-    for level in field.levels if isinstance(field, Packed) else ():
+def _real_values(column: Any) -> Iterator[Any]:
+    data, count = (column.data, len(column)) if isinstance(column, Packed) else (column, None)
+    for level in column.levels if isinstance(column, Packed) else ():
         yield level.lengths[:count]
         count = level.lengths.sum()
     if isinstance(data, SparseRows):

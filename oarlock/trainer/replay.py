@@ -1,20 +1,21 @@
 """Opening a pass, and for a resumed one finding its place in the data again."""
 
-import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.passes import reading_pass
-from oarlock.readers.protocol import reading
+from oarlock.readers.loaders import generators_of, is_torch_loader
+from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
+from oarlock.trainer.bookmarks import Bookmarks
 from oarlock.trainer.feeder import Fed, Feeder
+from oarlock.trainer.generators import drawn_since, set_random_state
+from oarlock.trainer.generators import random_state as random_state
 from oarlock.trainer.position import Phase, Position, Trace, checksum
 
 Source = Callable[[], Iterable[Any]]
@@ -22,37 +23,48 @@ Source = Callable[[], Iterable[Any]]
 _READER = "train_data_reader"
 
 
+class _Open(NamedTuple):
+    """A pass that is being read. `loader` is what the reader returned."""
+
+    loader: object
+    batches: Iterator[Fed]
+    bookmarks: Bookmarks
+
+
 @contextmanager
 def pass_batches(position: Position, reader: Source, feeder: Feeder) -> Iterator[Iterator[Fed]]:
     """The batches of a pass from `position` on. Those before it are skipped and checked."""
-    trace, source = position.trace, f"pass {position.pass_id} of the training data"
-    with reading_pass(position.reader_pass):
-        if trace is None or not position.batches:
-            if trace:
-                trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
-            with reading(reader, _READER) as items:
-                yield feeder.batches(items, source)
+    trace = position.trace
+    with reading_pass(position.reader_pass), ExitStack() as stack:
+        if trace is None:
+            yield feeder.batches(stack.enter_context(reading(reader, _READER)), _source(position))
+            return
+        if not position.batches:
+            trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
+            opened = stack.enter_context(_opened(position, trace, reader, feeder))
+            yield _noted(position, trace, opened)
             return
 
         _expect(position, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
-        seeks = _can_seek(position, trace, reader, feeder, source)
-        # The last batch is read again, both to check it and because it sets the next one's shape.
-        offset, skip = (trace.last_start, 1) if seeks else (0, position.batches)
-        set_random_state(trace.random_at_start)
-        with reading(from_item(reader, offset), _READER) as items:
-            batches, seen = feeder.batches(items, source, offset), Trace()
-            for fed in islice(batches, skip):
-                seen.add(fed)
-            _expect(position, seen.last == trace.last if seeks else seen.checksum == trace.checksum)
-            if position.phase is not Phase.TRAINING:
-                _expect(position, next(batches, None) is None)
-                set_random_state(trace.random_now)
-                yield iter(())
-                return
-            ahead = list(islice(batches, trace.ahead))
-            # A generator that the reader draws from is now where it belongs. Others are put there.
-            set_random_state({name: trace.random_now[name] for name in _undrawn(trace)})
-            yield chain(ahead, batches)
+        opened = _from_bookmark(position, trace, reader, feeder, stack) or _replayed(
+            position, trace, reader, feeder, stack
+        )
+        if position.phase is not Phase.TRAINING:
+            _expect(position, next(opened.batches, None) is None)
+            set_random_state(trace.random_now, position.generators)
+            yield iter(())
+            return
+        batches = _noted(position, trace, opened)
+        # Asking for one more than there is lets a sampler do what it does at its end.
+        ahead = list(islice(batches, trace.ahead + trace.exhausted))
+        # A generator that the reader draws from is now where it belongs. Others are put there, as
+        # are those of a torch loader, from which a test loader may have drawn too.
+        drawn = set(drawn_since(trace.random_at_start))
+        if is_torch_loader(opened.loader):
+            drawn.discard("torch")
+        kept = {name: state for name, state in trace.random_now.items() if name not in drawn}
+        set_random_state(kept, position.generators)
+        yield chain(ahead, batches)
 
 
 def replay_earlier_passes(position: Position, first_state: Any, reader: Source) -> None:
@@ -69,43 +81,99 @@ def check_data(position: Position, reader: Source, feeder: Feeder) -> None:
         with pass_batches(position, reader, feeder):
             pass
     if position.trace:
-        set_random_state(position.trace.random_now)
+        set_random_state(position.trace.random_now, position.generators)
 
 
-def random_state() -> dict[str, Any]:
-    """The states of Python's and NumPy's global generators, which plain readers shuffle with."""
-    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+@contextmanager
+def _opened(
+    position: Position,
+    trace: Trace,
+    reader: Source,
+    feeder: Feeder,
+    skipped: int = 0,
+    bookmark: Any = None,
+) -> Iterator[_Open]:
+    """Start reading, from `bookmark` if there is one. `skipped` items count as read."""
+    bookmarks = Bookmarks(bookmark)
+    bookmarks.offer(reader, lasts=True)
+    loader = reader()
+    position.generators = generators_of(loader)
+    if position.batches:
+        own = {k: v for k, v in trace.random_at_start.items() if k not in random_state()}
+        set_random_state(own, position.generators)
+    else:
+        trace.random_at_start = random_state(position.generators) | trace.random_at_start
+    bookmarks.offer(loader, lasts=True)
+    with reading(lambda: loader, _READER) as items:
+        bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)
+        yield _Open(loader, feeder.batches(items, _source(position), skipped), bookmarks)
 
 
-def set_random_state(state: dict[str, Any]) -> None:
-    """Set those generators that `state` has."""
-    if "python" in state:
-        random.setstate(state["python"])
-    kind = np.random.get_state(legacy=False)["bit_generator"]
-    if "numpy" in state and state["numpy"]["bit_generator"] == kind:
-        np.random.set_state(state["numpy"])
+def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[Fed]:
+    """The further batches, with what a checkpoint needs to know of their reading."""
+    trace.exhausted, bookmark = False, opened.bookmarks.take()
+    for fed in opened.batches:
+        position.bookmarks[fed.end] = bookmark
+        yield fed
+        bookmark = opened.bookmarks.take()
+    trace.exhausted = True
 
 
-def _can_seek(
-    position: Position, trace: Trace, reader: Source, feeder: Feeder, source: str
-) -> bool:
+def _from_bookmark(
+    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+) -> _Open | None:
+    """The pass after its last trained batch, if the loader's own state gives that batch again.
+
+    No state covers the global generators, so with a loader that draws from them it does not count.
+    """
+    if trace.bookmark is None or position.regrouped:
+        return None
+    set_random_state(trace.random_at_start)
+    with ExitStack() as attempt:
+        opened = attempt.enter_context(
+            _opened(position, trace, reader, feeder, trace.last_start, trace.bookmark)
+        )
+        before = random_state()
+        fed = next(opened.batches, None) if opened.bookmarks.found else None
+        exact = fed is not None and checksum(fed) == trace.last and not drawn_since(before)
+        if exact:
+            stack.push(attempt.pop_all())
+        else:
+            opened.bookmarks.undo()
+        opened.bookmarks.started()
+    return opened if exact else None
+
+
+def _replayed(
+    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+) -> _Open:
+    """The pass after its last trained batch, from its start or from where the reader can seek."""
+    seeks = _can_seek(position, trace, reader, feeder)
+    # The last batch is read again, both to check it and because it sets the next one's shape.
+    offset, skip = (trace.last_start, 1) if seeks else (0, position.batches)
+    set_random_state(trace.random_at_start)
+    opened = stack.enter_context(
+        _opened(position, trace, from_item(reader, offset), feeder, offset)
+    )
+    seen = Trace()
+    for fed in islice(opened.batches, skip):
+        seen.add(fed)
+    _expect(position, seen.last == trace.last if seeks else seen.checksum == trace.checksum)
+    return opened
+
+
+def _can_seek(position: Position, trace: Trace, reader: Source, feeder: Feeder) -> bool:
     """Check the first batch. If reading it draws global random numbers, only a replay is exact."""
     if position.batches < 2 or not has_method(reader, "starting_at"):
         return False
     set_random_state(trace.random_at_start)
     with reading(reader, _READER) as items:
-        _expect(position, checksum(next(feeder.batches(items, source))) == trace.first)
-    return len(_undrawn(trace)) == len(trace.random_at_start)
+        _expect(position, checksum(next(feeder.batches(items, _source(position)))) == trace.first)
+    return not drawn_since(trace.random_at_start)
 
 
-def _undrawn(trace: Trace) -> list[str]:
-    return [name for name, now in random_state().items() if _same(now, trace.random_at_start[name])]
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
-    return bool(np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second)
+def _source(position: Position) -> str:
+    return f"pass {position.pass_id} of the training data"
 
 
 def _fingerprint(reader: Any) -> str | None:
