@@ -43,7 +43,7 @@ def generators_of(loader: object) -> list[Any]:
 
 def state_methods(holder: object) -> tuple[Any, Any] | None:
     """The methods that get and set the place of a loader or its iterator, if those are exact."""
-    for names in _STATE_METHODS:
+    for names in () if isinstance(holder, type) else _STATE_METHODS:
         if all(has_method(holder, name) for name in names) and not _drops_samples(holder):
             return getattr(holder, names[0]), getattr(holder, names[1])
     return None

@@ -1,4 +1,4 @@
-"""A loader's own state, taken before each batch, since the trainer reads ahead of its steps."""
+"""A loader's own state, taken as batches are read, since the trainer reads ahead of its steps."""
 
 import sys
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from oarlock.readers.loaders import forget_start, state_methods
 from oarlock.trainer.checkpoints.plain_data import decode, encode
 
 _TENSOR = "torch.Tensor"
+# A state may hold the order of a whole data set. So much of it may be copied for each batch.
+_BYTES_A_BATCH = 4096
 
 
 class Bookmarks:
@@ -26,6 +28,7 @@ class Bookmarks:
         self._start = start
         self._get: Callable[[], Any] | None = None
         self._holder: object = None
+        self._batches_to_wait = 0
         self.undo: Callable[[], object] = lambda: None
 
     @property
@@ -47,13 +50,21 @@ class Bookmarks:
         """Say that the loader has begun from `start`, so that later passes must not."""
         forget_start(self._holder)
 
+    def take_if_due(self) -> Any:
+        """Call this before each batch. It gives None for most of them if the state is large."""
+        self._batches_to_wait -= 1
+        return self.take() if self._batches_to_wait < 0 else None
+
     def take(self) -> Any:
         """A copy of the state, or None if there is none that a checkpoint can hold."""
         if self._get is not None:
             arrays: dict[str, Any] = {}
             state = _mapped(self._get(), _from_torch)
             with suppress(ArgumentError):
-                return decode(encode(state, arrays, "the loader"), arrays)
+                plain = encode(state, arrays, "the loader")
+                size = len(repr(plain)) + sum(each.nbytes for each in arrays.values())
+                self._batches_to_wait = size // _BYTES_A_BATCH
+                return decode(plain, arrays)
         return None
 
 

@@ -34,7 +34,8 @@ class Trace:
         random_at_start, random_now: The global generators' states when the reader was called, and
             when the checkpoint was taken.
         exhausted: Reading ahead had come to the end of the pass.
-        bookmark: The loader's own state before the latest batch, if it has one.
+        bookmark: The loader's own state before the latest batch for which it was taken, and the
+            number of batches, the number of items and the checksum up to there.
     """
 
     checksum: int = 0
@@ -68,7 +69,7 @@ class Position:
         origin: The checkpoint that this is from, if the data must be the same as then.
         regrouped: That checkpoint is from another number of processes, whose shards may mix
             differently.
-        bookmarks: The loader's state before each batch that has been read ahead, by its end.
+        bookmarks: The loader's state before batches that have been read ahead, by their ends.
         generators: The loader's own torch generators.
     """
 
@@ -86,12 +87,14 @@ class Position:
 
     def count(self, fed: Fed, report: Report) -> None:
         """Move on by one batch."""
+        if (trace := self.trace) and fed.end in self.bookmarks:
+            state = self.bookmarks.pop(fed.end)
+            trace.bookmark = state, self.batches, trace.last_end, trace.checksum
         self.batches += 1
         self.begun = False
         self.tally.add(report, fed.size)
-        if self.trace:
-            self.trace.add(fed)
-            self.trace.bookmark = self.bookmarks.pop(fed.end, None)
+        if trace:
+            trace.add(fed)
 
 
 def checksum(fed: Fed) -> int:

@@ -111,31 +111,32 @@ def _opened(
 
 def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[Fed]:
     """The further batches, with what a checkpoint needs to know of their reading."""
-    trace.exhausted, bookmark = False, opened.bookmarks.take()
+    trace.exhausted, bookmark = False, opened.bookmarks.take_if_due()
     for fed in opened.batches:
-        position.bookmarks[fed.end] = bookmark
+        if bookmark is not None:
+            position.bookmarks[fed.end] = bookmark
         yield fed
-        bookmark = opened.bookmarks.take()
+        bookmark = opened.bookmarks.take_if_due()
     trace.exhausted = True
 
 
 def _from_bookmark(
     position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open | None:
-    """The pass after its last trained batch, if the loader's own state gives that batch again.
+    """The pass after its last trained batch, if the loader's own state leads to the same.
 
     No state covers the global generators, so with a loader that draws from them it does not count.
     """
     if trace.bookmark is None or position.regrouped:
         return None
+    state, batches, items, so_far = trace.bookmark
     set_random_state(trace.random_at_start)
     with ExitStack() as attempt:
-        opened = attempt.enter_context(
-            _opened(position, trace, reader, feeder, trace.last_start, trace.bookmark)
-        )
-        before = random_state()
-        fed = next(opened.batches, None) if opened.bookmarks.found else None
-        exact = fed is not None and checksum(fed) == trace.last and not drawn_since(before)
+        opened = attempt.enter_context(_opened(position, trace, reader, feeder, items, state))
+        before, seen = random_state(), Trace(so_far)
+        for fed in islice(opened.batches, position.batches - batches) if opened.bookmarks.found else ():
+            seen.add(fed)
+        exact = seen.checksum == trace.checksum and not drawn_since(before)
         if exact:
             stack.push(attempt.pop_all())
         else:

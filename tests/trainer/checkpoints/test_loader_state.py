@@ -94,6 +94,19 @@ def test_a_resume_reads_one_trained_batch_again_and_no_more(tmp_path):
     assert second.reads == 6 * 4
 
 
+def test_a_large_state_is_copied_seldom(tmp_path):
+    copies = []
+
+    class Large(Shuffler):
+        def state_dict(self):
+            copies.append(self.state["at"])
+            return {**self.state, "table": np.zeros(13_000, np.uint8)}
+
+    train(Large(), tmp_path / "once", num_passes=1)
+    assert copies == [0, 16, 32]
+    check_resumes(lambda: {"reader": Large()}, tmp_path)
+
+
 def test_other_data_is_refused_despite_a_state(tmp_path):
     train(Shuffler(), tmp_path, [stop_at(EndIteration, 5)])
     other = Shuffler()
