@@ -134,7 +134,9 @@ def _from_bookmark(
     with ExitStack() as attempt:
         opened = attempt.enter_context(_opened(position, trace, reader, feeder, items, state))
         before, seen = random_state(), Trace(so_far)
-        for fed in islice(opened.batches, position.batches - batches) if opened.bookmarks.found else ():
+        for fed in (
+            islice(opened.batches, position.batches - batches) if opened.bookmarks.found else ()
+        ):
             seen.add(fed)
         exact = seen.checksum == trace.checksum and not drawn_since(before)
         if exact:
