@@ -79,30 +79,30 @@ def test_a_run_cut_anywhere_leaves_the_same_log(Log, error, tmp_path):
         assert script(tmp_path / str(at)) == unbroken, place
 
 
+def logged_run(folder, fatal_step=None):
+    def kill(event):
+        if isinstance(event, EndIteration) and event.step == fatal_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    logs = [CSVLog(f"{folder}/log.csv"), JSONLinesLog(f"{folder}/log.jsonl")]
+    run([*logs, kill], 4, checkpoint=Checkpoints(f"{folder}/run", every=3))
+
+
 @pytest.mark.slow
 def test_sigkill_between_checkpoints(tmp_path):
-    program = """
-import os, signal, sys
-from oarlock.trainer import Checkpoints, EndIteration, handlers
-from tests.trainer.handlers.runs import run
-
-folder, fatal = sys.argv[1], int(sys.argv[2])
-def kill(event):
-    if isinstance(event, EndIteration) and event.step == fatal:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-logs = [handlers.CSVLog(f"{folder}/log.csv"), handlers.JSONLinesLog(f"{folder}/log.jsonl")]
-run([*logs, kill], 4, checkpoint=Checkpoints(f"{folder}/run", every=3))
-"""
-
-    def script(folder, fatal=0):
-        command = [sys.executable, "-W", "error", "-c", program, tmp_path / folder, str(fatal)]
-        return subprocess.run(command, cwd=Path(__file__).parents[3], timeout=300).returncode
-
-    assert [script("a"), script("b", 11), script("b")] == [0, -signal.SIGKILL, 0]
-    assert sorted(os.listdir(tmp_path / "b")) == ["log.csv", "log.jsonl", "run"]
+    program = f"from tests.trainer.handlers.test_logs import *; logged_run({str(tmp_path)!r}, 11)"
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[3],
+        env={**os.environ, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        timeout=300,
+    )
+    assert done.returncode == -signal.SIGKILL and len(rows(tmp_path / "log.csv")) >= 14
+    logged_run(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["log.csv", "log.jsonl", "run"]
+    logged_run(tmp_path / "unbroken")
     for name in ("log.csv", "log.jsonl"):
-        assert (tmp_path / "b" / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
+        assert (tmp_path / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
 
 
 @either_log
