@@ -85,8 +85,6 @@ class Custom(LayerKind):
 
     def value(self, output: Any, metrics: Mapping[str, Any], inputs: Sequence[Value]) -> Value:
         """The function's output, as other layers take it."""
-        if jnp.iscomplexobj(output):
-            raise self.error("returned complex numbers, but layers pass on real ones.")
         return Value(jnp.asarray(output, jnp.float32), extras=metrics)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from oarlock.base.checks import flag
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given
 from oarlock.topology.functions.kinds import code_layer, rows_like
@@ -67,6 +67,8 @@ def custom(
     wrapped = Function(callee.subject, call, trained, kept, cost, joined)
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
     probe = wrapped.probe([*shapes, jax.ShapeDtypeStruct((PROBED_ROWS,), bool)])
+    if getattr(probe.result.output, "dtype", None) == "complex64":
+        raise ConfigError(f"{callee.subject} returns complex numbers, but layers pass on real ones.")
     conf = start("custom_cost" if cost else "custom", name, inputs, act, layer_attr)
     return code_layer(conf, inputs, wrapped, probe, initial, _attrs(param_attr, [*trained.shapes]))
 
