@@ -10,6 +10,7 @@ from oarlock.base.checks import flag, whole_number
 from oarlock.base.passes import current_pass
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.seeking import derived, from_item
+from oarlock.readers.sharding import current_split
 from oarlock.readers.snapshots import snapshot
 
 T = TypeVar("T")
@@ -77,10 +78,12 @@ def cache(reader: ReaderLike[T]) -> Reader[T]:
     """Keep the first complete pass in memory, and serve copies of it from then on."""
     source = as_reader(reader)
     whole: list[T] | None = None
+    is_shard = False
 
     def cached() -> Iterator[T]:
-        nonlocal whole
+        nonlocal whole, is_shard
         if whole is not None:
+            current_split().seen |= is_shard
             yield from map(snapshot, whole)
             return
         seen = []
@@ -89,6 +92,6 @@ def cache(reader: ReaderLike[T]) -> Reader[T]:
                 seen.append(snapshot(sample))
                 yield snapshot(sample)
         if whole is None:
-            whole = seen
+            whole, is_shard = seen, current_split().seen
 
     return cached

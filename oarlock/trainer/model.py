@@ -68,6 +68,7 @@ class Evaluation:
     Attributes:
         layers: Their names, in running order.
         inputs, parameters: The names of the data layers and parameters that they need.
+        jitted: `f(values of parameters, arrays)`.
     """
 
     def __init__(
@@ -84,12 +85,12 @@ class Evaluation:
             key = jax.random.key(0)
             return result(run_layers(graph, needed, params, batch, training=False, key=key))
 
-        self._jitted = jax.jit(evaluate)
+        self.jitted = jax.jit(evaluate)
 
     def __call__(self, store: Store, arrays: Sequence[Any]) -> Any:
         """Start on one batch."""
         with store.lock:
-            return self._jitted(store.peek(self.parameters), arrays)
+            return self.jitted(store.peek(self.parameters), arrays)
 
 
 def model_for(topology: TopologyLike, data_types: DataTypes | None) -> Model:

@@ -96,17 +96,12 @@ class OptaxUpdate(Update):
     """The transformation sees a function's own params, or a dict of built layers' by name."""
 
     def __init__(
-        self,
-        configs: Sequence[ParameterConfig],
-        transformation: Transformation,
-        graph: Graph | None = None,
+        self, configs: Sequence[ParameterConfig], transformation: Transformation, graph: Graph
     ) -> None:
         super().__init__(configs)
         self._init = transformation.init
         names = tuple(each.name for each in configs)
-        self._program = _OptaxProgram(
-            transformation.update, _layout(names, graph) if graph else _Layout(names, (), None)
-        )
+        self._program = _OptaxProgram(transformation.update, _layout(names, graph))
 
     def initial_state(self, values: Arrays) -> Any:
         """This also settles the form in which the transformation is called."""

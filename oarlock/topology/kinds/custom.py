@@ -68,7 +68,9 @@ def custom(
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
     probe = wrapped.probe([*shapes, jax.ShapeDtypeStruct((PROBED_ROWS,), bool)])
     if getattr(probe.result.output, "dtype", None) == "complex64":
-        raise ConfigError(f"{callee.subject} returns complex numbers, but layers pass on real ones.")
+        raise ConfigError(
+            f"{callee.subject} returns complex numbers, but layers pass on real ones."
+        )
     conf = start("custom_cost" if cost else "custom", name, inputs, act, layer_attr)
     return code_layer(conf, inputs, wrapped, probe, initial, _attrs(param_attr, [*trained.shapes]))
 

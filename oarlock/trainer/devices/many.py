@@ -149,7 +149,7 @@ class ManyDevices(Placement):
     ) -> Figures:
         evaluation = model.evaluation(None)
         if model not in self._tests:
-            self._tests[model] = self.jit(evaluation._jitted, batch=1)
+            self._tests[model] = self.jit(evaluation.jitted, batch=1)
 
         def evaluate(arrays: Any) -> Numbers:
             with weights.lock:

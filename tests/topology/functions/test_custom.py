@@ -77,7 +77,9 @@ def test_sequences_come_as_rows_with_their_validity():
 def test_a_function_runs_inside_a_recurrent_group():
     def step(x):
         before = layer.memory("h", 3)
-        return layer.custom(lambda w, x, h: jnp.tanh(x + h @ w), [x, before], normal(3, 3), name="h")
+        return layer.custom(
+            lambda w, x, h: jnp.tanh(x + h @ w), [x, before], normal(3, 3), name="h"
+        )
 
     model = parse_network(layer.last_seq(layer.recurrent_group(step, dense(nesting=1))))
     expected = np.zeros(3)
