@@ -32,3 +32,16 @@ def lock(array: NDArray[Any]) -> None:
         if np.may_share_memory(view, array):
             view.flags.writeable = False
     array.flags.writeable = False
+
+
+def unlock(array: LentArray) -> None:
+    """Undo `lock`."""
+    array.flags.writeable = True
+    for view in list(array._views.values()):
+        if np.may_share_memory(view, array):
+            view.flags.writeable = True
+
+
+def is_viewed(array: LentArray) -> bool:
+    """Whether any view of a lent array is still in use."""
+    return len(array._views) > 1

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
-from oarlock.parameters.loans import LentArray, lock
+from oarlock.parameters.loans import LentArray, lock, unlock
 from oarlock.proto.shapes import Shape
 
 _STORES: weakref.WeakSet["DeviceStore"] = weakref.WeakSet()
@@ -116,6 +116,17 @@ class DeviceStore:
                 self._lent.add(name)
             lent: NDArray[Any] = self._values[name]
             return lent
+
+    def lend_again(self, name: str, array: LentArray) -> None:
+        """Bring an array that a step has locked up to date, and let its edits count again."""
+        with self.lock:
+            current = _held(name, self._find(name))
+            if name not in self._lent:
+                unlock(array)
+                array[...] = current
+                self._values[name] = array
+                self._on_host.add(name)
+                self._lent.add(name)
 
     def write(self, name: str, value: NDArray[Any]) -> None:
         with self.lock:

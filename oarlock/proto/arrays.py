@@ -38,7 +38,11 @@ def read_field(message: Message, name: str) -> NDArray[Any]:
 
 def extend_field(message: Message, name: str, array: NDArray[Any]) -> None:
     """Append `array` in row-major order. Integers must be within the field's range."""
-    message.MergeFromString(b"".join(packed_field(type(message), name, array)))
+    if pieces := packed_field(type(message), name, array):
+        # NumPy asks for huge pages, which fill faster than those of a bytes object.
+        content: Any = np.concatenate([np.frombuffer(each, np.uint8) for each in pieces]).data
+        del pieces
+        message.MergeFromString(content)
 
 
 def packed_field(kind: type[Message], name: str, array: NDArray[Any]) -> list[Any]:

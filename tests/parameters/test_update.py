@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from oarlock import ArgumentError, ConfigError, infer, parameters
 from oarlock.parameters import ParameterPool
+from oarlock.parameters.loans import is_viewed
 from oarlock.parameters.memory import memory_stats
 from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, layer, parse_network
@@ -130,3 +131,14 @@ def test_a_notebook_shows_figures_and_names_stay_text():
         ["&lt;b&gt;&amp;", "1 x 3", "float64", "3", "2", "1", "1", "3", "1"],
         ["gone", "", "freed", *[""] * 6],
     ]
+
+
+def test_a_locked_array_can_be_lent_again_with_its_views(pool):
+    store, lent = store_of(pool), pool.get_parameter("w")
+    assert not is_viewed(lent)
+    row = lent[1]
+    store.put(["w"], [each + W for each in store.take(["w"])])
+    assert is_viewed(lent)
+    store.lend_again("w", lent)
+    row *= 2
+    assert_array_equal(pool["w"], W * [[1], [2]])

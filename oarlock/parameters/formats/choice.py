@@ -89,6 +89,8 @@ def format_for(target: PathLike) -> str:
     for format, (_, endings) in FORMATS.items():
         if path.name.lower().endswith(endings):
             return format
+    if os.path.isdir(path):
+        return "paddle_folder"
     known = ", ".join(ending for _, endings in FORMATS.values() for ending in endings)
     raise ArgumentError(
         f"The suffix of {path} names no weight format. Use {known}, or a folder such as "

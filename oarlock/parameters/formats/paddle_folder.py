@@ -24,6 +24,7 @@ from oarlock.parameters.formats.paddle import (
     read_parameter,
 )
 from oarlock.proto.arrays import shaped
+from oarlock.proto.io import BINARY_SUFFIXES
 
 PASS_NAME = re.compile(r"pass-\d+(-\d+)?")
 
@@ -51,7 +52,7 @@ def read_folder(folder: Path) -> Weights:
                 f"{folder} has no file {_DONE!r}, so Paddle did not finish writing it. If it is "
                 "whole all the same, make an empty file of that name."
             )
-        files = [each for each in _files(folder) if not _is_text(each)]
+        files = [each for each in _files(folder) if not (_is_text(each) or _is_config(each))]
     if not files:
         raise FileFormatError(f"{folder} holds no Paddle parameter files.")
     return Weights({each.name: read_parameter(each) for each in files})
@@ -124,6 +125,10 @@ def _is_text(path: Path) -> bool:
     """A parameter that is cut short, even to nothing, does not pass for text."""
     head = _head(path)
     return len(head) > 1 and b"\0" not in head
+
+
+def _is_config(path: Path) -> bool:
+    return path.suffix in (".protobuf", *BINARY_SUFFIXES) and not is_parameter(_head(path))
 
 
 def _head(path: Path) -> bytes:
