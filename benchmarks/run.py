@@ -1,81 +1,183 @@
-"""Compare oarlock's samples per second with a hand-written JAX loop's.
+"""Compare oarlock with its peers: speed, time to the first step, and memory.
 
-Each contender runs in a process of its own, in turns. It trains one pass to warm up and compile,
-and the passes after that are timed.
+Each contender has a process of its own, and they take turns. docs/performance.md has the method.
 """
 
 import argparse
-import json
-import statistics
-import subprocess
+import math
+import os
 import sys
+import tempfile
 import time
-from functools import partial
-from importlib.metadata import version
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks import with_jax, with_oarlock
+from benchmarks import report
+from benchmarks.contenders import CONTENDERS, Process
+from benchmarks.data import POLARITY_FILES, data_for
 from benchmarks.workloads import WORKLOADS
 
-BASELINE = "JAX loop"
-CONTENDERS = {
-    BASELINE: with_jax.prepare,
-    "oarlock, built-in rule": with_oarlock.prepare,
-    "oarlock, NumPy-style rule": partial(with_oarlock.prepare, equation=with_oarlock.momentum),
-}
-TIMED_PASSES = 2
+ROOT = Path(__file__).resolve().parents[1]
+PARTS = ("speed", "start", "growth")
+STARTERS = ("oarlock", "jax", "torch")
+# In this time the last contender's threads stop spinning.
+PAUSE = 0.05
+GROWTH_SAMPLES = (64_000, 640_000)
+MOST_GROWTH = 1.05
 
 
-def measure(name, contender, folder):
-    workload = WORKLOADS[name]
-    one_pass = CONTENDERS[contender](workload, *workload.data(folder))
-    one_pass()
-    start = time.perf_counter()
-    for _ in range(TIMED_PASSES):
-        costs = one_pass()
-    rate = TIMED_PASSES * workload.samples / (time.perf_counter() - start)
-    return {"rate": rate, "cost": float(np.mean(costs))}
+def disagreement(costs):
+    """Who, if anyone, did other work than the last contender. `costs` are of two equal passes.
+
+    Where a few steps hardly move the cost, its fall is what shows that the weights were trained.
+    """
+    reference, (first, second) = list(costs.items())[-1]
+    for name, (own_first, own_second) in costs.items():
+        close = math.isclose(own_first, first, rel_tol=0.01)
+        if not (close and math.isclose(own_first - own_second, first - second, rel_tol=0.05)):
+            return f"{name} has the costs {costs[name]}, but {reference} has {costs[reference]}."
+    return None
 
 
-def compare(name, options):
-    results = {contender: [] for contender in CONTENDERS}
-    data = ["--data", options.data] if options.data else []
-    for _ in range(options.rounds):
-        for contender, runs in results.items():
-            command = [sys.executable, "-m", "benchmarks.run", name, "--only", contender, *data]
-            runs.append(json.loads(subprocess.check_output(command)))
-    baseline = statistics.median(run["rate"] for run in results[BASELINE])
-    for contender, runs in results.items():
-        rates, cost = [run["rate"] for run in runs], runs[0]["cost"]
-        rate = statistics.median(rates)
-        print(
-            f"{name:6} {contender:26} {rate:9,.0f} samples/s ({min(rates):,.0f} to "
-            f"{max(rates):,.0f})  ratio {rate / baseline:.2f}  cost {cost:.4f}",
-            flush=True,
-        )
-        if not np.isclose(cost, results[BASELINE][0]["cost"], rtol=0.02):
-            sys.exit(f"{contender} ends at another cost than the {BASELINE}: it did other work.")
+def measure_speed(name, file, processes, options):
+    """For each contender, its samples per second in each round, and its checked cost."""
+    workload, costs, batches = WORKLOADS[name], {}, {}
+    if workload.fused == 1 and len(processes) > 1:
+        processes = [each for each in processes if each.name != "fused"]
+
+    def timed(process, count):
+        time.sleep(PAUSE)
+        seconds, cost = process.ask("train", count)
+        steps = round(count * options.seconds / seconds / workload.fused)
+        batches[process.name] = max(steps, 1) * workload.fused
+        return count * workload.batch_size / seconds, cost
+
+    for process in processes:
+        process.ask("prepare", name, file)
+        costs[process.name] = [timed(process, workload.checked)[1] for _ in range(2)]
+    if complaint := disagreement(costs):
+        sys.exit(f"The contenders did different work on {name}: {complaint}")
+    rates = {process.name: [] for process in processes}
+    for turn in range(options.rounds):
+        for process in processes[::-1] if turn % 2 else processes:
+            rates[process.name].append(timed(process, batches[process.name])[0])
+    return {each: report.Speed(rates[each], costs[each][1]) for each in rates}
 
 
-def main():
+def measure_start(name, file, contender, options):
+    """In fresh processes: with an empty cache, and for JAX again with what the first left there."""
+    seconds, peaks = [], []
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2 if CONTENDERS[contender].uses_jax else 1):
+            with Process(contender, options.jax_python, cache) as process:
+                seconds.append(process.ask("prepare", name, file) + process.ask("train", 1)[0])
+                if not peaks:
+                    process.ask("train", WORKLOADS[name].checked)
+                    peaks.append(process.ask("peak_bytes"))
+    return report.Start(seconds, peaks[0])
+
+
+def measure_growth(file, options):
+    """oarlock's peak memory on `mlp`, after a short pass and after a long one."""
+    peaks = {}
+    with Process("oarlock", options.jax_python) as process:
+        process.ask("prepare", "mlp", file)
+        for samples in GROWTH_SAMPLES:
+            process.ask("train", samples // WORKLOADS["mlp"].batch_size)
+            peaks[samples] = process.ask("peak_bytes")
+    return peaks
+
+
+def write_data(name, folder, options):
+    """Two files: all the data, and a few batches, which hardly count towards peak memory."""
+    workload, files = WORKLOADS[name], [str(folder / f"{name}{each}.npz") for each in ("", "-few")]
+    data = data_for(workload, options.data, options.polarity)
+    few = data.first(min(workload.checked, 32) * workload.batch_size)
+    for file, each in zip(files, (data, few), strict=True):
+        np.savez(file, **vars(each))
+    return files
+
+
+def measure(options, folder):
+    results = report.Results(options.rounds, options.seconds)
+    files = {name: write_data(name, folder, options) for name in options.workloads}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(Process(each, options.jax_python)) for each in options.contenders
+        ]
+        results.versions = {
+            CONTENDERS[each.name].library: each.ask("version") for each in processes
+        }
+        print(results.setting(), flush=True)
+        for name in options.workloads if "speed" in options.parts else ():
+            results.speeds[name] = measure_speed(name, files[name][0], processes, options)
+            print(report.speed_lines(name, results.speeds[name]), flush=True)
+    starters = [each for each in STARTERS if each in options.contenders]
+    for name in options.workloads if "start" in options.parts and starters else ():
+        results.starts[name] = {
+            each: measure_start(name, files[name][1], each, options) for each in starters
+        }
+    if "growth" in options.parts and "mlp" in files and "oarlock" in options.contenders:
+        results.growth = measure_growth(files["mlp"][1], options)
+    return results
+
+
+def some_of(known):
+    def parse(text):
+        if unknown := set(text.split(",")) - set(known):
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(known)}")
+        return [each for each in known if each in text.split(",")]
+
+    return {"type": parse, "default": list(known), "help": f"some of {','.join(known)}"}
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)"
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("--contenders", **some_of(CONTENDERS))
+    add("--parts", **some_of(PARTS))
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=float, default=0.6, help="the length of one contender's round")
+    add("--jax-python", default=sys.executable, help="the interpreter of those that use JAX")
+    add("--data", help="a folder with Fashion-MNIST (default: find or fetch it)")
+    add(
+        "--polarity",
+        default=ROOT.parent / "shared/data/polarity",
+        help="a folder with rt-polarity.*",
     )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", help="a folder with Fashion-MNIST (default: find or fetch it)")
-    parser.add_argument("--only", choices=CONTENDERS, help="run one contender once, and print JSON")
+    add("--out", type=Path, default=ROOT / "build/bench", help="the folder for tables and chart")
+    add("--update-docs", action="store_true", help="also put them into docs/performance.md")
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {unknown.pop()!r}")
-    if not options.only:
-        print(f"jax {version('jax')}, median of {options.rounds} rounds")
-    for name in options.workloads or WORKLOADS:
-        if options.only:
-            print(json.dumps(measure(name, options.only, options.data)))
-        else:
-            compare(name, options)
+    if options.rounds < 1 or options.seconds <= 0:
+        parser.error("--rounds and --seconds must be above 0")
+    if os.sep in options.jax_python:
+        options.jax_python = os.path.abspath(options.jax_python)
+    chosen = options.workloads or list(WORKLOADS)
+    if not all(Path(options.polarity, each).is_file() for each in POLARITY_FILES):
+        need = f"--polarity, a folder with {' and '.join(POLARITY_FILES)}"
+        if any(WORKLOADS[name].image is None for name in options.workloads):
+            parser.error(f"the workloads on sentences need {need}")
+        if not options.workloads:
+            print(f"Leaving out the workloads on sentences, which need {need}.")
+        chosen = [name for name in chosen if WORKLOADS[name].image]
+    options.workloads = chosen
+    return options
+
+
+def main():
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as folder:
+        results = measure(options, Path(folder))
+    print(f"\n{report.write(results, options.out)}\nThe tables and the chart are in {options.out}.")
+    if options.update_docs:
+        report.update_page(results, ROOT / "docs/performance.md")
+    if results.growth and max(results.growth.values()) > MOST_GROWTH * min(results.growth.values()):
+        sys.exit("oarlock's memory grew with the length of the data.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """oarlock with default settings, a generator of single samples, and every cost read."""
 
-from benchmarks.workloads import MOMENTUM, RATE
+import statistics
+
+import numpy as np
+
+from benchmarks.workloads import EPSILON, MOMENTUM, RATE, repeated, resnet_blocks
 from oarlock import parameters
 from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
@@ -11,33 +15,87 @@ def momentum(value, gradient, velocity):
     value -= RATE * velocity
 
 
-def prepare(workload, images, labels, *, equation=None):
-    """Returns a function that trains one pass and gives its batches' costs."""
-    x = layer.data("pixel", data_type.dense_vector(784), height=28, width=28)
-    label = layer.data("label", data_type.integer_value(10))
-    for name, shape in workload.weights.items():
-        if len(shape) == 4:
-            x = layer.img_pool(layer.img_conv(x, shape[2], shape[0], name=name), 2)
-        else:
-            x = layer.fc(x, shape[1], act="softmax" if name == "out" else "relu", name=name)
-    topology = parse_network(layer.classification_cost(x, label))
+def descent(value, gradient):
+    value -= RATE * gradient
+
+
+def mlp(x, shapes):
+    for name in ("fc1", "fc2"):
+        x = layer.fc(x, shapes[name][1], "relu", name)
+    return x
+
+
+def lenet(x, shapes):
+    for name in ("conv1", "conv2"):
+        x = layer.img_pool(layer.img_conv(x, shapes[name][2], shapes[name][0], name), 2)
+    return layer.fc(x, shapes["fc1"][1], "relu", "fc1")
+
+
+def lstm(x, shapes):
+    x = layer.embedding(x, shapes["table"][1], name="table")
+    return layer.last_seq(layer.lstm(x, shapes["state"][0], "lstm"))
+
+
+def bag(x, shapes):
+    return layer.pooling(layer.embedding(x, shapes["table"][1], name="table"), "avg")
+
+
+def resnet(x, shapes):
+    def unit(x, name, stride=1, act=None):
+        filters, _, size, _ = shapes[name]
+        x = layer.img_conv(x, size, filters, name, stride=stride, padding="same", bias_attr=False)
+        return layer.batch_norm(x, act, epsilon=EPSILON)
+
+    x = unit(x, "stem", act="relu")
+    for name, stride in resnet_blocks(shapes):
+        y = unit(unit(x, f"{name}_a", stride, "relu"), f"{name}_b")
+        x = layer.addto([y, x if stride == 1 else unit(x, f"{name}_skip", stride)], "relu")
+    return layer.img_pool(x, x.shape[1], pool_type="avg")
+
+
+NETWORKS = {each.__name__: each for each in (mlp, lenet, lstm, bag, resnet)}
+
+
+def build(workload):
+    shapes, classes = workload.shapes, workload.shapes["out"][1]
+    if workload.image is None:
+        x = layer.data("x", data_type.integer_value_sequence(shapes["table"][0]))
+    else:
+        channels, height, width = workload.image
+        pixels = data_type.dense_vector(channels * height * width)
+        x = layer.data("x", pixels, height=height, width=width)
+    output = layer.fc(NETWORKS[workload.model](x, shapes), classes, "softmax", "out")
+    label = layer.data("label", data_type.integer_value(classes))
+    topology = parse_network(layer.classification_cost(output, label))
     pool = parameters.create(topology)
-    for name, (w, b) in workload.initial_weights().items():
-        pool[f"_{name}.w0"], pool[f"_{name}.wbias"] = w, b
-    trainer = SGDTrainer(equation or optimizer.Momentum(RATE, MOMENTUM))
+    for name, w in workload.initial_weights().items():
+        if name in ("lstm", "state"):
+            input_gate, forget_gate, candidate, output_gate = np.split(w, 4, axis=1)
+            w = np.hstack([candidate, input_gate, forget_gate, output_gate])
+            pool["_lstm.wbias"] = np.zeros_like(w[:1])
+        pool["_lstm.wh" if name == "state" else f"_{name}.w0"] = w
+    return topology, pool
 
-    def reader():
-        for image, digit in zip(images, labels, strict=True):
-            yield {"pixel": image, "label": digit}
 
-    def one_pass():
+def prepare(workload, data, *, own_equation=False):
+    topology, pool = build(workload)
+    equation = momentum if workload.momentum else descent
+    trainer = SGDTrainer(equation if own_equation else optimizer.Momentum(RATE, workload.momentum))
+    inputs = data.inputs if workload.image else [row[row >= 0].tolist() for row in data.inputs]
+    samples = list(zip(inputs, data.labels.tolist(), strict=True))
+
+    def train(batches, clock):
         costs = []
+
+        def reader():
+            for x, label in repeated(samples, batches * workload.batch_size):
+                yield {"x": x, "label": label}
 
         def handler(event):
             if isinstance(event, EndIteration):
                 costs.append(event.cost)
 
         trainer.train(reader, topology, pool, event_handler=handler, batch_size=workload.batch_size)
-        return costs
+        return statistics.fmean(costs)
 
-    return one_pass
+    return train

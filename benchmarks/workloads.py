@@ -1,42 +1,118 @@
-"""What every contender trains: the same data, in the same order, from the same weights."""
+"""What every contender trains: the same data, in the same order, from the same weights.
 
+It needs NumPy alone, so that a contender's process imports no other contender's library.
+"""
+
+import math
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import numpy as np
 
-from oarlock import readers
-
-RATE, MOMENTUM = 0.01, 0.9
+RATE, MOMENTUM, EPSILON = 0.01, 0.9, 1e-5
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`weights` has each layer's shape: [in, out], or [out, in, height, width]."""
+    """A model's weights, and how it is trained.
 
+    Attributes:
+        model: Which of each contender's networks it is.
+        shapes: By layer: [in, out], or [out, in, height, width]. An LSTM's gates are in PyTorch's
+            order, and its recurrent matrix is "state".
+        image: A sample's (channels, height, width), or None for sentences.
+        checked: On how many batches the contenders' costs are compared.
+        fused: How many steps Keras fuses. Every run is a multiple of it. With 1 that contender is
+            left out: XLA's convolutions are so slow in a loop that it would take minutes.
+    """
+
+    model: str
+    shapes: dict[str, tuple[int, ...]]
+    image: tuple[int, int, int] | None
     batch_size: int
-    samples: int
-    weights: dict[str, tuple[int, ...]]
-
-    def data(self, folder):
-        samples = list(
-            readers.firstn(readers.datasets.fashion_mnist("train", folder), self.samples)()
-        )
-        return tuple(np.array([each[field] for each in samples]) for field in ("pixel", "label"))
+    checked: int
+    fused: int
+    momentum: float = MOMENTUM
 
     def initial_weights(self):
+        """Biases start at 0, and batch norm's scales at 1."""
         random, weights = np.random.default_rng(0), {}
-        for name, shape in self.weights.items():
-            outputs = shape[1] if len(shape) == 2 else shape[0]
-            scale = np.float32((np.prod(shape) / outputs) ** -0.5)
-            weights[name] = scale * random.standard_normal(shape, "f"), np.zeros(outputs, "f")
+        for name, shape in self.shapes.items():
+            inputs = 1 if name == "table" else shape[0] if len(shape) == 2 else math.prod(shape[1:])
+            weights[name] = w = random.random(shape, np.float32)
+            w -= 0.5
+            w *= math.sqrt(12 / inputs)
         return weights
 
 
+def resnet_blocks(shapes):
+    """Each block's name and stride. One with stride 2 has a 1 x 1 convolution as its shortcut."""
+    names = [name.removesuffix("_a") for name in shapes if name.endswith("_a")]
+    return [(name, 2 if f"{name}_skip" in shapes else 1) for name in names]
+
+
+def resnet_shapes(widths=(16, 32, 64), blocks=3):
+    shapes, before = {"stem": (widths[0], 3, 3, 3)}, widths[0]
+    for width in widths:
+        for block in range(blocks):
+            name = f"block{width}_{block}"
+            shapes |= {f"{name}_a": (width, before, 3, 3), f"{name}_b": (width, width, 3, 3)}
+            if before != width:
+                shapes[f"{name}_skip"] = (width, before, 1, 1)
+            before = width
+    return shapes | {"out": (before, 10)}
+
+
+_MLP = {"fc1": (784, 128), "fc2": (128, 64), "out": (64, 10)}
+_LENET = {"conv1": (20, 1, 5, 5), "conv2": (50, 20, 5, 5), "fc1": (800, 500), "out": (500, 10)}
+_LSTM = {"table": (22_000, 128), "lstm": (128, 512), "state": (128, 512), "out": (128, 2)}
+_BAG = {"table": (1_000_000, 64), "out": (64, 2)}
 WORKLOADS = {
-    "mlp": Workload(32, 60_000, {"fc1": (784, 128), "fc2": (128, 64), "out": (64, 10)}),
-    "lenet": Workload(
-        64,
-        6_400,
-        {"conv1": (20, 1, 5, 5), "conv2": (50, 20, 5, 5), "fc1": (800, 500), "out": (500, 10)},
-    ),
+    "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32),
+    "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4),
+    "lstm": Workload("lstm", _LSTM, None, 64, checked=8, fused=4),
+    "embedding": Workload("bag", _BAG, None, 256, checked=4, fused=2, momentum=0.0),
+    "resnet20": Workload("resnet", resnet_shapes(), (3, 32, 32), 64, checked=2, fused=1),
 }
+
+
+@dataclass(frozen=True)
+class Data:
+    """A whole number of batches. `inputs` is [samples, pixels], or ids padded with -1."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+
+    def first(self, count):
+        return Data(self.inputs[:count], self.labels[:count])
+
+    def batches(self, size):
+        return [
+            (self.inputs[at : at + size], self.labels[at : at + size])
+            for at in range(0, len(self.labels), size)
+        ]
+
+
+def repeated(items, count):
+    """The first `count` items, starting again at the end."""
+    return islice(cycle(items), count)
+
+
+def trimmed(ids, multiple=1):
+    """Ids padded with word 0 to the longest, rounded up to a `multiple`; and their lengths."""
+    lengths = (ids >= 0).sum(axis=1, dtype=np.int32)
+    return ids[:, : -(-lengths.max() // multiple) * multiple].clip(0), lengths
+
+
+def channels_last(images, shape):
+    return np.ascontiguousarray(images.reshape(-1, *shape).transpose(0, 2, 3, 1))
+
+
+def weights_for_channels_last(workload):
+    """Filters as [height, width, in, out], and LeNet's first matrix in the order of its pixels."""
+    weights = workload.initial_weights()
+    if workload.model == "lenet":
+        w = weights["fc1"]
+        by_pixel = w.reshape(len(weights["conv2"]), -1, w.shape[1]).swapaxes(0, 1)
+        weights["fc1"] = by_pixel.reshape(w.shape)
+    return {name: w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for name, w in weights.items()}

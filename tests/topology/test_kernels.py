@@ -197,7 +197,7 @@ def test_bfloat16_sums_in_float32_and_keeps_the_samples_last():
         def run(params):
             options = {"training": True, "key": None, "dtype": dtype}
             value = run_layers(graph, graph.vertices, params, {"x": x}, **options).values["out"]
-            # @
+            assert value.samples_last is not None
             return value.data.sum(), value.data
 
         return jax.jit(jax.grad(run, has_aux=True))(params)

@@ -1,0 +1,49 @@
+"""The workloads' samples, read once for all contenders."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.workloads import Data
+from oarlock import readers
+
+POLARITY_FILES = ("rt-polarity.neg", "rt-polarity.pos")
+_COLOUR_IMAGES, _WIDEST_SENTENCE = 4096, 64
+
+
+def data_for(workload, fashion_folder, polarity_folder):
+    if workload.image is None:
+        data = _sentences(polarity_folder, workload.shapes["table"][0])
+    else:
+        data = _fashion_mnist(fashion_folder)
+    if workload.image == (3, 32, 32):
+        data = data.first(_COLOUR_IMAGES)
+        framed = np.pad(data.inputs.reshape(-1, 28, 28), [(0, 0), (2, 2), (2, 2)])
+        data = Data(np.tile(framed.reshape(len(framed), -1), 3), data.labels)
+    return data.first(len(data.labels) // workload.batch_size * workload.batch_size)
+
+
+@cache
+def _fashion_mnist(folder):
+    samples = list(readers.datasets.fashion_mnist("train", folder)())
+    pixels, labels = ([each[field] for each in samples] for field in ("pixel", "label"))
+    return Data(np.array(pixels, np.float32), np.array(labels, np.int32))
+
+
+def _sentences(folder, height):
+    """In one random order, with each word at a random row of the table."""
+    labelled = [
+        (line.split(), label)
+        for label, name in enumerate(POLARITY_FILES)
+        for line in Path(folder, name).read_bytes().split(b"\n")
+        if line.strip()
+    ]
+    random = np.random.default_rng(0)
+    words = dict.fromkeys(word for sentence, _ in labelled for word in sentence)
+    row_of = dict(zip(words, random.choice(height, len(words), replace=False), strict=True))
+    ids = np.full((len(labelled), _WIDEST_SENTENCE), -1, np.int32)
+    for row, (sentence, _) in zip(ids, labelled, strict=True):
+        row[: len(sentence)] = [row_of[word] for word in sentence]
+    order = random.permutation(len(ids))
+    return Data(ids[order], np.int32([label for _, label in labelled])[order])

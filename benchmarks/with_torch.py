@@ -1,0 +1,152 @@
+"""A PyTorch loop with channels last, fused SGD, nn.LSTM and a sparse EmbeddingBag."""
+
+import statistics
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, max_pool2d, relu_
+
+from benchmarks.workloads import EPSILON, RATE, repeated, resnet_blocks, trimmed
+
+# XLA does so too. A velocity that decays in an unused row would otherwise become very slow.
+torch.set_flush_denormal(True)
+
+
+def started(module, w):
+    module.weight.data = torch.from_numpy(np.ascontiguousarray(w))
+    if getattr(module, "bias", None) is not None:
+        nn.init.zeros_(module.bias)
+    return module
+
+
+def linear(w):
+    return started(nn.Linear(*w.shape), w.T)
+
+
+def convolution(w, **options):
+    return started(nn.Conv2d(w.shape[1], len(w), w.shape[2], **options), w)
+
+
+class Mlp(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.fc1, self.fc2, self.out = (linear(w) for w in weights.values())
+
+    def forward(self, x):
+        return self.out(relu_(self.fc2(relu_(self.fc1(x)))))
+
+
+class LeNet(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.conv1, self.conv2 = convolution(weights["conv1"]), convolution(weights["conv2"])
+        self.fc1, self.out = linear(weights["fc1"]), linear(weights["out"])
+
+    def forward(self, x):
+        x = max_pool2d(self.conv2(max_pool2d(self.conv1(x), 2)), 2)
+        return self.out(relu_(self.fc1(x.flatten(1))))
+
+
+class Lstm(nn.Module):
+    """On padded batches, which take oneDNN's kernel and are quicker than packed ones."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(torch.from_numpy(weights["table"]), freeze=False)
+        self.lstm = lstm = nn.LSTM(len(weights["lstm"]), len(weights["state"]))
+        lstm.weight_ih_l0.data.copy_(torch.from_numpy(weights["lstm"].T))
+        lstm.weight_hh_l0.data.copy_(torch.from_numpy(weights["state"].T))
+        nn.init.zeros_(lstm.bias_ih_l0)
+        # The other contenders train one bias, not two.
+        nn.init.zeros_(lstm.bias_hh_l0).requires_grad_(False)
+        self.out = linear(weights["out"])
+
+    def forward(self, ids, lengths):
+        outputs, _ = self.lstm(self.table(ids))
+        return self.out(outputs[lengths - 1, torch.arange(len(lengths))])
+
+
+class Bag(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        table = torch.from_numpy(weights["table"])
+        self.table = nn.EmbeddingBag.from_pretrained(table, freeze=False, sparse=True)
+        self.out = linear(weights["out"])
+
+    def forward(self, ids, offsets):
+        return self.out(self.table(ids, offsets))
+
+
+def unit(w, stride=1):
+    filters = convolution(w, stride=stride, padding=w.shape[2] // 2, bias=False)
+    return nn.Sequential(filters, nn.BatchNorm2d(len(w), EPSILON))
+
+
+class Block(nn.Module):
+    def __init__(self, weights, name, stride):
+        super().__init__()
+        self.a, self.b = unit(weights[f"{name}_a"], stride), unit(weights[f"{name}_b"])
+        self.skip = nn.Identity() if stride == 1 else unit(weights[f"{name}_skip"], stride)
+
+    def forward(self, x):
+        return relu_(self.b(relu_(self.a(x))).add_(self.skip(x)))
+
+
+def resnet(weights):
+    return nn.Sequential(
+        unit(weights["stem"]),
+        nn.ReLU(inplace=True),
+        *(Block(weights, *each) for each in resnet_blocks(weights)),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        linear(weights["out"]),
+    )
+
+
+NETWORKS = {"mlp": Mlp, "lenet": LeNet, "lstm": Lstm, "bag": Bag, "resnet": resnet}
+
+
+def ready_inputs(workload, x):
+    if workload.model == "mlp":
+        return [torch.from_numpy(x)]
+    if workload.image:
+        images = torch.from_numpy(x).reshape(-1, *workload.image)
+        return [images.to(memory_format=torch.channels_last)]
+    ids, lengths = trimmed(x)
+    arrays = (
+        (ids.T, lengths) if workload.model == "lstm" else (x[x >= 0], lengths.cumsum() - lengths)
+    )
+    return [torch.from_numpy(np.ascontiguousarray(each, np.int64)) for each in arrays]
+
+
+def parts(workload, data):
+    """The model, its optimizer and the ready batches."""
+    model = NETWORKS[workload.model](workload.initial_weights())
+    model.to(memory_format=torch.channels_last)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    # The fused kernel takes no sparse gradient.
+    optimizer = torch.optim.SGD(trained, RATE, workload.momentum, fused=workload.model != "bag")
+    ready = [
+        (ready_inputs(workload, x), torch.from_numpy(labels).long())
+        for x, labels in data.batches(workload.batch_size)
+    ]
+    return model, optimizer, ready
+
+
+def take_step(model, optimizer, batch):
+    optimizer.zero_grad()
+    cost = cross_entropy(model(*batch[0]), batch[1])
+    cost.backward()
+    optimizer.step()
+    return cost.item()
+
+
+def prepare(workload, data):
+    model, optimizer, ready = parts(workload, data)
+
+    def train(batches, clock):
+        costs = [take_step(model, optimizer, batch) for batch in repeated(ready, batches)]
+        return statistics.fmean(costs)
+
+    return train
