@@ -8,11 +8,10 @@ import jax.numpy as jnp
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNameError, choices
-from oarlock.proto import ModelConfig
 from oarlock.proto.shapes import Shape, parameter_shape, same_layout
 from oarlock.topology.batching import check_lengths, stack_fields
 from oarlock.topology.fields import Unfit, field_for
-from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.kind import CostKind
 from oarlock.topology.packing import Packed, SparseRows
 from oarlock.topology.running import Context, run_vertices
@@ -127,7 +126,7 @@ class CompiledModel:
     arrays with samples on their first axis.
     """
 
-    def __init__(self, config: ModelConfig, data_types: DataTypes | None = None) -> None:
+    def __init__(self, config: TopologyLike, data_types: DataTypes | None = None) -> None:
         self._graph = Graph(config, data_types)
 
     def forward(
@@ -227,7 +226,7 @@ class CompiledModel:
         return ((cost, state) if with_state else cost), gradients
 
 
-def compile(config: ModelConfig, data_types: DataTypes | None = None) -> CompiledModel:
+def compile(config: TopologyLike, data_types: DataTypes | None = None) -> CompiledModel:
     """Check a topology, and give its `forward` and `value_and_grad` functions.
 
     `data_types` gives the types of data layers, by name, for a config that does not carry them.
