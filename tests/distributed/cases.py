@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,12 +120,12 @@ def assert_same_run(found, expected):
 
 
 def play(scenarios):
-    """Run those named after the script, or all, and write what they return to RANK.json."""
+    """Run those named after the script, and write what they return to RANK.json.
+
+    "models" stands for all of CASES, and "others" for the rest.
+    """
     warnings.simplefilter("error")
-    results = {}
-    for name in sys.argv[1:] or scenarios:
-        start = time.process_time()
-        wall = time.time()
-        results[name] = scenarios[name]()
-        print(f"{name}: {time.process_time() - start:.1f} CPU-seconds, {time.time() - wall:.1f} s", flush=True)
+    groups = {"models": list(CASES), "others": [name for name in scenarios if name not in CASES]}
+    names = [name for word in sys.argv[1:] for name in groups.get(word, [word])]
+    results = {name: scenarios[name]() for name in names}
     Path(f"{distributed.rank()}.json").write_text(json.dumps(results, default=np.ndarray.tolist))

@@ -1,9 +1,9 @@
 """Scenarios that every process of a launch plays. Each must return the same in all of them."""
 
 import os
-import re
 import signal
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import jax
@@ -25,6 +25,7 @@ from oarlock.trainer import (
 )
 from tests.distributed import cases
 from tests.distributed.cases import CASES, VECTORS, assert_same_run
+from tests.distributed.starting import listening_addresses
 from tests.trainer import models
 from tests.trainer.models import B, W
 
@@ -83,12 +84,9 @@ for number, (name, case) in enumerate(CASES.items()):
 @scenario
 def only_loopback_listens():
     train()
-    sockets = {os.path.realpath(each).rpartition("[")[2][:-1] for each in Path("/proc/self/fd").iterdir()}
-    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    rows = [line.split() for each in tables if each.exists() for line in each.read_text().split("\n")[1:-1]]
-    own = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in sockets]
+    own = listening_addresses()
     assert len(own) == 1 + is_root(), "Gloo listens in each process, and the coordinator in one."
-    assert all(re.fullmatch("(0{16}FFFF0000)?......7F|0{24}01000000", each) for each in own), own
+    assert all(each.is_loopback for each in own), own
 
 
 @scenario
@@ -111,7 +109,7 @@ def the_roots_batches_count_where_readers_differ():
 def each_sample_counts_once_with_uneven_and_empty_shards():
     # The first process has nothing, and the last has most.
     ends = [0, *range(0, 3 * world_size() - 3, 3), len(SAMPLES)]
-    parts = [SAMPLES[start:end] for start, end in zip(ends, ends[1:])]  # noqa: B905, RUF007
+    parts = [SAMPLES[start:end] for start, end in pairwise(ends)]
     order = [part[at] for at in range(len(SAMPLES)) for part in parts if at < len(part)]
     reader, events = readers.shard(parts[rank()], presplit=True), []
     found = train(readers.buffered(reader, 2), events.append, test_data_reader=reader)
@@ -129,10 +127,14 @@ def shards_give_the_batches_of_one_process():
             yield {key: np.stack([s[key] for s in SAMPLES[start : start + 4]]) for key in "xy"}
 
     loaded = []
-    loading = readers.map_readers(lambda n: loaded.append(n) or SAMPLES[n], readers.shard(range(26)))
+    loading = readers.map_readers(
+        lambda n: loaded.append(n) or SAMPLES[n], readers.shard(range(26))
+    )
     models.assert_close(train(readers.cache(loading), num_passes=2), train(num_passes=2))
     assert loaded == list(range(rank(), 26, world_size()))
-    models.assert_close(train(readers.shard(readers.batch(SAMPLES, 4)), batch_size=9), by_numpy(SAMPLES))
+    models.assert_close(
+        train(readers.shard(readers.batch(SAMPLES, 4)), batch_size=9), by_numpy(SAMPLES)
+    )
     models.assert_close(train(readers.shard(ready), batch_size=None), by_numpy(SAMPLES))
     models.assert_close(train(ready, batch_size=None), by_numpy(SAMPLES))
     models.assert_close(train(readers.shard(SAMPLES[:1])), by_numpy(SAMPLES[:1]))
@@ -202,8 +204,12 @@ def the_root_alone_reads_tests_and_infers_with_sharded_weights():
         models.assert_identical(pool, seen[0][0])
         models.assert_identical(trainer.averaged(topology, pool), seen[0][1])
         assert trainer.test(VECTORS[:12], topology, pool).num_samples == 12
-    moments = [each for each in jax.live_arrays() if not each.is_fully_addressable and each.size == 16 * 24]
-    assert [each.addressable_data(0).size for each in moments] == [16 * 24 // jax.device_count()] * 2
+    moments = [
+        each for each in jax.live_arrays() if not each.is_fully_addressable and each.size == 16 * 24
+    ]
+    assert [each.addressable_data(0).size for each in moments] == [
+        16 * 24 // jax.device_count()
+    ] * 2
     return trainer.test(VECTORS[:12], topology, pool).cost
 
 
@@ -227,7 +233,9 @@ def a_stop_in_one_process_stops_all():
 
     def drawn():
         np.random.seed(rank())
-        return readers.shard(lambda: map(SAMPLES.__getitem__, np.random.permutation(9)), presplit=True)()
+        return readers.shard(
+            lambda: map(SAMPLES.__getitem__, np.random.permutation(9)), presplit=True
+        )()
 
     assert stopped_and_resumed("after", at_step(3, stop), drawn) == 3
     assert stopped_and_resumed("before", at_step(3, stop, BeginIteration)) == 2
@@ -283,7 +291,7 @@ def an_error_in_one_process_raises_in_all():
 
 @scenario
 def a_divergence_raises_in_all():
-    samples, pool = [*SAMPLES[:9], {**SAMPLES[9], "y": [np.inf] * 3}, *SAMPLES[10:]], None
+    samples = [*SAMPLES[:9], {**SAMPLES[9], "y": [np.inf] * 3}, *SAMPLES[10:]]
     for handler in (None, lambda event: is_root() and getattr(event, "cost", None)):
         pool = models.regression()[1]
         with pytest.raises(DivergenceError, match="step 3.*field 'y'"):

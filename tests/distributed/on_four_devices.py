@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, DivergenceError, infer, parameters
+from oarlock.topology import data_type, from_function
 from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, StopTraining, optimizer
 from tests.distributed import cases
 from tests.distributed.cases import CASES, VECTORS, assert_same_run, assert_same_weights
@@ -51,8 +52,6 @@ def each_device_computes_its_share_of_a_batch_that_does_not_divide():
     def loss(weights, batch):
         jax.debug.inspect_array_sharding(batch["x"], callback=shares.append)
         return (batch["x"] @ weights["w"]) ** 2
-
-    from oarlock.topology import data_type, from_function
 
     topology = from_function(loss, {"w": np.ones(16, "f")}, {"x": data_type.dense_vector(16)})
     pool = parameters.create(topology)

@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 from contextlib import contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -60,8 +62,16 @@ def records(folder, processes):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(processes)]
 
 
-def assert_scenarios_pass(done, folder, processes):
-    """No scenario raised, and each returned the same in every process."""
-    assert done.returncode == 0, done.stderr
-    first, *others = records(folder, processes)
-    assert first and all(each == first for each in others)
+def listening_addresses():
+    """Those of this process's own TCP sockets, on Linux."""
+    own = {
+        os.path.realpath(each).rpartition("[")[2][:-1] for each in Path("/proc/self/fd").iterdir()
+    }
+    found = []
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[3] == "0A" and row[9] in own:
+                words = textwrap.wrap(row[1].partition(":")[0], 8)
+                address = ip_address(b"".join(int(w, 16).to_bytes(4, sys.byteorder) for w in words))
+                found.append(getattr(address, "ipv4_mapped", None) or address)
+    return found
