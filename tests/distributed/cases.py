@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ class Case(NamedTuple):
     samples: list
     batch_size: int
     equation: Any = momentum
-    options: Any = {}
+    options: Any = MappingProxyType({})
 
 
 # Neither 7 nor 3 samples divide among the devices, and 12 do.

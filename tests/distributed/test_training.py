@@ -1,4 +1,4 @@
-"""Training on virtual devices and in real processes. A launch is slow, so each plays many scenes."""
+"""Training on virtual devices and in real processes. Each launch plays many scenes."""
 
 import shutil
 import signal

@@ -18,10 +18,11 @@ from oarlock.proto import ModelConfig
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.plain_data import decode, encode
+from oarlock.trainer.generators import random_state
 from oarlock.trainer.model import Model
 from oarlock.trainer.position import Phase, Position, Trace
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.replay import Source, random_state, replay_earlier_passes
+from oarlock.trainer.replay import Source, replay_earlier_passes
 from oarlock.trainer.reports import Tally
 from oarlock.trainer.update import state_arrays
 
@@ -166,7 +167,7 @@ class Keeper:
                     f"Parameter {name!r} was set to values that are not finite after step "
                     f"{progress.steps}, so no checkpoint was written."
                 )
-        trace.ahead, trace.random_now = ahead, random_state()
+        trace.ahead, trace.random_now = ahead, random_state(position.generators)
         run = {
             "step": progress.steps,
             "updates": progress.updates,

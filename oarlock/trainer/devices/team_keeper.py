@@ -12,8 +12,8 @@ from oarlock.distributed.arrays import packed, unpacked
 from oarlock.parameters.checkpoints import Saved
 from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.checkpoints.plain_data import decode, encode
+from oarlock.trainer.generators import random_state
 from oarlock.trainer.position import Position
-from oarlock.trainer.replay import random_state
 
 _PLACE = "a checkpoint"
 
@@ -35,9 +35,10 @@ class TeamKeeper(Keeper):
             super()._raise_error()
 
     def _write(self, position: Position, ahead: int, state: Any, others: list[Any]) -> None:
-        trace, arrays = position.trace, {}  # type: ignore[var-annotated]
+        trace, now = position.trace, random_state(position.generators)
         assert trace is not None
-        own = self._random_at_first, trace.random_at_start, random_state(), trace.fingerprint
+        own = self._random_at_first, trace.random_at_start, now, trace.fingerprint
+        arrays: dict[str, Any] = {}
         note = encode(own, arrays, "the reader")
         _, payloads = TEAM.trade(_PLACE, None, packed(arrays, note))
         others = [decode(note, arrays) for arrays, note in map(unpacked, payloads[1:])]
