@@ -35,6 +35,7 @@ __all__ = [
     "StaleEventError",
     "compat",
     "debug",
+    "distributed",
     "infer",
     "memory_stats",
     "parameters",
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from oarlock import compat, parameters, proto, readers, topology, trainer
+    from oarlock import compat, distributed, parameters, proto, readers, topology, trainer
     from oarlock.parameters.memory import memory_stats
     from oarlock.trainer.inference import infer
 else:

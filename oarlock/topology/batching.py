@@ -34,7 +34,7 @@ def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool
     }
     plain = [each for field, each in lengths.items() if field.depth == 1]
     shape = _sequence_shape(plain, short) if plain else (0, 0)
-    arrays = []
+    arrays: list[Any] = []
     for field, column in pairs:
         if isinstance(field, SequenceField):
             arrays.append(_packed(field, column, lengths[field], shape, short))

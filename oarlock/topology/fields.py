@@ -178,7 +178,7 @@ class IntegerField(ItemField):
         self.classes = classes
 
     def take(self, value: Any) -> int:
-        label = value
+        label: int = value
         if type(value) is not int:
             label = index(value) if isinstance(value, _INTEGERS) else self._whole(value)
         if not 0 <= label < self.classes:

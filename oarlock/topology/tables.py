@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.packing import SparseRows, poisoned
+from oarlock.topology.packing import SparseRows, poisoned, resized
 from oarlock.topology.repeats import first_places
 
 
@@ -15,16 +15,19 @@ class Picked(NamedTuple):
     """Which rows of a table a batch reads.
 
     Attributes:
-        numbers: Each of them once, among padding that has the table's height.
+        numbers: Those rows, among padding that has the table's height.
         places: If only one data layer picks rows, where each of its ids stands in `numbers`.
+        by_use: `numbers` are one data layer's ids as they come, so a row may be there many times.
+            What is trained is then a change to the row for each use, which starts at zero.
     """
 
     numbers: jax.Array
-    places: jax.Array | None
+    places: jax.Array | None = None
+    by_use: bool = False
 
 
 def pick(ids: Sequence[jax.Array], height: int) -> Picked:
-    """The rows for the ids of some data layers."""
+    """Each row once, for the ids of some data layers."""
     joined = jnp.concatenate(ids)
     places = first_places(joined)
     numbers = jnp.where(places == jnp.arange(len(joined)), joined, height)
@@ -37,7 +40,7 @@ class TableRows:
 
     values: jax.Array
     picked: Picked
-    height: int
+    whole: jax.Array
 
 
 Table = jax.Array | TableRows
@@ -45,7 +48,7 @@ Table = jax.Array | TableRows
 
 def look_up(table: Table, ids: jax.Array) -> jax.Array:
     """The row of each id. As in Paddle, -1 gives zeros; any other id out of range gives NaN."""
-    height = table.height if isinstance(table, TableRows) else len(table)
+    height = len(table.whole if isinstance(table, TableRows) else table)
     return poisoned(_rows_or_zeros(table, ids), (ids >= -1) & (ids < height))
 
 
@@ -68,10 +71,13 @@ def sum_by_row(x: SparseRows, terms: jax.Array) -> jax.Array:
 
 
 def _rows_or_zeros(table: Table, ids: jax.Array) -> jax.Array:
-    if isinstance(table, TableRows):
-        numbers, at = table.picked
-        if at is None or len(at) != len(ids):
-            at = first_places(jnp.concatenate([numbers, ids]))[len(numbers) :]
-        found = (jnp.take(numbers, at, mode="clip") == ids) & (ids < table.height)
-        table, ids = table.values, jnp.where(found, at, -1)
-    return jnp.take(table, jnp.where(ids < 0, len(table), ids), axis=0, mode="fill", fill_value=0)
+    if not isinstance(table, TableRows):
+        at = jnp.where(ids < 0, len(table), ids)
+        return jnp.take(table, at, axis=0, mode="fill", fill_value=0)
+    numbers, places, by_use = table.picked
+    if by_use:
+        return _rows_or_zeros(table.whole, ids) + resized(table.values, len(ids))
+    if places is None or len(places) != len(ids):
+        places = first_places(jnp.concatenate([numbers, ids]))[len(numbers) :]
+    found = (jnp.take(numbers, places, mode="clip") == ids) & (ids < len(table.whole))
+    return _rows_or_zeros(table.values, jnp.where(found, places, -1))

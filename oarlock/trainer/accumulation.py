@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from oarlock.topology.compiler import Outcome
 from oarlock.topology.kind import CostKind
+from oarlock.trainer.guarding import flagged
 from oarlock.trainer.reports import Numbers
-from oarlock.trainer.step import Results, Step, flagged
+from oarlock.trainer.step import Proposal, Results, Step
 from oarlock.trainer.update import Arrays, Program, reads_objective
 
 
@@ -167,7 +168,7 @@ class Accumulator:
     ) -> Results:
         proposed = [*new[0], *gathered.layer_state], new[1]
         changed, state, halted, report, finite = self._step.guarded(
-            gathered.sums.used, old, proposed, report, gathered.halted, {}
+            gathered.sums.used, old, Proposal(old, proposed, report, {}), gathered.halted
         )
         earlier = jnp.pad(
             gathered.finite, (0, len(finite) - len(gathered.finite)), constant_values=True

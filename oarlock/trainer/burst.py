@@ -7,7 +7,7 @@ number of steps, so the length of a burst never changes a bit of the result.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
@@ -21,6 +21,8 @@ from oarlock.trainer.feeder import Fed
 from oarlock.trainer.reports import Report, Reports
 from oarlock.trainer.step import Results, Step
 from oarlock.trainer.update import Arrays, Compiled, Computed
+
+Guess = Callable[[int, Compiled], Compiled]
 
 LONGEST_BURST = 16
 _ALIGNMENT = 64
@@ -60,6 +62,7 @@ class Burst:
     Attributes:
         length: How many steps it computes.
         used: How many of them count so far.
+        successor: The next burst, if it has been started from the end of this one.
     """
 
     # By then the next burst is on the device, and there is still time before the 32nd batch.
@@ -79,6 +82,8 @@ class Burst:
         self.first = first
         self.length = len(batches)
         self.used = 0
+        self.successor: Burst | None = None
+        self._step, self._frozen = step, start[3]
         self._plans = plans
         self._batches = batches
         self._loop = step.looped(plans[0].program)
@@ -96,6 +101,19 @@ class Burst:
         """Whether `plan` is what was guessed for the next step."""
         guess = self._plans[self.used]
         return isinstance(plan, Compiled) and not (plan.arrays or guess.arrays) and plan == guess
+
+    def start_successor(self, upcoming: Sequence[Fed], guess: Guess) -> None:
+        """Queue the next burst behind this one, so that the device need not wait for the events.
+
+        `upcoming` starts with the batches of this burst that are not yet used.
+        """
+        batches = list(islice(upcoming, self.length - self.used, None))[:LONGEST_BURST]
+        latest, first = self._plans[self.length], self.first + self.length
+        if len(batches) == LONGEST_BURST and batches[0].size == self._batches[0].size:
+            plans = [latest, *(guess(first + n, latest) for n in range(1, LONGEST_BURST + 1))]
+            changed, state, halted = self._end
+            start = changed, state, halted, self._frozen
+            self.successor = Burst(self._step, start, first, plans, batches)
 
     def has_next(self, fed: Fed) -> bool:
         """Whether its next step was computed, and on this batch."""

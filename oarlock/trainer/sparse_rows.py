@@ -1,6 +1,7 @@
 """Updating only those rows of a table that a batch used."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,9 @@ Rows = dict[int, Picked]
 Used = dict[int, jax.Array]
 """For some trainable parameters, by position: whether each row that is updated was read."""
 
+# From this size on, a whole gradient costs more than finding the used rows.
+_LARGE_TABLE = 1 << 18
+
 
 class Tables:
     """The trainable parameters whose rows the data layers pick."""
@@ -30,6 +34,7 @@ class Tables:
         self._pickers: dict[int, list[str]] = {}
         self._heights: dict[int, int] = {}
         self._asked: set[int] = set()
+        self._unadjusted: set[int] = set()
         for at, name in enumerate(graph.trainable):
             config = graph.parameters[name]
             specs = [graph.inputs[each].output for each in pickers.get(name, ())]
@@ -45,21 +50,39 @@ class Tables:
                 self._pickers[at], self._heights[at] = pickers[name], config.dims[0]
             if config.sparse_update:
                 self._asked.add(at)
+            if not (decays or config.gradient_clipping_threshold > 0):
+                self._unadjusted.add(at)
 
-    def rows_to_compute(self, program: Program, values: Arrays, batch: Sequence[Any]) -> Rows:
-        """The tables whose gradient and update can be worked out on the used rows alone."""
+    def rows_to_compute(
+        self, program: Program, values: Arrays, batch: Sequence[Any], *, sums_needed: bool
+    ) -> Rows:
+        """The tables whose gradient can be worked out on the used rows alone.
+
+        With `sums_needed`, something other than the update reads the gradients.
+        """
         rows = {}
         for at, height in self._heights.items():
             rule, ids = program.row_rule(at), self._ids(at, batch)
             count = sum(map(len, ids))
-            if at in self._asked:
-                possible = rule is not RowRule.NEEDS_WHOLE and height > count
-            else:
-                # The result is the same either way, and a small table is quicker whole.
-                possible = rule is RowRule.SKIPS_ZEROS and height > 2 * count
-            if possible and values[at].shape[0] == height:
+            if rule is RowRule.NEEDS_WHOLE or values[at].shape[0] != height:
+                continue
+            # The result is the same either way, and a small table is quicker whole.
+            if height <= (count if at in self._asked else 2 * count):
+                continue
+            if rule is RowRule.LINEAR and at in self._unadjusted and not sums_needed:
+                rows[at] = Picked(ids[0], by_use=True) if len(ids) == 1 else pick(ids, height)
+            elif not self._moves_unused_rows(at, program) or (
+                values[at].size >= _LARGE_TABLE and jax.default_backend() == "cpu"
+            ):
                 rows[at] = pick(ids, height)
         return rows
+
+    def with_moving_rest(self, program: Program, rows: Rows) -> list[int]:
+        """The tables among `rows` whose unused rows need an update too, as under momentum."""
+        return [at for at in rows if self._moves_unused_rows(at, program)]
+
+    def _moves_unused_rows(self, at: int, program: Program) -> bool:
+        return program.row_rule(at) is RowRule.BY_ELEMENT and at not in self._asked
 
     def used_rows(self, batch: Sequence[Any], rows: Rows) -> Used:
         """For the tables that have `sparse_update`, and those that are cut to their `rows`."""
@@ -86,6 +109,8 @@ class Tables:
             used, shape = flags[:, None], values[at].shape
 
             def merged(after: Any, before: Any, used: jax.Array = used) -> jax.Array:
+                if after is before:
+                    return jnp.asarray(after)
                 kept = jnp.where(used, after.reshape(len(used), -1), before.reshape(len(used), -1))
                 return jnp.asarray(kept).reshape(after.shape)
 
@@ -128,18 +153,29 @@ def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
     if not rows:
         return by_parameter
 
-    def cut(at: int, whole: Any) -> Any:
-        return jax.tree.map(lambda a: a.at[rows[at].numbers].get(mode="fill", fill_value=0), whole)
+    def cut(picked: Picked, array: jax.Array) -> jax.Array:
+        if picked.by_use:
+            return jnp.zeros((len(picked.numbers), *array.shape[1:]), array.dtype)
+        return array.at[picked.numbers].get(mode="fill", fill_value=0)
 
-    return [cut(at, whole) if at in rows else whole for at, whole in enumerate(by_parameter)]
+    return [
+        jax.tree.map(partial(cut, rows[at]), whole) if at in rows else whole
+        for at, whole in enumerate(by_parameter)
+    ]
 
 
-def scattered(old: Sequence[Any], new: Sequence[Any], rows: Rows) -> Any:
-    """The inverse of `gathered`: `new`, with the rows put back into the arrays of `old`."""
+def scattered(whole: Sequence[Any], old: Sequence[Any], new: Sequence[Any], rows: Rows) -> Any:
+    """The inverse of `gathered`, which gave `old`: `new`, with its rows put into `whole`."""
     if not rows:
         return new
 
-    def put(at: int, part: Any) -> Any:
-        return jax.tree.map(lambda a, b: a.at[rows[at].numbers].set(b, mode="drop"), old[at], part)
+    def put(picked: Picked, array: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+        if after is before:
+            return array
+        place = array.at[picked.numbers]
+        return place.add(after, mode="drop") if picked.by_use else place.set(after, mode="drop")
 
-    return [put(at, part) if at in rows else part for at, part in enumerate(new)]
+    return [
+        jax.tree.map(partial(put, rows[at]), whole[at], old[at], part) if at in rows else part
+        for at, part in enumerate(new)
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from oarlock.topology.compiler import Outcome, objective, run_layers
 from oarlock.topology.tables import TableRows
 from oarlock.trainer.devices.one import Placement
 from oarlock.trainer.freezing import without_frozen
+from oarlock.trainer.guarding import all_finite, finite_flags, flagged, kept, without_untouched
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
 from oarlock.trainer.sparse_rows import Rows, Tables, Used, gathered, scattered
@@ -26,7 +27,25 @@ whether the cost, each changed parameter and each array of the state came out fi
 Minimised = Callable[[Arrays], tuple[jax.Array, tuple[Arrays, Numbers]]]
 """From the trainable parameters to what training minimises, the layers' state and the report."""
 
+Whole = dict[int, tuple[jax.Array, Arrays]]
+"""Some tables, by position, each with its update's state."""
+
 T = TypeVar("T")
+
+
+class Proposal(NamedTuple):
+    """An update that is not yet known to be finite.
+
+    Attributes:
+        old, new: The changed parameters and the state. Of a table with `rows`, those rows alone.
+        rest: The update with no gradient, and the tables whose other rows need that.
+    """
+
+    old: tuple[Arrays, Any]
+    new: tuple[Arrays, Any]
+    report: Numbers
+    rows: Rows
+    rest: tuple[Callable[[Whole], Whole], Whole] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +87,7 @@ class Step:
         self._single: dict[Program, Callable[..., Any]] = {}
         self._looped: dict[Program, Callable[..., Any]] = {}
         self.gradients = placement.jit(self._gradients, batch=2)
-        self.commit = placement.jit(partial(self._commit, rows={}), batch=0)
+        self.commit = placement.jit(self._commit, batch=0)
         self._model = model
         self._parts: dict[object, Any] = {}
         self._variants = {settings.gradient_norms: self}
@@ -123,8 +142,9 @@ class Step:
         fields = dict(zip(graph.inputs, batch, strict=True))
         key = jax.random.fold_in(jax.random.key(self.settings.seed), step)
         dtype = jnp.dtype(self.settings.precision)
-        extra: Any = {} if dtype == jnp.float32 else {"dtype": dtype}
-        return run_layers(graph, graph.vertices, params, fields, training=True, key=key, **extra)
+        return run_layers(
+            graph, graph.vertices, params, fields, training=True, key=key, dtype=dtype
+        )
 
     def layer_state(self, outcome: Outcome, changed: Arrays) -> Arrays:
         """The layers' state after a forward pass."""
@@ -159,15 +179,16 @@ class Step:
         def body(at: jax.Array, carried: Any) -> tuple[Arrays, Any, jax.Array]:
             changed, state, sums = carried
             batch, step = [each[at] for each in batches], first + at.astype(first.dtype)
-            new, report, rows = self._propose(
+            proposal = self._propose(
                 program, changed, state, frozen, batch, step, numbers[at], arrays
             )
-            used = self.tables.used_rows(batch, rows)
-            new = self._adjusted(used, _parts((changed, state), rows), new)
+            assert proposal.rest is None
+            old, rows = proposal.old, proposal.rows
+            new = self._adjusted(self.tables.used_rows(batch, rows), old, proposal.new)
             return (
-                scattered(changed, new[0], rows),
-                scattered(state, new[1], rows),
-                sums.at[at].set(report[0]),
+                scattered(changed, old[0], new[0], rows),
+                scattered(state, old[1], new[1], rows),
+                sums.at[at].set(proposal.report[0]),
             )
 
         width = self.reporter.width + self.settings.gradient_norms * len(self.trained)
@@ -187,8 +208,9 @@ class Step:
         batch: Sequence[Any],
         *inputs: Any,
     ) -> Results:
-        new, report, rows = self._propose(program, changed, state, frozen, batch, *inputs)
-        return self._commit(batch, (changed, state), new, report, halted, rows)
+        proposal = self._propose(program, changed, state, frozen, batch, *inputs)
+        used = self.tables.used_rows(batch, proposal.rows)
+        return self.guarded(used, (changed, state), proposal, halted)
 
     def _propose(
         self,
@@ -200,69 +222,83 @@ class Step:
         step: jax.Array,
         numbers: jax.Array,
         arrays: Any,
-    ) -> tuple[tuple[Arrays, Any], Numbers, Rows]:
-        """Forward, backward and update. Of a table that has rows, it gives those rows alone."""
-        whole = changed[: len(self.trained)]
-        rows = self.tables.rows_to_compute(program, whole, batch)
-        values = gathered(whole, rows)
+    ) -> Proposal:
+        """Forward, backward and update."""
+        whole, settings = changed[: len(self.trained)], self.settings
+        sums_needed = settings.clip_norm is not None or settings.gradient_norms
+        rows = self.tables.rows_to_compute(program, whole, batch, sums_needed=sums_needed)
+        old = gathered(changed, rows), gathered(state, rows)
+        values = old[0][: len(whole)]
         minimised = self._minimised(changed, frozen, batch, step, rows)
         (cost, (layer_state, report)), found = jax.value_and_grad(minimised, has_aux=True)(values)
         gradients, report = self.prepared(values, found, report)
         if reads_objective(program):
             arrays = cost, lambda others: minimised(others)[0]
-        values, state = program(values, gradients, gathered(state, rows), numbers, arrays)
-        return ([*values, *layer_state], state), report, rows
+        values, new_state = program(values, gradients, old[1], numbers, arrays)
+        proposal = Proposal(old, ([*values, *layer_state], new_state), report, rows)
+        if moving := self.tables.with_moving_rest(program, rows):
+
+            def rest(tables: Whole) -> Whole:
+                before, slots = _with_tables((whole, state), tables)
+                zeros = [jnp.zeros_like(each) for each in before]
+                after, slots = program(before, zeros, slots, numbers, arrays)
+                after = self._multiplied(before, after)
+                return {at: (after[at], slots[at]) for at in tables}
+
+            proposal = proposal._replace(rest=(rest, {at: (whole[at], state[at]) for at in moving}))
+        return proposal
 
     def _commit(
         self,
         batch: Sequence[Any],
-        old: Sequence[Any],
+        old: tuple[Arrays, Any],
         new: tuple[Arrays, Any],
         report: Numbers,
         halted: jax.Array,
-        rows: Rows,
     ) -> Results:
-        return self.guarded(self.tables.used_rows(batch, rows), old, new, report, halted, rows)
+        used = self.tables.used_rows(batch, {})
+        return self.guarded(used, old, Proposal(old, new, report, {}), halted)
 
     def guarded(
-        self,
-        used: Used,
-        old: Sequence[Any],
-        new: tuple[Arrays, Any],
-        report: Numbers,
-        halted: jax.Array,
-        rows: Rows,
+        self, used: Used, whole: tuple[Arrays, Any], proposal: Proposal, halted: jax.Array
     ) -> Results:
-        """The `new` parameters and state if all is finite, and otherwise the `old` ones."""
-        parts = _parts(old, rows)
-        changed, state = self._adjusted(used, parts, new)
-        finite = self.finite(report[0], changed, state)
+        """The proposed parameters and state if all is finite, and otherwise the old ones."""
+        old, (sums, matrices), rows = proposal.old, proposal.report, proposal.rows
+        new = self._adjusted(used, old, proposal.new)
+        changed, state = map(without_untouched, old, new)
+        flags = finite_flags(self._costs(sums), changed, state, rows)
+        if proposal.rest:
+            # A dry run keeps no array, so that the real one can work in place.
+            update, tables = proposal.rest
+            for at, arrays in update(tables).items():
+                flags[1 + at] &= all_finite(arrays)
+        finite = jnp.stack(flags)
         halted |= ~finite.all()
-        changed, state = _unless(halted, parts[0], changed), _unless(halted, parts[1], state)
-        whole = scattered(old[0], changed, rows), scattered(old[1], state, rows)
-        return *whole, halted, (flagged(report[0], halted), report[1]), finite
+        if proposal.rest:
+            whole = _with_tables(whole, jax.lax.cond(halted, lambda same: same, update, tables))
+        changed, state = (kept(halted, whole[at], old[at], new[at], rows) for at in (0, 1))
+        return changed, state, halted, (flagged(sums, halted), matrices), finite
 
     def _adjusted(
         self, used: Used, old: tuple[Arrays, Any], new: tuple[Arrays, Any]
     ) -> tuple[Arrays, Any]:
-        """Scale each change by its parameter's rate multiplier, and undo it in unused rows."""
-        values = list(new[0])
+        multiplied = self._multiplied(old[0], new[0]), new[1]
+        return self.tables.restore_unused_rows(used, old, multiplied)
+
+    def _multiplied(self, old: Arrays, new: Arrays) -> Arrays:
+        """Scale each change by its parameter's rate multiplier."""
+        values = list(new)
         for at, config in enumerate(() if self._update_reads_config else self._configs):
             if config.learning_rate != 1:
-                values[at] = old[0][at] + config.learning_rate * (values[at] - old[0][at])
-        return self.tables.restore_unused_rows(used, old, (values, new[1]))
+                values[at] = old[at] + config.learning_rate * (values[at] - old[at])
+        return values
 
     def finite(self, sums: jax.Array, changed: Arrays, state: Any) -> jax.Array:
-        """The flags of Results. It takes isfinite, since XLA's maximum can drop a NaN."""
-        costs = sums[..., : 2 * len(self.graph.costs)]
-        flags = [jnp.isfinite(each).all() for each in (costs, *changed)]
-        for leaf in jax.tree.leaves(state):
-            # Optax starts some single numbers, such as a best value so far, at infinity.
-            exempt = not jnp.issubdtype(leaf.dtype, jnp.floating) or not (
-                leaf.ndim or type(state) is list
-            )
-            flags.append(jnp.asarray(True) if exempt else jnp.isfinite(leaf).all())
-        return jnp.stack(flags)
+        """The flags of Results."""
+        return jnp.stack(finite_flags(self._costs(sums), changed, state, {}))
+
+    def _costs(self, sums: jax.Array) -> jax.Array:
+        return sums[..., : 2 * len(self.graph.costs)]
 
     def _minimised(
         self, changed: Arrays, frozen: Arrays, batch: Sequence[Any], step: jax.Array, rows: Rows
@@ -271,8 +307,8 @@ class Step:
 
         def minimised(values: Arrays) -> tuple[jax.Array, tuple[Arrays, Numbers]]:
             weights: list[Any] = [*values, *changed[len(values) :]]
-            for at, numbers in rows.items():
-                weights[at] = TableRows(values[at], numbers, len(changed[at]))
+            for at, picked in rows.items():
+                weights[at] = TableRows(values[at], picked, changed[at])
             outcome = self.forward(weights, frozen, batch, step)
             others = self.layer_state(outcome, changed), self.reporter.pack(outcome)
             return objective(self.graph, outcome, mean=self.settings.mean), others
@@ -298,22 +334,11 @@ class Step:
         return gradient
 
 
-def _parts(whole: Sequence[Any], rows: Rows) -> tuple[Arrays, Any]:
-    return gathered(whole[0], rows), gathered(whole[1], rows)
-
-
-def _unless(halted: jax.Array, old: Any, new: Any) -> Any:
-    """An Optax state that has changed its structure has no old values to keep."""
-    structures: list[Any] = [jax.tree.structure(each) for each in (old, new)]
-    if structures[0] != structures[1]:
-        return new
-    return jax.tree.map(lambda before, after: jnp.where(halted, before, after), old, new)
-
-
-def flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:
-    """A report's vector, ending with whether training is halted."""
-    flag = jnp.broadcast_to(halted.astype(sums.dtype), (*sums.shape[:-1], 1))
-    return jnp.concatenate([sums, flag], axis=-1)
+def _with_tables(whole: tuple[Arrays, Any], tables: Whole) -> tuple[Arrays, Any]:
+    values, state = list(whole[0]), list(whole[1])
+    for at, table in tables.items():
+        values[at], state[at] = table
+    return values, state
 
 
 def _clip_by_norm(gradients: Arrays, limit: float) -> Arrays:

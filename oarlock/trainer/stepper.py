@@ -17,6 +17,9 @@ from oarlock.trainer.progress import Progress
 from oarlock.trainer.reports import Report, Reports
 from oarlock.trainer.update import Arrays, Compiled, Computed
 
+# After so many undisturbed steps, a whole burst that is thrown away costs little beside them.
+_LONG_CALM = 3 * LONGEST_BURST
+
 
 class Stepper:
     """The steps of one `train()` call.
@@ -69,9 +72,14 @@ class Stepper:
             expected = burst is not None and burst.expects(plan)
             self._calm_steps = self._calm_steps + 1 if expected else 0
             with self._guard:
-                if burst is not None and expected and burst.has_next(fed):
-                    progress.steps += 1
-                    return burst.use_next()
+                if burst is not None and expected:
+                    if burst.used == burst.length and burst.successor:
+                        self._burst, burst.successor = burst.successor, None
+                        burst = self._burst
+                        self._unchecked.append(burst)
+                    if burst.has_next(fed):
+                        progress.steps += 1
+                        return burst.use_next()
                 self._end_burst()
                 with self._unsettled():
                     report = self._start(plan, upcoming)
@@ -80,6 +88,9 @@ class Stepper:
 
     def run_ahead(self, upcoming: Sequence[Fed]) -> None:
         """Between a step and its event, with the batches that come next."""
+        burst, progress = self._burst, self._progress
+        if burst and burst.used == 1 and self._calm_steps >= _LONG_CALM and not progress.average:
+            burst.start_successor(upcoming, progress.update.guess)
 
     def end_pass(self) -> None:
         """After a whole pass's batches."""

@@ -24,6 +24,8 @@ class RowRule(Enum):
     """Any rows can be updated without the others."""
     SKIPS_ZEROS = auto()
     """Besides, an element whose gradient is zero stays as it is, and so does its state."""
+    LINEAR = auto()
+    """Besides, the change is the gradient times a number, so it can be made in parts."""
 
 
 class Program(Protocol):

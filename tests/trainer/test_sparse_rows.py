@@ -5,10 +5,12 @@ import numpy as np
 import optax
 import pytest
 
-from oarlock import ConfigError, parameters
+from oarlock import ConfigError, DivergenceError, parameters
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import SGDTrainer, optimizer
+from oarlock.trainer.sgd import progress_of
 from oarlock.trainer.step import Step
+from oarlock.trainer.update import RowRule
 from tests.trainer.models import assert_close
 
 HEIGHT = 499
@@ -121,6 +123,76 @@ def test_rows_are_updated_as_the_rule_says(case, form, gradient_heights):
     SGDTrainer(rule).train(SAMPLES, topology, pool, batch_size=3)
     assert_close(pool, expected)
     assert (max(gradient_heights) < HEIGHT) == rows_suffice
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr("oarlock.trainer.sparse_rows._LARGE_TABLE", 0)
+    monkeypatch.setattr("oarlock.trainer.stepper.runs_in_bursts", lambda graph, fed: False)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize(
+    ("rule", "twin", "slots", "attributes"),
+    [
+        (optimizer.Momentum(0.2, 0.5), momentum, 1, {"learning_rate": 0.5}),
+        (decaying, decaying, 0, {}),
+    ],
+)
+def test_a_large_table_needs_no_whole_gradient_to_move_its_other_rows(
+    rule, twin, slots, attributes, gradient_heights
+):
+    topology, pool = model("embedding", **attributes)
+    expected = reference(twin, pool["table"], slots, used_only=False)
+    SGDTrainer(rule).train(SAMPLES, topology, pool, batch_size=3)
+    assert_close(pool, expected)
+    assert max(gradient_heights) < HEIGHT
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("case", ["an unused row", "a sum of finite changes"])
+def test_an_overflow_is_undone_wherever_it_hides(case):
+    def growing(value, gradient):
+        value[:] = 2 * value - gradient
+
+    topology, pool = model("embedding")
+    table = np.zeros((HEIGHT, 2), "f")
+    table[7] = 3e38
+    pool["table"] = table
+    rule = growing if case == "an unused row" else optimizer.Momentum(1e38)
+    with pytest.raises(DivergenceError, match="new value of parameter 'table'"):
+        SGDTrainer(rule).train([([1, 1, 1], [1, 1])], topology, pool)
+    np.testing.assert_array_equal(pool["table"], table)
+
+
+def halved_in_two_lines(value, gradient):
+    change = -gradient / 2
+    value[...] = change + value
+
+
+def truncated(value, gradient):
+    whole = gradient.astype(int)
+    whole[...] = gradient
+    value -= whole
+
+
+@pytest.mark.parametrize(
+    ("equation", "expected"),
+    [
+        (sgd, RowRule.LINEAR),
+        (halved_in_two_lines, RowRule.LINEAR),
+        (lambda value, gradient: value - gradient * gradient, RowRule.SKIPS_ZEROS),
+        (lambda value, gradient: value - value * gradient, RowRule.SKIPS_ZEROS),
+        (lambda value, gradient: value - np.sign(gradient), RowRule.SKIPS_ZEROS),
+        (lambda value, gradient: gradient - value, RowRule.BY_ELEMENT),
+        (adagrad, RowRule.SKIPS_ZEROS),
+        (truncated, None),
+    ],
+)
+def test_only_a_multiple_of_the_gradient_is_applied_use_by_use(equation, expected):
+    update = progress_of(SGDTrainer(equation), *model("embedding")).update
+    rule = update.plan(1, None).program.row_rule(0)
+    assert rule is expected if expected else rule is not RowRule.LINEAR
 
 
 def test_clip_norm_sees_the_whole_gradient():

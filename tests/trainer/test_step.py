@@ -1,10 +1,14 @@
 """The step's use of the device."""
 
+from contextlib import nullcontext
+
 import jax
+import numpy as np
 import pytest
 
+from oarlock import DivergenceError
 from oarlock.parameters.pool import store_of
-from oarlock.trainer import EndIteration, SGDTrainer, optimizer
+from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
 from oarlock.trainer.burst import LONGEST_BURST, Burst
 from oarlock.trainer.reports import Reports
 from tests.trainer.models import W, regression, regression_samples
@@ -64,3 +68,36 @@ def test_bursts_grow_while_nothing_disturbs_them(monkeypatch, looks):
     assert sum(lengths) == 100
     assert max(lengths) == (1 if looks else LONGEST_BURST)
     assert max(ahead) < 2 * max(lengths)
+
+
+@pytest.mark.optimized
+def test_a_burst_that_is_queued_ahead_changes_no_bit(monkeypatch):
+    started, start = [], Burst.start_successor
+    monkeypatch.setattr(Burst, "start_successor", lambda *a: started.append(start(*a)))
+    rule = optimizer.Momentum(0.01, 0.9)
+    trainer, samples = SGDTrainer(rule), regression_samples(150)
+
+    def run(act, at, read_ahead):
+        (topology, pool), costs, data = regression(), [], list(samples)
+        rule.learning_rate = 0.01
+        if act == "diverge":
+            data[at - 1] = {**data[0], "x": np.full(4, np.nan)}
+
+        def handler(event):
+            if isinstance(event, EndIteration):
+                costs.append(event.cost)
+                if event.step == at and act == "write":
+                    pool[W] = pool[W] / 2
+                if event.step == at and act == "rate":
+                    rule.learning_rate = 0.002
+                if event.step == at and act == "stop":
+                    raise StopTraining
+
+        with pytest.raises(DivergenceError) if act == "diverge" else nullcontext():
+            trainer.train(data, topology, pool, 1, None, handler, 1, read_ahead=read_ahead)
+        return costs, pool[W].tolist()
+
+    for act in ("write", "rate", "stop", "diverge"):
+        for at in (79, 80, 81, 82, 90):
+            assert run(act, at, 32) == run(act, at, 0)
+    assert len(started) > 40

@@ -1,0 +1,75 @@
+"""Keeping a step's results only if all of them are finite."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.trainer.sparse_rows import Rows, scattered
+from oarlock.trainer.update import Arrays
+
+# A change that stays finite times this is under half a unit in the last place of float32's largest
+# number, so adding any number of them to a finite row leaves it finite.
+_HEADROOM = 2.0**26
+# Any sum of finite numbers times this is finite.
+_SHRINK = 2.0**-100
+_NOWHERE = 2**31 - 1
+
+
+def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> list[jax.Array]:
+    """Whether the costs, each changed parameter and each array of the state are finite.
+
+    It takes isfinite, since XLA's maximum can drop a NaN.
+    """
+    flags = [jnp.isfinite(costs).all()]
+    for at, array in enumerate(changed):
+        if at in rows and array.ndim:
+            # On the CPU a product is several times as quick as any other reduction.
+            array = array @ jnp.full(array.shape[1], _HEADROOM if rows[at].by_use else _SHRINK)
+        flags.append(jnp.isfinite(array).all())
+    for leaf in jax.tree.leaves(state):
+        # Optax starts some single numbers, such as a best value so far, at infinity.
+        exempt = not jnp.issubdtype(leaf.dtype, jnp.floating) or not (
+            leaf.ndim or type(state) is list
+        )
+        flags.append(jnp.asarray(True) if exempt else jnp.isfinite(leaf).all())
+    return flags
+
+
+def all_finite(arrays: Any) -> jax.Array:
+    """For a pytree of arrays of one shape, in one pass over them."""
+    first, *rest = map(jnp.isfinite, jax.tree.leaves(arrays))
+    for each in rest:
+        first &= each
+    return first.all()
+
+
+def without_untouched(old: Any, new: Any) -> Any:
+    """`new`, with a zero in the place of each array that the update has left alone."""
+    return _merged(old, new, lambda before, after: jnp.zeros(()) if after is before else after)
+
+
+def kept(halted: jax.Array, whole: Any, old: Any, new: Any, rows: Rows) -> Any:
+    """`whole` with the change from `old` to `new`, its parts, unless training is halted."""
+    chosen = _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
+    if not rows:
+        return chosen
+    # Sending rows to no place saves a pass over them.
+    parts = [new[at] if at in rows else each for at, each in enumerate(chosen)]
+    places = {
+        at: each._replace(numbers=jnp.where(halted, _NOWHERE, each.numbers))
+        for at, each in rows.items()
+    }
+    return scattered(whole, old, parts, places)
+
+
+def flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:
+    """A report's vector, ending with whether training is halted."""
+    flag = jnp.broadcast_to(halted.astype(sums.dtype), (*sums.shape[:-1], 1))
+    return jnp.concatenate([sums, flag], axis=-1)
+
+
+def _merged(old: Any, new: Any, merge: Any) -> Any:
+    """An Optax state that has changed its structure has no old values to compare with."""
+    structures: list[Any] = [jax.tree.structure(each) for each in (old, new)]
+    return jax.tree.map(merge, old, new) if structures[0] == structures[1] else new
