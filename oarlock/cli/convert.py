@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError, choices
-from oarlock.base.files import as_path
+from oarlock.base.files import as_path, file_errors
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -61,6 +61,9 @@ def run(options: argparse.Namespace) -> None:
 
     source, target = as_path(options.source), as_path(options.target)
     opened = open_any(source, options)
+    with file_errors("write", target):
+        if source.exists() and target.exists() and source.samefile(target):
+            raise ArgumentError(f"Writing {target} would destroy the source. Name another target.")
     if opened.weights is not None and target.suffix.lower() not in TEXT_SUFFIXES:
         _convert_weights(opened, options)
         return

@@ -1,12 +1,16 @@
 """Any file of weights or of configuration, as `convert` and `inspect` open it."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from google.protobuf.message import Message
 
+from oarlock import topology
 from oarlock.base.errors import FileFormatError
+from oarlock.base.files import file_errors
+from oarlock.cli.runs.folder import MODEL, WEIGHTS
+from oarlock.parameters.checkpoints import holds_checkpoint
 from oarlock.parameters.formats.choice import read_any
 from oarlock.parameters.formats.common import NotWeightsError, Weights
 from oarlock.proto import ModelConfig, TrainerConfig, caffe2_pb2, caffe_pb2
@@ -41,6 +45,10 @@ def open_any(path: Path, options: argparse.Namespace) -> Opened:
         from oarlock.compat.paddle import parse_config
 
         return Opened("TrainerConfig", config=parse_config(path, options.config_args))
+    if _is_model_folder(path):
+        format, weights = read_any(path / WEIGHTS, averaged=options.averaged)
+        model = topology.load(path / MODEL)
+        return Opened(format, replace(weights, topology=model), model)
     try:
         format, weights = read_any(path, averaged=options.averaged)
     except NotWeightsError as error:
@@ -54,6 +62,13 @@ def model_in(config: Message | None) -> ModelConfig | None:
     if isinstance(config, TrainerConfig):
         return config.model_config
     return config if isinstance(config, ModelConfig) else None
+
+
+def _is_model_folder(path: Path) -> bool:
+    """As the demo leaves, and a run whose checkpoints were deleted."""
+    with file_errors("read", path):
+        both = (path / MODEL).is_file() and (path / WEIGHTS).is_file()
+        return both and not holds_checkpoint(path)
 
 
 def _read_config(path: Path, not_weights: NotWeightsError) -> Message:

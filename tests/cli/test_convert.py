@@ -96,6 +96,7 @@ def test_mistakes_are_one_line_and_write_nothing(convert, tmp_path):
     (tmp_path / "fork.pb").write_bytes(net + b"\x48\1")
     before = set(tmp_path.iterdir())
     convert("absent", "x.npz", fails="Cannot read absent")
+    convert("w.npz", "./w.npz", fails="destroy the source")
     convert("w.npz", "x.pickle", fails="names no weight format")
     convert("w.npz", "x.pbtxt", fails="no text form")
     convert("w.npz", "x.tar", "--averaged", fails="Only a checkpoint")

@@ -48,6 +48,12 @@ def test_a_topology_as_a_table_and_as_a_graph(inspect, tmp_path):
     assert (tmp_path / "model.dot").read_text().startswith("digraph")
 
 
+def test_a_folder_with_a_model_and_its_weights(inspect):
+    topology.save(CONFIG, "demo/model.pbtxt")
+    parameters.create(CONFIG).save("demo/weights.safetensors")
+    assert all(each in inspect("demo") for each in ("out fc", "_out.w0 2 x 2"))
+
+
 def test_a_run_with_its_model_its_weights_and_their_averages(inspect):
     pool, averaged = parameters.create(CONFIG), {}
 
