@@ -23,7 +23,7 @@ def test_a_schedule_visits_each_sequence_in_order_in_one_lane(backend, reverse, 
     tight = [[0] * 40, [16] * 15 + [0] * 25, [6] * 40, [15] * 16 + [0] * 24]
     for lengths in [*tight, *(random.permutation(np.arange(40) % 13) for _ in range(20))]:
         lengths = np.int32(lengths)
-        rows, before, turns = jax.device_get(plan_of(Level(lengths, 240, 16)))
+        rows, before, turns, _ = jax.device_get(plan_of(Level(lengths, 240, 16)))
         assert rows.shape[1] == (15 if backend == "cpu" else 40)
         assert sorted(rows[:turns][rows[:turns] < 240]) == list(range(lengths.sum()))
         assert turns == 0 or (rows[turns - 1] < 240).any()

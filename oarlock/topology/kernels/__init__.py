@@ -1,4 +1,4 @@
-"""Image kernels for the CPU, on arrays of [channels, height, width, samples].
+"""Kernels that are tuned for the CPU. Those for images take [channels, height, width, samples].
 
 With the samples last, every loop is over whole vectors, however few the channels are. Moving pixels
 is then copying rows by a table, and all the arithmetic of a convolution is one matrix product.

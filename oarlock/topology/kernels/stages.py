@@ -1,7 +1,7 @@
 """When the CPU kernels are used, and keeping XLA from merging their loops."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import jax
@@ -28,6 +28,13 @@ def suits_cpu_kernels(batch: jax.Array) -> bool:
 def is_split(*arrays: jax.Array) -> bool:
     """Whether XLA may have spread one of `arrays` over several devices."""
     return any(jax.typeof(each).sharding.mesh.auto_axes for each in arrays)
+
+
+def apart(function: F) -> F:
+    """On the CPU, `function` of arrays as a stage. Elsewhere, itself."""
+    if jax.default_backend() != "cpu":
+        return function
+    return cast(F, partial(stage(lambda _, *arrays: function(*arrays)), None))
 
 
 def stage(function: F) -> F:

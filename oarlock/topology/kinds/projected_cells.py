@@ -11,6 +11,7 @@ import numpy as np
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
+from oarlock.topology.kernels.products import tall_product
 from oarlock.topology.kind import BIAS, Weight, layer_kind
 from oarlock.topology.kinds.cells import Cell, GruCell, LstmCell, start_cell
 from oarlock.topology.kinds.dense import concat
@@ -158,7 +159,8 @@ class _Projected(Cell):
         return size
 
     def operands(self, weights: Mapping[str, jax.Array], x: Value) -> tuple[jax.Array, State, Any]:
-        rows = times(x.data, weights["w0"])
+        w = weights["w0"]
+        rows = times(x.data, w) if self.inputs[0].sparse else tall_product(x.rows, w)
         return rows + weights[BIAS] if BIAS in weights else rows, (weights["wh"],), ()
 
 

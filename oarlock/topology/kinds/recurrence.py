@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from oarlock.topology.kernels.products import summed_outer
+from oarlock.topology.kernels.stages import apart
 from oarlock.topology.packing import Level, along
 
 State = tuple[jax.Array, ...]
@@ -33,11 +35,13 @@ class Schedule(NamedTuple):
         rows: [a bound on the turns, lanes].
         before: For each row, the one whose state it starts from.
         turns: The number of turns that have work.
+        valid: For each row, whether it is real.
     """
 
     rows: jax.Array
     before: jax.Array
     turns: jax.Array
+    valid: jax.Array
 
 
 def schedule(level: Level, *, reverse: bool = False) -> Schedule:
@@ -59,7 +63,7 @@ def schedule(level: Level, *, reverse: bool = False) -> Schedule:
     rows = jnp.full((bound, lanes), level.capacity, jnp.int32)
     rows = rows.at[turn, level.spread(lane)].set(row, mode="drop")
     before = jnp.where(level.valid & (steps > 0), row + (1 if reverse else -1), level.capacity)
-    return Schedule(rows, before, turns)
+    return Schedule(rows, before, turns, level.valid)
 
 
 def _share_lanes(lengths: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -89,19 +93,27 @@ def walk(
 
 
 class _Mixer:
-    """The `mix` of one step. With `known` sums, it computes no product but keeps their slopes."""
+    """The `mix` of one step. With `replay`, `x` holds the sums already, and only slopes are new."""
 
-    def __init__(self, x: jax.Array, matrices: State, known: State | None = None) -> None:
-        self.x, self.matrices, self.known = x, matrices, known
+    def __init__(self, x: jax.Array, matrices: State, *, replay: bool = False) -> None:
+        self.x, self.matrices, self.replay = x, matrices, replay
         self.factors: list[jax.Array] = []
         self.sums: list[jax.Array] = []
 
     def __call__(self, factor: jax.Array) -> jax.Array:
         at = len(self.sums)
-        total = self.x[:, _columns(self.matrices, at)] + factor @ self.matrices[at]
+        part, matrix = self.x[:, _columns(self.matrices, at)], self.matrices[at]
         self.factors.append(factor)
-        self.sums.append(total if self.known is None else _with_slope_of(self.known[at], total))
+        if self.replay:
+            self.sums.append(_with_slope_of(part, part + factor @ matrix))
+        else:
+            # Merged with the gates, this sum would keep their loop from being vectorised.
+            self.sums.append(apart(jnp.add)(part, factor @ matrix))
         return self.sums[-1]
+
+    def mixed(self) -> jax.Array:
+        """`x`, with the sums in place of the columns that went into them."""
+        return jnp.hstack([*self.sums, self.x[:, sum(each.shape[1] for each in self.sums) :]])
 
 
 def _columns(matrices: State, at: int) -> slice:
@@ -143,41 +155,49 @@ def _zeros(rows: int, widths: Sequence[int], like: jax.Array) -> State:
 def _forward(
     step: Step, widths: Sequence[int], plan: Schedule, x: jax.Array, matrices: State, small: Any
 ) -> tuple[State, Any]:
-    def turn(at: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-        state, record = carry
-        rows, before = _turn(plan, at)
-        mix = _Mixer(_read(x, rows), matrices)
-        state = step(mix.x, _kept(state, before < len(x)), mix, small)
-        return state, _write(record, rows, (state, tuple(mix.sums)))
+    """One array holds each row's input, then its sums, and on the way back its gradient."""
 
-    record = _zeros(len(x), widths, x), _zeros(len(x), [each.shape[1] for each in matrices], x)
-    start = _zeros(plan.rows.shape[1], widths, x), record
-    _, (states, sums) = jax.lax.fori_loop(0, plan.turns, turn, start)
-    return states, (plan, x, matrices, small, states, sums)
+    def turn(
+        at: jax.Array, carry: tuple[State, State, jax.Array]
+    ) -> tuple[State, State, jax.Array]:
+        state, states, mixed = carry
+        rows, before = _turn(plan, at)
+        mix = _Mixer(_read(mixed, rows), matrices)
+        state = step(mix.x, _kept(state, before < len(x)), mix, small)
+        return state, _write(states, rows, state), _write(mixed, rows, mix.mixed())
+
+    (real,) = _kept((x,), plan.valid)
+    start = _zeros(plan.rows.shape[1], widths, x), _zeros(len(x), widths, x), real
+    _, states, mixed = jax.lax.fori_loop(0, plan.turns, turn, start)
+    return states, (plan, mixed, matrices, small, states)
 
 
 def _backward(step: Step, widths: Sequence[int], saved: Any, d_states: State) -> tuple[Any, ...]:
-    plan, x, matrices, small, states, sums = saved
+    plan, mixed, matrices, small, states = saved
+    # Otherwise XLA would transpose them at every turn.
+    turned = [apart(jnp.transpose)(each) for each in matrices]
 
     def turn(done: jax.Array, carry: tuple[State, jax.Array, Any]) -> tuple[State, jax.Array, Any]:
         d_state, d_x, d_small = carry
         rows, before = _turn(plan, plan.turns - 1 - done)
-        known = _read(sums, rows)
 
         def again(x: jax.Array, state: State, small: Any) -> State:
-            return step(x, state, _Mixer(x, matrices, known), small)
+            return step(x, state, _Mixer(x, tuple(each.T for each in turned), replay=True), small)
 
-        _, pull_back = jax.vjp(again, _read(x, rows), _read(states, before), small)
+        _, pull_back = jax.vjp(again, _read(d_x, rows), _read(states, before), small)
         d_rows, d_state, more = pull_back(jax.tree.map(jnp.add, d_state, _read(d_states, rows)))
         d_small = jax.tree.map(jnp.add, d_small, more)
-        return _kept(d_state, before < len(x)), _write(d_x, rows, d_rows), d_small
+        return _kept(d_state, before < len(mixed)), _write(d_x, rows, d_rows), d_small
 
-    start = _zeros(plan.rows.shape[1], widths, x), *jax.tree.map(jnp.zeros_like, (x, small))
+    zeros = _zeros(plan.rows.shape[1], widths, mixed)
+    start = zeros, mixed, jax.tree.map(jnp.zeros_like, small)
     _, d_x, d_small = jax.lax.fori_loop(0, plan.turns, turn, start)
 
-    mix = _Mixer(x, matrices, sums)
-    step(x, _read(states, plan.before), mix, small)
-    d_matrices = (each.T @ d_x[:, _columns(matrices, at)] for at, each in enumerate(mix.factors))
+    mix = _Mixer(mixed, matrices, replay=True)
+    step(mixed, _read(states, plan.before), mix, small)
+    d_matrices = (
+        summed_outer(each, d_x[:, _columns(matrices, at)]) for at, each in enumerate(mix.factors)
+    )
     return None, d_x, tuple(d_matrices), d_small
 
 
