@@ -19,7 +19,8 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def _compile_quickly(request):
+def _compile_quickly(request, monkeypatch):
     """Most tests spend their time compiling programs that run once, on a few numbers."""
     quick = request.node.get_closest_marker("optimized") is None
     jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))

@@ -5,6 +5,7 @@ only once that flag is up.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -73,7 +74,7 @@ def blame(
     if name := _first_bad((name, not np.isnan(value).any()) for name, value in before):
         return f"parameter {name!r} held NaN already"
     if not cost_is_finite:
-        layers = jax.jit(lambda *given: _finite_layers(step, *given))(*arguments)
+        layers = step.placement.jit(partial(_finite_layers, step), batch=2)(*arguments)
         name = _first_bad((name, layers.get(name, True)) for name in step.graph.vertices)
         if name in step.graph.inputs:
             return f"the cost is not finite, because field {name!r} of the batch is not"
