@@ -69,6 +69,12 @@ def test_kernels_match_the_references(name):
     check_case(case)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_groups_in_one_call_as_on_an_accelerator_match_the_reference(transposed):
+    with plain():
+        check_case(Conv((4, 3, 2), 6, (2, 2), groups=2, transposed=transposed).case("groups"))
+
+
 @pytest.mark.parametrize(
     "seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 16))]
 )

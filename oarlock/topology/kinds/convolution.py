@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
@@ -27,6 +29,8 @@ from oarlock.topology.node import Layer, finish, one_layer, start
 from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["img_conv"]
+
+_MOST_SEPARATE_GROUPS = 4
 
 
 def img_conv(
@@ -150,14 +154,16 @@ class Filters:
             (pad, max(pad, (count - 1) * stride + span - length - pad))
             for count, (length, span, stride, pad) in zip(self.shape[1:], self.axes, strict=True)
         ]
-        return jax.lax.conv_general_dilated(
-            x.reshape(len(x), *self.image),
-            w,
-            self.stride,
-            padding,
-            rhs_dilation=self.dilation,
-            feature_group_count=self.groups,
-        )
+        return self._by_xla(x, w, window_strides=self.stride, padding=padding)
+
+    def _by_xla(self, x: jax.Array, w: jax.Array, **geometry: Any) -> jax.Array:
+        x = x.reshape(len(x), *self.image)
+        convolve = partial(jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry)
+        # On the CPU, the gradient of a grouped convolution is several times slower than its parts'.
+        if jax.default_backend() == "cpu" and 1 < self.groups <= _MOST_SEPARATE_GROUPS:
+            parts = map(convolve, jnp.split(x, self.groups, axis=1), jnp.split(w, self.groups))
+            return jnp.concatenate(list(parts), axis=1)
+        return convolve(x, w, feature_group_count=self.groups)
 
     def plan(self, x: jax.Array) -> Plan | None:
         """How the CPU's kernel would compute the batch `x`, if that suits it."""
@@ -191,14 +197,9 @@ class TransposedFilters(Filters):
     def apply(self, x: jax.Array, w: jax.Array) -> jax.Array:
         by_group = w.reshape(self.groups, -1, *w.shape[1:]).swapaxes(1, 2)
         flipped = by_group.reshape(self.count, -1, *self.window)[:, :, ::-1, ::-1]
-        return jax.lax.conv_general_dilated(
-            x.reshape(len(x), *self.image),
-            flipped,
-            (1, 1),
-            [(span - 1 - pad,) * 2 for _, span, _, pad in self.axes],
-            lhs_dilation=self.stride,
-            rhs_dilation=self.dilation,
-            feature_group_count=self.groups,
+        padding = [(span - 1 - pad,) * 2 for _, span, _, pad in self.axes]
+        return self._by_xla(
+            x, flipped, window_strides=(1, 1), padding=padding, lhs_dilation=self.stride
         )
 
 
