@@ -73,7 +73,7 @@ def _is_model_folder(path: Path) -> bool:
 
 def _read_config(path: Path, not_weights: NotWeightsError) -> Message:
     content = read_content(path)
-    if not content.strip():
+    if not content.strip() or path.suffix.lower() == ".caffemodel":
         raise not_weights
     try:
         config = identify(content, _CONFIGS, path)
