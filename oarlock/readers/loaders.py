@@ -60,6 +60,11 @@ def is_torch_loader(loader: object) -> bool:
     return hasattr(loader, "batch_sampler")
 
 
+def has_workers_waiting(loader: object) -> bool:
+    """Whether it is a torch DataLoader whose persistent workers have been started."""
+    return is_torch_loader(loader) and getattr(loader, "_iterator", None) is not None
+
+
 def _parts(loader: object) -> list[Any]:
     batches = getattr(loader, "batch_sampler", None)
     inner = (getattr(each, "sampler", None) for each in (loader, batches))

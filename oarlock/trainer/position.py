@@ -33,6 +33,7 @@ class Trace:
         fingerprint: The reader's own, if it has one.
         random_at_start, random_now: The global generators' states when the reader was called, and
             when the checkpoint was taken.
+        warm: A torch loader had its workers already, and so drew no seed for them.
         exhausted: Reading ahead had come to the end of the pass.
         bookmark: The loader's own state before the latest batch for which it was taken, and the
             number of batches, the number of items and the checksum up to there.
@@ -47,6 +48,7 @@ class Trace:
     fingerprint: str | None = None
     random_at_start: Any = None
     random_now: Any = None
+    warm: bool = False
     exhausted: bool = False
     bookmark: Any = None
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.passes import reading_pass
-from oarlock.readers.loaders import generators_of, is_torch_loader
+from oarlock.readers.loaders import generators_of, has_workers_waiting, is_torch_loader
 from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
 from oarlock.trainer.bookmarks import Bookmarks
@@ -99,10 +99,14 @@ def _opened(
     loader = reader()
     position.generators = generators_of(loader)
     if position.batches:
-        own = {k: v for k, v in trace.random_at_start.items() if k not in random_state()}
-        set_random_state(own, position.generators)
+        # The global generators have been set already, and the reader may have drawn from them.
+        start = trace.random_at_start | random_state()
+        if trace.warm and not has_workers_waiting(loader):
+            iter(loader)
+        set_random_state(start, position.generators)
     else:
         trace.random_at_start = random_state(position.generators) | trace.random_at_start
+        trace.warm = has_workers_waiting(loader)
     bookmarks.offer(loader, lasts=True)
     with reading(lambda: loader, _READER) as items:
         bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)

@@ -47,8 +47,8 @@ class NnxNet(nnx.Module):
         self.head = nnx.Linear(5, 1, rngs=rngs)
 
     def __call__(self, x):
-        self.sow(nnx.Intermediate, "hidden", hidden := self.norm(self.body(x)))
-        return self.head(hidden)[:, 0]
+        self.hidden = nnx.Intermediate(self.norm(self.body(x)))
+        return self.head(self.hidden[...])[:, 0]
 
 
 def nnx_loss(model, batch):
@@ -78,7 +78,7 @@ def test_nnx():
     assert_trees_close((nnx.state(ours, numbers), reported), (nnx.state(theirs, numbers), costs))
     assert not net.norm.mean[...].any()
     ours.eval()
-    check_test_mode(model, pool, np.array(nnx.jit(NnxNet.__call__)(ours, X)))
+    check_test_mode(model, pool, np.array(nnx.jit(lambda net: net(X))(ours)))
 
 
 def test_a_frozen_part_of_an_nnx_model_still_draws_new_masks():
@@ -179,7 +179,7 @@ def test_mistakes_are_refused(monkeypatch):
         topology.from_nnx(net, nnx_loss, INPUTS)
     with pytest.raises(OarlockError, match="all that model.init returned"):
         topology.from_linen(nnx_loss, LinenNet(), {"Dense_0": {}}, INPUTS)
-    net.sow(nnx.Intermediate, "hidden", 1.0)
+    net.hidden = nnx.Intermediate(1.0)
     with pytest.raises(OarlockError, match="nnx.pop"):
         topology.from_nnx(nnx_loss, net, INPUTS)
     monkeypatch.setitem(sys.modules, "equinox", None)

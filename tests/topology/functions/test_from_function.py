@@ -208,17 +208,19 @@ def test_bfloat16_rounds_the_products_alone():
         exact = jnp.dot(batch["x"], params["w"], precision="highest")
         return ((guess - batch["y"]) ** 2, {"exact": exact}), state + batch["y"].sum()
 
-    model = from_function(loss, LINE, INPUTS, state=0.0)
+    # It rounds to (1, 0, 0), so it does not matter whether XLA rounds the product's result.
+    w = np.float32([1.003, 0, 0])
+    model = from_function(loss, {"w": w, "b": 0.5}, INPUTS, state=0.0)
     pool, events = parameters.create(model), []
     trainer = SGDTrainer(optimizer.Momentum(0.1), precision="bfloat16")
     trainer.train(SAMPLES, model, pool, event_handler=events.append)
     event = next(each for each in events if isinstance(each, EndIteration))
-    error = rounded(rounded(X) @ rounded(LINE["w"])) + 0.5 - Y
+    error = rounded(X[:, 0]) + 0.5 - Y
     assert event.cost == pytest.approx(np.mean(error**2), rel=1e-6)
-    assert event.cost != pytest.approx(np.mean((X @ LINE["w"] + 0.5 - Y) ** 2), rel=1e-5)
-    assert event.metrics["exact"] == pytest.approx(np.mean(X @ LINE["w"]), rel=1e-5)
+    assert event.cost != pytest.approx(np.mean((X @ w + 0.5 - Y) ** 2), rel=1e-4)
+    assert event.metrics["exact"] == pytest.approx(np.mean(X @ w), rel=1e-5)
     assert pool["state"] == pytest.approx(Y.sum(), rel=1e-6)
-    assert pool["w"] == pytest.approx(LINE["w"] - 0.2 * error @ X / len(X), abs=3e-3)
+    assert pool["w"] == pytest.approx(w - 0.2 * error @ X / len(X), abs=3e-3)
 
 
 def with_state(change, state=0.0):

@@ -105,6 +105,17 @@ def test_torch_transforms_and_a_hidden_generator(torch, tmp_path):
     check_resumes(hidden, tmp_path / "replayed", replay_all=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_torch_workers(torch, persistent, tmp_path):
+    def start():
+        torch.manual_seed(0)
+        options = {"num_workers": 1, "persistent_workers": persistent, "timeout": 120}
+        return {"reader": torch.utils.data.DataLoader(ROWS, 4, True, **options)}
+
+    check_resumes(start, tmp_path, [(EndIteration, 15)])
+
+
 def test_a_state_may_hold_tensors(torch, tmp_path):
     class WithTensors(Shuffler):
         def state_dict(self):
