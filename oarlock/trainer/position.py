@@ -101,6 +101,9 @@ class Position:
 
 def checksum(fed: Fed) -> int:
     """Of the real values alone, so that it does not depend on how a version pads them."""
+    # Of a batch that is dealt out among processes, none holds all the values.
+    if (known := getattr(fed.arrays, "checksum", None)) is not None:
+        return int(known)
     total = 0
     for array in chain.from_iterable(map(_real_values, fed.arrays)):
         total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)

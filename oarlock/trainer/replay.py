@@ -14,8 +14,7 @@ from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
 from oarlock.trainer.bookmarks import Bookmarks
 from oarlock.trainer.feeder import Fed, Feeder
-from oarlock.trainer.generators import drawn_since, set_random_state
-from oarlock.trainer.generators import random_state as random_state
+from oarlock.trainer.generators import drawn_since, random_state, set_random_state
 from oarlock.trainer.position import Phase, Position, Trace, checksum
 
 Source = Callable[[], Iterable[Any]]

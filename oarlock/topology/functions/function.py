@@ -11,11 +11,18 @@ import jax.numpy as jnp
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
+from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.jaxprs import is_safe_in_loop, used_inputs
 from oarlock.topology.functions.trees import Tree
 
 PROBED_ROWS = 24
 """The size of the batch that a function is first traced on. It can be split in many ways."""
+
+
+def shaped(shape: Shape, dtype: Any) -> Any:
+    """A stand-in for an array, to trace a function on."""
+    stand_in: Any = jax.ShapeDtypeStruct
+    return stand_in(shape, dtype)
 
 
 class Padded(NamedTuple):
@@ -142,7 +149,7 @@ class Function:
     def probe(self, inputs: Any) -> Probe:
         """Trace it in training mode on the shapes `inputs`, which computes nothing."""
         shapes = {**self.params.shapes, **self.state.shapes}
-        weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        weights = {name: shaped(shape, jnp.float32) for name, shape in shapes.items()}
         arguments = weights, inputs, jax.eval_shape(jax.random.key, 0)
         try:
             traced, result = jax.make_jaxpr(partial(self, True), return_shape=True)(*arguments)

@@ -51,9 +51,9 @@ def _narrowed(part: Any, dtype: Any) -> Any:
     """A jaxpr, or any setting of an equation, with the products inside it replaced."""
     if type(part) is tuple:
         return tuple(_narrowed(each, dtype) for each in part)
-    if isinstance(part, core.Jaxpr):
+    if hasattr(part, "eqns") and _opened(part) is part:
         return part.replace(eqns=[_narrowed_equation(each, dtype) for each in part.eqns])
-    if hasattr(part, "jaxpr") and hasattr(part, "consts"):
+    if hasattr(part, "eqns"):
         return part.replace(jaxpr=_narrowed(part.jaxpr, dtype))
     return part
 

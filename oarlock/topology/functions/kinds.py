@@ -14,7 +14,7 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto import EvaluatorConfig, LayerConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
-from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe
+from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, shaped
 from oarlock.topology.functions.jaxprs import with_products_in
 from oarlock.topology.functions.trees import Initial
 from oarlock.topology.kind import CostKind, LayerKind, Run, Weight, layer_kind
@@ -148,11 +148,11 @@ def code_layer(
     return made
 
 
-def rows_like(source: Layer, *leading: int) -> jax.ShapeDtypeStruct:
+def rows_like(source: Layer, *leading: int) -> Any:
     """What a function gets from this layer, with these axes before those of a row."""
     spec = spec_of(source)
     dtype = _dtype_as_fed(source) or (jnp.float32 if spec.classes is None else jnp.int32)
-    return jax.ShapeDtypeStruct((*leading, *spec.shape), dtype)
+    return shaped((*leading, *spec.shape), dtype)
 
 
 def checked_shape(function: Function, output: Any, rows: int) -> Shape:

@@ -12,7 +12,15 @@ from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Param
 from oarlock.topology.data_type import InputType
 from oarlock.topology.functions import trees
-from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given, Padded, Probe
+from oarlock.topology.functions.function import (
+    PROBED_ROWS,
+    Callee,
+    Function,
+    Given,
+    Padded,
+    Probe,
+    shaped,
+)
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.topology import Topology
 from oarlock.topology.functions.trees import Initial, take_apart
@@ -116,7 +124,7 @@ class _Builder:
         self._names = list(fields)
 
     def batch(self, steps: int = _PROBED_STEPS) -> dict[str, Any]:
-        mask = jax.ShapeDtypeStruct((PROBED_ROWS, steps), bool)
+        mask = shaped((PROBED_ROWS, steps), bool)
         return {
             name: Padded(rows_like(field, PROBED_ROWS, steps), mask)
             if spec_of(field).steps

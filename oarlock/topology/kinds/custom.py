@@ -3,12 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from oarlock.base.checks import flag
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given
+from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given, shaped
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.trees import joined, parameter_name, state_name, take_apart
 from oarlock.topology.node import Layer, layers, spec_of, start
@@ -66,7 +64,7 @@ def custom(
     trained, kept, initial = take_apart(params, state, parameter_name, state_name)
     wrapped = Function(callee.subject, call, trained, kept, cost, joined)
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
-    probe = wrapped.probe([*shapes, jax.ShapeDtypeStruct((PROBED_ROWS,), bool)])
+    probe = wrapped.probe([*shapes, shaped((PROBED_ROWS,), bool)])
     if getattr(probe.result.output, "dtype", None) == "complex64":
         raise ConfigError(
             f"{callee.subject} returns complex numbers, but layers pass on real ones."
