@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from oarlock.compat.paddle.trainer_config_helpers import HELPERS
 from oarlock.topology import evaluator, layer
-from oarlock.topology.kind import KINDS, is_built_in
+from oarlock.topology.kind import KINDS
 from oarlock.topology.kinds.terms import OPERATORS, PROJECTIONS
 from oarlock.topology.metrics import METRIC_KINDS
 
@@ -17,7 +18,17 @@ ABSENT = {
         roi_pool row_conv sampling_id scale_sub_region selective_fc seq_slice spp
         sub_nested_seq warp_ctc""",
 }
-OUR_OWN = {"gru", "layer_norm", "lstm", "multi_head_attention", "position_encoding"}
+# The types of Paddle 0.11 that run. Any other kind is Caffe's, or our own.
+LAYERS = """addto agent average batch_norm clip concat concat2 conv_shift convex_comb cos cos_vm crf
+    crf_decoding cudnn_batch_norm cudnn_conv cudnn_convt data dot_prod eos_id exconv exconvt expand
+    factorization_machine fc featmap_expand gated_recurrent gather_agent get_output gru_step
+    hsigmoid huber huber_classification huber_regression interpolation l2_distance lstm_step
+    lstmemory max maxid maxout mixed multi-class-cross-entropy multi_binary_label_cross_entropy
+    multi_class_cross_entropy_with_selfnorm multiplex norm out_prod pool power prelu rank-cost
+    recurrent recurrent_layer_group resize row_l2_norm scale_shift scaling scatter_agent seqconcat
+    seqlastins seqreshape sequence_agent sequence_gather_agent sequence_scatter_agent
+    slope_intercept smooth_l1 soft_binary_class_cross_entropy square_error sum_cost
+    sum_to_one_norm tensor trans"""
 
 # The builders of each type, where they do not follow from its name.
 BUILDERS = {
@@ -68,6 +79,8 @@ BUILDERS = {
         "seq_text_printer": "",
     },
 }
+# A config's name for a builder, where it does not follow from ours.
+CONFIG_NAMES = {"max_id": "maxid_layer", "seq_classification_error": "evaluator_base"}
 REMARKS = {"seq_text_printer": "yes, but writes no file"}
 
 
@@ -80,23 +93,32 @@ def builders(family, type):
         names = [next((name for name in guesses if name in module.__all__), type)]
     if missing := set(names) - set(module.__all__):
         raise SystemExit(f"The {family} {type!r} has no builder {missing.pop()}. Edit BUILDERS.")
-    return ", ".join(f"`{module.__name__.rpartition('.')[2]}.{name}`" for name in names)
+    ours = ", ".join(f"`{module.__name__.rpartition('.')[2]}.{name}`" for name in names)
+    helpers = [helper(family, name) for name in names or ["seqtext_printer"]]
+    return ours + " | " + ", ".join(f"`{name}`" for name in helpers)
+
+
+def helper(family, builder):
+    guesses = (CONFIG_NAMES.get(builder), f"{builder}_{family}", builder, builder[: -len("_cost")])
+    if found := next((name for name in guesses if name in HELPERS), None):
+        return found
+    raise SystemExit(f"Configs have no helper for the builder {builder}. Write one.")
 
 
 def table():
     registries = {
-        "layer": {name for name, kind in KINDS.items() if is_built_in(kind)} - OUR_OWN,
+        "layer": KINDS.keys() & {*LAYERS.split(), *ABSENT["layer"].split()},
         "projection": PROJECTIONS,
         "operator": OPERATORS,
         "evaluator": METRIC_KINDS,
     }
-    lines = ["| Family | Type | Runs | Builder |", "|---|---|---|---|"]
+    lines = ["| Family | Type | Runs | Builder | In a Python config |", "|---|---|---|---|---|"]
     for family, running in registries.items():
         for type in sorted(running):
             runs = REMARKS.get(type, "yes")
             lines.append(f"| {family} | `{type}` | {runs} | {builders(family, type)} |")
         absent = set(ABSENT.get(family, "").split()) - set(running)
-        lines += [f"| {family} | `{type}` | no | |" for type in sorted(absent)]
+        lines += [f"| {family} | `{type}` | no | | |" for type in sorted(absent)]
     return "\n".join(lines) + "\n"
 
 

@@ -1,0 +1,141 @@
+"""Paddle's seven update rules as update equations, under the names of its v2 API.
+
+Paddle's rates were tuned for summed gradients, so use `SGDTrainer(rule, reduction="sum")`. Each
+rule also takes the keywords of a config's `settings`, such as `learning_rate` and `regularization`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+from oarlock.compat.paddle.trainer_config_helpers import optimizers as methods
+from oarlock.compat.paddle.trainer_config_helpers.optimizers import L2Regularization, ModelAverage
+from oarlock.compat.paddle.updates.compiled import RuleUpdate
+from oarlock.compat.paddle.updates.rules import Rule
+from oarlock.parameters import IParameterPool, ParameterPool
+from oarlock.parameters.pool import store_of
+from oarlock.proto import ModelConfig, OptimizationConfig, ParameterConfig
+from oarlock.topology.graph import DataTypes
+from oarlock.trainer.optimizer.base import MakesUpdate
+from oarlock.trainer.sgd import SGDTrainer, progress_of
+
+__all__ = [
+    "AdaDelta",
+    "AdaGrad",
+    "Adam",
+    "Adamax",
+    "DecayedAdaGrad",
+    "L2Regularization",
+    "ModelAverage",
+    "Momentum",
+    "Optimizer",
+    "RMSProp",
+    "averaged_parameters",
+]
+
+
+class Optimizer(MakesUpdate):
+    """The rule of an OptimizationConfig, such as `parse_config(path).opt_config`."""
+
+    def __init__(self, opt_config: OptimizationConfig) -> None:
+        if not isinstance(opt_config, OptimizationConfig):
+            raise ArgumentError(
+                f"opt_config must be an OptimizationConfig message, got {describe(opt_config)}."
+            )
+        self._rule = Rule(opt_config)
+
+    def _set(self, method: methods.Method, settings: dict[str, Any]) -> None:
+        config, defaults = methods.optimization(learning_method=method, **settings)
+        self._rule = Rule(config, defaults.get("momentum", 0), defaults.get("decay_rate", 0))
+
+    def _update(self, configs: Sequence[ParameterConfig]) -> RuleUpdate:
+        return RuleUpdate(configs, self._rule)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise ArgumentError(
+                f"Paddle's rules are fixed once made, so setting {name!r} would change nothing. "
+                "Use a learning_rate_schedule, or a rule from oarlock.trainer.optimizer."
+            )
+        super().__setattr__(name, value)
+
+
+class Momentum(Optimizer):
+    """`m = momentum * m - lr * (g + l2 * w)`, then `w += m`."""
+
+    def __init__(self, momentum: float | None = None, sparse: bool = False, **settings: Any):
+        self._set(methods.MomentumOptimizer(momentum, sparse), settings)
+
+
+class Adam(Optimizer):
+    """Adam with epsilon added before the bias correction. It ignores L2 decay."""
+
+    def __init__(
+        self, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8, **settings: Any
+    ):
+        self._set(methods.AdamOptimizer(beta1, beta2, epsilon), settings)
+
+
+class Adamax(Optimizer):
+    """Adamax with no epsilon. It ignores L2 decay and the schedule."""
+
+    def __init__(self, beta1: float = 0.9, beta2: float = 0.999, **settings: Any):
+        self._set(methods.AdamaxOptimizer(beta1, beta2), settings)
+
+
+class AdaGrad(Optimizer):
+    """Momentum's step over the root of the summed squares. It ignores the schedule."""
+
+    def __init__(self, **settings: Any):
+        self._set(methods.AdaGradOptimizer(), settings)
+
+
+class _Decaying(Optimizer):
+    _method: type[methods.DecayingMethod]
+
+    def __init__(self, rho: float = 0.95, epsilon: float = 1e-6, **settings: Any):
+        self._set(self._method(rho, epsilon), settings)
+
+
+class DecayedAdaGrad(_Decaying):
+    """Momentum's step over the root of a running mean of squares, which starts at the first."""
+
+    _method = methods.DecayedAdaGradOptimizer
+
+
+class RMSProp(_Decaying):
+    """As DecayedAdaGrad, less the square of the gradient's running mean."""
+
+    _method = methods.RMSPropOptimizer
+
+
+class AdaDelta(_Decaying):
+    """Momentum's step times AdaDelta's ratio. The learning rate still multiplies it."""
+
+    _method = methods.AdaDeltaOptimizer
+
+
+def averaged_parameters(
+    trainer: SGDTrainer,
+    topology: ModelConfig,
+    parameters: IParameterPool,
+    data_types: DataTypes | None = None,
+) -> ParameterPool:
+    """A copy of the pool, with the averages that the trainer's `model_average` has gathered.
+
+    Without one, it has the latest values.
+    """
+    progress = progress_of(trainer, topology, parameters, data_types)
+    update, store = progress.update, store_of(parameters)
+    if not isinstance(update, RuleUpdate):
+        raise ArgumentError("averaged_parameters needs a trainer with one of Paddle's rules.")
+    # Reading the pool also brings the update's state up to date.
+    arrays = {name: store.read(name) for name in store.names()}
+    names, clock = [each.name for each in update.configs], update.clocks[progress.steps]
+    found = update.program.buffers([arrays[name] for name in names], progress.state)
+    for name, buffers in zip(names, found, strict=True):
+        arrays[name] = np.asarray(update.program.rule.average(buffers, clock))
+    return ParameterPool(arrays)

@@ -1,0 +1,82 @@
+"""From samples to Arguments."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError, DataError
+from oarlock.compat.paddle.swig_paddle.arguments import Arguments, Slot, slots_of
+from oarlock.compat.paddle.swig_paddle.arrays import Matrix
+from oarlock.compat.paddle.swig_paddle.outputs import set_starts, slot_for
+from oarlock.proto import LayerConfig
+from oarlock.topology.batching import stack_fields
+from oarlock.topology.data_type import DENSE, SPARSE_BINARY, SPARSE_FLOAT, InputType
+from oarlock.topology.fields import Unfit, field_for
+from oarlock.topology.kinds.data import Data, set_input_type
+
+
+class DataProviderConverter:
+    """Makes Arguments of samples whose fields are in the order of `input_types`."""
+
+    def __init__(self, input_types: Sequence[InputType]) -> None:
+        if not isinstance(input_types, list | tuple):
+            raise ArgumentError(
+                f"input_types must be a list of a type for each slot, got {describe(input_types)}."
+            )
+        self.input_types = list(input_types)
+        self._fields = []
+        for at, input_type in enumerate(input_types):
+            conf = LayerConfig(name=f"slot {at}", type="data")
+            set_input_type(conf, input_type)
+            conf.size = input_type.dim
+            self._fields.append(field_for(Data(conf, [])))
+
+    def convert(self, dat: Iterable[Any], argument: Arguments | None = None) -> Arguments:
+        """Check and copy a batch into new Arguments, or into `argument`."""
+        samples, slots = list(dat), []
+        if not samples:
+            raise DataError("The batch to convert has no samples.")
+        for row, sample in enumerate(samples):
+            if not isinstance(sample, list | tuple) or len(sample) != len(self._fields):
+                raise DataError(
+                    f"Sample {row} must be a tuple of {len(self._fields)} field(s), one for each "
+                    f"of input_types, got {describe(sample)}."
+                )
+        for at, (input_type, field) in enumerate(zip(self.input_types, self._fields, strict=True)):
+            column = [sample[at] for sample in samples]
+            try:
+                (batch,) = stack_fields([field], [field.take_all(column)], short=False)
+                slots.append(_slot(input_type, batch))
+                if (input_type.type, input_type.seq_type) == (DENSE, 0):
+                    slots[-1].height, slots[-1].width = _frame(column)
+            except Unfit as problem:
+                raise DataError(f"Field {at} of sample {problem.row} {problem}") from None
+        argument = Arguments() if argument is None else argument
+        slots_of(argument, "argument")[:] = slots
+        return argument
+
+    __call__ = convert
+
+
+def _slot(input_type: InputType, batch: Any) -> Slot:
+    if input_type.type not in (SPARSE_BINARY, SPARSE_FLOAT):
+        return slot_for(batch)
+    slot, entries = Slot(), batch.data if input_type.seq_type else batch
+    count = set_starts(slot, batch.levels) if input_type.seq_type else len(entries)
+    real, binary = entries.columns < entries.width, input_type.type == SPARSE_BINARY
+    starts = np.searchsorted(entries.rows[real], np.arange(count + 1))
+    slot.value = Matrix.createSparse(count, input_type.dim, real.sum(), binary)
+    slot.value.sparseCopyFrom(starts, entries.columns[real], () if binary else entries.values[real])
+    return slot
+
+
+def _frame(column: Sequence[Any]) -> tuple[int | None, int | None]:
+    """The last two axes of an array of two or three are an image's height and width."""
+    frames = [shape[-2:] if len(shape) in (2, 3) else None for shape in map(np.shape, column)]
+    for row, frame in enumerate(frames):
+        if frame != frames[0]:
+            shapes = np.shape(column[row]), np.shape(column[0])
+            raise Unfit("has shape {}, but the batch's first has {}.".format(*shapes), row)
+    return (frames[0][0], frames[0][1]) if frames and frames[0] else (None, None)

@@ -1,0 +1,43 @@
+"""The process's flags."""
+
+from dataclasses import dataclass
+
+import jax
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError
+
+
+@dataclass
+class _Flags:
+    seed: int = 1
+    start_pass: int | None = None
+    save_dir: str | None = None
+    init_model_path: str | None = None
+
+
+FLAGS = _Flags()
+
+
+def initPaddle(*args: str) -> None:
+    """Set flags, each as "--name=value", for the machines and trainers that are made from now on.
+
+    `seed`, `save_dir`, `init_model_path` and `start_pass` count. Any other, such as `use_gpu` or
+    `trainer_count`, is accepted and ignored. Calling this is optional.
+    """
+    flags = _Flags()
+    for arg in args:
+        if not (isinstance(arg, str) and arg.startswith("-")):
+            raise ArgumentError(f'A flag is text such as "--seed=1", got {describe(arg)}.')
+        name, _, value = arg.lstrip("-").partition("=")
+        if name in ("seed", "start_pass"):
+            given = int(value) if value.isdecimal() else value
+            setattr(flags, name, whole_number(f"--{name}", given, least=0, most=2**31 - 1))
+        elif name in ("save_dir", "init_model_path"):
+            setattr(flags, name, value)
+    vars(FLAGS).update(vars(flags))
+
+
+def isUsingGpu() -> bool:
+    """Whether JAX computes on a GPU."""
+    return jax.default_backend() == "gpu"
