@@ -74,7 +74,7 @@ def _caffe_layers(net: caffe_pb2.NetParameter) -> str:
     old_type = caffe_pb2.V1LayerParameter.LayerType.Name
     layers: list[tuple[Any, str]] = [(layer, old_type(layer.type)) for layer in net.layers]
     layers += [(layer, layer.type) for layer in net.layer]
-    rows = [("layer", "type", "phase", "bottoms", "tops")]
+    rows: list[tuple[str, ...]] = [("layer", "type", "phase", "bottoms", "tops")]
     for layer, type in layers:
         phases = [caffe_pb2.Phase.Name(at.phase) for at in layer.include if at.HasField("phase")]
         rows.append((layer.name, type, *map(", ".join, (phases, layer.bottom, layer.top))))

@@ -36,7 +36,7 @@ def _live_bytes(platforms: set[str]) -> Counter[Any]:
     # Several arrays may be one buffer, and a replicated array is a buffer on each device.
     buffers = {}
     for platform in platforms:
-        for array in jax.live_arrays(platform):
+        for array in jax.live_arrays(platform):  # type: ignore[no-untyped-call]
             # A training step on another thread may take the array at any moment.
             with suppress(RuntimeError):
                 for shard in array.addressable_shards:

@@ -13,6 +13,7 @@ from oarlock.parameters.files import read_weights, write_weights
 from oarlock.parameters.formats import caffe, caffe2, npz, paddle, paddle_folder, paddle_tar, singa
 from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights
 from oarlock.parameters.formats.sealed import SEAL_FIELD, read_sealed
+from oarlock.parameters.formats.strays import caffe_messages, check_no_strays
 from oarlock.proto import ModelConfig
 from oarlock.proto.caffe2_pb2 import NetDef, TensorProtos
 from oarlock.proto.caffe_pb2 import NetParameter
@@ -151,12 +152,14 @@ def _read_message(path: Path) -> tuple[str, Weights]:
         and (net := parsed(NetDef, content)) is not None
         and (seal or _is_caffe2_net(net))
     ):
+        check_no_strays([] if seal else [net], path)
         return "caffe2_init_net", caffe2.init_net_weights(net, path)
     if (
         seal in (None, caffe.SEAL)
         and (model := parsed(NetParameter, content)) is not None
         and (seal or _is_caffe_net(model, path))
     ):
+        check_no_strays([] if seal else caffe_messages(model), path)
         return "caffemodel", caffe.net_weights(model, path)
     if (
         seal in (None, caffe2.TENSORS_SEAL)

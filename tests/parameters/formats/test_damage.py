@@ -76,6 +76,29 @@ def test_another_systems_file_mutated_raises_only_our_error(shared, tmp_path, re
     assert sum(pool is None for pool in loaded) > 30
 
 
+@pytest.mark.parametrize(
+    ("relative", "at", "byte"),
+    [
+        (REAL[1], 1, 0x29),
+        (REAL[1], 338, 0x30),
+        (REAL[2], 184, 0x46),
+        (REAL[2], 243, 0x32),
+        (REAL[2], 831, 0x7A),
+        (REAL[3], 643, 0x1A),
+        (REAL[3], 855, 0x52),
+    ],
+)
+def test_a_changed_tag_or_length_that_would_hide_an_array(shared, tmp_path, relative, at, byte):
+    content = bytearray(shared(relative).read_bytes())
+    content[at] = byte
+    assert load_or_none(tmp_path / "file", content) is None
+
+
+def test_a_forks_own_fields_are_not_damage(shared, tmp_path):
+    engine_and_type = b"\x4a\x06MKLDNN\x58\x01"
+    assert len(load_or_none(tmp_path / "file", shared(REAL[2]).read_bytes() + engine_and_type)) == 6
+
+
 @pytest.mark.parametrize("version", ["v1.0.0/net.model", "v1.1.0/mixed.bin", "v3.0.0/net.bin"])
 def test_singas_file_cut_between_records_is_found_out_by_its_description(shared, tmp_path, version):
     source = shared(f"reference/singa/{version}")
