@@ -4,6 +4,7 @@ Each contender has a process of its own, and they take turns. docs/performance.m
 """
 
 import argparse
+import compileall
 import math
 import os
 import sys
@@ -101,6 +102,8 @@ def write_data(name, folder, options):
 
 
 def measure(options, folder):
+    # As installing does, so that oarlock is not the one library that is imported from source.
+    compileall.compile_dir(ROOT / "oarlock", quiet=2)
     results = report.Results(options.rounds, options.seconds)
     files = {name: write_data(name, folder, options) for name in options.workloads}
     with ExitStack() as stack:

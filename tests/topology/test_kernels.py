@@ -166,6 +166,15 @@ def compare_on_two_devices():
     collectives = re.findall(r" (all-[a-z-]+|collective-permute)\(", compiled.as_text())
     assert set(collectives) == {"all-reduce"}
 
+    config = small_network()
+    model, params = topology.compile(config), dict(parameters.create(config, seed=0))
+    slope = jax.grad(lambda p, x: model.forward(p, {"x": x}, training=True)["out"].sum())
+    by_hand = jax.shard_map(
+        slope, mesh=mesh, in_specs=(jax.P(), jax.P("samples")), out_specs=jax.P()
+    )
+    x = np.vstack([batch["x"], inputs(1)[1]["x"]])
+    assert_close(jax.jit(by_hand)(params, x), jax.jit(slope)(params, x))
+
 
 @pytest.mark.slow
 def test_a_batch_that_is_split_over_devices_stays_split():

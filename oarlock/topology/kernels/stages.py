@@ -17,11 +17,12 @@ FEWEST_SAMPLES = 8
 
 def suits_cpu_kernels(batch: jax.Array) -> bool:
     """Whether an array with the samples first is better off with them last."""
+    mesh = jax.typeof(batch).sharding.mesh
     return (
         jax.default_backend() == "cpu"
         and len(batch) >= FEWEST_SAMPLES
-        # With explicit sharding, JAX would want to be told the sharding of each reshape.
-        and not jax.typeof(batch).sharding.mesh.explicit_axes
+        # Where the sharding is part of the types, each reshape and gradient would have to state it.
+        and not (mesh.explicit_axes or mesh.manual_axes)
     )
 
 
