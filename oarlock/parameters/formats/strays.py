@@ -15,6 +15,9 @@ from oarlock.proto.caffe2_pb2 import OperatorDef
 from oarlock.proto.caffe_pb2 import BlobProto, LayerParameter, NetParameter, V1LayerParameter
 from oarlock.proto.io import looks_like_text, parsed, unknown_fields
 
+# Forks gave later numbers to fields of other types than those that Caffe went on to add.
+_LAST_SETTLED = 100
+
 
 def check_no_strays(messages: Iterable[Message], path: Path) -> None:
     """Refuse a file in which one of these messages seems to have lost an array."""
@@ -35,11 +38,10 @@ def _has_stray_field(message: Message) -> bool:
     for field in unknown_fields(message):
         known = message.DESCRIPTOR.fields_by_number.get(field.field_number)
         # A fork's own value of an enum is set aside too.
-        if known and known.type != FieldDescriptor.TYPE_ENUM:
+        if known and known.number <= _LAST_SETTLED and known.type != FieldDescriptor.TYPE_ENUM:
             return True
-        if isinstance(field.data, bytes) and (
-            known or message.DESCRIPTOR.name == "ParamSpec" or _holds_array(field.data)
-        ):
+        is_spec = message.DESCRIPTOR.name == "ParamSpec"
+        if isinstance(field.data, bytes) and (is_spec or _holds_array(field.data)):
             return True
     return False
 
