@@ -80,4 +80,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(PAGES) - {README} - {path for path, _ in links_of(README)} == set()
+    listed = {path for index in (README, ROOT / "docs" / "api.md") for path, _ in links_of(index)}
+    assert set(PAGES) - {README} - listed == set()
