@@ -36,6 +36,7 @@ _TRAINING_FIELDS = {
 }
 
 
+# Any stands for Topology, so that typed code which uses no layer.custom needs no check.
 def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig | Any:
     """The ModelConfig of `outputs` (costs, other layers, evaluators) and all that they need.
 
