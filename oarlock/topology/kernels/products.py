@@ -1,4 +1,4 @@
-"""Matrix products of many rows, whose gradients take XLA's quicker kernel on the CPU."""
+"""Matrix products whose gradients take XLA's quicker kernel on the CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,12 @@ def summed_outer(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def tall_product(x: jax.Array, w: jax.Array) -> jax.Array:
+def product_of(x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ w`."""
     return x @ w
 
 
-tall_product.defvjp(
+product_of.defvjp(
     lambda x, w: (x @ w, (x, w)),
     lambda saved, d_y: (d_y @ saved[1].T, summed_outer(saved[0], d_y)),
 )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
+from oarlock.topology.kernels.products import product_of
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.mixed import concat_of_projections
 from oarlock.topology.kinds.terms import Term
@@ -67,7 +68,12 @@ class FullyConnected(LayerKind):
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
-        first, *rest = (times(x.data, weights[f"w{at}"]) for at, x in enumerate(inputs))
+        def product(x: Value, w: jax.Array) -> jax.Array:
+            # After the CPU's image kernels, training has given up forward mode already.
+            tuned = run.training and x.samples_last is not None
+            return product_of(x.rows, w) if tuned else times(x.data, w)
+
+        first, *rest = (product(x, weights[f"w{at}"]) for at, x in enumerate(inputs))
         y = sum(rest, first)
         return y + weights[BIAS] if BIAS in weights else y
 

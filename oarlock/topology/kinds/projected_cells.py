@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.kernels.products import tall_product
+from oarlock.topology.kernels.products import product_of
 from oarlock.topology.kind import BIAS, Weight, layer_kind
 from oarlock.topology.kinds.cells import Cell, GruCell, LstmCell, start_cell
 from oarlock.topology.kinds.dense import concat
@@ -160,7 +160,7 @@ class _Projected(Cell):
 
     def operands(self, weights: Mapping[str, jax.Array], x: Value) -> tuple[jax.Array, State, Any]:
         w = weights["w0"]
-        rows = times(x.data, w) if self.inputs[0].sparse else tall_product(x.rows, w)
+        rows = times(x.data, w) if self.inputs[0].sparse else product_of(x.rows, w)
         return rows + weights[BIAS] if BIAS in weights else rows, (weights["wh"],), ()
 
 
