@@ -56,6 +56,7 @@ def test_oarlock_does_the_work_of_pytorch():
     """In a process of its own, since that contender changes how the CPU rounds."""
     code = (
         "from tests.test_benchmarks import *\n"
+        "import jax; jax.config.update('jax_disable_most_optimizations', True)\n"
         "print(json.dumps([costs_of(name, ['oarlock', 'torch']) for name in WORKLOADS]))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])

@@ -14,9 +14,8 @@ import numpy as np
 from oarlock.topology.kernels.stages import is_split, stage, stage_on_rows, suits_cpu_kernels
 from oarlock.topology.kernels.windows import NONE, Table, Windows, image_table, inverse, take
 
-# Beyond these, the copies take too much memory, or the tables too long to compile.
+# Beyond these, the copies take too much memory, or their sum too long to compile.
 _MOST_COPIED_VALUES = 1 << 25
-_MOST_COPIED_ROWS = 1 << 20
 _MOST_OVERLAPS = 49
 # Copying a value takes as long as about this many multiplications in a matrix product.
 _COST_OF_A_COPY = 16
@@ -66,8 +65,9 @@ class _Copies:
         ys = self.rows.pixels()
         if self.backwards:
             ys = np.concatenate([inverse(each, self.rows.length) for each in ys])
-        table = image_table(self.image, ys, self.columns.pixels()).reshape(*self.shape[:2], -1)
-        return np.pad(table, [(0, 0), (0, 0), (0, self.spare)], constant_values=NONE)
+        table = image_table(ys, self.columns.pixels(), self.columns.length)
+        by_tap = table.reshape(self.rows.window * self.columns.window, -1)
+        return np.pad(by_tap, [(0, 0), (0, self.spare)], constant_values=NONE)
 
 
 def _whole(length: int) -> Windows:
@@ -76,13 +76,13 @@ def _whole(length: int) -> Windows:
 
 @stage_on_rows
 def _spread_rows(copies: _Copies, rows: jax.Array) -> jax.Array:
-    return take(rows, copies.table())
+    return take(rows, copies.table(), copies.channels)
 
 
 @stage_on_rows
 def _collect_rows(copies: _Copies, rows: jax.Array) -> jax.Array:
-    uses = inverse(copies.table(), math.prod(copies.image))
-    return reduce(jnp.add, (take(rows, each) for each in uses))
+    uses = inverse(copies.table(), math.prod(copies.image[1:]))
+    return reduce(jnp.add, (take(rows, each, copies.channels) for each in uses))
 
 
 def _spread(copies: _Copies, image: jax.Array) -> jax.Array:
@@ -144,7 +144,7 @@ def plan_for(
         after = outputs(rows, _whole(columns.count), backwards=True)
         plans.append(Plan(inputs(_whole(rows.length), columns), after))
     plan, samples = min(plans, key=lambda each: each.cost), len(batch)
-    if plan.copied_rows > min(_MOST_COPIED_ROWS, _MOST_COPIED_VALUES // samples):
+    if plan.copied_rows * samples > _MOST_COPIED_VALUES:
         return None
     if _needs_spare_pixel(plan.source, samples):
         return Plan(replace(plan.source, spare=1), replace(plan.target, spare=1))

@@ -9,11 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from oarlock.topology.kernels.stages import stage, stage_on_rows
-from oarlock.topology.kernels.windows import NONE, Table, Windows, image_table, inverse, take
+from oarlock.topology.kernels.windows import (
+    NONE,
+    Table,
+    Windows,
+    by_row,
+    image_table,
+    inverse,
+    take,
+)
 
 # Each place of a window is one bit of an int32, and one term to compile.
 _MOST_PLACES = 25
-_LARGEST_TABLE = 1 << 21
+_LARGEST_TABLE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Pooling:
     def is_small(self) -> bool:
         """Whether these kernels suit it."""
         places = self.rows.window * self.columns.window
-        entries = self.channels * places * self.rows.count * self.columns.count
+        entries = places * self.rows.count * self.columns.count
         return places <= _MOST_PLACES and entries <= _LARGEST_TABLE
 
     @property
@@ -43,9 +51,9 @@ class Pooling:
 
     def holders(self) -> list[tuple[Table, Table]]:
         """For a pixel's first window, second window and so on: that window, and the place in it."""
-        table = image_table(self.image, self.rows.pixels(), self.columns.pixels())
-        uses = inverse(table.transpose(1, 2, 0, 3, 4), math.prod(self.image))
-        places, windows = np.divmod(uses, self.channels * self.rows.count * self.columns.count)
+        table = image_table(self.rows.pixels(), self.columns.pixels(), self.columns.length)
+        uses = inverse(table, math.prod(self.image[1:]))
+        places, windows = np.divmod(uses, self.rows.count * self.columns.count)
         return list(zip(np.where(uses == NONE, NONE, windows), places.clip(0), strict=True))
 
 
@@ -66,11 +74,11 @@ def _winners(pooling: Pooling, x: jax.Array, y: jax.Array) -> jax.Array:
 
 @stage_on_rows
 def _shares(pooling: Pooling, winners: jax.Array | None, d_y: jax.Array) -> jax.Array:
-    terms = []
+    terms, channels = [], pooling.channels
     for windows, places in pooling.holders():
-        term = take(d_y, windows)
+        term = take(d_y, windows, channels)
         if winners is not None:
-            won = take(winners, windows.clip(0)) & (1 << places)[:, None]
+            won = take(winners, windows.clip(0), channels) & by_row(1 << places, channels)
             term = jnp.where(won != 0, term, 0)
         terms.append(term)
     return reduce(jnp.add, terms)

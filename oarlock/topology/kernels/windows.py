@@ -1,6 +1,7 @@
 """Sliding windows, as tables of which row of an array is copied where."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Table = NDArray[np.int32]
-"""Numbers of rows, where NONE stands for a row of zeros."""
+"""Numbers of rows within one channel, where NONE stands for a row of zeros."""
 
 NONE = -1
 _ROWS = jax.lax.GatherDimensionNumbers((1,), (0,), (0,))
@@ -43,12 +44,10 @@ class Windows:
         ]
 
 
-def image_table(image: tuple[int, int, int], ys: Table, xs: Table) -> Table:
-    """[channels, len(ys), len(xs), ys.shape[1], xs.shape[1]]: those pixels' rows in `image`."""
-    channels, height, width = image
-    channel = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1, 1, 1)
+def image_table(ys: Table, xs: Table, width: int) -> Table:
+    """[len(ys), len(xs), ys.shape[1], xs.shape[1]]: those pixels' rows in an image."""
     y, x = ys[:, None, :, None], xs[None, :, None, :]
-    return np.where((y == NONE) | (x == NONE), NONE, (channel * height + y) * width + x)
+    return np.where((y == NONE) | (x == NONE), NONE, y * width + x)
 
 
 def inverse(table: Table, rows: int) -> Table:
@@ -62,10 +61,15 @@ def inverse(table: Table, rows: int) -> Table:
     return found
 
 
-def take(x: jax.Array, table: Table) -> jax.Array:
-    """The rows of [rows, samples] that the flattened `table` names."""
-    at = table.reshape(-1, 1)
-    rows = jax.lax.gather(x, at.clip(0), _ROWS, (1, x.shape[1]), mode="promise_in_bounds")
-    if at.min() != NONE:
-        return rows
-    return jax.lax.select(jnp.broadcast_to(at != NONE, rows.shape), rows, jnp.zeros_like(rows))
+def take(x: jax.Array, table: Table, channels: int) -> jax.Array:
+    """From each channel of [channels * rows, samples], the rows that `table` names."""
+    # A constant for all channels would take much memory to compile.
+    starts = jnp.arange(channels, dtype=jnp.int32)[:, None] * (len(x) // channels)
+    at = (starts + table.reshape(1, -1).clip(0)).reshape(-1, 1)
+    rows = jax.lax.gather(x, at, _ROWS, (1, x.shape[1]), mode="promise_in_bounds")
+    return rows if table.min() != NONE else jnp.where(by_row(table != NONE, channels), rows, 0)
+
+
+def by_row(values: NDArray[Any], channels: int) -> jax.Array:
+    """[channels * rows, 1], from the `values` of one channel's rows."""
+    return jnp.broadcast_to(values.ravel(), (channels, values.size)).reshape(-1, 1)

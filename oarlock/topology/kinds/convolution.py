@@ -1,7 +1,7 @@
 """Convolution and transposed convolution."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -158,11 +158,13 @@ class Filters:
 
     def _by_xla(self, x: jax.Array, w: jax.Array, **geometry: Any) -> jax.Array:
         x = x.reshape(len(x), *self.image)
-        convolve = partial(jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry)
+        convolve: Callable[..., jax.Array] = partial(
+            jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry
+        )
         # On the CPU, the gradient of a grouped convolution is several times slower than its parts'.
         if jax.default_backend() == "cpu" and 1 < self.groups <= _MOST_SEPARATE_GROUPS:
-            parts = map(convolve, jnp.split(x, self.groups, axis=1), jnp.split(w, self.groups))
-            return jnp.concatenate(list(parts), axis=1)
+            parts = zip(jnp.split(x, self.groups, axis=1), jnp.split(w, self.groups), strict=True)
+            return jnp.concatenate([convolve(*part) for part in parts], axis=1)
         return convolve(x, w, feature_group_count=self.groups)
 
     def plan(self, x: jax.Array) -> Plan | None:
