@@ -69,9 +69,11 @@ class Pointwise(ArrayKind):
             raise self.error(f"has the rate {arguments[0]}, which must be at least 0 and below 1.")
         return Spec(self.real_input(0).shape)
 
-    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
+    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
         key = [run.key()] if self.function is _dropout else []
-        return self.function(inputs[0].data, *self.arguments, *key)
+        if (x := inputs[0].samples_last) is not None and not key:
+            return Value.from_samples_last(self.function(x, *self.arguments))
+        return Value(self.function(inputs[0].data, *self.arguments, *key))
 
 
 def _largest(first: jax.Array, *others: jax.Array) -> jax.Array:
@@ -167,8 +169,16 @@ class AlongAxes(ArrayKind):
             self.weights[BIAS] = Weight((1, *covered))
         return Spec(shape)
 
-    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
-        given = weights["w0"] if len(inputs) == 1 else inputs[1].data
-        operand = given.reshape(len(given), *self.spread)
-        y: jax.Array = inputs[0].data * operand if self.scales else inputs[0].data + operand
-        return y + weights[BIAS].reshape(1, *self.spread) if BIAS in weights else y
+    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
+        turned = inputs[0].samples_last
+
+        def lined_up(operand: jax.Array) -> jax.Array:
+            spread = operand.reshape(len(operand), *self.spread)
+            return spread if turned is None else jnp.moveaxis(spread, 0, -1)
+
+        x = inputs[0].data if turned is None else turned
+        operand = lined_up(weights["w0"] if len(inputs) == 1 else inputs[1].data)
+        y = x * operand if self.scales else x + operand
+        if BIAS in weights:
+            y += lined_up(weights[BIAS])
+        return Value(y) if turned is None else Value.from_samples_last(y)

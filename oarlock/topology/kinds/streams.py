@@ -56,9 +56,10 @@ class SummedBatchNorm(ArrayKind):
             self.weights[slot] = Weight((1, size, 1), is_state=True)
         return Spec(shape)
 
-    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
-        conf, given = self.conf, inputs[0].data
-        x = given.reshape(len(given), self.channels, -1)
+    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
+        conf, turned = self.conf, inputs[0].samples_last
+        given = inputs[0].data if turned is None else turned
+        x = given.reshape(len(given) if turned is None else 1, self.channels, -1)
         means, variances, count = (weights[slot] for slot in SUMS)
         if conf.use_global_stats if conf.HasField("use_global_stats") else not run.training:
             share = jnp.where(count == 0, 0, 1 / count)
@@ -70,8 +71,8 @@ class SummedBatchNorm(ArrayKind):
             unbiased = variance * (values / max(values - 1, 1))
             for slot, latest in zip(SUMS, (mean, unbiased, 1), strict=True):
                 run.update(slot, conf.moving_average_fraction * weights[slot] + latest)
-        y: jax.Array = (x - mean) * jax.lax.rsqrt(variance + conf.epsilon)
-        return y.reshape(given.shape)
+        y = ((x - mean) * jax.lax.rsqrt(variance + conf.epsilon)).reshape(given.shape)
+        return Value(y) if turned is None else Value.from_samples_last(y)
 
 
 def stream_lstm(

@@ -1,0 +1,309 @@
+"""A Caffe net, as pycaffe shows it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oarlock import parameters
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError, UnknownNameError, choices
+from oarlock.base.files import PathLike, as_path
+from oarlock.compat.caffe.blobs import Blob, copy_into
+from oarlock.compat.caffe.data.sources import MemorySource
+from oarlock.compat.caffe.definitions import Definition, definition_of
+from oarlock.compat.caffe.fillers import Array
+from oarlock.compat.caffe.machine import ByName, Machine
+from oarlock.compat.caffe.models import is_hdf5, matches, write_hdf5_model, write_model
+from oarlock.compat.caffe.process import notify, seed_or_new
+from oarlock.compat.caffe.weights import ParameterBlob
+from oarlock.proto import ModelConfig
+from oarlock.proto.blobs import blob_to_array
+from oarlock.proto.caffe_pb2 import TEST, TRAIN, NetParameter
+from oarlock.proto.shapes import Shape
+
+_PHASES: dict[object, Any] = {TRAIN: TRAIN, TEST: TEST, "TRAIN": TRAIN, "TEST": TEST}
+
+
+class NetLayer(NamedTuple):
+    """One of `net.layers`."""
+
+    type: str
+    blobs: list[ParameterBlob]
+
+
+class Net:
+    """A net in one phase. `Net(prototxt, weights, phase)` works too.
+
+    Args:
+        prototxt: The net's file, or a NetParameter.
+        phase: TRAIN or TEST, or its name.
+        weights: A file to `copy_from`.
+        level, stages: With the phase, they pick the layers. The file's own stages count too.
+        input_shapes: Shapes for tops of data layers. Such a layer reads no data, and its tops
+            are inputs.
+        seed: Makes fillers, dropout and transforms repeatable.
+
+    Attributes:
+        blobs: What flows between the layers, by name.
+        params: The blobs of each layer that has any, by the layer's name.
+        inputs, outputs: The names of the Input layers' tops, and of the blobs that no layer reads.
+        layers, layer_dict: Each layer's `type` and `blobs`, in order and by name.
+        bottom_names, top_names: The blobs of each layer.
+        blob_loss_weights: Each blob's weight in the loss.
+    """
+
+    def __init__(
+        self,
+        prototxt: PathLike | NetParameter | Definition,
+        phase: int | PathLike,
+        weights: PathLike | int | None = None,
+        level: int = 0,
+        stages: Sequence[str] | None = None,
+        *,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        given = _in_order(phase, weights, level, stages)
+        net = definition_of(prototxt)
+        state = net.message.state
+        state.phase, state.level = given.phase, given.level
+        state.stage.extend(given.stages)
+        self._machine = machine = Machine(net, _shapes(input_shapes), seed_or_new(seed))
+        self.name, self.phase = net.message.name, state.phase
+
+        self._stages = built = machine.translation.stages
+        self._layer_names = [stage.message.name for stage in built]
+        self.blobs: Mapping[str, Blob] = machine.blobs
+        self.inputs = [
+            top for each in machine.sources.values() if each.is_input for top in each.tops
+        ]
+        self.outputs = list(machine.translation.outputs)
+        self.layers = [
+            NetLayer(
+                stage.message.type, [ParameterBlob(machine.weights, use) for use in stage.uses]
+            )
+            for stage in built
+        ]
+        named = list(zip(self._layer_names, self.layers, strict=True))
+        self.layer_dict = ByName("layer", named)
+        self.params = ByName("layer with blobs", ((n, e.blobs) for n, e in named if e.blobs))
+        self.bottom_names = ByName("layer", ((s.message.name, [*s.message.bottom]) for s in built))
+        self.top_names = ByName("layer", ((s.message.name, [*s.message.top]) for s in built))
+        self.blob_loss_weights = {name: blob._loss_weight for name, blob in self.blobs.items()}
+
+        inline = {
+            f"{stage.message.name}/{at}": blob_to_array(blob, f"A blob of {stage.message.name!r}")
+            for stage in built
+            for at, blob in enumerate(stage.message.blobs)
+        }
+        self._copy_in(inline, net.origin)
+        if given.weights is not None:
+            self.copy_from(given.weights)
+
+    @property
+    def topology(self) -> ModelConfig:
+        """The net as a ModelConfig, whose layers are named after its blobs."""
+        self.reshape()
+        config = ModelConfig()
+        config.CopyFrom(self._machine.translation.config)
+        return config
+
+    @property
+    def parameters(self) -> Any:
+        """The pool of `topology`. It holds the net's own weights, so training it trains the net."""
+        self.reshape()
+        return self._machine.weights.pool()
+
+    def forward(
+        self,
+        blobs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`, and return copies of the outputs and of `blobs`.
+
+        Inputs that are given are copied in first, and take the shape of what is given if it has
+        their number of axes. With an `end`, the outputs are that layer's tops.
+        """
+        first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
+        wanted = self._named([*(self.outputs if end is None else self.top_names[end])], blobs)
+        for name, values in inputs.items():
+            if name not in self.inputs:
+                raise UnknownNameError(
+                    f"The net has no input {name!r}. {choices(name, self.inputs)}"
+                )
+            blob, shape = self.blobs[name], getattr(values, "shape", ())
+            if len(shape) == len(blob.shape):
+                blob.reshape(shape)
+            copy_into(blob.data, values, f"Input {name!r}")
+        self._machine.forward(first, last + 1)
+        return {name: blob.data.copy() for name, blob in wanted.items()}
+
+    def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Any) -> dict[str, Array]:
+        """`forward` on any number of samples, a batch at a time. The last is filled with zeros."""
+        counts = {len(each) for each in inputs.values()}
+        if inputs.keys() != set(self.inputs) or len(counts) != 1 or 0 in counts:
+            raise ArgumentError(
+                f"forward_all needs equally many samples for each of {self.inputs}."
+            )
+        count, size = counts.pop(), self.blobs[self.inputs[0]].num
+        names, parts = list(blobs or ()), []
+        for at in range(0, count, size):
+            batch = {name: np.asarray(each[at : at + size]) for name, each in inputs.items()}
+            for name, rows in batch.items():
+                batch[name] = np.pad(rows, [(0, size - len(rows)), *[(0, 0)] * (rows.ndim - 1)])
+            parts.append(self.forward(names, None, None, **batch))
+        joined = {
+            name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]
+        }
+        return {
+            n: each[:count] if self.blobs[n].num == size else each for n, each in joined.items()
+        }
+
+    def backward(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **outputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Add the gradients to the parameters' `diff`, going from layer `start` down to `end`.
+
+        It starts from the `diff` of the outputs, which may be given, and is the loss weight unless
+        set. It returns copies of the `diff` of the inputs, or of `end`'s tops, and of `diffs`.
+        """
+        last, first = self._index(start, len(self.layers) - 1), self._index(end, 0)
+        wanted = self._named([*(self.inputs if end is None else self.top_names[end])], diffs)
+        for name, values in outputs.items():
+            self.blobs[name].diff = values
+        self._machine.backward(first, last + 1)
+        return {name: blob.diff.copy() for name, blob in wanted.items()}
+
+    def reshape(self) -> None:
+        """Give all blobs the shapes that follow from those of the inputs."""
+        self._machine.follow_shapes()
+
+    def clear_param_diffs(self) -> None:
+        """Set the parameters' `diff` to zero."""
+        for diff in self._machine.weights.diffs.values():
+            diff.set(0)
+
+    def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Give the first MemoryData layer its samples."""
+        found = [each for each in self._machine.sources.values() if isinstance(each, MemorySource)]
+        if not found:
+            raise ArgumentError("set_input_arrays needs a MemoryData layer, and the net has none.")
+        found[0].set_arrays(data, labels)
+
+    def copy_from(self, weights: PathLike) -> list[str]:
+        """Load the layers that a weight file has, by name. An error leaves all as they were.
+
+        It prints and returns the names of the layers that the file has no weights for.
+        """
+        path = as_path(weights, "weights")
+        loaded = self._copy_in(dict(parameters.load(path)), str(path))
+        missing = [
+            stage.message.name
+            for stage in self._stages
+            if any(use.name not in loaded for use in stage.uses)
+        ]
+        if missing:
+            notify(
+                f"{path} has no weights for these layers, which keep theirs: {', '.join(missing)}"
+            )
+        return missing
+
+    load_hdf5 = copy_from
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.caffemodel` atomically, or HDF5 if `path` ends in `.h5`."""
+        if is_hdf5(as_path(path)):
+            self.save_hdf5(path)
+        else:
+            write_model(as_path(path), self.name, self._stages, self._machine.weights)
+
+    def save_hdf5(self, path: PathLike) -> None:
+        """Write the weights in Caffe's HDF5 format, atomically."""
+        write_hdf5_model(as_path(path), self._stages, self._machine.weights)
+
+    def share_with(self, other: "Net") -> None:
+        """From now on use the very weights of `other`'s layers, for those of the same names."""
+        if not isinstance(other, Net):
+            raise ArgumentError(f"share_with needs a Net, got {describe(other)}.")
+        theirs = {
+            f"{stage.message.name}/{at}": use
+            for stage in reversed(other._stages)
+            for at, use in enumerate(stage.uses)
+        }
+        shapes = {key: use.shape for key, use in theirs.items()}
+        for use, key in list(matches(self._stages, shapes, other._machine.net.origin)):
+            self._machine.weights.share(use.name, other._machine.weights, theirs[key].name)
+
+    def _copy_in(self, arrays: Mapping[str, Any], origin: str) -> set[str]:
+        shapes = {key: each.shape for key, each in arrays.items()}
+        found = {use.name: key for use, key in matches(self._stages, shapes, origin)}
+        for name, key in found.items():
+            self._machine.weights.write(name, arrays[key])
+        return set(found)
+
+    def _index(self, name: str | None, default: int) -> int:
+        if name is not None and name not in self._layer_names:
+            raise UnknownNameError(
+                f"The net has no layer {name!r}. {choices(name, self._layer_names)}"
+            )
+        return default if name is None else self._layer_names.index(name)
+
+    def _named(self, names: list[str], more: Iterable[str] | None) -> dict[str, Blob]:
+        more = [more] if isinstance(more, str) else more or ()
+        return {name: self.blobs[name] for name in (*names, *more)}
+
+    def __repr__(self) -> str:
+        return f"<Net {self.name!r}: {len(self.layers)} layers, outputs {self.outputs}>"
+
+
+def topology_of(prototxt: PathLike) -> ModelConfig:
+    """The ModelConfig of a net's TEST phase. No weights are made."""
+    return Net(prototxt, TEST).topology
+
+
+class _Arguments(NamedTuple):
+    phase: Any
+    weights: PathLike | None
+    level: int
+    stages: Sequence[str]
+
+
+def _in_order(phase: Any, weights: Any, level: Any, stages: Any) -> _Arguments:
+    """pycaffe also has the orders (weights, phase) and (phase, level, stages, weights)."""
+
+    def is_phase(value: object) -> bool:
+        return isinstance(value, int | str) and not isinstance(value, bool) and value in _PHASES
+
+    if not is_phase(phase) and isinstance(phase, str | os.PathLike) and is_phase(weights):
+        phase, weights = weights, phase
+    elif isinstance(weights, int):
+        if isinstance(stages, str | os.PathLike):
+            level, stages, weights = weights, level, stages
+        else:
+            level, stages, weights = weights, level or stages, None
+    if not is_phase(phase):
+        raise ArgumentError(f"phase must be TRAIN or TEST, got {describe(phase)}.")
+    stages = [stages] if isinstance(stages, str) else stages or []
+    if not (isinstance(stages, list | tuple) and all(isinstance(each, str) for each in stages)):
+        raise ArgumentError(f"stages must be a list of names, got {describe(stages)}.")
+    level = whole_number("level", level, -(2**31), 2**31 - 1)
+    return _Arguments(_PHASES[phase], weights, level, stages)
+
+
+def _shapes(given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
+    given = {} if given is None else given
+    if not (isinstance(given, Mapping) and all(np.ndim(each) == 1 for each in given.values())):
+        raise ArgumentError(f"input_shapes must map blobs' names to shapes, got {describe(given)}.")
+    return {
+        name: tuple(whole_number(f"Each length of input {name!r}", each) for each in shape)
+        for name, shape in given.items()
+    }

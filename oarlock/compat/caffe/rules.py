@@ -1,0 +1,164 @@
+"""Caffe's six update rules, as the update of the one training step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.base.checks import number
+from oarlock.proto import ParameterConfig
+from oarlock.proto.caffe_pb2 import SolverParameter
+from oarlock.trainer.equations.update import zero_state
+from oarlock.trainer.optimizer.base import MakesUpdate
+from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
+
+
+class _Numbers(NamedTuple):
+    """`rate` has Adam's correction in it."""
+
+    rate: Any
+    momentum: Any
+    momentum2: Any
+    rms_decay: Any
+    delta: Any
+    weight_decay: Any
+
+
+# Each rule gives what to subtract from the weights, and then its new history.
+
+
+def _sgd(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+    h = c.momentum * h + c.rate * g
+    return [h, h]
+
+
+def _nesterov(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+    new = c.momentum * h + c.rate * g
+    return [(1 + c.momentum) * new - c.momentum * h, new]
+
+
+def _adagrad(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+    h = h + g * g
+    return [c.rate * g / (jnp.sqrt(h) + c.delta), h]
+
+
+def _rmsprop(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+    h = c.rms_decay * h + (1 - c.rms_decay) * g * g
+    return [c.rate * g / (jnp.sqrt(h) + c.delta), h]
+
+
+def _adadelta(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> Arrays:
+    h = c.momentum * h + (1 - c.momentum) * g * g
+    d = g * jnp.sqrt((v + c.delta) / (h + c.delta))
+    return [c.rate * d, h, c.momentum * v + (1 - c.momentum) * d * d]
+
+
+def _adam(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> Arrays:
+    h = c.momentum * h + (1 - c.momentum) * g
+    v = c.momentum2 * v + (1 - c.momentum2) * g * g
+    return [c.rate * h / (jnp.sqrt(v) + c.delta), h, v]
+
+
+RULES: dict[str, tuple[Callable[..., Arrays], int]] = {
+    "SGD": (_sgd, 1),
+    "Nesterov": (_nesterov, 1),
+    "AdaGrad": (_adagrad, 1),
+    "RMSProp": (_rmsprop, 1),
+    "AdaDelta": (_adadelta, 2),
+    "Adam": (_adam, 2),
+}
+"""By solver type: the rule, and how many arrays of history it has for each blob."""
+
+
+class Optimizer(MakesUpdate):
+    """A solver's update equation. A change to any number counts from the next iteration.
+
+    Attributes:
+        type: The rule's name.
+        learning_rate: The present rate, which the solver's policy sets. Also `lr` and `base_lr`.
+        momentum, momentum2, rms_decay, delta, weight_decay: As in the solver's file.
+    """
+
+    def __init__(self, given: SolverParameter, rate: float, decays: Mapping[str, float]) -> None:
+        self.type, self.learning_rate = given.type, rate
+        self.momentum, self.momentum2 = given.momentum, given.momentum2
+        self.rms_decay, self.delta = given.rms_decay, given.delta
+        self.weight_decay = given.weight_decay
+        self._l1, self._decays = given.regularization_type == "L1", decays
+        self._foresee: Callable[[int], float | None] = lambda iteration: None
+
+    @property
+    def lr(self) -> float:
+        return self.learning_rate
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.learning_rate = number("The learning rate", rate)
+
+    base_lr = lr
+
+    def _numbers(self, step: int, rate: float) -> tuple[float, ...]:
+        if self.type == "Adam":
+            rate *= (1 - self.momentum2**step) ** 0.5 / (1 - self.momentum**step)
+        return (rate, *(float(getattr(self, name)) for name in _Numbers._fields[1:]))
+
+    def _update(self, configs: Sequence[ParameterConfig]) -> Update:
+        rates = tuple(each.learning_rate for each in configs)
+        decays = tuple(self._decays.get(each.name, 1.0) for each in configs)
+        return _Update(configs, self, _Program(self.type, self._l1, rates, decays))
+
+    def __repr__(self) -> str:
+        return f"<Caffe's {self.type} at the rate {self.learning_rate:g}>"
+
+
+@dataclass(frozen=True)
+class _Program:
+    type: str
+    l1: bool
+    lr_mults: tuple[float, ...]
+    decay_mults: tuple[float, ...]
+
+    def __call__(
+        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
+    ) -> tuple[Arrays, Any]:
+        c, (rule, _) = _Numbers(*numbers), RULES[self.type]
+        new_values, new_state = [], []
+        for w, g, history, lr_mult, decay_mult in zip(
+            values, gradients, state, self.lr_mults, self.decay_mults, strict=True
+        ):
+            if decay_mult:
+                g += c.weight_decay * decay_mult * (jnp.sign(w) if self.l1 else w)
+            change, *history = rule(c._replace(rate=c.rate * lr_mult), g, *history)
+            new_values.append(w - change)
+            new_state.append(history)
+        return new_values, new_state
+
+    def row_rule(self, at: int) -> RowRule:
+        return RowRule.NEEDS_WHOLE
+
+
+class _Update(Update):
+    reads_config = True
+
+    def __init__(
+        self, configs: Sequence[ParameterConfig], optimizer: Optimizer, program: _Program
+    ) -> None:
+        super().__init__(configs)
+        self._optimizer, self._program = optimizer, program
+
+    @property
+    def learning_rate(self) -> float:
+        return self._optimizer.learning_rate
+
+    def initial_state(self, values: Arrays) -> Any:
+        return zero_state(values, RULES[self._program.type][1])
+
+    def plan(self, step: int, fetch: Fetch) -> Compiled:
+        return Compiled(self._program, self._optimizer._numbers(step, self.learning_rate))
+
+    def guess(self, step: int, latest: Compiled) -> Compiled:
+        rate = self._optimizer._foresee(step - 1)
+        rate = self.learning_rate if rate is None else rate
+        return Compiled(self._program, self._optimizer._numbers(step, rate))
