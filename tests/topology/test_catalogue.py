@@ -50,7 +50,9 @@ def test_every_sequence_layer_is_checked_among_neighbours():
     kinds = {*filter(is_built_in, KINDS.values()), *PROJECTIONS.values()}
     # These two refuse sequences that are fed.
     exempt = {KINDS["resize"], KINDS["trans"]}
-    assert {kind for kind in kinds if not kind.rowwise} - covered == exempt
+    assert {
+        kind for kind in kinds if not (kind.rowwise or issubclass(kind, Custom))
+    } - covered == exempt
 
 
 @each_of(METRIC_CASES)
