@@ -57,7 +57,7 @@ def outside_values(function: Callable[..., Any]) -> list[Any] | None:
     while type(function) is partial:
         values += [function.args, *function.keywords.items()]
         function = function.func
-    function, receiver = _unbound(function)
+    function, receiver = unbound(function)
     if type(function) is not FunctionType:
         return None
     code = function.__code__
@@ -78,7 +78,7 @@ def discards_new_value(function: Callable[..., Any], name: str) -> bool:
     """Whether the last thing done with the argument `name` is a plain `name = ...`."""
     while type(function) is partial:
         function = function.func
-    code = getattr(_unbound(function)[0], "__code__", None)
+    code = getattr(unbound(function)[0], "__code__", None)
     discards, previous = False, ""
     for instruction in dis.get_instructions(code) if code else ():
         names = _local_names(instruction)
@@ -89,7 +89,8 @@ def discards_new_value(function: Callable[..., Any], name: str) -> bool:
     return discards
 
 
-def _unbound(function: Any) -> tuple[Any, Any]:
+def unbound(function: Any) -> tuple[Any, Any]:
+    """The function that a call runs, and its `self` if it has one."""
     if type(function) is MethodType:
         return function.__func__, function.__self__
     if type(function) is FunctionType:

@@ -24,7 +24,7 @@ from oarlock.trainer.equations.tape import (
     ref,
 )
 
-_NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
+NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 # A fixed exponent becomes a product or a root, which is many times faster than a power.
 _FIXED_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 2, 3, 4})
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -140,7 +140,7 @@ class Recording:
         if operation.writes:
             self._own(args[0])
         for number in numbers:
-            if not _SMALLEST <= abs(float(number)) <= _LARGEST and number:
+            if not is_normal(number):
                 _check_range(number, operation)
         key = (operation, encoded, named, None if out is None else self._own(out), self._mask)
         self.numbers += numbers
@@ -177,7 +177,7 @@ class Recording:
             if arg.recording is self:
                 return self._own(arg)
             return self._operand(arg.on_host("uses an array from another call"), numbers)
-        if kind in _NUMBERS:
+        if kind in NUMBERS:
             numbers.append(arg)
             return outside_number(kind)
         if arg is None or kind in (bool, str):
@@ -234,6 +234,11 @@ class Recording:
         proxy = Proxy(self, ref(slot), self.node.infos[slot])
         self._proxies.append(weakref.ref(proxy))
         return proxy
+
+
+def is_normal(number: Any) -> bool:
+    """Whether `number` is zero, or within float32's normal range."""
+    return _SMALLEST <= abs(float(number)) <= _LARGEST or not number
 
 
 def _check_range(number: Any, operation: Operation) -> None:

@@ -20,11 +20,13 @@ from oarlock.trainer.equations.jax_names import with_recorded_jax
 from oarlock.trainer.equations.lowering import run_tape
 from oarlock.trainer.equations.purity import discards_new_value, outside_values
 from oarlock.trainer.equations.recording import Recording
+from oarlock.trainer.equations.step_numbers import Formula, StepRecording, with_followed_math
 from oarlock.trainer.equations.tape import Info, Node, Tape
 from oarlock.trainer.row_rules import row_rule
 from oarlock.trainer.update import Arrays, Compiled, Computed, Fetch, Program, RowRule, Update
 
 MOST_PROGRAMS = 16
+_RECENT_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,29 @@ class Experience:
     needs_host: bool = False
 
 
+@dataclass
+class _Known:
+    """The plans of a pure equation, while the values that it reads from outside are these."""
+
+    outside: list[Any] | None
+    recordings: int = 0
+    constant: Compiled | None = None
+    formulas: list[Formula] = field(default_factory=list)
+    # A step is guessed before it is planned, and should be worked out once.
+    recent: dict[int, Compiled] = field(default_factory=dict)
+
+    def plan(self, step: int) -> Compiled | None:
+        if known := self.constant or self.recent.get(step):
+            return known
+        for formula in self.formulas:
+            if (plan := formula.at(step)) is not None:
+                self.recent[step] = plan
+                if len(self.recent) > _RECENT_STEPS:
+                    del self.recent[next(iter(self.recent))]
+                return plan
+        return None
+
+
 class FunctionUpdate(Update):
     """Calls the equation exactly once per parameter and batch, unless no call could show."""
 
@@ -101,7 +126,7 @@ class FunctionUpdate(Update):
             experience.starts.setdefault(shape, empty_tape([shape] * width)) for shape in shapes
         ]
         self._programs: set[Program] = set()
-        self._reusable: tuple[list[Any], Compiled] | None = None
+        self._known = _Known(None)
 
     def initial_state(self, values: Arrays) -> Any:
         return zero_state(values, self._equation.local_params_count)
@@ -121,9 +146,11 @@ class FunctionUpdate(Update):
                 function.call(equation, equation.callback, arrays, config, step)
             return _computed(arguments)
 
-        outside = None if function.takes(equation, "step") else outside_values(equation.callback)
-        if self._reusable is not None and self._reusable[0] == outside:
-            return self._reusable[1]
+        outside = outside_values(equation.callback)
+        if outside is None or outside != self._known.outside:
+            self._known = _Known(outside)
+        elif (known := self._known.plan(step)) is not None:
+            return known
 
         recordings = [
             Recording(start, partial(_host_arguments, fetch, at))
@@ -135,16 +162,41 @@ class FunctionUpdate(Update):
             for recording in recordings:
                 recording.fetch = None
         if outside is not None and isinstance(plan, Compiled):
-            self._reusable = outside, plan
+            self._learn(plan, step)
         return plan
+
+    def guess(self, step: int, latest: Compiled) -> Compiled:
+        plan = self._known.plan(step)
+        # A burst runs one program, whatever its plans say.
+        return plan if plan is not None and plan.program == latest.program else latest
+
+    def _learn(self, plan: Compiled, step: int) -> None:
+        """Keep what spares the next calls of a pure equation, whose plan at this step is given."""
+        known = self._known
+        known.recordings += 1
+        if not function.takes(self._equation, "step"):
+            known.constant = plan
+        # Not at the first recording: a handler may be changing a rate at every batch.
+        elif 1 < known.recordings <= MOST_PROGRAMS and not plan.arrays:
+            formula, recordings = Formula(step), list(map(StepRecording, self._starts))
+            try:
+                self._call(with_followed_math(self._equation.callback), recordings, formula.step)
+                same = compiled(recordings) == plan
+            except Exception:
+                same = False
+            if same and formula.accept(recordings, plan):
+                known.formulas.append(formula)
+
+    def _call(self, callback: Any, recordings: Sequence[Recording], step: Any) -> None:
+        callback = with_recorded_jax(callback)
+        for recording, config in zip(recordings, self.configs, strict=True):
+            function.call(self._equation, callback, recording.arguments(), config, step)
+            recording.finish()
 
     def _record(
         self, recordings: Sequence[Recording], step: int, fetch: Fetch
     ) -> Compiled | Computed:
-        callback = with_recorded_jax(self._equation.callback)
-        for recording, config in zip(recordings, self.configs, strict=True):
-            function.call(self._equation, callback, recording.arguments(), config, step)
-            recording.finish()
+        self._call(self._equation.callback, recordings, step)
         if step == 1 and recordings:
             self._require_a_write(recordings, fetch)
 
