@@ -308,7 +308,7 @@ def test_the_v2_names_are_those_of_the_config(rule, method):
 
 def test_a_run_with_accumulation_resumes_with_its_counts(tmp_path):
     config = line(model_average=p.ModelAverage(0.5, 2), **POLY)
-    model, rule = config.model_config, optimizer.Optimizer(config.opt_config)
+    model, rule = config.model_config, swig_paddle.ParameterOptimizer.create(config.opt_config)
 
     def stop(event):
         if isinstance(event, EndIteration) and event.step == 7:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.compat.paddle.optimizer import Optimizer
 from oarlock.compat.paddle.swig_paddle.arrays import UnsupportError, Vector
 from oarlock.compat.paddle.swig_paddle.configs import OptimizationConfig, ParameterConfig
 from oarlock.compat.paddle.swig_paddle.machine import PASS_TRAIN, GradientMachine
@@ -31,11 +32,14 @@ def _editing(arrays: Mapping[int, NDArray[Any]], rows: Any = ...) -> Iterator[Bu
             array[rows] = after[type]
 
 
-class ParameterOptimizer:
-    """Updates one parameter, whose buffers hold the state. It keeps no average."""
+class ParameterOptimizer(Optimizer):
+    """Updates one parameter, whose buffers hold the state, and keeps no average.
+
+    It is also an update equation, which stands for its config's whole rule.
+    """
 
     def __init__(self, config: OptimizationConfig) -> None:
-        self._rule = Rule(OptimizationConfig._unwrapped(config))
+        super().__init__(OptimizationConfig._unwrapped(config))
         self._clock = Clock.start(self._rule.config)._replace(step=1)
 
     @staticmethod

@@ -221,7 +221,8 @@ def bias_attribute(given: Bias, *, usual: bool) -> Attr:
     """None for no bias. That is what None asks for, unless a bias is `usual`."""
     if given is False or (given is None and not usual):
         return None
-    return ParameterAttribute(initial_std=0) if given is None or given is True else given
+    zero = ParameterAttribute(initial_mean=0, initial_std=0)
+    return zero if given is None or given is True else given
 
 
 def add_bias(layer: LayerOutput, dims: Sequence[int] | int, given: Bias, *, usual: bool) -> None:

@@ -159,19 +159,19 @@ class Rule:
             config.sparse_update and not alone,
         )
         if problem := self._problem(traits, config):
-            raise ConfigError(f"Parameter {config.name!r} has {problem}. Remove one of them.")
+            raise ConfigError(f"Parameter {config.name!r} has {problem}.")
         return traits
 
     def _problem(self, traits: Traits, config: ParameterConfig) -> str | None:
         if config.update_hooks:
-            return "update_hooks, which oarlock does not run, and is not static"
+            return "update_hooks, which oarlock does not run. Remove them to train it"
         if traits.l1 and traits.momentum:
-            return "an L1 rate and a momentum, which Paddle's rules do not combine"
+            return "an L1 rate and a momentum, which Paddle's rules do not combine. Remove one"
         if traits.sparse and self.averages:
-            return "sparse_update under a model average, which oarlock does not combine"
+            return "sparse_update under a model average, which oarlock does not run. Remove one"
         moves_unseen_rows = self.method == "sparse_momentum" and traits.momentum
         if traits.sparse and (self.method in (*_ADAMS, "adadelta") or moves_unseen_rows):
-            return f"sparse_update under {self.method}, which must see every row"
+            return f"sparse_update under {self.method}, which must see every row. Remove it"
         return None
 
     def ignores(self, traits: Traits) -> list[str]:
