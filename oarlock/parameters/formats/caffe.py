@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import FileFormatError, MissingExtraError, OarlockError
 from oarlock.parameters.formats.common import Arrays, Weights, by_name, check_room, check_types
-from oarlock.parameters.formats.sealed import read_sealed, text_of, write_sealed
+from oarlock.parameters.formats.sealed import text_of, write_sealed
 from oarlock.proto.blobs import blob_to_array, fill_blob
 from oarlock.proto.caffe_pb2 import NetParameter
-from oarlock.proto.io import parsed
 
 SEAL = b"c"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -23,17 +22,11 @@ _BLOB_NAME = re.compile(r"(.*)/(0|[1-9][0-9]{0,2})", re.DOTALL)
 _LONE = "OarlockArray"
 
 
-def read_net(path: Path) -> NetParameter:
-    """A `.caffemodel` as a message, checked against its seal if it has one."""
-    net = parsed(NetParameter, read_sealed(path)[0])
-    if net is None:
-        raise FileFormatError(f"{path} is not a whole .caffemodel.")
-    return net
-
-
-def layer_blobs(net: NetParameter) -> list[tuple[str, Any]]:
-    """The name and the blobs of each layer, whichever of Caffe's three generations it is."""
-    return [(layer.name, layer.blobs) for layer, _ in _layers(net)]
+def holds_weights(net: NetParameter, path: Path) -> bool:
+    """With no blobs at all, only its suffix tells a model from the mere description of a net."""
+    layers = [layer for layer, _ in _layers(net)]
+    filled = any(blob.data or blob.double_data for layer in layers for blob in layer.blobs)
+    return filled or (bool(layers) and path.suffix.lower() == ".caffemodel")
 
 
 def net_weights(net: NetParameter, path: Path) -> Weights:

@@ -157,7 +157,7 @@ def _read_message(path: Path) -> tuple[str, Weights]:
     if (
         seal in (None, caffe.SEAL)
         and (model := parsed(NetParameter, content)) is not None
-        and (seal or _is_caffe_net(model, path))
+        and (seal or caffe.holds_weights(model, path))
     ):
         check_no_strays([] if seal else caffe_messages(model), path)
         return "caffemodel", caffe.net_weights(model, path)
@@ -176,13 +176,6 @@ def _read_message(path: Path) -> tuple[str, Weights]:
 def _is_caffe2_net(net: NetDef) -> bool:
     """An old Caffe layer has its name where an operator has its type, and then a number."""
     return bool(net.op) and all(op.type and op.output and not unknown_fields(op) for op in net.op)
-
-
-def _is_caffe_net(net: NetParameter, path: Path) -> bool:
-    """With no blobs at all, only its suffix tells it from the mere description of a net."""
-    layers = caffe.layer_blobs(net)
-    filled = any(blob.data or blob.double_data for _, blobs in layers for blob in blobs)
-    return filled or (bool(layers) and path.suffix.lower() == ".caffemodel")
 
 
 def _is_bundle(bundle: TensorProtos) -> bool:

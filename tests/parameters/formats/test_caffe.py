@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from oarlock import FileFormatError, parameters
+from oarlock.compat import caffe
 from oarlock.parameters import ParameterPool
 from oarlock.proto.caffe2_pb2 import NetDef, TensorProtos
 from oarlock.proto.caffe_pb2 import NetParameter
@@ -59,6 +60,19 @@ def test_a_pool_with_each_shared_blob_once_fits_and_is_saved_with_gaps(shared, t
     net = NetParameter.FromString((tmp_path / "w.caffemodel").read_bytes())
     sizes = {layer.name: [len(blob.data) for blob in layer.blobs] for layer in net.layer}
     assert sizes == {"encode": [24, 4], "decode": [0, 6], "reshaped": [0, 6]}
+
+
+@pytest.mark.parametrize("case", ["shared_weights", "relu_prelu_elu", "v1_layers"])
+def test_a_model_fits_its_nets_pool_and_a_saved_pool_fits_the_net(shared, tmp_path, case):
+    folder = shared(f"reference/caffe/net/{case}")
+    loaded = parameters.load(folder / "weights.caffemodel")
+    first, second = (caffe.Net(folder / "net.prototxt", caffe.TRAIN) for _ in range(2))
+    first.parameters.update(loaded)
+    first.parameters.save(tmp_path / "w.caffemodel")
+    second.copy_from(tmp_path / "w.caffemodel")
+    for name, array in loaded.items():
+        layer, _, at = name.rpartition("/")
+        assert np.array_equal(second.params[layer][int(at)].data.ravel(), array.ravel())
 
 
 def test_our_file_may_be_edited_as_a_message(tmp_path):
