@@ -1,8 +1,9 @@
-"""Which module runs a command: `oarlock train` has one for each kind of file."""
+"""Telling Caffe's and Paddle's files from ours, and so which module runs `oarlock train`."""
 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from oarlock.base.errors import OarlockError
 from oarlock.base.files import as_path
@@ -12,6 +13,7 @@ _SNIFFED_BYTES = 1 << 22
 _STRINGS_AND_COMMENTS = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#[^\r\n]*""")
 # Neither a ModelConfig nor a TrainerConfig has a field of these names.
 _SOLVER_FIELD = re.compile(r"\b(base_lr|lr_policy|max_iter|(train_)?net(_param)?)\s*[:{<]")
+_NET_FIELD = re.compile(r"\b(bottom|top)\s*:")
 
 
 def module_of(command: str, words: Sequence[str]) -> str:
@@ -40,14 +42,23 @@ def _files(words: Sequence[str]) -> list[str]:
 
 
 def _is_solver(file: str) -> bool:
+    found = _has_field(file, _SOLVER_FIELD)
+    # The command will say why the file cannot be read: let it be the one that was meant.
+    return "solver" in os.path.basename(file).lower() if found is None else found
+
+
+def is_caffe_net(file: str) -> bool:
+    """Whether a file is a Caffe net in text."""
+    return bool(_has_field(file, _NET_FIELD))
+
+
+def _has_field(file: str, field: re.Pattern[str]) -> bool | None:
+    """None for a file that cannot be read as text."""
     path = as_path(file)
-    try:
+    with suppress(OarlockError, OSError):
         # Opening a pipe would eat what the command needs.
-        if os.path.isfile(path):
+        if path.is_file():
             with path.open("rb") as stream:
                 text = decode_text(stream.read(_SNIFFED_BYTES), path)
-            return bool(_SOLVER_FIELD.search(_STRINGS_AND_COMMENTS.sub("", text)))
-    except (OarlockError, OSError):
-        pass
-    # The command will say why the file cannot be read: let it be the one that was meant.
-    return "solver" in path.name.lower()
+            return bool(field.search(_STRINGS_AND_COMMENTS.sub("", text)))
+    return None

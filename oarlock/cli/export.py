@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BLOB=N,C,H,W",
         help="the shape of a Caffe net's input, if its database is absent; may be repeated",
     )
+    parser.add_argument(
+        "--stage", action="append", help="a stage that picks a Caffe net's layers; may be repeated"
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 
-from oarlock.base.files import as_path
 from oarlock.cli.runs import flags
 
 
@@ -26,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="for the model, the log and the checkpoints; a run that is there goes on",
     )
+    parser.add_argument(
+        "--devices",
+        metavar="N",
+        help="share each batch among N devices, or all (default: one; all under oarlock launch)",
+    )
     flags.declare(parser, "training", flags.TRAINING)
     flags.declare(parser, "columns", {**flags.LEARNT, **flags.COLUMNS})
     flags.declare(parser, "layout, where a file leaves a doubt", flags.LAYOUT)
@@ -38,5 +42,4 @@ def run(options: argparse.Namespace) -> None:
     # JAX takes a second to import, which --help should not wait for.
     from oarlock.cli.runs.training import train
 
-    test = None if options.test is None else as_path(options.test)
-    train(as_path(options.model), as_path(options.data), test, as_path(options.out), given)
+    train(options, given)

@@ -1,7 +1,10 @@
 """One run from the shell: its folder, resuming it, its predictions and its ONNX file."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from contextlib import chdir
 from pathlib import Path
 
@@ -118,6 +121,7 @@ def test_a_new_rate_is_announced_and_remembered():
         ("--momentum 0.9", "--momentum 0.8"),
         ("--precision bfloat16", "--precision float32"),
         ("--missing 0", "without --missing"),
+        ("--devices many", "'all' or a count"),
         ("--weights run", "without --weights"),
         ("--freeze '*'", "--freeze *.wbias"),
         ("--skip-footer 1", "does not hold the samples"),
@@ -139,6 +143,18 @@ def test_a_folder_with_other_work_in_it_is_refused():
     Path("record").rename("run/run.json")
     assert "no checkpoint to go on from" in refusal(AGAIN)
     assert "is a file" in refusal(f"{START} --out train.csv")
+
+
+def test_a_run_that_arrives_while_the_data_is_read_keeps_its_record(monkeypatch):
+    monkeypatch.setattr("oarlock.cli.runs.folder.record_to_resume", lambda *_: None)
+    assert "changed while" in refusal(f"{START} {FLAGS} --out run --momentum 0.1")
+
+
+def test_a_folder_of_format_1_still_predicts():
+    Path("new.csv").write_text("height,width\n90,20\n30,70\n")
+    _, rows = table(oarlock(f"infer {Path(__file__).parent / 'kept/run-1'} --data new.csv"))
+    assert rows[:, 0].tolist() == ["tall", "wide"]
+    np.testing.assert_allclose(rows[:, 1].astype(float), [0.9999999, 4.48612e-05], 1e-5)
 
 
 def test_a_run_that_starts_from_another_is_fed_as_that_was():
@@ -257,3 +273,19 @@ def test_the_onnx_file_takes_the_columns_as_they_are_in_the_data():
 )
 def test_what_export_refuses(line, words):
     assert words in refusal(f"export {line}")
+
+
+@pytest.mark.slow
+def test_two_processes_train_the_same_run_as_one():
+    words = f"launch -n 2 -m oarlock {START} {FLAGS} --out team --passes 3".split()
+    done = subprocess.run(
+        [sys.executable, "-m", "oarlock", *words],
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("pass 3/3") == 1
+    np.testing.assert_allclose(weights("team")["_output.w0"], weights()["_output.w0"], atol=1e-5)
+    assert "after step 12" in oarlock(AGAIN.replace("run", "team") + " --passes 4 --devices 1")

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import re
 
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, ConfigError, MissingFileError
 from oarlock.base.files import as_path, write_bytes
-from oarlock.cli.runs.folder import open_model, output_path
+from oarlock.cli.dispatch import is_caffe_net
+from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import classes_of
 from oarlock.compat.onnx.exporter import onnx_bytes, outputs_of
 from oarlock.compat.onnx.message import require_onnx
 from oarlock.topology.graph import Graph
+
+_ADVICE = re.compile(r"To feed the net yourself.*input_shapes=\{'(.*)': \((.*)\)\}")
 
 
 def export(options: argparse.Namespace) -> None:
@@ -21,7 +25,14 @@ def export(options: argparse.Namespace) -> None:
             f"The file to write must end in .onnx, got {target}. Weights go after --weights."
         )
     require_onnx()
-    trained = open_model(as_path(options.model), options.weights)
+    is_caffe = is_caffe_net(options.model)
+    if (options.shape or options.stage) and not is_caffe:
+        raise ArgumentError(
+            f"--shape and --stage are for a Caffe net, which {options.model} is not."
+        )
+    trained = (
+        _caffe_net(options) if is_caffe else open_model(as_path(options.model), options.weights)
+    )
     graph, feeds = Graph(trained.config), trained.record.feeds if trained.record else {}
     outputs = outputs_of(graph, options.output)
     inputs = [name for name in graph.needed_for(outputs) if name in graph.inputs]
@@ -39,3 +50,46 @@ def export(options: argparse.Namespace) -> None:
         for name in names:
             shape = " x ".join(map(str, ("batch", *graph.vertices[name].kind.output.shape)))
             print(f"  {role} {name}: {shape}")
+    if is_caffe and _transforms(options.model, inputs):
+        print("The data layer's transform_param is not in it: crop and scale the inputs first.")
+
+
+def _caffe_net(options: argparse.Namespace) -> Trained:
+    """The TEST phase, with a stored value for every weight that is exported."""
+    from oarlock.compat.caffe import TEST, Net
+
+    if options.weights is None:
+        raise ArgumentError(f"{options.model} holds no weights. Name a .caffemodel with --weights.")
+    shapes = dict(map(_shape, options.shape or ()))
+    try:
+        net = Net(options.model, TEST, stages=options.stage, input_shapes=shapes)
+    except MissingFileError as error:
+        raise MissingFileError(error.errno, _ADVICE.sub(_as_flag, str(error))) from error
+    absent = net.copy_from(options.weights)
+    graph = Graph(net.topology)
+    for name in graph.needed_for(outputs_of(graph, options.output)):
+        for parameter in graph.vertices[name].slots.values():
+            if (owner := parameter.rpartition("/")[0]) in absent:
+                raise ConfigError(
+                    f"{options.weights} has no weights for layer {owner!r}, which would be "
+                    "exported untrained. Check the layer's name, or choose an earlier --output."
+                )
+    return Trained(graph.config, net.parameters, None)
+
+
+def _as_flag(advice: re.Match[str]) -> str:
+    return f"Give the shape of a batch, as in --shape {advice[1]}={advice[2].replace(' ', '')}"
+
+
+def _shape(entry: str) -> tuple[str, list[int]]:
+    found = re.fullmatch(r"(.+)=([1-9][0-9]{0,8}(?:,[1-9][0-9]{0,8})*)", entry)
+    if not found:
+        raise ArgumentError(f"--shape must be like data=1,3,224,224, got {entry!r}.")
+    return found[1], [int(each) for each in found[2].split(",")]
+
+
+def _transforms(net: str, inputs: list[str]) -> bool:
+    from oarlock.compat.caffe.definitions import definition_of
+
+    layers = definition_of(net).message.layer
+    return any(each.HasField("transform_param") and {*each.top} & {*inputs} for each in layers)

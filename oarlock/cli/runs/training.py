@@ -1,30 +1,36 @@
 """Starting or resuming the run of `oarlock train`."""
 
+import argparse
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock import parameters, topology
+from oarlock import distributed, parameters, topology
 from oarlock.base.errors import ArgumentError, CheckpointError, ConfigError, choices
 from oarlock.base.files import as_path, file_errors
-from oarlock.base.ranks import is_root
 from oarlock.cli.runs import folder as files
 from oarlock.cli.runs.feeds import (
     Feeds,
     describe_feed,
     is_dense,
     layer_and_value,
-    listed,
     targets_of,
 )
-from oarlock.cli.runs.flags import RULES, Settings, first_settings, resumed_settings, written
+from oarlock.cli.runs.flags import (
+    RULES,
+    Settings,
+    first_settings,
+    resumed_settings,
+    spelling,
+    written,
+)
 from oarlock.cli.runs.folder import Record
 from oarlock.cli.runs.samples import Samples, source_at
+from oarlock.distributed.agreement import TEAM
 from oarlock.parameters import ParameterPool
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.proto import ModelConfig
-from oarlock.proto.shapes import same_layout
 from oarlock.topology import data_type
 from oarlock.topology.compiler import require_cost
 from oarlock.topology.graph import Graph
@@ -45,8 +51,11 @@ _SGD_RATE = 0.01
 _TRAINERS_OWN = ("clip_norm", "seed", "accumulate", "precision", "ema", "freeze")
 
 
-def train(model: Path, data: Path, test: Path | None, folder: Path, given: Settings) -> None:
-    """Check everything, and only then write in `folder`."""
+def train(options: argparse.Namespace, given: Settings) -> None:
+    """Check everything, and only then write in the run's folder."""
+    distributed.initialize()
+    model, data, folder = map(as_path, (options.model, options.data, options.out))
+    test = None if options.test is None else as_path(options.test)
     stored = files.read_record(folder) if folder.is_dir() and list_checkpoints(folder) else None
     types = {**(stored.settings if stored else {}), **given}.get("type")
     graph = _typed(topology.load(model), types)
@@ -55,7 +64,8 @@ def train(model: Path, data: Path, test: Path | None, folder: Path, given: Setti
     settings = resumed_settings(given, before.settings, folder) if before else first_settings(given)
     rule = _rule(settings)
     settings["learning_rate"] = rule.learning_rate
-    trainer = SGDTrainer(rule, **{n: settings[n] for n in _TRAINERS_OWN if settings[n] is not None})
+    arguments = {name: settings[name] for name in _TRAINERS_OWN if settings[name] is not None}
+    trainer = SGDTrainer(rule, devices=_devices(options.devices), **arguments)
     pool, notes = parameters.create(graph.config, seed=settings["seed"]), []
 
     source = source_at(data, graph, settings)
@@ -83,6 +93,10 @@ def train(model: Path, data: Path, test: Path | None, folder: Path, given: Setti
     if before:
         record = replace(record, finished=before.finished)
         notes += _changes(before, record)
+    if distributed.world_size() > 1:
+        # On a machine that cannot see the folder, a flag left out would take its default.
+        facts = {spelling(name): value for name, value in settings.items()}
+        TEAM.require_same("the start", {**facts, "the digest of --data": samples.digest})
     opening = [
         f"Training on {samples.count:,} samples of {data}"
         + (f", and testing on {tests.count:,} of {test}." if tests else "."),
@@ -96,7 +110,7 @@ def train(model: Path, data: Path, test: Path | None, folder: Path, given: Setti
         settings["passes"],
         tests,
         [
-            _Reporter(folder, graph.config, record, opening),
+            _Reporter(folder, graph.config, record, opening, resumes=before is not None),
             handlers.CSVLog(folder / files.LOG, every=settings["log_every"]),
         ],
         settings["batch_size"],
@@ -108,17 +122,17 @@ class _Reporter:
     """Writes the folder's own files, under the trainer's lock, and says how the run goes."""
 
     def __init__(
-        self, folder: Path, config: ModelConfig, record: Record, opening: list[str]
+        self, folder: Path, config: ModelConfig, record: Record, opening: list[str], resumes: bool
     ) -> None:
         self._folder, self._config, self._record, self._opening = folder, config, record, opening
-        self._tested, self._trained = "", False
+        self._resumes, self._tested, self._trained = resumes, "", False
 
     def __call__(self, event: BaseEvent) -> None:
         # Fetching weights can need every process.
         weights = None
         if isinstance(event, EndPass | EndTraining):
             weights = ParameterPool(dict(event.averaged_parameters))
-        if not is_root():
+        if not distributed.is_root():
             return
         if weights is not None:
             weights.save(self._folder / files.WEIGHTS)
@@ -140,6 +154,8 @@ class _Reporter:
 
     def _begin(self, step: int) -> None:
         folder = self._folder
+        if bool(step) != self._resumes:
+            raise CheckpointError(f"{folder} changed while the data was read. Start again.")
         if not step:
             # Those of a start that left no checkpoint would not go with the new record.
             with file_errors("remove", folder / files.WEIGHTS):
@@ -178,6 +194,14 @@ def _typed(config: ModelConfig, entries: list[str] | None) -> Graph:
         ) from error
 
 
+def _devices(given: str | None) -> Any:
+    if given is None:
+        return "all" if distributed.world_size() > 1 else None
+    if given != "all" and not (given.isdecimal() and int(given)):
+        raise ArgumentError(f"--devices must be 'all' or a count, got {given!r}.")
+    return given if given == "all" else int(given)
+
+
 def _rule(settings: Settings) -> Any:
     names = ("learning_rate", "momentum", "weight_decay")
     options = {name: settings[name] for name in names if settings[name] is not None}
@@ -189,16 +213,11 @@ def _rule(settings: Settings) -> Any:
 def _start_from(path: Path, pool: ParameterPool) -> list[str]:
     """Copy the weights that fit, and say which do not."""
     other = files.load_weights(path)
-    fitting = [n for n in pool if n in other and same_layout(other[n].shape, pool[n].shape)]
-    if not fitting:
-        raise ConfigError(
-            f"No weight in {path} fits the model by name and shape. It has {listed(list(other))}, "
-            f"and the model has {listed(list(pool))}."
-        )
-    for name in fitting:
-        pool[name] = other[name].reshape(pool[name].shape)
-    notes = [f"Starting from {len(fitting)} of the {len(other)} parameters in {path}."]
-    if fresh := [name for name in pool if name not in fitting]:
+    report = pool.update(other, strict=False)
+    if not report.updated:
+        raise ConfigError(f"No weight in {path} fits the model: {report}.")
+    notes = [f"Starting from {len(report.updated)} of the {len(other)} parameters in {path}."]
+    if fresh := [name for name in pool if name not in report.updated]:
         notes.append(f"These are not in it, or have another shape, and start afresh: {fresh}.")
     return notes
 

@@ -1,5 +1,6 @@
 """Choosing the layers to export, refusing those that cannot be, and translating them in order."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from oarlock.topology import Layer
 from oarlock.topology.compiler import check_parameters
 from oarlock.topology.graph import DataTypes, Graph
 from oarlock.topology.vertex import Vertex
-from oarlock.trainer.inference import Output, predictions
+from oarlock.trainer.inference import Output
 
 Standardization = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
@@ -65,12 +66,26 @@ def outputs_of(graph: Graph, output: Output | Sequence[Output] | None) -> list[s
 
 
 def _predictions(graph: Graph) -> list[str]:
-    if not graph.outputs:
+    """As for `infer`, but a Caffe net also lists accuracies and unread labels as outputs."""
+    outputs = [name for name in graph.outputs if name not in graph.inputs]
+    if not outputs:
         raise ConfigError("The topology lists no output layer. Name the layer to export.")
-    if not set(graph.outputs) <= graph.costs.keys():
-        return predictions(graph)
+    judges = {
+        name: vertex
+        for name in graph.needed_for(outputs)
+        if (vertex := graph.vertices[name]).kind.conf.type == "accuracy" or name in graph.costs
+    }
+    plain = [name for name in outputs if not judges.keys() & graph.needed_for([name])]
     # What a cost with weights of its own reads is not yet a prediction, so it must be refused.
-    return [name for name in graph.outputs if graph.vertices[name].slots] or predictions(graph)
+    read = [name if vertex.slots else vertex.sources[0][0] for name, vertex in judges.items()]
+    return plain or list(dict.fromkeys(_before_splits(graph, name) for name in read))
+
+
+def _before_splits(graph: Graph, name: str) -> str:
+    """Caffe gives each reader of a blob a copy, under a name that it makes up."""
+    vertex = graph.vertices[name]
+    is_copy = vertex.kind.conf.type == "addto" and re.search(r"_[0-9]+_split_[0-9]+$", name)
+    return _before_splits(graph, vertex.sources[0][0]) if is_copy else name
 
 
 def onnx_bytes(
