@@ -88,7 +88,9 @@ class Machine:
         for name, value in made.blobs.items():
             shape = shapes.get(name, made.shapes[value])
             self.blobs[name] = Blob(name, shape, made.weights.get(value, 0.0))
+        self._lasting: set[str] = set()
         for source in self.sources.values():
+            self._lasting.update(source.tops if source.is_input else source.constants)
             for name, values in source.constants.items():
                 self.blobs[name]._data.set(values)
         # Of the last forward pass: what it read, and the layers' state before it.
@@ -183,7 +185,12 @@ class Machine:
         `ready` has the blobs that are known already. The parameters must be copies.
         """
         span = self.whole
-        written = {blob: value for blob, value in span.last.items() if blob not in self.fed}
+        # A layer that ran in place on an input would otherwise change the next pass's.
+        written = {
+            blob: value
+            for blob, value in span.last.items()
+            if value not in span.known and blob not in self._lasting
+        }
         values = cache(lambda: span.forward(inputs, tuple(written.values()))[0])
         diffs = cache(lambda: span.backward(inputs, span.weights)[1])
         self._remember(inputs)

@@ -13,6 +13,7 @@ from oarlock.base.checks import whole_number
 from oarlock.base.errors import CheckpointError, ConfigError, FileAccessError
 from oarlock.base.files import PathLike, as_path
 from oarlock.base.ranks import is_root, world_size
+from oarlock.compat.caffe.data.hdf5 import hdf5_library
 from oarlock.compat.caffe.definitions import Definition
 from oarlock.compat.caffe.iterations import Iterations
 from oarlock.compat.caffe.models import fits, write_hdf5_model, write_model
@@ -38,6 +39,7 @@ from oarlock.compat.caffe.settings import (
 from oarlock.compat.caffe.states import State, read_state, write_state
 from oarlock.proto.caffe_pb2 import SolverParameter
 from oarlock.trainer import SGDTrainer, TestResult
+from oarlock.trainer.devices.choice import Devices
 from oarlock.trainer.loop import Handler
 from oarlock.trainer.progress import Progress
 from oarlock.trainer.sgd import _handlers, progress_of
@@ -71,7 +73,7 @@ class Solver:
         prototxt: PathLike | SolverParameter | Settings,
         *,
         event_handler: Handlers = None,
-        devices: Any = None,
+        devices: Devices | None = None,
     ) -> None:
         self._settings = settings = settings_of(prototxt)
         self.param = given = settings.message
@@ -164,7 +166,7 @@ class Solver:
         if resume_file is not None:
             self.restore(resume_file)
         if self.param.snapshot_after_train:
-            self._check_snapshot_folder()
+            self._check_snapshots()
         if (left := self.param.max_iter - self._iter) <= 0:
             self._close([], lambda result: None)
         elif not self._run(left, event_handler, closes=True).closed:
@@ -274,7 +276,7 @@ class Solver:
         if (given.iter_size, given.clip_gradients) != self._fixed:
             raise ConfigError("iter_size and clip_gradients cannot change. Make another solver.")
         if given.snapshot:
-            self._check_snapshot_folder()
+            self._check_snapshots()
         progress, start = self._progress(), self._iter
         progress.steps = start * given.iter_size
         if progress.window:
@@ -340,9 +342,11 @@ class Solver:
         if given.snapshot_after_train and not (given.snapshot and self._iter % given.snapshot == 0):
             self.snapshot()
 
-    def _check_snapshot_folder(self) -> None:
+    def _check_snapshots(self) -> None:
         """Fail before the training that a snapshot is meant to save."""
         prefix = Path(self._settings.snapshot_prefix()).absolute()
+        if self.param.snapshot_format == SolverParameter.HDF5:
+            hdf5_library(prefix)
         folder = next(each for each in prefix.parents if each.exists())
         if is_root() and not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise FileAccessError(

@@ -12,10 +12,13 @@ from oarlock.compat import caffe
 from tests.compat.caffe.nets import assert_close, weights_of
 from tests.conftest import SHARED
 
+SLOW = ("mini_inception", "mini_residual", "v1_layers")
+
 
 def cases(folder):
     names = sorted(each.name for each in (SHARED / "reference/caffe" / folder).glob("*"))
-    return pytest.mark.parametrize("name", names or ["absent"])
+    marked = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+    return pytest.mark.parametrize("name", marked or ["absent"])
 
 
 @pytest.fixture
