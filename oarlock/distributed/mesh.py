@@ -94,7 +94,7 @@ class Layout:
     """Shardings on the devices of `rows`. With `cuts`, weights and state are cut among them.
 
     Attributes:
-        whole: The sharding of an array that every device has all of.
+        whole, sample_sharding: Every device has all of an array, or some of its rows.
     """
 
     def __init__(self, rows: Sequence[Sequence[Any]], *, cuts: bool) -> None:
@@ -104,7 +104,7 @@ class Layout:
         self._mesh = Mesh(np.array(rows), _ALL)
         self._own_mesh = Mesh(np.array([self._own]), _ALL)
         self.whole = NamedSharding(self._mesh, PartitionSpec())
-        self._by_sample = NamedSharding(self._mesh, PartitionSpec(_ALL))
+        self.sample_sharding = NamedSharding(self._mesh, PartitionSpec(_ALL))
         self._known: dict[tuple[tuple[int, ...], bool], tuple[NamedSharding, Any]] = {}
 
     def sharding(self, array: Any, *, across: bool = False) -> NamedSharding:
@@ -135,14 +135,14 @@ class Layout:
         return array.addressable_data(0) if len(self._own) == 1 else self._regrouped(array, own)
 
     def batch(self, array: Any) -> Any:
-        """Each device's rows of a NumPy array. If they do not divide, each gets them all."""
-        if len(array) % self._mesh.size:
+        """Each device's rows of an array. If they do not divide, each gets them all."""
+        if isinstance(array, jax.Array) or len(array) % self._mesh.size:
             return array
-        return jax.make_array_from_callback(array.shape, self._by_sample, array.__getitem__)
+        return jax.make_array_from_callback(array.shape, self.sample_sharding, array.__getitem__)
 
     def by_sample(self, array: jax.Array) -> Any:
         """In a program: have the devices share the work on these rows, evenly or not."""
-        return jax.lax.with_sharding_constraint(array, self._by_sample)  # type: ignore[no-untyped-call]
+        return jax.lax.with_sharding_constraint(array, self.sample_sharding)  # type: ignore[no-untyped-call]
 
     def connect(self) -> None:
         """Open the connections that programs use, which fails if a process is long compiling."""

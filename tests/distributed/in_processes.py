@@ -5,6 +5,7 @@ import signal
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import pytest
 
 from oarlock import ArgumentError, DataError, DivergenceError, infer, parameters, readers
 from oarlock.distributed import ProcessError, initialize, is_root, rank, world_size
+from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.trainer import (
     BeginIteration,
@@ -138,6 +140,28 @@ def shards_give_the_batches_of_one_process():
     models.assert_close(train(readers.shard(ready), batch_size=None), by_numpy(SAMPLES))
     models.assert_close(train(ready, batch_size=None), by_numpy(SAMPLES))
     models.assert_close(train(readers.shard(SAMPLES[:1])), by_numpy(SAMPLES[:1]))
+
+
+@scenario
+def even_shards_are_dealt_out_and_resume_in_one_process():
+    size, received = 2 * jax.device_count(), []
+    samples = models.regression_samples(2 * world_size() * size + 1)
+    gather = Exchange.gather
+    for name, reader in {"samples": samples, "batches": readers.batch(samples, size)}.items():
+        with mock.patch.object(
+            Exchange, "gather", lambda *a: received.extend(r := gather(*a)) or r
+        ):
+            stop = at_step(3, lambda _: throw(StopTraining))
+            train(readers.shard(reader), stop, batch_size=size, checkpoint=name)
+        assert not any(each["x"].tobytes() in b"".join(received) for each in samples)
+        if is_root():
+            topology, pool = models.regression()
+            alone = SGDTrainer(RULE, devices=1)
+            alone.train(reader, topology, pool, batch_size=size, checkpoint=name)
+            models.assert_close(pool, by_numpy(samples, batch_size=size))
+    samples[1]["x"] = np.full(4, np.nan, "f")
+    with pytest.raises(DivergenceError, match="field 'x'"):
+        train(readers.shard(samples), batch_size=size)
 
 
 @scenario

@@ -38,7 +38,11 @@ def test_four_devices(tmp_path, group):
 
 @slow
 def test_two_processes_of_two_devices_equal_one_device(tmp_path):
-    scenes = "models", "the_root_alone_reads_tests_and_infers_with_sharded_weights"
+    scenes = (
+        "models",
+        "the_root_alone_reads_tests_and_infers_with_sharded_weights",
+        "even_shards_are_dealt_out_and_resume_in_one_process",
+    )
     done = run(*LAUNCH, "-n", 2, HERE / "in_processes.py", *scenes, cwd=tmp_path, devices=2)
     assert_all_agree(done, tmp_path, 2)
 

@@ -49,7 +49,7 @@ class MeshProgram:
         """The jitted function for these arguments, and the arguments as it takes them."""
         layout = self._layout
         joined = [
-            jax.tree.map(layout.batch, each)
+            jax.tree.map(layout.batch, list(each))
             if at == self._batch
             else jax.tree.map(partial(self._argument, across=self._updates and at == _STATE), each)
             for at, each in enumerate(arguments)

@@ -12,6 +12,7 @@ import jax
 from oarlock.base.errors import ArgumentError
 from oarlock.distributed.agreement import TEAM
 from oarlock.distributed.arrays import checksum, packed, unpacked
+from oarlock.distributed.dealing import Dealer
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.mesh import Layout
 from oarlock.parameters.store import Store
@@ -93,6 +94,7 @@ class ManyProcesses(ManyDevices):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
+        self.dealers = {mixed: Dealer(layout, mixed=mixed) for mixed in (False, True)}
         self._agreed = _Agreed()
         self._connected = False
         self._wholes: dict[Any, Callable[..., Any]] = {}
@@ -127,7 +129,7 @@ class ManyProcesses(ManyDevices):
         *,
         by_user: bool,
     ) -> Figures:
-        team_feeder = feeder if isinstance(feeder, TeamFeeder) else TeamFeeder(feeder)
+        team_feeder = feeder if isinstance(feeder, TeamFeeder) else TeamFeeder(feeder, self.dealers)
         with new_split() as split:
             if by_user and not TEAM.all_come_to(f"the test in {_caller()}"):
                 alone = Placement().measure(

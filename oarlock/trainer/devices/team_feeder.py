@@ -4,7 +4,7 @@ import copy
 import marshal
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain, islice
 from typing import Any
@@ -14,11 +14,14 @@ import numpy as np
 from oarlock.base.errors import DataError
 from oarlock.base.ranks import world_size
 from oarlock.distributed.agreement import TEAM, blamed
+from oarlock.distributed.dealing import Dealer, Dealt, row_sums
 from oarlock.distributed.errors import PeerError
 from oarlock.readers.protocol import Batch, ReadyBatches
 from oarlock.readers.sharding import current_split
+from oarlock.topology.batching import stack_fields
+from oarlock.topology.fields import SparseField
 from oarlock.trainer.devices.team_guard import TeamGuard
-from oarlock.trainer.feeder import Feeder
+from oarlock.trainer.feeder import Fed, Feeder
 from oarlock.trainer.interrupts import Interrupted
 
 Group = tuple[list[Any], int, int]
@@ -34,36 +37,42 @@ class TeamFeeder(Feeder):
         alone: The feeder of this process's own samples.
     """
 
-    def __init__(self, alone: Feeder, guard: TeamGuard | None = None) -> None:
+    def __init__(
+        self, alone: Feeder, dealers: Mapping[bool, Dealer], guard: TeamGuard | None = None
+    ) -> None:
         vars(self).update(vars(alone))
         self.alone = alone
+        self._dealers = dealers
         self._guard = guard
         self._warned = False
+        # If the latest group had only this process's rows: the batch that they are part of.
+        self._dealt: Dealt | None = None
+        self._is_plain = all(
+            each.depth == 0 and not isinstance(each, SparseField) for each in self._fields
+        )
+
+    def batches(self, items: Iterable[Any], source: str, skipped: int = 0) -> Iterator[Fed]:
+        for fed in super().batches(items, source, skipped):
+            dealt, self._dealt = self._dealt, None
+            yield fed._replace(arrays=dealt) if dealt else fed
 
     def _group(self, items: Iterable[Any], source: str) -> Iterator[Group]:
-        own, first, size = iter(items), [], self._batch_size
-        ready = size is None or isinstance(items, ReadyBatches)
+        own, first = iter(items), []
+        size = None if isinstance(items, ReadyBatches) else self._batch_size
 
         def begin() -> tuple[bool, bytes]:
             first.extend(islice(own, 1))
-            return ready or any(type(each) is Batch for each in first), b""
+            return size is None or any(type(each) is Batch for each in first), b""
 
         # Whether the reader is a shard shows once it has been asked for an item.
         is_split, in_batches, _ = self._read(source, begin)
+        joined_size = None if any(in_batches) else size
         feeder = copy.copy(self.alone)
-        feeder._batch_size = None if size is None or ready else size
-        if not is_split:
-            yield from self._same(feeder._group(chain(first, own), source), source)
-        elif size is None or any(in_batches):
-            parts = chain.from_iterable(
-                self._parts(feeder._group(chain(first, own), source), source)
-            )
-            yield from (_group_of(part, read) for read, part in enumerate(parts, 1))
-        else:
-            feeder._batch_size = -(-size // world_size())
-            yield from _dealt_back(
-                self._parts(feeder._group(chain(first, own), source), source), size
-            )
+        feeder._batch_size = -(-joined_size // world_size()) if is_split and joined_size else size
+        groups = feeder._group(chain(first, own), source)
+        yield from (
+            self._joined(groups, source, joined_size) if is_split else self._same(groups, source)
+        )
 
     def _same(self, groups: Iterator[Group], source: str) -> Iterator[Group]:
         """The root's batches, which are sent only to processes that have read others."""
@@ -91,15 +100,57 @@ class TeamFeeder(Feeder):
                 return
             yield group
 
-    def _parts(self, groups: Iterator[Group], source: str) -> Iterator[list[list[Any]]]:
-        """Round by round, the next samples of each process that has any left."""
+    def _joined(self, groups: Iterator[Group], source: str, size: int | None) -> Iterator[Group]:
+        """The shards' items from each process in turn, which is their order before `shard`.
 
-        def read() -> tuple[None, bytes]:
-            group = next(groups, None)
-            return None, b"" if group is None else marshal.dumps(self._samples(group))
+        Those are samples, which make batches of `size`, or with no size they are batches.
+        """
+        dealer, read = self._dealers[size is not None], 0
+        group: Any = None
+        arrays: list[Any] = []
+        pending: list[Any] = []
 
-        while parts := [marshal.loads(each) for each in self._read(source, read)[2] if each]:
-            yield parts
+        def next_group() -> tuple[int, bytes]:
+            nonlocal group, arrays
+            if (group := next(groups, None)) is None:
+                return 0, b""
+            if not self._is_plain:
+                return group[1], marshal.dumps(self._samples(group))
+            arrays = stack_fields(self._fields, group[0], short=False)
+            return group[1], row_sums(arrays)
+
+        while True:
+            _, counts, payloads = self._read(source, next_group)
+            if not any(counts):
+                break
+            if (
+                self._is_plain
+                and not pending
+                and size in (None, sum(counts))
+                and dealer.suits(counts)
+            ):
+                for dealt in dealer.deal(arrays, payloads):
+                    self._dealt, read = dealt, read + (size or 1)
+                    yield arrays, size or counts[0], read
+                continue
+            if self._is_plain:
+                payloads = TEAM.trade(source, None, marshal.dumps(group and self._samples(group)))[
+                    1
+                ]
+            parts = [
+                marshal.loads(each) for each, count in zip(payloads, counts, strict=True) if count
+            ]
+            if size is None:
+                yield from (_group_of(part, read + at) for at, part in enumerate(parts, 1))
+                read += len(parts)
+                continue
+            pending += [part[at] for at in range(max(counts)) for part in parts if at < len(part)]
+            while len(pending) >= size:
+                read += size
+                yield _group_of(pending[:size], read)
+                del pending[:size]
+        if pending:
+            yield _group_of(pending, read + len(pending))
 
     def _read(
         self, source: str, read: Callable[[], tuple[Any, bytes]]
@@ -142,21 +193,6 @@ class TeamFeeder(Feeder):
                 "the data, wrap the reader in readers.shard(reader, presplit=True).",
                 stacklevel=1,
             )
-
-
-def _dealt_back(rounds: Iterator[list[list[Any]]], size: int) -> Iterator[Group]:
-    """Batches of `size`, from each process in turn, which is the order before `shard`."""
-    pending: list[Any] = []
-    read = 0
-    for parts in rounds:
-        longest = max(map(len, parts))
-        pending += [part[at] for at in range(longest) for part in parts if at < len(part)]
-        while len(pending) >= size:
-            read += size
-            yield _group_of(pending[:size], read)
-            del pending[:size]
-    if pending:
-        yield _group_of(pending, read + len(pending))
 
 
 def _group_of(samples: Sequence[Any], read: int) -> Group:

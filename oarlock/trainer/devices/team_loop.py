@@ -7,7 +7,7 @@ from oarlock.distributed.arrays import checksum
 from oarlock.parameters.pool import store_of
 from oarlock.readers.sharding import new_split
 from oarlock.trainer.checkpoints.keeper import Keeper
-from oarlock.trainer.devices.team import copy_weights
+from oarlock.trainer.devices.team import ManyProcesses, copy_weights
 from oarlock.trainer.devices.team_feeder import TeamFeeder
 from oarlock.trainer.devices.team_guard import TeamGuard
 from oarlock.trainer.events import BaseEvent, StopTraining
@@ -26,8 +26,9 @@ class TeamLoop(Loop):
             super().run(num_passes)
 
     def _make_guard(self) -> TeamGuard:
+        assert isinstance(self._placement, ManyProcesses)
         guard = TeamGuard()
-        self.feeder = TeamFeeder(self.feeder, guard)
+        self.feeder = TeamFeeder(self.feeder, self._placement.dealers, guard)
         return guard
 
     def _run_and_save(self, num_passes: int) -> bool:
