@@ -52,13 +52,15 @@ def bypass_proxies(address: str) -> None:
         os.environ["no_grpc_proxy"] = ",".join(filter(None, (others, address)))  # noqa: SIM112
 
 
-def place_gloo(coordinator: str, port: int) -> None:
-    """Have Gloo listen on loopback if the coordinator does, and otherwise where others reach it.
+def place_collectives(coordinator: str, port: int) -> None:
+    """Have Gloo and NCCL keep to loopback if the coordinator does, and otherwise be reachable.
 
     Gloo takes the address of the machine's name, and JAX has no setting for another. So where
     that address is of the wrong kind, and only there, this gives one to jaxlib's own function.
     """
     local = ip_address(coordinator).is_loopback
+    if local:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with suppress(ProcessError):
         if ip_address(resolve(socket.gethostname())).is_loopback == local:
             return

@@ -13,7 +13,7 @@ from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.membership import Membership, from_environment, own_gpus
 
 # A process that has been silent for this long is taken for dead, which ends the others.
-_HEARTBEAT_SECONDS = 40
+_HEARTBEAT_SECONDS = 30
 # One process may prepare data or export a model while the others wait for it.
 _WEEK_IN_MINUTES = 7 * 24 * 60
 
@@ -56,7 +56,7 @@ def connect(member: Membership) -> None:
     if member.rank == 0:
         addresses.check_can_listen(host, member.port)
     addresses.bypass_proxies(host)
-    addresses.place_gloo(host, member.port)
+    addresses.place_collectives(host, member.port)
     for name, value in {
         # That service would take SIGTERM for itself.
         "jax_enable_preemption_service": False,

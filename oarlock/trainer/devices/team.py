@@ -17,6 +17,7 @@ from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.mesh import Layout
 from oarlock.parameters.store import Store
 from oarlock.readers.sharding import new_split
+from oarlock.trainer.averaging import AveragedWeights
 from oarlock.trainer.devices.many import ManyDevices, MeshProgram
 from oarlock.trainer.devices.one import Placement, Source, Weights
 from oarlock.trainer.devices.team_feeder import TeamFeeder
@@ -142,6 +143,9 @@ class ManyProcesses(ManyDevices):
                     )
                 return alone
             self._connect()
+            if isinstance(weights, AveragedWeights):
+                # Each process works its averages out itself, and unlike machines round unlike.
+                self._agreed.add(weights.peek(list(model.graph.parameters)))
             return super().measure(model, weights, team_feeder, reader, source, by_user=by_user)
 
     def _connect(self) -> None:
