@@ -16,7 +16,7 @@ from typing import NamedTuple
 from oarlock.distributed.membership import Membership
 
 # After one process has failed: when the others, if they have not ended, are told and made to.
-_ESCALATION = ((5.0, signal.SIGTERM), (25.0, signal.SIGKILL))
+_ESCALATION = ((5.0, signal.SIGTERM), (20.0, signal.SIGKILL))
 _POLL_SECONDS = 0.05
 
 
@@ -62,9 +62,9 @@ class _Process:
                 self.failure = Failure(status, False, f"exited with status {status}")
             else:
                 name = next((each.name for each in signal.Signals if each == -status), -status)
-                # JAX aborts a process that has lost the coordinator.
                 follows = status == -signal.SIGABRT
-                self.failure = Failure(128 - status, follows, f"was ended by {name}")
+                hint = ", which is how JAX ends one that has lost another" * follows
+                self.failure = Failure(128 - status, follows, f"was ended by {name}{hint}")
         return status is None
 
     def send(self, number: int) -> None:
@@ -91,7 +91,7 @@ def launch(members: Sequence[Membership], command: Sequence[str]) -> tuple[int, 
         escalation, failed_at, running = list(_ESCALATION), None, True
         while running:
             time.sleep(_POLL_SECONDS)
-            running = [each for each in processes if each.is_running()] != []
+            running = bool([each for each in processes if each.is_running()])
             # Of those that fail at once, one that a signal ended is likelier to be the cause.
             found = [(each.rank, each.failure) for each in processes if each.failure]
             for rank, failure in sorted(found, key=lambda pair: pair[1].status < 128):
