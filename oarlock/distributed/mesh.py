@@ -160,7 +160,7 @@ class Layout:
             jax.jit(sums)(array).block_until_ready()
 
     def _regrouped(self, array: Any, sharding: Any) -> Any:
-        parts = [array.addressable_data(at) for at in range(len(self._own))]
+        parts = [each.data for each in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
 
     def _shardings(self, shape: tuple[int, ...], across: bool) -> tuple[NamedSharding, Any]:

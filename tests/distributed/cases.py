@@ -123,10 +123,12 @@ def assert_same_run(found, expected):
 def play(scenarios):
     """Run those named after the script, and write what they return to RANK.json.
 
-    "models" stands for all of CASES, and "others" for the rest.
+    "models" stands for those that are among CASES, and "others" for the rest.
     """
     warnings.simplefilter("error")
-    groups = {"models": list(CASES), "others": [name for name in scenarios if name not in CASES]}
+    groups = {"models": [], "others": []}
+    for name in scenarios:
+        groups["models" if name in CASES else "others"].append(name)
     names = [name for word in sys.argv[1:] for name in groups.get(word, [word])]
     results = {name: scenarios[name]() for name in names}
     Path(f"{distributed.rank()}.json").write_text(json.dumps(results, default=np.ndarray.tolist))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from oarlock import parameters
+from oarlock import cli, parameters
 from oarlock.distributed.addresses import free_port
 from oarlock.parameters.checkpoints import list_checkpoints
 from tests.distributed import mortal
@@ -103,6 +103,36 @@ def test_under_mpirun(tmp_path):
     assert_trained_as_numpy_would(assert_all_agree(done, tmp_path, 2)["weights"])
     assert_trained_as_numpy_would(parameters.load(tmp_path / "run"))
     assert done.stderr.count("pass 1/1: 0 batches") == 1
+
+
+SOLVER = """
+net_param {
+  layer {
+    name: "data" type: "DummyData" top: "x" top: "y"
+    dummy_data_param { shape { dim: [8, 4] } shape { dim: [8, 2] } data_filler { type: "gaussian" } }
+  }
+  layer {
+    name: "fc" type: "InnerProduct" bottom: "x" top: "fc"
+    inner_product_param { num_output: 2 weight_filler { type: "xavier" } }
+  }
+  layer { name: "loss" type: "EuclideanLoss" bottom: "fc" bottom: "y" top: "loss" }
+}
+base_lr: 0.1 momentum: 0.9 lr_policy: "fixed" max_iter: 6 display: 2 test_iter: 2 test_interval: 3
+snapshot_prefix: "snap" random_seed: 1
+"""
+
+
+@slow
+def test_a_caffe_solver_gives_what_it_does_alone(tmp_path, monkeypatch, capfd):
+    (tmp_path / "solver.prototxt").write_text(SOLVER)
+    done = run(*LAUNCH, "-n", 2, "-m", "oarlock", "train", "solver.prototxt", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    together = parameters.load(tmp_path / "snap_iter_6.caffemodel")
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["train", "solver.prototxt"]) == 0
+    models.assert_close(together, parameters.load("snap_iter_6.caffemodel"))
+    alone = "".join(capfd.readouterr())
+    assert (done.stdout + done.stderr).count("loss") == alone.count("loss") > 0
 
 
 STRANGE_NAME = """
