@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from oarlock.base.ranks import rank
-from oarlock.distributed.errors import PeerError, ProcessError, summary
+from oarlock.distributed.errors import PeerError, ProcessError, lost_peer, summary
 from oarlock.distributed.exchange import Exchange
 
 # How long a process that has failed waits to tell the others, before it ends all the same.
@@ -148,16 +148,15 @@ class Team:
 
     @contextmanager
     def _connection(self) -> Iterator[Exchange]:
-        lost = "Another process of this run has died, or cannot be reached"
         if self._broken:
-            raise PeerError(f"{lost}. Start the run again.")
+            raise lost_peer()
         try:
             self._exchange = self._exchange or Exchange()
             yield self._exchange
         except BaseException as error:
             self._broken = True
             if isinstance(error, Exception):
-                raise PeerError(f"{lost}: {summary(error)}") from None
+                raise lost_peer(error) from None
             raise
 
 

@@ -52,7 +52,7 @@ class Dealer:
             )
             for each in arrays
         ]
-        batches = [Dealt(each) for each in self._deal(joined)]
+        batches = [Dealt(each) for each in self._layout.run(self._deal, joined)]
         table = np.frombuffer(b"".join(sums), np.uint32).reshape(shape[0], len(arrays), shape[1])
         tables = [table.transpose(1, 2, 0).reshape(len(arrays), -1)] if self._mixed else table
         for batch, rows in zip(batches, tables, strict=True):

@@ -11,6 +11,14 @@ class PeerError(ProcessError):
     """The cause lies in another process, which reports it."""
 
 
+def lost_peer(cause: BaseException | None = None) -> PeerError:
+    """The error for a collective that has failed, now or earlier."""
+    reason = f" ({summary(cause)})" if cause else ""
+    return PeerError(
+        f"Another process has died, or cannot be reached{reason}. Start the run again."
+    )
+
+
 def summary(error: BaseException) -> str:
     """An error in one line."""
     text = " ".join(str(error).splitlines())[:1000]

@@ -63,7 +63,7 @@ class _Process:
             else:
                 name = next((each.name for each in signal.Signals if each == -status), -status)
                 follows = status == -signal.SIGABRT
-                hint = ", which is how JAX ends one that has lost another" * follows
+                hint = ", which is also how JAX ends one that has lost another" * follows
                 self.failure = Failure(128 - status, follows, f"was ended by {name}{hint}")
         return status is None
 

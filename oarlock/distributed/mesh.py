@@ -5,7 +5,7 @@ never involves another process. Only the optimizer's state may be cut across pro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.distributed import joining
+from oarlock.distributed.errors import lost_peer
 from oarlock.distributed.exchange import connecting
 
 Devices = str | int | Sequence[Any]
@@ -144,6 +145,20 @@ class Layout:
         """In a program: have the devices share the work on these rows, evenly or not."""
         return jax.lax.with_sharding_constraint(array, self.sample_sharding)  # type: ignore[no-untyped-call]
 
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        """Start a program that spans processes, directly after a meeting."""
+        try:
+            results = program(*arguments)
+            # On the CPU it shares connections with the next meeting, and XLA does not always keep
+            # two programs from using them at once.
+            if self._own[0].platform == "cpu":
+                jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "Gloo" in str(error):
+                raise lost_peer(error) from None
+            raise
+        return results
+
     def connect(self) -> None:
         """Open the connections that programs use, which fails if a process is long compiling."""
         ones = np.ones(self._mesh.devices.shape, np.float32)
@@ -157,7 +172,7 @@ class Layout:
             return part
 
         with connecting():
-            jax.jit(sums)(array).block_until_ready()
+            self.run(jax.jit(sums), array).block_until_ready()
 
     def _regrouped(self, array: Any, sharding: Any) -> Any:
         parts = [each.data for each in array.addressable_shards]

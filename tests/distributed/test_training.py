@@ -109,7 +109,7 @@ SOLVER = """
 net_param {
   layer {
     name: "data" type: "DummyData" top: "x" top: "y"
-    dummy_data_param { shape { dim: [8, 4] } shape { dim: [8, 2] } data_filler { type: "gaussian" } }
+    dummy_data_param { shape { dim: [8, 4] } shape { dim: [8, 2] } data_filler { type: "uniform" } }
   }
   layer {
     name: "fc" type: "InnerProduct" bottom: "x" top: "fc"

@@ -85,7 +85,7 @@ class _TeamProgram(MeshProgram):
                 "equation's random numbers need a seed. Weights can be written in one process "
                 "alone only by a handler, during its event."
             )
-        results = self._map_results(self._layout.parted, jitted(*joined))
+        results = self._map_results(self._layout.parted, self._layout.run(jitted, *joined))
         self._agreed.add(jax.tree.leaves(results))
         return results
 
@@ -161,7 +161,7 @@ class ManyProcesses(ManyDevices):
         if sharding not in self._wholes:
             self._wholes[sharding] = jax.jit(lambda each: each, out_shardings=sharding)
         TEAM.meet("the optimizer's state")
-        return self._layout.parted(self._wholes[sharding](array))
+        return self._layout.parted(self._layout.run(self._wholes[sharding], array))
 
 
 def copy_weights(store: Store, name: str, source: int) -> None:
