@@ -139,9 +139,13 @@ def _read_file(path: Path, head: bytes) -> tuple[str, Weights]:
         return "singa", singa.read_snapshot(path)
     if paddle.is_parameter(head):
         return "paddle_parameter", Weights({path.name: paddle.read_parameter(path)})
-    if path.suffix.lower() == ".safetensors":
-        return "safetensors", Weights(read_weights(path))
-    return _read_message(path)
+    try:
+        return _read_message(path)
+    except NotWeightsError:
+        # The library can say what is wrong with a safetensors file whose length is damaged.
+        if path.suffix.lower() != ".safetensors" and head[8:10] != b'{"':
+            raise
+    return "safetensors", Weights(read_weights(path))
 
 
 def _read_message(path: Path) -> tuple[str, Weights]:
