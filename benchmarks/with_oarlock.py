@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.workloads import EPSILON, MOMENTUM, RATE, repeated, resnet_blocks
 from oarlock import parameters
-from oarlock.topology import data_type, layer, parse_network
+from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
 
 
@@ -31,13 +31,19 @@ def lenet(x, shapes):
     return layer.fc(x, shapes["fc1"][1], "relu", "fc1")
 
 
+def embedded(x, shapes):
+    """Like the peers, it draws no random table, since the shared one replaces it."""
+    return layer.embedding(
+        x, shapes["table"][1], name="table", param_attr=attr.Param(initial_std=0)
+    )
+
+
 def lstm(x, shapes):
-    x = layer.embedding(x, shapes["table"][1], name="table")
-    return layer.last_seq(layer.lstm(x, shapes["state"][0], "lstm"))
+    return layer.last_seq(layer.lstm(embedded(x, shapes), shapes["state"][0], "lstm"))
 
 
 def bag(x, shapes):
-    return layer.pooling(layer.embedding(x, shapes["table"][1], name="table"), "avg")
+    return layer.pooling(embedded(x, shapes), "avg")
 
 
 def resnet(x, shapes):
