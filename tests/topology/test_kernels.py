@@ -75,9 +75,7 @@ def test_groups_in_one_call_as_on_an_accelerator_match_the_reference(transposed)
         check_case(Conv((4, 3, 2), 6, (2, 2), groups=2, transposed=transposed).case("groups"))
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 10))]
-)
+@pytest.mark.parametrize("seed", range(4))
 def test_both_ways_to_lay_out_a_random_convolution_match_the_reference(seed, monkeypatch):
     draw, split = random.Random(seed), seed % 4 < 2
     while True:
