@@ -1,4 +1,4 @@
-"""The interfaces of Paddle, Caffe, Caffe2 and SINGA, as thin translations onto oarlock.
+"""The interfaces of Paddle, Caffe, Caffe2, SINGA and ONNX, as thin translations onto oarlock.
 
 Names are imported on first use, so that each interface loads without the others.
 """
@@ -6,11 +6,13 @@ Names are imported on first use, so that each interface loads without the others
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__: list[str] = []
+__all__ = ["caffe", "caffe2", "onnx", "paddle", "singa"]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from oarlock.compat import caffe, caffe2, onnx, paddle, singa
+else:
 
     def __getattr__(name: str) -> object:
-        if name in ("caffe", "caffe2", "onnx", "paddle", "singa"):
+        if name in __all__:
             return import_module(f"oarlock.compat.{name}")
         raise AttributeError(f"module 'oarlock.compat' has no attribute {name!r}")
