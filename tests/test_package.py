@@ -1,20 +1,41 @@
 """What an installed oarlock holds, and what importing it does."""
 
+import ast
 import os
 import pkgutil
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import oarlock
+from oarlock import MissingExtraError, cli, compat, parameters, readers, topology
+from oarlock.topology import data_type, layer
+from oarlock.trainer import handlers
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = [each.name for each in pkgutil.walk_packages(oarlock.__path__, "oarlock.")]
+
+# Each extra that is for users, and the modules that it brings.
+EXTRAS = {
+    "caffe": ["h5py", "lmdb", "PIL"],
+    "equinox": ["equinox"],
+    "flax": ["flax"],
+    "images": ["PIL"],
+    "onnx": ["onnx"],
+    "optax": ["optax"],
+    "plot": ["matplotlib"],
+    "tensorboard": ["tensorboardX"],
+}
+FOR_DEVELOPERS = {"bench", "lint", "test", "test-slow"}
+OTHERS = ["datasets", "grain", "onnxruntime", "tensorboard", "torch"]
 
 
 def python(*arguments, cwd=ROOT, path=ROOT):
@@ -38,7 +59,7 @@ def test_importing_loads_no_jax(module):
     assert not {"jax", "jaxlib"} & set(loaded)
 
 
-def test_importing_everything_changes_no_jax_setting():
+def test_importing_everything_changes_no_jax_setting_and_loads_no_extra():
     program = """
 import importlib, os, sys
 import jax
@@ -52,9 +73,13 @@ print(sorted(environment.items() ^ os.environ.items()))
 # JAX refuses this once a backend has started, so an import must not start one.
 jax.config.update("jax_num_cpu_devices", 3)
 print(len(jax.devices("cpu")))
+print(*sys.modules)
 """
     assert "oarlock.trainer.sgd" in MODULES
-    assert python("-c", program, *MODULES).splitlines() == ["[]", "[]", "3"]
+    *printed, loaded = python("-c", program, *MODULES).splitlines()
+    assert printed == ["[]", "[]", "3"]
+    assert {*MODULES, "jax"} <= set(loaded.split())
+    assert set(loaded.split()) & set(OTHERS).union(*EXTRAS.values()) == set()
 
 
 def test_every_public_name_exists_and_is_listed_once():
@@ -71,10 +96,137 @@ def test_an_unknown_name_is_an_attribute_error():
         _ = oarlock.train
 
 
-def test_a_built_wheel_is_whole_and_runs_the_demo(tmp_path):
+def test_every_extra_is_known_here():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert set(project["optional-dependencies"]) == set(EXTRAS) | FOR_DEVELOPERS
+
+
+def written(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content)
+    return name
+
+
+def export_to_onnx():
+    model = topology.parse_network(layer.fc(layer.data("x", data_type.dense_vector(1)), 1))
+    compat.onnx.export(model, parameters.create(model), "model.onnx")
+
+
+def read_images():
+    written("pictures/cat/one.png", b"\x89PNG")
+    list(readers.image_folder("pictures")())
+
+
+def run_caffe_net(type, settings, listed):
+    written("one.png", b"\x89PNG")
+    written("list.txt", listed)
+    text = f"""layer {{ name: "in" type: "{type}" top: "data" top: "label"
+        {settings} {{ source: "list.txt" batch_size: 1 }} }}"""
+    compat.caffe.Net(written("net.prototxt", text.encode()), compat.caffe.TEST).forward()
+
+
+def plot_a_log():
+    handlers.History.load(written("log.csv", LOG)).plot()
+
+
+LOG = b"event,step,pass_id,num_samples,cost\nbatch,1,0,32,0.5\n"
+# There is none for optax, which oarlock never imports.
+NEEDS = {
+    "an LMDB": ("caffe", lambda: compat.caffe.write_lmdb("records", [])),
+    "HDF5 weights": ("caffe", lambda: parameters.load(written("w.h5", b"\x89HDF\r\n\x1a\n"))),
+    "HDF5Data": ("caffe", lambda: run_caffe_net("HDF5Data", "hdf5_data_param", b"one.png")),
+    "ImageData": ("caffe", lambda: run_caffe_net("ImageData", "image_data_param", b"one.png 0")),
+    "from_equinox": ("equinox", lambda: topology.from_equinox(print, None, {})),
+    "from_linen": ("flax", lambda: topology.from_linen(print, None, {}, {})),
+    "from_nnx": ("flax", lambda: topology.from_nnx(print, None, {})),
+    "image_folder": ("images", read_images),
+    "export": ("onnx", export_to_onnx),
+    "History.plot": ("plot", plot_a_log),
+    "TensorBoard": ("tensorboard", lambda: handlers.TensorBoard("board")),
+}
+
+
+@pytest.fixture
+def without(monkeypatch, tmp_path):
+    """Makes an extra's modules impossible to import, and works in an empty folder."""
+
+    def block(extra):
+        for name in [*sys.modules, *EXTRAS[extra]]:
+            if name.partition(".")[0] in EXTRAS[extra]:
+                monkeypatch.setitem(sys.modules, name, None)
+
+    monkeypatch.chdir(tmp_path)
+    return block
+
+
+@pytest.mark.parametrize("feature", NEEDS)
+def test_a_feature_names_the_extra_that_it_lacks(feature, without):
+    extra, use = NEEDS[feature]
+    without(extra)
+    with pytest.raises(MissingExtraError, match=f"extra '{extra}'"):
+        use()
+
+
+def test_the_command_names_a_missing_extra_in_one_line(without, capsys):
+    without("plot")
+    assert cli.main(["plot", written("log.csv", LOG)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "extra 'plot'" in line
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built")
     # With no flag, build makes the wheel from a source archive, which checks that too.
-    python("-m", "build", "--no-isolation", "--outdir", tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
+    python("-m", "build", "--no-isolation", "--outdir", folder)
+    (found,) = folder.glob("*.whl")
+    return found
+
+
+@pytest.fixture(scope="module")
+def site(wheel, tmp_path_factory):
+    """The folder that the wheel is installed in."""
+    folder = tmp_path_factory.mktemp("site")
+    offline = ("--no-deps", "--no-index", "--disable-pip-version-check")
+    python("-m", "pip", "install", *offline, "--target", folder, wheel)
+    found = python("-c", "import oarlock; print(oarlock.__file__)", cwd=wheel.parent, path=folder)
+    assert Path(found.strip()).is_relative_to(folder)
+    return folder
+
+
+def required_by(distribution, extras):
+    """What a distribution requires here, with those extras."""
+    return [
+        each
+        for each in map(Requirement, distribution.requires or [])
+        if not each.marker or any(each.marker.evaluate({"extra": e}) for e in ["", *extras])
+    ]
+
+
+def installed_with(distribution, extras):
+    """The names of all that pip would install for it."""
+    seen, waiting = set(), required_by(distribution, extras)
+    while waiting:
+        each = waiting.pop()
+        if (key := (canonicalize_name(each.name), *sorted(each.extras))) not in seen:
+            seen.add(key)
+            waiting += required_by(metadata.distribution(each.name), each.extras)
+    return {name for name, *_ in seen}
+
+
+def named_in_errors():
+    """Each (package, extra) that the source gives to MissingExtraError.of in so many words."""
+    for path in (ROOT / "oarlock").rglob("*.py"):
+        if "MissingExtraError.of" in (text := path.read_text(encoding="utf-8")):
+            for node in ast.walk(ast.parse(text)):
+                if isinstance(node, ast.Call) and ast.unparse(node.func) == "MissingExtraError.of":
+                    names = tuple(getattr(each, "value", None) for each in node.args[1:])
+                    if all(names):
+                        yield names
+
+
+@pytest.mark.slow
+def test_a_built_wheel_is_whole_and_runs_the_demo(wheel, site, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     patterns = ("*.py", "*.pyi", "*.proto", "py.typed", "digits.csv.gz", "digits.LICENSE")
@@ -85,12 +237,39 @@ def test_a_built_wheel_is_whole_and_runs_the_demo(tmp_path):
     assert {name.split("/")[0] for name in names} == {"oarlock", info}
     assert {f"{info}/licenses/LICENSE", f"{info}/licenses/NOTICE"} <= names
 
-    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
-    elsewhere.mkdir()
-    offline = ("--no-deps", "--no-index", "--disable-pip-version-check")
-    python("-m", "pip", "install", *offline, "--target", site, wheel)
-    found = python("-c", "import oarlock; print(oarlock.__file__)", cwd=elsewhere, path=site)
-    assert Path(found.strip()).is_relative_to(site)
-    printed = python(site / "bin" / "oarlock", "demo", cwd=elsewhere, path=site)
+    printed = python(site / "bin" / "oarlock", "demo", cwd=tmp_path, path=site)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) >= 96
-    assert (elsewhere / "oarlock-demo" / "weights.safetensors").is_file()
+    assert (tmp_path / "oarlock-demo" / "weights.safetensors").is_file()
+
+
+@pytest.mark.slow
+def test_the_wheel_declares_each_extra_that_an_error_names(site, without):
+    (installed,) = metadata.distributions(name="oarlock", path=[str(site)])
+    named = set(named_in_errors())
+    assert ("matplotlib", "plot") in named
+    for extra, use in NEEDS.values():
+        without(extra)
+        with pytest.raises(MissingExtraError) as caught:
+            use()
+        found = re.search(r"extra '(.+)', or run: pip install (.+)", str(caught.value))
+        named.add(found.group(2, 1))
+    for package, extra in named:
+        assert extra in installed.metadata.get_all("Provides-Extra")
+        brought = {canonicalize_name(each.name) for each in required_by(installed, [extra])}
+        assert canonicalize_name(package) in brought, extra
+
+
+@pytest.mark.slow
+def test_each_extra_works_from_the_wheel_with_what_it_declares(site, tmp_path):
+    (installed,) = metadata.distributions(name="oarlock", path=[str(site)])
+    declared = installed_with(installed, EXTRAS) | {"oarlock"}
+    absent = [
+        module
+        for module, names in metadata.packages_distributions().items()
+        if not declared & set(map(canonicalize_name, names))
+        and module not in sys.stdlib_module_names
+    ]
+    assert {"onnxruntime", "pytest", "tensorboard"} <= set(absent)
+    # -P keeps the script's own folder off the path.
+    printed = python("-P", ROOT / "tests" / "use_each_extra.py", *absent, cwd=tmp_path, path=site)
+    assert sorted(re.findall(r"^used (\w+)$", printed, re.MULTILINE)) == sorted(EXTRAS)
