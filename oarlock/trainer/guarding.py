@@ -1,12 +1,16 @@
 """Keeping a step's results only if all of them are finite."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oarlock.trainer.sparse_rows import Rows, scattered
 from oarlock.trainer.update import Arrays
+
+T = TypeVar("T")
 
 # A change that stays finite times this is under half a unit in the last place of float32's largest
 # number, so adding any number of them to a finite row leaves it finite.
@@ -61,6 +65,15 @@ def kept(halted: jax.Array, whole: Any, old: Any, new: Any, rows: Rows) -> Any:
         for at, each in rows.items()
     }
     return scattered(whole, old, parts, places)
+
+
+def unless_halted(halted: jax.Array, change: Callable[[T], T], arrays: T) -> T:
+    """`change(arrays)` or `arrays`. XLA works in place in a loop, and copies after a branch."""
+    start = halted, arrays
+    result: T = jax.lax.while_loop(
+        lambda carried: ~carried[0], lambda carried: (np.True_, change(carried[1])), start
+    )[1]
+    return result
 
 
 def flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:

@@ -14,7 +14,14 @@ from oarlock.topology.compiler import Outcome, objective, run_layers
 from oarlock.topology.tables import TableRows
 from oarlock.trainer.devices.one import Placement
 from oarlock.trainer.freezing import without_frozen
-from oarlock.trainer.guarding import all_finite, finite_flags, flagged, kept, without_untouched
+from oarlock.trainer.guarding import (
+    all_finite,
+    finite_flags,
+    flagged,
+    kept,
+    unless_halted,
+    without_untouched,
+)
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
 from oarlock.trainer.sparse_rows import Rows, Tables, Used, gathered, scattered
@@ -274,9 +281,17 @@ class Step:
                 flags[1 + at] &= all_finite(arrays)
         finite = jnp.stack(flags)
         halted |= ~finite.all()
-        if proposal.rest:
-            whole = _with_tables(whole, jax.lax.cond(halted, lambda same: same, update, tables))
         changed, state = (kept(halted, whole[at], old[at], new[at], rows) for at in (0, 1))
+        if proposal.rest:
+
+            def moved(tables: Whole) -> Whole:
+                # Putting the rows in afterwards would make XLA keep a copy of the old tables.
+                result = _with_tables(whole, update(tables))
+                values, slots = (scattered(result[at], old[at], new[at], rows) for at in (0, 1))
+                return {at: (values[at], slots[at]) for at in tables}
+
+            tables = unless_halted(halted, moved, tables)
+            changed, state = _with_tables((changed, state), tables)
         return changed, state, halted, (flagged(sums, halted), matrices), finite
 
     def _adjusted(
