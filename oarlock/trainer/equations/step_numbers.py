@@ -165,7 +165,7 @@ class StepRecording(Recording):
         super().__init__(start, fetch=None)
         self.places: dict[int, int] = {}
 
-    def record(self, operation: operations.Operation, args: Sequence[Any], *more: Any) -> Any:  # type: ignore[override]
+    def record(self, operation: operations.Operation, args: Sequence[Any], *more: Any) -> Any:
         # Some exponents become part of the tape.
         if operation is operations.POWER and type(args[1]) is _Number:
             args[1].formula.give_up()
