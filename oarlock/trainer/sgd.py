@@ -187,6 +187,7 @@ class SGDTrainer(ITrainer):
             self._placement.begin(model, self._placement.holding(store), settings | call)
         elif world_size() > 1 and not self._devices_chosen:
             warnings.warn(_EACH_ALONE, stacklevel=2)
+        self._placement.claim(store)
         so_far = self._progress_of(model, store)
         keeper = None
         if checkpoint is not None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -272,6 +273,16 @@ def a_signal_to_one_process_stops_all():
     send = at_step(3, lambda _: IS_LAST and os.kill(os.getpid(), signal.SIGTERM))
     assert stopped_and_resumed("signal", send) == 3
     assert received == [signal.SIGTERM]
+
+    def stalling():
+        yield from SAMPLES[:8]
+        if IS_LAST:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1000)
+        yield from SAMPLES[8:]
+
+    models.assert_close(train(stalling), by_numpy(SAMPLES[:8]))
+    assert received == [signal.SIGTERM] * 2
     signal.signal(signal.SIGTERM, before)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, DivergenceError, infer, parameters
+from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, from_function
 from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, StopTraining, optimizer
 from tests.distributed import cases
@@ -109,6 +110,18 @@ def a_checkpoint_moves_between_numbers_of_devices_and_writes_count():
     assert_same_weights(pool, expected)
     found, wanted = (infer(topology, each, VECTORS[:3], "out") for each in (pool, expected))
     np.testing.assert_allclose(found, wanted, rtol=1e-4)
+
+
+@scenario
+def trainers_on_other_devices_take_turns_at_one_pool():
+    topology, pool = models.regression()
+    samples = models.regression_samples(20)
+    expected, _ = models.numpy_training(lambda v, g: v - 0.1 * g, pool, samples)
+    trainers = {n: SGDTrainer(optimizer.Momentum(0.1), devices=n) for n in (None, 2, 4)}
+    for turn, devices in enumerate([4, None, 2, None, 4]):
+        trainers[devices].train(samples[4 * turn : 4 * turn + 4], topology, pool)
+        assert len(store_of(pool).peek([models.W])[0].devices()) == (devices or 1)
+    models.assert_close(pool, expected)
 
 
 @scenario

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.distributed.mesh import LEAST_TO_CUT, Layout
 from oarlock.parameters.store import Store
-from oarlock.trainer.devices.one import Placement, Source, Weights, figures
+from oarlock.trainer.devices.one import SPREAD, Placement, Source, Weights, figures
 from oarlock.trainer.feeder import Feeder
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Figures, Numbers
@@ -108,6 +108,7 @@ class _PlacedStore:
         # The pool gives a new copy each time of what is lent out, or is the user's own to keep.
         if placed is not value and self._store.peek([name])[0] is value:
             self._store.put([name], [placed])
+            SPREAD.add(self._store)
         return placed
 
 
@@ -124,6 +125,9 @@ class ManyDevices(Placement):
         self, function: Callable[..., T], *, batch: int | None = None, updates: bool = False
     ) -> Callable[..., T]:
         return MeshProgram(self._layout, function, batch, updates)
+
+    def claim(self, store: Store) -> None:
+        """They move as they are used."""
 
     def holding(self, store: Store) -> Store:
         return cast(Store, _PlacedStore(store, self._layout))

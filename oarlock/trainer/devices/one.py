@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 import jax
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 Source = Callable[[], Iterable[Any]]
 Weights = Store | AveragedWeights
+
+SPREAD: WeakSet[Store] = WeakSet()
+"""The pools that have been moved to chosen devices."""
 
 
 class Placement:
@@ -36,6 +40,14 @@ class Placement:
                 update's state, and the arguments are donated.
         """
         return jax.jit(function, donate_argnums=(0, 1) if updates else ())
+
+    def claim(self, store: Store) -> None:
+        """Before training. Weights that another trainer left on its devices would draw it there."""
+        if store in SPREAD:
+            with store.lock:
+                for name in store.names():
+                    store.write(name, store.read(name))
+                SPREAD.discard(store)
 
     def holding(self, store: Store) -> Store:
         """The pool, as the step is to use it."""
