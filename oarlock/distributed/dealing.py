@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
+from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.mesh import Layout
 
 
@@ -34,8 +35,8 @@ class Dealer:
         self._layout = layout
         self._mixed = mixed
         mesh = layout.whole.mesh
-        self._as_read = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
-        self._by_row = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
+        self._as_read = NamedSharding(mesh, spec_of(*mesh.axis_names))
+        self._by_row = NamedSharding(mesh, spec_of(None, mesh.axis_names))
         self._deal = jax.jit(self._batches, out_shardings=layout.sample_sharding)
 
     def suits(self, counts: Sequence[int]) -> bool:
@@ -46,13 +47,9 @@ class Dealer:
     def deal(self, arrays: Sequence[NDArray[Any]], sums: Sequence[bytes]) -> list[Dealt]:
         """The batches of this process's `arrays` and the others'. `sums` has all `row_sums`."""
         shape = self._layout.processes, len(arrays[0])
-        joined = [
-            jax.make_array_from_callback(
-                (*shape, *each.shape[1:]), self._as_read, lambda at, rows=each: rows[at[1]][None]
-            )
-            for each in arrays
+        batches = [
+            Dealt(each) for each in self._layout.run(self._deal, list(map(self._joined, arrays)))
         ]
-        batches = [Dealt(each) for each in self._layout.run(self._deal, joined)]
         table = np.frombuffer(b"".join(sums), np.uint32).reshape(shape[0], len(arrays), shape[1])
         tables = [table.transpose(1, 2, 0).reshape(len(arrays), -1)] if self._mixed else table
         for batch, rows in zip(batches, tables, strict=True):
@@ -60,6 +57,10 @@ class Dealer:
             for array, crcs in zip(arrays, rows, strict=True):
                 batch.checksum = _continued(batch.checksum, crcs.tolist(), array[:1].nbytes)
         return batches
+
+    def _joined(self, rows: NDArray[Any]) -> Any:
+        shape = self._layout.processes, *rows.shape
+        return jax.make_array_from_callback(shape, self._as_read, lambda at: rows[None][:, at[1]])  # type: ignore[index]
 
     def _batches(self, arrays: list[jax.Array]) -> list[list[jax.Array]]:
         if self._mixed:
@@ -71,7 +72,7 @@ class Dealer:
 def row_sums(arrays: Sequence[NDArray[Any]]) -> bytes:
     """The CRC of each row of each array."""
     rows = (np.ascontiguousarray(each).reshape(len(each), -1).view(np.uint8) for each in arrays)
-    return np.array([[zlib.crc32(row) for row in each] for each in rows], np.uint32).tobytes()
+    return np.array([[zlib.crc32(row.data) for row in each] for each in rows], np.uint32).tobytes()
 
 
 def _continued(total: int, crcs: Sequence[int], width: int) -> int:

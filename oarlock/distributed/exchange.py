@@ -9,8 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
+
+spec_of: Any = jax.sharding.PartitionSpec
+"""Its constructor has no types."""
 
 _HEADER = 8
 _FIRST_ROUND = 512
@@ -29,8 +32,8 @@ class Exchange:
         first = {each.process_index: each for each in reversed(devices)}
         mesh = Mesh(np.array([first[index] for index in sorted(first)]), ("processes",))
         self._count, self._device = len(first), first[jax.process_index()]
-        self._by_process = NamedSharding(mesh, PartitionSpec("processes"))
-        everywhere = NamedSharding(mesh, PartitionSpec())
+        self._by_process = NamedSharding(mesh, spec_of("processes"))
+        everywhere = NamedSharding(mesh, spec_of())
         self._rows = jax.jit(lambda rows: rows, out_shardings=everywhere)
         self._sum = jax.jit(lambda rows: rows.sum(0, np.uint8), out_shardings=everywhere)
         # Gloo waits only 30 seconds for its first connections. This barrier has no such limit.
@@ -55,7 +58,7 @@ class Exchange:
             self._send(self._sum, payload[start : start + width], width)[: size - start]
             for start, width in _pieces(0, size)
         ]
-        return b"".join(pieces)
+        return b"".join(each.data for each in pieces)
 
     def _send(self, collective: Any, data: bytes, width: int) -> NDArray[np.uint8]:
         row = np.frombuffer(data[:width].ljust(width, b"\0"), np.uint8)[None]

@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.distributed import joining
 from oarlock.distributed.errors import lost_peer
-from oarlock.distributed.exchange import connecting
+from oarlock.distributed.exchange import connecting, spec_of
 
 Devices = str | int | Sequence[Any]
 
@@ -104,8 +104,8 @@ class Layout:
         self._own = rows[jax.process_index() if self.processes > 1 else 0]
         self._mesh = Mesh(np.array(rows), _ALL)
         self._own_mesh = Mesh(np.array([self._own]), _ALL)
-        self.whole = NamedSharding(self._mesh, PartitionSpec())
-        self.sample_sharding = NamedSharding(self._mesh, PartitionSpec(_ALL))
+        self.whole = NamedSharding(self._mesh, spec_of())
+        self.sample_sharding = NamedSharding(self._mesh, spec_of(_ALL))
         self._known: dict[tuple[tuple[int, ...], bool], tuple[NamedSharding, Any]] = {}
 
     def sharding(self, array: Any, *, across: bool = False) -> NamedSharding:
@@ -162,7 +162,7 @@ class Layout:
     def connect(self) -> None:
         """Open the connections that programs use, which fails if a process is long compiling."""
         ones = np.ones(self._mesh.devices.shape, np.float32)
-        spread = NamedSharding(self._mesh, PartitionSpec(*_ALL))
+        spread = NamedSharding(self._mesh, spec_of(*_ALL))
         array = jax.make_array_from_callback(ones.shape, spread, ones.__getitem__)
 
         @partial(jax.shard_map, mesh=self._mesh, in_specs=spread.spec, out_specs=spread.spec)
@@ -185,7 +185,7 @@ class Layout:
             if spec and self.processes > 1:
                 own: Any = None
             else:
-                spec = self._spec(shape, _OWN, len(self._own)) or PartitionSpec()
+                spec = self._spec(shape, _OWN, len(self._own)) or spec_of()
                 own = NamedSharding(self._own_mesh, spec)
                 if self.processes > 1 and len(self._own) == 1:
                     own = jax.sharding.SingleDeviceSharding(self._own[0])
@@ -197,4 +197,4 @@ class Layout:
         dividing = [at for at, length in enumerate(shape) if length % parts == 0]
         if not (self._cuts and parts > 1 and dividing and math.prod(shape) >= LEAST_TO_CUT):
             return None
-        return PartitionSpec(*[None] * max(dividing, key=shape.__getitem__), axes)
+        return spec_of(*[None] * max(dividing, key=shape.__getitem__), axes)

@@ -173,6 +173,8 @@ def shards_that_would_miscount_are_refused():
         train(readers.shard(readers.shuffle(SAMPLES, 8, seed=rank())))
     with pytest.raises(DataError, match="must cover the whole reader"):
         train(readers.chain(SAMPLES, readers.shard(SAMPLES)))
+    with pytest.warns(UserWarning, match="count once for each process"):
+        train(readers.shard(SAMPLES[:4], presplit=True))
 
 
 @scenario

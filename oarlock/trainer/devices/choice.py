@@ -4,7 +4,8 @@ import jax
 
 from oarlock.base.checks import flag
 from oarlock.base.errors import ArgumentError
-from oarlock.distributed.mesh import Devices, Layout, choose_devices
+from oarlock.distributed.mesh import Devices as Devices
+from oarlock.distributed.mesh import Layout, choose_devices
 from oarlock.trainer.devices.many import ManyDevices
 from oarlock.trainer.devices.one import Placement
 from oarlock.trainer.devices.team import ManyProcesses

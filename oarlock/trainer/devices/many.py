@@ -39,7 +39,7 @@ class MeshProgram:
                 given[batch] = jax.tree.map(layout.by_sample, given[batch])
             return function(*given)
 
-        self._function = shared_out
+        self._function: Any = shared_out
 
     def __call__(self, *arguments: Any) -> Any:
         jitted, joined = self._prepared(arguments)

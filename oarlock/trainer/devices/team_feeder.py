@@ -29,6 +29,16 @@ Group = tuple[list[Any], int, int]
 # In later versions, the bytes of a value depend on what else refers to it.
 _MARSHAL_VERSION = 2
 
+_DIFFERENT = (
+    "the processes read different batches, so all use those of process 0. Give shuffling and "
+    "augmentation a seed. If each process reads its own part of the data, wrap the reader in "
+    "readers.shard(reader, presplit=True)."
+)
+_REPEATED = (
+    "all processes read the same samples as their own parts, so those count once for each process. "
+    "Let readers.shard cover the whole reader, and pass presplit only if that is split already."
+)
+
 
 class TeamFeeder(Feeder):
     """Every process gets the same batches, the same end and, if one reader fails, an error.
@@ -57,7 +67,8 @@ class TeamFeeder(Feeder):
             yield fed._replace(arrays=dealt) if dealt else fed
 
     def _group(self, items: Iterable[Any], source: str) -> Iterator[Group]:
-        own, first = iter(items), []
+        own = iter(items)
+        first: list[Any] = []
         size = None if isinstance(items, ReadyBatches) else self._batch_size
 
         def begin() -> tuple[bool, bytes]:
@@ -94,7 +105,7 @@ class TeamFeeder(Feeder):
                     "the whole reader, or the others would count once for each process."
                 )
             if any(each != sums[0] for each in sums):
-                self._warn(source)
+                self._warn(source, _DIFFERENT)
                 group = marshal.loads(TEAM.broadcast(source, 0, encoded))
             if group is None:
                 return
@@ -123,6 +134,8 @@ class TeamFeeder(Feeder):
             _, counts, payloads = self._read(source, next_group)
             if not any(counts):
                 break
+            if len(set(payloads)) == 1 and len(set(map(_checksum, self._samples(group)))) > 1:
+                self._warn(source, _REPEATED)
             if (
                 self._is_plain
                 and not pending
@@ -163,8 +176,8 @@ class TeamFeeder(Feeder):
                 value, payload = read()
         except Exception as caught:
             error = caught
-        heads = list(split.heads)
-        head = None if None in heads else [len(heads), sum(filter(None, heads))]
+        own = list(split.heads)
+        head = None if None in own else [len(own), sum(filter(None, own))]
         heard, payloads = TEAM.trade(
             source, [error and blamed(error), split.seen, head, value], payload
         )
@@ -184,15 +197,10 @@ class TeamFeeder(Feeder):
         ]
         return list(zip(*columns, strict=True))
 
-    def _warn(self, source: str) -> None:
+    def _warn(self, source: str, problem: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"In {source}, the processes read different batches, so all use those of process "
-                "0. Give shuffling and augmentation a seed. If each process reads its own part of "
-                "the data, wrap the reader in readers.shard(reader, presplit=True).",
-                stacklevel=1,
-            )
+            warnings.warn(f"In {source}, {problem}", stacklevel=1)
 
 
 def _group_of(samples: Sequence[Any], read: int) -> Group:
