@@ -95,18 +95,21 @@ def a_checkpoint_moves_between_numbers_of_devices_and_writes_count():
         def handler(event):
             if isinstance(event, CompleteTrainOneBatch):
                 event.parameters["_hidden.w0"] = event.parameters["_hidden.w0"] * 0.9
+                compiled.append(compiles())
                 if event.step == stop_at:
                     raise StopTraining
 
         pool, trainer = parameters.create(topology), SGDTrainer(cases.momentum(), **options)
+        compiled = []
         with models.counting_compiles() as compiles:
             trainer.train(VECTORS[:24], topology, pool, 2, None, handler, 8, checkpoint=checkpoint)
-        return pool, compiles()
+        assert "devices" not in options or compiled[0] == compiled[-1], "Only step 1 may compile."
+        return pool
 
-    expected, _ = train()
-    assert train(2, "run", devices="all", shard_weights=True)[1] == 1
+    expected = train()
+    train(2, "run", devices="all", shard_weights=True)
     train(4, "run")
-    pool, _ = train(None, "run", devices=2)
+    pool = train(None, "run", devices=2)
     assert_same_weights(pool, expected)
     found, wanted = (infer(topology, each, VECTORS[:3], "out") for each in (pool, expected))
     np.testing.assert_allclose(found, wanted, rtol=1e-4)

@@ -136,20 +136,15 @@ class TeamFeeder(Feeder):
                 break
             if len(set(payloads)) == 1 and len(set(map(_checksum, self._samples(group)))) > 1:
                 self._warn(source, _REPEATED)
-            if (
-                self._is_plain
-                and not pending
-                and size in (None, sum(counts))
-                and dealer.suits(counts)
-            ):
+            is_whole = not pending and size in (None, sum(counts))
+            if self._is_plain and is_whole and dealer.suits(counts):
                 for dealt in dealer.deal(arrays, payloads):
                     self._dealt, read = dealt, read + (size or 1)
                     yield arrays, size or counts[0], read
                 continue
             if self._is_plain:
-                payloads = TEAM.trade(source, None, marshal.dumps(group and self._samples(group)))[
-                    1
-                ]
+                own = marshal.dumps(group and self._samples(group))
+                _, payloads = TEAM.trade(source, None, own)
             parts = [
                 marshal.loads(each) for each, count in zip(payloads, counts, strict=True) if count
             ]
