@@ -87,7 +87,7 @@ def _from_v1(old: Any, net: Definition) -> LayerParameter:
 
 def _add_input_layer(net: Definition) -> None:
     message = net.message
-    shapes, dims = [each.dim for each in message.input_shape], list(message.input_dim)
+    shapes, dims = [list(each.dim) for each in message.input_shape], list(message.input_dim)
     count = len(message.input)
     if (len(shapes), len(dims)) not in ((count, 0), (0, 4 * count), (0, 0)):
         raise net.error(

@@ -105,7 +105,7 @@ class Span:
         )
         return gradients
 
-    def _seeded(self, inputs: Inputs, seeds: Arrays, trained: Arrays, probes: Arrays) -> jax.Array:
+    def _seeded(self, inputs: Inputs, seeds: Arrays, trained: Arrays, probes: Arrays) -> Any:
         values, _ = self.values(
             inputs._replace(parameters={**inputs.parameters, **trained}), probes
         )

@@ -37,9 +37,9 @@ from oarlock.compat.caffe.settings import (
     train_net,
 )
 from oarlock.compat.caffe.states import State, read_state, write_state
+from oarlock.distributed.mesh import Devices
 from oarlock.proto.caffe_pb2 import SolverParameter
 from oarlock.trainer import SGDTrainer, TestResult
-from oarlock.trainer.devices.choice import Devices
 from oarlock.trainer.loop import Handler
 from oarlock.trainer.progress import Progress
 from oarlock.trainer.sgd import _handlers, progress_of

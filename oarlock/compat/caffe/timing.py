@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from oarlock.compat.caffe.net import Net
 from oarlock.compat.caffe.passes import Arrays, Inputs, Span
 
+_wait_for: Callable[[Any], Any] = jax.block_until_ready
 _pulled_back = jax.jit(lambda pull_back, seeds: pull_back(seeds))
 
 
 def _seconds(function: Callable[[], Any], count: int) -> float:
     """For one call, after a first one that compiles."""
-    jax.block_until_ready(function())
+    _wait_for(function())
     start = time.perf_counter()
     for _ in range(count):
-        jax.block_until_ready(function())
+        _wait_for(function())
     return (time.perf_counter() - start) / count
 
 

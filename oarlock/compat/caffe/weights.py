@@ -31,7 +31,7 @@ class _Home:
 
     def held(self) -> LentArray | None:
         """The lent array, while the program has a view of it."""
-        array = self._loan and self._loan()
+        array = None if self._loan is None else self._loan()
         return array if array is not None and is_viewed(array) else None
 
     def lend(self) -> NDArray[Any]:

@@ -88,4 +88,4 @@ class ArrayKind(LayerKind):
 
 def as_ids(labels: jax.Array) -> jax.Array:
     """Labels truncated to integers. A NaN becomes an id that is out of every range."""
-    return jnp.where(jnp.isnan(labels), jnp.iinfo(jnp.int32).min, labels.astype(jnp.int32))
+    return jnp.where(jnp.isnan(labels), -(2**31), labels.astype(jnp.int32))

@@ -171,17 +171,24 @@ def test_the_topology_is_fine_tuned_at_any_batch_size(tmp_path):
         layer("SoftmaxWithLoss", "y label", "loss"),
         layer("Accuracy", "y label", "accuracy"),
     )
-    samples = [{"x": x, "label": int(x[0] > 0)} for x in drawn(60, 3)]
-    before, trainer = weights_of(net), SGDTrainer(optimizer.Adam(0.05))
-    untrained = trainer.test(samples, net.topology, net.parameters, batch_size=25)
     topology.save(net.topology, tmp_path / "net.pbtxt")
-    trainer.train(samples, topology.load(tmp_path / "net.pbtxt"), net.parameters, 20, batch_size=20)
-    result = trainer.test(samples, net.topology, net.parameters, batch_size=25)
+    saved = topology.load(tmp_path / "net.pbtxt")
+    samples = [{"x": x, "label": int(x[0] > 0)} for x in drawn(60, 3)]
     own = net.forward(x=drawn(60, 3), label=drawn(60, 3)[:, 0] > 0)
+    net.backward()
+    rates = {"hidden": [0, 0.2], "y": [0.1, 0.1]}
+    expected = {
+        f"{name}/{at}": blob.data - rates[name][at] * blob.diff
+        for name, blobs in net.params.items()
+        for at, blob in enumerate(blobs)
+    }
+    trainer = SGDTrainer(optimizer.Momentum(0.1))
+    result = trainer.test(samples, saved, net.parameters, batch_size=25)
     assert result.cost == pytest.approx(float(own["loss"]))
     assert result.metrics["accuracy"] == pytest.approx(float(own["accuracy"]))
-    assert result.cost < untrained.cost / 2
-    np.testing.assert_array_equal(net.params["hidden"][0].data, before["hidden/0"])
+    trainer.train(samples, saved, net.parameters, batch_size=60)
+    for key, found in weights_of(net).items():
+        assert_close(found, expected[key], key)
 
 
 def test_a_seed_repeats_the_fillers():

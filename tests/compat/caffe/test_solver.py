@@ -124,6 +124,24 @@ def test_a_handler_stops_a_solve_and_no_batch_is_lost(capsys):
     assert solver.net.forward(["target"])["target"] == solver.iter == 9
 
 
+def test_inputs_of_different_lengths_and_state_that_runs_on():
+    own = 'recurrent_param { num_output: 2 weight_filler { type: "xavier" } }'
+    parts = inputs(x=(4, 1, 3), cont=(4, 1), static=(1, 2), target=TARGET.shape)
+    net = parts + layer("LSTM", "x cont static", "y", own) + LOSS
+    solver, by_hand = (caffe.Solver(solver_message(net, "iter_size: 2")) for _ in range(2))
+    for each in (solver.net, by_hand.net):
+        for name in each.inputs:
+            each.blobs[name].data = 1 if name == "cont" else drawn(*each.blobs[name].shape)
+    solver.step(1)
+    for _ in range(2):
+        by_hand.net.forward()
+        by_hand.net.backward()
+    for trained, blob in zip(solver.net.params["y"], by_hand.net.params["y"], strict=True):
+        assert blob.diff.any()
+        assert_close(trained.data, blob.data - 0.1 * blob.diff / 2)
+    assert_close(solver.net.blobs["y"].data, by_hand.net.blobs["y"].data)
+
+
 def test_a_divergence_leaves_the_last_good_iteration():
     solver = solver_of("base_lr: 1e12")
     with pytest.raises(DivergenceError) as caught:

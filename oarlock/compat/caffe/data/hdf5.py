@@ -63,6 +63,7 @@ class HDF5Source(Source):
         self._order = self.rounds(len(self._files), given.shuffle)
         self._loaded: Path | None = None
         self._arrays: Batch = {}
+        self._rows: Any = ()
         self._next_file()
         return {top: (self._size, *each.shape[1:]) for top, each in self._arrays.items()}
 
@@ -81,9 +82,7 @@ class HDF5Source(Source):
         if path != self._loaded:
             self._arrays, self._loaded = self._load(path), path
         count = len(self._arrays[self.tops[0]])
-        self._rows: Any = (
-            self.random.permutation(count) if self._given.shuffle else np.arange(count)
-        )
+        self._rows = self.random.permutation(count) if self._given.shuffle else np.arange(count)
 
     def _load(self, path: Path) -> Batch:
         with reading_hdf5(path, "a set of arrays") as file:

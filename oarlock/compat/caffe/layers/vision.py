@@ -50,7 +50,7 @@ def _convolution(site: Site) -> list[Tensor]:
     window, stride, padding, dilation = (
         _per_axis(site, given, name, len(shape) - axis - 1, each) for name, each in defaults.items()
     )
-    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    sizes: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     settings: dict[str, Any] = {"groups": groups, "bias_attr": given.bias_term}
 
     def filtered(x: Layer) -> Layer:
