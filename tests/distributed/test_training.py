@@ -91,6 +91,10 @@ def test_a_run_outlives_a_kill_an_error_and_a_signal(tmp_path):
 @slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 def test_under_mpirun(tmp_path):
+    # mpirun listens on every interface whatever it is told, so it gets a network of loopback alone.
+    apart = "unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+    if not shutil.which("unshare") or run(*apart, "true", cwd=tmp_path).returncode:
+        pytest.skip("needs a network namespace, with `unshare` and `ip`")
     on_loopback = {
         "OMPI_MCA_oob_tcp_if_include": "lo",
         "OMPI_MCA_btl_tcp_if_include": "lo",
@@ -99,7 +103,7 @@ def test_under_mpirun(tmp_path):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
     mpirun = "mpirun", "--host", "localhost:2", "--bind-to", "none", "--timeout", 300, "-n", 2
-    done = run(*mpirun, sys.executable, mortal.__file__, cwd=tmp_path, **on_loopback)
+    done = run(*apart, *mpirun, sys.executable, mortal.__file__, cwd=tmp_path, **on_loopback)
     assert_trained_as_numpy_would(assert_all_agree(done, tmp_path, 2)["weights"])
     assert_trained_as_numpy_would(parameters.load(tmp_path / "run"))
     assert done.stderr.count("pass 1/1: 0 batches") == 1
