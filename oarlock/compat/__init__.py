@@ -16,3 +16,6 @@ else:
         if name in __all__:
             return import_module(f"oarlock.compat.{name}")
         raise AttributeError(f"module 'oarlock.compat' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
