@@ -296,13 +296,6 @@ def parts_of(entries):
     return parts
 
 
-def links(file, entries):
-    """A link to each entry. Of two names that differ only in case, the second's anchor has a -1."""
-    anchors = [each.name.lower() for each in entries]
-    for at, each in enumerate(entries):
-        yield f"[{each.name}]({file}#{anchors[at]}{'-1' * anchors[:at].count(anchors[at])})"
-
-
 def fresh_pages():
     """The text of each page, by its path."""
     pages, index = {}, ["# API reference", "", NOTE, "", INTRODUCTION]
@@ -315,7 +308,7 @@ def fresh_pages():
             span = f", {part[0].name} to {part[-1].name}" if len(parts) > 1 else ""
             head = [f"# `{module.__name__}`{span}", "", NOTE, "", doc, "", "[All names](../api.md)"]
             pages[DOCS / file] = head + [line for each in part for line in each.lines()]
-            listed += links(file, part)
+            listed += [f"[{each.name}]({file}#{each.name.lower()})" for each in part]
         if listed:
             index += ["", textwrap.fill(", ".join(listed), 3 * WIDTH, break_on_hyphens=False)]
     pages[DOCS / "api.md"] = index
