@@ -11,6 +11,7 @@ from oarlock.parameters.store import Store
 from oarlock.readers.protocol import ReaderLike
 from oarlock.topology.graph import TopologyLike
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
+from oarlock.trainer.progress import Progress
 from oarlock.trainer.reports import Numbers, Report, Reporter
 from oarlock.trainer.stopwatch import Stopwatch, TimedReport
 
@@ -51,6 +52,7 @@ class Running(Protocol):
 
     pool: IParameterPool
     topology: TopologyLike
+    progress: Progress
 
     def averaged(self) -> ParameterPool | None: ...
 
@@ -103,6 +105,11 @@ class BaseEvent:
 def open_event(event: BaseEvent, run: Running) -> None:
     """Let an event show the weights."""
     event._run = run
+
+
+def progress_at(event: BaseEvent) -> Progress | None:
+    """That of the run which is announcing the event, if one is."""
+    return None if event._run is None else event._run.progress
 
 
 def close_event(event: BaseEvent) -> None:

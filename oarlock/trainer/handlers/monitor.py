@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from oarlock.base.checks import describe, number, one_of
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
-from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, EndTraining, TestResult
+from oarlock.trainer.events import (
+    BaseEvent,
+    BeginTraining,
+    EndPass,
+    EndTraining,
+    TestResult,
+    progress_at,
+)
 from oarlock.trainer.handlers.filters import Follower
 
 Mode = Literal["min", "max"] | None
@@ -31,6 +38,7 @@ class Monitor(Follower):
     best_step: int | None
     _waited: int
     _step: int | None
+    _updates: int | None
 
     def __init__(self, monitor: str, mode: Mode, source: Source, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -46,9 +54,12 @@ class Monitor(Follower):
 
     def __call__(self, event: BaseEvent) -> None:
         if isinstance(event, TestResult | EndPass):
-            # A test between batches can fall on the end of a pass, and must not count twice.
-            repeated = event.step is not None and event.step == self._step
+            # Tests between batches can fall on the end of a pass, or within one window of
+            # `accumulate`, and the same weights must not count twice.
+            updates = progress.updates if (progress := progress_at(event)) else event.step
+            repeated = updates is not None and updates == self._updates
             if isinstance(event, TestResult) == self._tests and not repeated:
+                self._updates = updates
                 self._judge(event)
         elif isinstance(event, BeginTraining):
             self._num_passes = event.num_passes
@@ -69,6 +80,7 @@ class Monitor(Follower):
             "best_step": self.best_step,
             "waited": self._waited,
             "step": self._step,
+            "updates": self._updates,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -77,12 +89,14 @@ class Monitor(Follower):
         if state["watches"] == self._watches():
             self.best, self.best_step = state["best"], state["best_step"]
             self._waited, self._step = state["waited"], state["step"]
+            self._updates = state.get("updates", self._step)
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         """Act on a result, which has been counted."""
 
     def _forget(self) -> None:
-        self.best, self.best_step, self._waited, self._step = None, None, 0, None
+        self.best, self.best_step, self._waited = None, None, 0
+        self._step = self._updates = None
 
     def _begin_another_run(self) -> None:
         self._forget()

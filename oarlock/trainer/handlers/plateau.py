@@ -6,8 +6,13 @@ from typing import Any
 
 from oarlock.base.checks import describe, number, whole_number
 from oarlock.base.errors import ArgumentError
-from oarlock.trainer.events import EndPass, TestResult
+from oarlock.trainer.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult, progress_at
 from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
+from oarlock.trainer.optax_update import Transformation
+from oarlock.trainer.optimizer.base import BuiltInUpdate, Optimizer
+from oarlock.trainer.progress import Progress
+from oarlock.trainer.scaling import ScaledUpdate
 
 
 @dataclass(frozen=True)
@@ -20,15 +25,23 @@ class _Lowered:
         return _lower(self.schedule(step), self.scale, self.floor)
 
 
+@dataclass
+class _Relative:
+    """Stands in for an equation whose rate is out of reach, with that rate as its unit."""
+
+    learning_rate: float = 1.0
+
+
 class ReduceOnPlateau(Monitor):
     """Multiplies the learning rate by `factor` after `patience` results without an improvement.
 
     Args:
-        optimizer: A rule from `trainer.optimizer`, or any object whose `learning_rate` the update
-            equation reads. A schedule there is scaled as a whole.
+        optimizer: The trainer's update equation, or any object whose `learning_rate` that reads. A
+            schedule there is scaled as a whole. Of an Optax transformation or a function, which
+            have no `learning_rate`, the changes to the weights are scaled.
         factor: Between 0 and 1.
         cooldown: How many results after a reduction do not count towards the next.
-        min_rate: It never lowers the rate below this.
+        min_rate: It never lowers the rate below this. It needs a `learning_rate`.
 
     The other arguments are those of `EarlyStopping`.
     """
@@ -47,18 +60,27 @@ class ReduceOnPlateau(Monitor):
         source: Source = "test",
     ) -> None:
         super().__init__(monitor, mode, source, min_delta)
-        if not hasattr(optimizer, "learning_rate"):
-            raise ArgumentError(
-                f"ReduceOnPlateau needs an object with a learning_rate to change, got "
-                f"{describe(optimizer)}. Pass a rule from trainer.optimizer, or an object whose "
-                "learning_rate your update equation reads. An Optax transformation has none."
-            )
-        self._optimizer = optimizer
+        self._optimizer = _holder_of_rate(optimizer)
         self._factor = number("factor", factor, above=0, below=1)
         self._patience = whole_number("patience", patience)
         self._cooldown = whole_number("cooldown", cooldown, least=0)
         self._min_rate = number("min_rate", min_rate, least=0)
         self._given = self._left = self._rate()
+        if self._min_rate and isinstance(self._optimizer, _Relative):
+            raise ArgumentError(
+                "ReduceOnPlateau cannot see the rate of an Optax transformation or a function, so "
+                "it cannot keep to min_rate. Leave that out."
+            )
+
+    @property
+    def scale(self) -> float | None:
+        """What it multiplies the changes by, or None if it lowers a `learning_rate`."""
+        return self._optimizer.learning_rate if isinstance(self._optimizer, _Relative) else None
+
+    def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
+        if isinstance(event, BeginTraining) and (progress := progress_at(event)):
+            self._join(event, progress)
 
     def state_dict(self) -> dict[str, Any]:
         """It holds the rate too, since checkpoints save that of a built-in rule alone."""
@@ -79,6 +101,26 @@ class ReduceOnPlateau(Monitor):
             self._scale_schedule(lambda _: state["scale"])
         elif self._given == state["given"] and rate in (self._left, saved) and saved is not None:
             self._optimizer.learning_rate = self._left = saved
+
+    def _join(self, event: BeginTraining, progress: Progress) -> None:
+        update, holder = progress.update, self._optimizer
+        if isinstance(holder, _Relative):
+            progress.update = ScaledUpdate(update, lambda: holder.learning_rate)
+            event.at_exit(lambda: setattr(progress, "update", update))
+        elif (
+            isinstance(holder, Optimizer)
+            and isinstance(update, BuiltInUpdate)
+            and update._optimizer is not holder
+        ):
+            raise ArgumentError(
+                f"ReduceOnPlateau has another {type(holder).__name__} than the trainer's rule, so "
+                "it would change nothing. Give the same object to both."
+            )
+
+    def _begin_another_run(self) -> None:
+        super()._begin_another_run()
+        if isinstance(self._optimizer, _Relative):
+            self._optimizer.learning_rate = self._left = 1.0
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         if self._cooling:
@@ -106,6 +148,18 @@ class ReduceOnPlateau(Monitor):
         scale = change(scale)
         lowered = _Lowered(schedule, scale, self._min_rate)
         self._optimizer.learning_rate = schedule if scale == 1 else lowered
+
+
+def _holder_of_rate(optimizer: Any) -> Any:
+    if hasattr(optimizer, "learning_rate") and not isinstance(optimizer, type):
+        return optimizer
+    is_function = callable(optimizer) and not isinstance(optimizer, type)
+    if is_function or isinstance(optimizer, Transformation | CustomizeUpdateEquation):
+        return _Relative()
+    raise ArgumentError(
+        "ReduceOnPlateau needs the trainer's update equation first, or an object with a "
+        f"learning_rate that it reads, got {describe(optimizer)}."
+    )
 
 
 def _lower(rate: float, scale: float, floor: float) -> float:

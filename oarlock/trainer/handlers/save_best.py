@@ -37,4 +37,4 @@ class SaveBest(Monitor):
 
     def _begin_another_run(self) -> None:
         """The file still holds the best so far, which another trainer has to beat too."""
-        self._step = None
+        self._step = self._updates = None

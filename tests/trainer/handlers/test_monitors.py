@@ -2,6 +2,8 @@ import contextlib
 import math
 from types import SimpleNamespace
 
+import numpy as np
+import optax
 import pytest
 
 from oarlock import ArgumentError, parameters
@@ -34,7 +36,7 @@ from tests.trainer.handlers.runs import (
     run,
     trainer_of,
 )
-from tests.trainer.models import assert_identical, classifier
+from tests.trainer.models import assert_close, assert_identical, classifier
 
 # Learning the training labels makes the cost of these rise.
 WRONG = [{**sample, "label": (sample["label"] + 1) % 3} for sample in SAMPLES[:8]]
@@ -168,6 +170,39 @@ def test_a_second_test_at_one_step_does_not_count():
     assert not stopper.stopped and stopper.best_step == 10
 
 
+def test_results_count_by_updates_when_gradients_accumulate():
+    # Five batches make updates at steps 4 and 5, the latter after that step's own test.
+    stopper, witness, (topology, pool) = EarlyStopping(patience=1), Witness(), classifier()
+    trainer = SGDTrainer(optimizer.Momentum(0.1), accumulate=4)
+    trainer.train(SAMPLES, topology, pool, 1, SAMPLES, [EvaluateEvery(1), stopper, witness], 4)
+    assert not stopper.stopped and (stopper.best, 5) == results_of(witness)[-1]
+
+
+def on_the_host(value, gradient, velocity):
+    velocity[:] = 0.5 * velocity + (gradient if np.isfinite(gradient).all() else 0)
+    value -= 0.2 * velocity
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the host")
+@pytest.mark.parametrize("equation", [optax.sgd(0.2, 0.5), on_the_host])
+def test_an_equation_without_a_rate_is_slowed_as_a_rule_is_and_resumes(equation, tmp_path):
+    trainer = SGDTrainer(equation)
+
+    def script(*extra, checkpoint=None):
+        plateau, (topology, pool) = ReduceOnPlateau(equation, factor=0.5, patience=1), classifier()
+        trainer.train(
+            SAMPLES, topology, pool, 4, WRONG, [plateau, *extra], 4, checkpoint=checkpoint
+        )
+        return pool, plateau.scale
+
+    pool, scale = script()
+    rule = optimizer.Momentum(0.2, 0.5)
+    assert_close(pool, run(ReduceOnPlateau(rule, factor=0.5, patience=1), 4, rule=rule, test=WRONG))
+    assert scale == rule.learning_rate / 0.2 <= 0.25
+    script(raise_at(StopTraining, EndIteration, 17), checkpoint=tmp_path)
+    assert_identical(script(checkpoint=tmp_path)[0], pool)
+
+
 def rates_after(costs, rate=1.0, **options):
     rule, rates = SimpleNamespace(learning_rate=rate), []
     plateau = ReduceOnPlateau(rule, factor=0.5, **options)
@@ -216,7 +251,9 @@ def test_the_best_of_another_figure_is_not_resumed():
         (lambda: EarlyStopping(patience=0), "patience must be"),
         (lambda: EarlyStopping("auc")(result(1.0, 1, error=1.0)), "There is no metric 'auc'"),
         (lambda: SaveBest("best.pt"), "ends in .safetensors"),
-        (lambda: ReduceOnPlateau(print), "needs an object with a learning_rate"),
+        (lambda: ReduceOnPlateau("cost"), "needs the trainer's update equation first"),
+        (lambda: ReduceOnPlateau(print, min_rate=0.1), "cannot keep to min_rate"),
+        (lambda: run(ReduceOnPlateau(optimizer.Momentum(0.1))), "Give the same object to both"),
         (lambda: ReduceOnPlateau(optimizer.Adam(0.1), factor=1), "factor must be"),
         (lambda: run(EvaluateEvery(2), test=None), "reader"),
     ],
