@@ -1,5 +1,6 @@
 """The update by an Optax transformation. Optax itself is never imported."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -17,7 +18,7 @@ from oarlock.topology.graph import Graph
 from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
 
 # No signature says which of these a chain takes, so they are tried in turn.
-_EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("value",), ())
+_EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("value",), (), ("obj_fn",), ("grad_fn",))
 
 
 @runtime_checkable
@@ -29,6 +30,24 @@ class Transformation(Protocol):
 
     @property
     def update(self) -> Callable[..., Any]: ...
+
+
+@dataclass(frozen=True)
+class _Lookahead:
+    """It trains two sets of weights. The pool has the fast ones, and the state the slow ones."""
+
+    inner: Transformation
+
+    def init(self, params: Any) -> Any:
+        return self.inner.init(self._both(params, params)), params
+
+    def update(self, gradients: Any, state: Any, params: Any, **extras: Any) -> Any:
+        own, slow = state
+        changes, own = self.inner.update(gradients, own, self._both(params, slow), **extras)
+        return changes.fast, (own, jax.tree.map(jnp.add, slow, changes.slow))
+
+    def _both(self, fast: Any, slow: Any) -> Any:
+        return sys.modules["optax"].LookaheadParams(fast, slow)
 
 
 @dataclass(frozen=True)
@@ -82,7 +101,13 @@ class _OptaxProgram:
                 )
             return cost_of(layout.listed(params, values))
 
-        offered = {"value": cost, "grad": layout.arranged(gradients), "value_fn": value_fn}
+        offered = {
+            "value": cost,
+            "grad": layout.arranged(gradients),
+            "value_fn": value_fn,
+            "obj_fn": value_fn,
+            "grad_fn": lambda params, _: jax.grad(value_fn)(params),
+        }
         extras = {name: offered[name] for name in self.extras}
         changes, state = self.update(offered["grad"], state, layout.arranged(values), **extras)
         pairs = zip(values, layout.listed(changes, values), strict=True)
@@ -99,6 +124,8 @@ class OptaxUpdate(Update):
         self, configs: Sequence[ParameterConfig], transformation: Transformation, graph: Graph
     ) -> None:
         super().__init__(configs)
+        if getattr(transformation.init, "__module__", "") == "optax._src.lookahead":
+            transformation = _Lookahead(transformation)
         self._init = transformation.init
         names = tuple(each.name for each in configs)
         self._program = _OptaxProgram(transformation.update, _layout(names, graph))

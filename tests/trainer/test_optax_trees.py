@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -62,6 +63,45 @@ def by_label(for_scale):
 )
 def test_a_transformation_does_what_it_does_by_hand(rule):
     check(rule, rule)
+
+
+def mean_square(params, batch):
+    return squares(params, batch).mean()
+
+
+def test_lookahead_trains_the_fast_weights():
+    rule = optax.lookahead(optax.sgd(0.05), 3, 0.5)
+
+    @jax.jit
+    def step(both, state, batch):
+        changes, state = rule.update(jax.grad(mean_square)(both.fast, batch), state, both)
+        return optax.apply_updates(both, changes), state
+
+    both = optax.LookaheadParams.init_synced(PARAMS)
+    state = rule.init(both)
+    for batch in BATCHES[:2] * 2:
+        both, state = step(both, state, batch)
+    assert_trees_close(MODEL.trained(trained(MODEL, rule, SAMPLES[:8])[0]), both.fast)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        (optax.contrib.sophia(0.1), "obj_fn"),
+        (optax.contrib.sam(optax.sgd(0.05), optax.sgd(0.1), opaque_mode=True), "grad_fn"),
+    ],
+)
+def test_a_transformation_may_ask_for_the_cost_or_its_gradient_as_a_function(rule, name):
+    def cost(params, _=None):
+        return mean_square(params, BATCHES[0])
+
+    @jax.jit
+    def step(params):
+        extra = {name: cost if name == "obj_fn" else jax.grad(cost)}
+        changes, _ = rule.update(jax.grad(cost)(params), rule.init(params), params, **extra)
+        return optax.apply_updates(params, changes)
+
+    assert_trees_close(MODEL.trained(trained(MODEL, rule, SAMPLES[:4], 1)[0]), step(PARAMS))
 
 
 def test_labels_still_fit_when_parameters_are_frozen():
