@@ -11,6 +11,7 @@ from oarlock.base.tables import printable
 from oarlock.proto import LayerConfig, ModelConfig
 from oarlock.topology.graph import TopologyLike, model_config
 from oarlock.topology.kind import KINDS, CostKind
+from oarlock.topology.kinds.data import AS_FED
 from oarlock.topology.summary import LayerRow, describe_layers
 
 _TEXT_SUFFIXES = (".dot", ".gv")
@@ -78,7 +79,8 @@ class _Drawing:
     def _edges(self) -> Iterator[str]:
         for conf in self._config.layers:
             for each in conf.inputs:
-                yield from self._edge(each.input_layer_name, conf.name, each.input_layer_argument)
+                words = "" if each.input_layer_argument == AS_FED else each.input_layer_argument
+                yield from self._edge(each.input_layer_name, conf.name, words)
         for sub in self._groups.values():
             for link in (*sub.in_links, *sub.out_links):
                 yield from self._edge(link.layer_name, link.link_name)

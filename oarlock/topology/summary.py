@@ -82,7 +82,7 @@ def _type(conf: LayerConfig) -> str:
 
 
 def _output(spec: Spec) -> str:
-    row = f"{spec.classes} classes" if spec.classes else " x ".join(map(str, spec.shape))
+    row = f"{spec.classes} classes" if spec.classes else " x ".join(map(str, spec.shape or (1,)))
     if not spec.size:
         return ""
     return (
