@@ -1,7 +1,7 @@
 """What the loaders of other libraries offer, found by their methods, so that none is imported."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from oarlock.base.passes import current_pass
@@ -21,6 +21,12 @@ def announce_pass(loader: object) -> None:
 def makes_batches(loader: object) -> bool:
     """Whether it is a torch DataLoader that groups its samples."""
     return getattr(loader, "batch_sampler", None) is not None
+
+
+def mender_of(loader: object) -> Callable[[Any], Any]:
+    """What gives every field of a DataLoader's batch its samples on the first axis."""
+    default = getattr(sys.modules.get("torch.utils.data"), "default_collate", False)
+    return _by_sample if getattr(loader, "collate_fn", None) is default else lambda batch: batch
 
 
 def is_indexed(dataset: object) -> bool:
@@ -63,6 +69,24 @@ def is_torch_loader(loader: object) -> bool:
 def has_workers_waiting(loader: object) -> bool:
     """Whether it is a torch DataLoader whose persistent workers have been started."""
     return is_torch_loader(loader) and getattr(loader, "_iterator", None) is not None
+
+
+def _by_sample(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: _stacked(field) for name, field in batch.items()}
+    if isinstance(batch, list | tuple):
+        # A list could be taken for the value of a model's only field.
+        return getattr(batch, "_make", tuple)(map(_stacked, batch))
+    return batch
+
+
+def _stacked(field: Any) -> Any:
+    """torch collates the samples' Python lists into one tensor for each position in them."""
+    if not isinstance(field, list | tuple):
+        return field
+    torch, parts = sys.modules["torch"], [_stacked(each) for each in field]
+    alike = all(isinstance(each, torch.Tensor) and each.shape == parts[0].shape for each in parts)
+    return torch.stack(parts, 1) if parts and alike else field
 
 
 def _parts(loader: object) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
-from oarlock.readers.loaders import announce_pass, by_index, is_indexed, makes_batches
+from oarlock.readers.loaders import announce_pass, by_index, is_indexed, makes_batches, mender_of
 
 T = TypeVar("T")
 
@@ -29,11 +29,12 @@ class Batch(list[T]):
 class ReadyBatches(Iterator[T]):
     """The items of a loader that is known to make batches, whatever `batch_size` says."""
 
-    def __init__(self, source: Iterator[T]) -> None:
+    def __init__(self, source: Iterator[T], mend: Callable[[T], T]) -> None:
         self.source = source
+        self._mend = mend
 
     def __next__(self) -> T:
-        return next(self.source)
+        return self._mend(next(self.source))
 
 
 class _Collection(Generic[T]):
@@ -81,7 +82,7 @@ def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator
         )
     iterator = by_index(items) if is_indexed(items) else iter(items)
     try:
-        yield ReadyBatches(iterator) if makes_batches(items) else iterator
+        yield ReadyBatches(iterator, mender_of(items)) if makes_batches(items) else iterator
     finally:
         if inspect.isgenerator(iterator):
             iterator.close()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from oarlock import OarlockError, infer, parameters, readers
+from oarlock.topology import data_type, from_function
 from oarlock.trainer import EndIteration, handlers
 from tests.trainer.checkpoints.resuming import ROWS, STOPS, TOPOLOGY, TRAINER, check_resumes, train
 from tests.trainer.checkpoints.runs import stop_at
@@ -192,3 +193,17 @@ def test_a_stream_resumes_from_its_state_and_is_whole_afterwards(datasets, tmp_p
     pool = train(stream, tmp_path, num_passes=1)
     assert len(read) < 20
     assert TRAINER.test(stream, TOPOLOGY, pool).num_samples == 40
+
+
+@pytest.mark.parametrize("sample", [lambda x: {"x": x.tolist(), "text": "a"}, lambda x: (x,)])
+def test_a_torch_batch_has_one_row_a_sample_whatever_the_samples_hold(torch, sample):
+    # With axes of one length, no check of shapes would notice that they had changed places.
+    cube = np.arange(27.0).reshape(3, 3, 3)
+    model = from_function(
+        lambda w, batch: w * batch["x"].sum((1, 2)),
+        1.0,
+        {"x": data_type.array((3, 3))},
+        predict=lambda w, batch: w * batch["x"],
+    )
+    loader = torch.utils.data.DataLoader(list(map(sample, cube)), batch_size=3)
+    np.testing.assert_array_equal(infer(model, parameters.create(model), loader), cube)
