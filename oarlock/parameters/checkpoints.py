@@ -15,7 +15,7 @@ from safetensors.numpy import save
 
 from oarlock.base.errors import FileFormatError, MissingFileError
 from oarlock.base.files import file_errors, read_bytes
-from oarlock.parameters.files import read_weights
+from oarlock.parameters.files import read_weights, row_major
 
 FORMAT_VERSION = 1
 FILES = _MANIFEST, _WEIGHTS, _ARRAYS, _TOPOLOGY = (
@@ -49,7 +49,11 @@ def checkpoint_files(
     run: Mapping[str, Any], weights: Arrays, arrays: Arrays, topology: bytes
 ) -> dict[str, bytes]:
     """The content of each file. The manifest has the others' checksums, and its own."""
-    files = {_WEIGHTS: save(dict(weights)), _ARRAYS: save(dict(arrays)), _TOPOLOGY: topology}
+    files = {
+        _WEIGHTS: save(row_major(weights)),
+        _ARRAYS: save(row_major(arrays)),
+        _TOPOLOGY: topology,
+    }
     manifest: dict[str, Any] = {
         "format": FORMAT_VERSION,
         "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},

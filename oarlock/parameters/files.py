@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -19,7 +20,7 @@ _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
-    """Write C-contiguous arrays atomically. safetensors sorts them, so the order is noted too."""
+    """Write arrays atomically. safetensors sorts them, so the order is noted too."""
     # The library would write some of these, to a file that it then cannot read.
     for name, array in arrays.items():
         if name == "__metadata__":
@@ -32,9 +33,14 @@ def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
     metadata = {"oarlock.format": FORMAT_VERSION, "oarlock.order": json.dumps(list(arrays))}
     with atomic_path(path) as temporary:
         try:
-            save_file(dict(arrays), temporary, metadata)
+            save_file(row_major(arrays), temporary, metadata)
         except SafetensorError as error:
             raise FileAccessError(f"Cannot write {path}: {error}.") from error
+
+
+def row_major(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """safetensors copies an array's memory as it lies, whatever its strides."""
+    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
 
 def read_weights(path: Path) -> dict[str, NDArray[Any]]:
