@@ -12,7 +12,7 @@ from oarlock.base.errors import FileFormatError, MissingExtraError, OarlockError
 from oarlock.parameters.formats.common import Arrays, Weights, by_name, check_room, check_types
 from oarlock.parameters.formats.sealed import text_of, write_sealed
 from oarlock.proto.blobs import blob_to_array, fill_blob
-from oarlock.proto.caffe_pb2 import NetParameter
+from oarlock.proto.caffe_pb2 import BlobProto, NetParameter
 
 SEAL = b"c"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -63,7 +63,7 @@ def write_caffemodel(arrays: Arrays, path: Path) -> None:
             for at in range(max(names) + 1):
                 blob = layer.blobs.add()
                 if at in names:
-                    fill_blob(blob, arrays[names[at]])
+                    _fill(blob, arrays[names[at]])
             yield net
 
     write_sealed(pieces(), SEAL, path)
@@ -87,12 +87,21 @@ def read_hdf5(path: Path) -> Weights:
 
     try:
         with h5py.File(path, "r") as file:
+            if isinstance(file.get("data", getlink=True), h5py.ExternalLink | h5py.SoftLink):
+                raise FileFormatError(f"{path} is not a Caffe model: its data is only a link.")
             file["data"].visititems(visit)
     except OarlockError:
         raise
     except (OSError, KeyError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise FileFormatError(f"{path} is not a whole Caffe model in HDF5 ({error}).") from error
     return Weights(arrays)
+
+
+def _fill(blob: BlobProto, array: NDArray[Any]) -> None:
+    """Old files pad a bias to (1, 1, 1, n). Caffe ignores those 1s only in the old fields."""
+    fill_blob(blob, array)
+    if array.ndim == 4 and array.shape[0] == 1:
+        blob.num, blob.channels, blob.height, blob.width = array.shape
 
 
 def _layers(net: NetParameter) -> Iterator[tuple[Any, list[str]]]:
