@@ -1,5 +1,6 @@
 """Reading files with clear errors, and writing them atomically."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -18,6 +19,8 @@ def as_path(path: object, name: str = "path") -> Path:
     """Return `path` as a Path with `~` expanded, or refuse it by `name`."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"{name} must be a string or a Path, got {describe(path)}.")
+    if "\0" in str(os.fspath(path)):
+        raise ArgumentError(f"{name} cannot hold a zero byte, got {describe(path)}.")
     return Path(os.path.expanduser(path))
 
 
@@ -39,6 +42,14 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
 
 
+def refuse_stream(action: str, path: Path) -> None:
+    """A pipe or a device cannot be read twice, and a file must never take its place."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise FileAccessError(
+            errno.ESPIPE, f"Cannot {action} {path}: it is a pipe or a device. Name a file."
+        )
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path to fill, then flush it to disk and move it over `path`.
@@ -49,6 +60,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     temporary = _beside(target, "tmp")
     with file_errors("write", path):
+        refuse_stream("write", path)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             temporary.touch(exist_ok=False)

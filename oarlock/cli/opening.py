@@ -1,6 +1,7 @@
 """Any file of weights or of configuration, as `convert` and `inspect` open it."""
 
 import argparse
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from oarlock.parameters.formats.choice import read_any
 from oarlock.parameters.formats.common import NotWeightsError, Weights
 from oarlock.proto import ModelConfig, TrainerConfig, caffe2_pb2, caffe_pb2
 from oarlock.proto.guessing import identify
-from oarlock.proto.io import looks_like_text, read_content
+from oarlock.proto.io import TEXT_SUFFIXES, looks_like_text, parse_text, read_content
 
 _CONFIGS: list[type[Message]] = [
     ModelConfig,
@@ -41,7 +42,7 @@ class Opened:
 
 def open_any(path: Path, options: argparse.Namespace) -> Opened:
     """Read weights or a config, told apart by content. A Paddle script is run."""
-    if path.suffix in _SCRIPTS and path.is_file():
+    if path.suffix in _SCRIPTS and os.path.isfile(path):
         from oarlock.compat.paddle import parse_config
 
         return Opened("TrainerConfig", config=parse_config(path, options.config_args))
@@ -81,6 +82,8 @@ def _read_config(path: Path, not_weights: NotWeightsError) -> Message:
         # An error in text has a line to show. Binary that fits nothing is likelier to be weights.
         if looks_like_text(content):
             raise
+        if path.suffix.lower() in TEXT_SUFFIXES:
+            return parse_text(content, path, _CONFIGS)
         raise not_weights from None
     model = model_in(config)
     if not config.ListFields() or (model is not None and not model.layers):

@@ -18,8 +18,12 @@ from oarlock.base.checks import flag, number, whole_number
 from oarlock.base.errors import ArgumentError, MissingFileError
 from oarlock.base.files import PathLike, as_path, file_errors
 from oarlock.parameters.formats import singa
+from oarlock.parameters.formats.common import check_text
+from oarlock.proto.arrays import as_array
 
 __all__ = ["Snapshot"]
+
+_DRAFTS: weakref.WeakSet["_Draft"] = weakref.WeakSet()
 
 
 class Snapshot:
@@ -59,8 +63,10 @@ class Snapshot:
         """Add a float32, float64 or int32 array. A scalar is stored with the shape (1,)."""
         if self._draft is None or self._draft.writer is None:
             raise ArgumentError(f"The snapshot {self._path} is closed, or was opened for reading.")
-        name = param_name.decode() if isinstance(param_name, bytes) else str(param_name)
-        size = self._draft.write(name, np.asarray(param_val))
+        if isinstance(param_name, bytes):
+            param_name = param_name.decode(errors="surrogateescape")
+        name = str(param_name)
+        size = self._draft.write(name, param_val)
         if size > self._buffer:
             warnings.warn(
                 f"To read {name!r} from {self._path}, SINGA will need buffer_size="
@@ -71,6 +77,9 @@ class Snapshot:
     def read(self) -> dict[str, NDArray[Any]]:
         """Copies of all arrays in the file's order, row-major however they were stored."""
         if self._arrays is None:
+            if self._draft is not None:
+                # Whoever gave the wrong mode must not lose the snapshot that they meant to read.
+                self._draft.refused = True
             raise ArgumentError(f"The snapshot {self._path} is closed, or was opened for writing.")
         return {name: array.copy() for name, array in self._arrays.items()}
 
@@ -96,16 +105,20 @@ class _Draft:
         self._path, self._process = path, os.getpid()
         self._files: AbstractContextManager[singa.RecordWriter] = singa.record_writer(path, version)
         self.writer: singa.RecordWriter | None = self._files.__enter__()
-        self._refused = False
+        self.refused = False
+        self.prefix = os.path.realpath(path.with_suffix(""))
         self._last_uncaught = id(getattr(sys, "last_value", None))
+        _DRAFTS.add(self)
 
-    def write(self, name: str, array: NDArray[Any]) -> int:
+    def write(self, name: str, value: ArrayLike) -> int:
         assert self.writer is not None
         try:
+            check_text([name])
+            array = as_array(value, f"Tensor {name!r}")
             with file_errors("write", self._path):
                 return self.writer.write(name, array)
         except ArgumentError:
-            self._refused = True
+            self.refused = True
             raise
         except BaseException:
             # Half a record may be in the file.
@@ -123,8 +136,8 @@ class _Draft:
         if self.writer is None or os.getpid() != self._process:
             return
         crashed = id(getattr(sys, "last_value", None)) != self._last_uncaught
-        self.finish(keep=not (crashed or self._refused))
-        if crashed or self._refused:
+        self.finish(keep=not (crashed or self.refused))
+        if crashed or self.refused:
             warnings.warn(
                 f"{self._path} was not written: there was an error, and no close().", stacklevel=1
             )
@@ -135,8 +148,11 @@ def _find(stem: Path) -> Path:
         found = singa.find_records(stem)
         if found is None and stem.suffix in singa.SUFFIXES and stem.is_file():
             found = stem
+    unfinished = any(at.writer and at.prefix == os.path.realpath(stem) for at in list(_DRAFTS))
+    advice = "it is still open for writing. Call close() on the writer first"
     if found is None:
-        raise MissingFileError(
-            errno.ENOENT, f"Cannot read the snapshot {stem}: it has no .bin or .model file."
-        )
+        reason = advice if unfinished else "it has no .bin or .model file"
+        raise MissingFileError(errno.ENOENT, f"Cannot read the snapshot {stem}: {reason}.")
+    if unfinished:
+        warnings.warn(f"Reading the earlier snapshot {stem}, since {advice}.", stacklevel=3)
     return found

@@ -27,6 +27,14 @@ _CHUNK = 1 << 16
 _MOST_AXES = 64
 
 
+def as_array(value: object, what: str) -> NDArray[Any]:
+    """`value` as an array. `what` starts the error's sentence."""
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"{what} cannot be made an array: {error}") from None
+
+
 def read_field(message: Message, name: str) -> NDArray[Any]:
     """A flat copy of a repeated number field, in the field's own type."""
     values = getattr(message, name)

@@ -15,6 +15,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError
 from oarlock.base.files import PathLike, file_errors, write_bytes
+from oarlock.base.tables import printable
 from oarlock.base.text import decode_text
 
 M = TypeVar("M", bound=Message)
@@ -107,7 +108,7 @@ def parse_text(content: bytes, path: PathLike, candidates: Sequence[type[M]]) ->
         return message
     # The type that was read furthest is the one that the author meant.
     furthest = max(errors, key=lambda error: (error.GetLine() or 0, error.GetColumn() or 0))
-    reason = re.sub(r"^\d+(:\d+)? : ", "", str(furthest))
+    reason = printable(re.sub(r"^\d+(:\d+)? : ", "", str(furthest)))
     if len(reason) > 300:
         reason = f"{reason[:80]} ... {reason[-200:]}"
     place = f", line {furthest.GetLine()}" if furthest.GetLine() else ""

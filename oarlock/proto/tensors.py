@@ -98,15 +98,17 @@ def _flat_values(tensor: TensorProto, what: str) -> NDArray[Any]:
     code = tensor.data_type
     if code == TensorProto.BYTE:
         return _from_bytes(tensor.byte_data, "uint8", what)
-    if code not in TYPES or tensor.storage_type in (TensorProto.EXTERNAL, TensorProto.NO_CONTENT):
+    # A real Caffe2's message has only one of storage_type and data_format, or neither.
+    storage = getattr(tensor, "storage_type", TensorProto.TYPED)
+    if code not in TYPES or storage in (TensorProto.EXTERNAL, TensorProto.NO_CONTENT):
         raise NoArrayError(
             f"{what} holds no array: its type is {TensorProto.DataType.Name(code)}, and its "
-            f"storage {TensorProto.StorageType.Name(tensor.storage_type)}."
+            f"storage {TensorProto.StorageType.Name(storage)}."
         )
     dtype, field = TYPES[code]
     if code == TensorProto.STRING:
         return byte_strings(tensor.string_data)
-    if code == TensorProto.FLOAT and tensor.data_format == _BFLOAT16_FORMAT:
+    if code == TensorProto.FLOAT and getattr(tensor, "data_format", 0) == _BFLOAT16_FORMAT:
         halves = _from_bytes(tensor.raw_data, "uint16", what)
         return (halves.astype(np.uint32) << 16).view(np.float32)
     if not getattr(tensor, field):

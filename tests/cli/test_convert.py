@@ -1,5 +1,8 @@
 """`oarlock convert`."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 
@@ -105,3 +108,52 @@ def test_mistakes_are_one_line_and_write_nothing(convert, tmp_path):
     convert("typo.prototxt", "x.pb", fails="typo.prototxt, line 3")
     convert("fork.pb", "x.prototxt", fails="field 9 of NetParameter")
     assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_a_column_major_array_keeps_its_values_in_every_format(convert, dtype):
+    np.savez("start.npz", w=W.astype(dtype).T)
+    for target in HOLDS:
+        convert("start.npz", target)
+        assert parameters.load(target)["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_an_old_caffemodel_keeps_the_fields_by_which_caffe_fits_a_padded_bias(convert, tmp_path):
+    old = {"num": 1, "channels": 1, "height": 1, "width": 3}
+    net = NetParameter(layers=[{"name": "fc", "blobs": [{**old, "data": [1, 2, 3]}]}])
+    (tmp_path / "old.caffemodel").write_bytes(net.SerializeToString())
+    convert("old.caffemodel", "new.caffemodel")
+    (blob,) = NetParameter.FromString((tmp_path / "new.caffemodel").read_bytes()).layer[0].blobs
+    assert ({axis: getattr(blob, axis) for axis in old}, blob.data) == (old, [1, 2, 3])
+
+
+def test_a_pipe_is_neither_waited_for_nor_replaced(convert, tmp_path):
+    ParameterPool(ARRAYS).save("w.npz")
+    os.mkfifo("pipe.npz")
+    convert("w.npz", "pipe.npz", fails="pipe or a device")
+    assert (tmp_path / "pipe.npz").is_fifo()
+    convert("pipe.npz", "x.npz", fails="pipe or a device")
+    convert("x" * 300 + ".py", "x.npz", fails="too long")
+    convert("w.npz", "x\0.npz", fails="zero byte")
+
+
+def test_a_parameter_that_is_added_to_our_pass_folder_is_not_left_out(convert, tmp_path):
+    ParameterPool(ARRAYS).save("pass-00000")
+    shutil.copy("pass-00000/_out.w0", "pass-00000/table")
+    convert("pass-00000", "w.npz")
+    assert_same(parameters.load("w.npz"), {**ARRAYS, "table": W.ravel()})
+
+
+def test_an_hdf5_model_does_not_lead_to_another_file(convert):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File("other.h5", "w") as other, h5py.File("link.h5", "w") as link:
+        other["data/fc/0"] = W
+        link["data"] = h5py.ExternalLink("other.h5", "data")
+    convert("other.h5", "w.npz")
+    convert("link.h5", "w.npz", fails="only a link")
+
+
+@pytest.mark.parametrize(("stray", "shown"), [(b"\x1b[2J", r"\x1b[2J"), (b"\0", "line 2: found")])
+def test_a_stray_byte_in_a_config_is_spelled_out_with_its_line(convert, tmp_path, stray, shown):
+    (tmp_path / "solver.prototxt").write_bytes(b"base_lr: 0.1\n" + stray)
+    convert("solver.prototxt", "x.pb", fails=shown)

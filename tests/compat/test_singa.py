@@ -1,6 +1,8 @@
 """Snapshots, against those that SINGA wrote."""
 
+import gc
 import json
+import os
 import struct
 import sys
 
@@ -120,3 +122,41 @@ def test_an_empty_and_a_missing_snapshot(prefix):
         Snapshot(prefix, False)
     Snapshot(prefix, True).close()
     assert Snapshot(prefix, False).read() == {}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda snapshot: snapshot.read(),
+        lambda snapshot: snapshot.write("ragged", [[1], [1, 2]]),
+        lambda snapshot: snapshot.write(b"\xff", W),
+    ],
+)
+def test_after_any_mistake_dropping_the_object_keeps_the_earlier_snapshot(prefix, mistake):
+    Snapshot(prefix, True).write("w", W)
+    snapshot = Snapshot(prefix, True)
+    with pytest.raises(ArgumentError):
+        mistake(snapshot)
+    with pytest.warns(UserWarning, match="was not written"):
+        del snapshot
+        gc.collect()
+    assert_same(Snapshot(prefix, False).read(), {"w": W})
+
+
+def test_reading_what_is_not_closed_yet_says_so(prefix):
+    with Snapshot(prefix, True) as snapshot:
+        snapshot.write("w", W)
+        with pytest.raises(FileNotFoundError, match="still open for writing"):
+            Snapshot(prefix, False)
+    with Snapshot(prefix, True), pytest.warns(UserWarning, match="earlier snapshot"):
+        assert_same(Snapshot(prefix, False).read(), {"w": W})
+
+
+def test_a_prefix_that_two_versions_and_a_folder_share(prefix):
+    prefix.mkdir()
+    parameters.ParameterPool({"w": W}).save(f"{prefix}.bin")
+    os.utime(f"{prefix}.bin", (0, 0))
+    parameters.ParameterPool({"w": -W, "more": W}).save(f"{prefix}.model")
+    with pytest.warns(UserWarning, match="net.v2.model is newer"):
+        assert_same(parameters.load(prefix), {"w": W})
+    assert_same(Snapshot(f"{prefix}.model", False).read(), {"w": -W, "more": W})

@@ -14,6 +14,7 @@ from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.files import PathLike, as_path, write_bytes
 from oarlock.compat.caffe2.arguments import MakeArgument
 from oarlock.proto import caffe2_pb2, caffe_pb2
+from oarlock.proto.arrays import as_array
 from oarlock.proto.blobs import blob_to_array
 from oarlock.proto.guessing import identify
 from oarlock.proto.io import M, parse_text, read_content
@@ -59,7 +60,9 @@ def Caffe2TensorToNumpyArray(tensor: caffe2_pb2.TensorProto) -> NDArray[Any]:
 
 def NumpyArrayToCaffe2Tensor(arr: ArrayLike, name: str | None = None) -> caffe2_pb2.TensorProto:
     """A tensor of the array's own type, int64 included."""
-    return fill_tensor(caffe2_pb2.TensorProto(), np.asarray(arr), name)
+    if not isinstance(name, str | bytes | None):
+        raise ArgumentError(f"A tensor's name must be a string, got {describe(name)}.")
+    return fill_tensor(caffe2_pb2.TensorProto(), as_array(arr, "arr"), name)
 
 
 def TryReadProtoWithClass(cls: type[M], s: str | bytes) -> M:

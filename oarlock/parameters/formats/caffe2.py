@@ -44,8 +44,8 @@ def init_net_weights(net: NetDef, path: Path) -> Weights:
     """The blobs that running `net` would make, less the exporter's stand-ins for the inputs."""
     if others := [op.type for op in net.op if op.input]:
         raise NotWeightsError(
-            f"{path} computes with operators such as {others[0]}, so it is not an init_net. The "
-            "weights of a predict_net.pb are in its init_net.pb."
+            f"{path} computes with operators such as {others[0]!r}, so it is not an init_net. "
+            "The weights of a predict_net.pb are in its init_net.pb."
         )
     filled = [(op, _run(op, path)) for op in net.op]
     while filled and _is_stand_in(*filled[-1]):

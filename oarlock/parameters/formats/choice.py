@@ -7,11 +7,11 @@ from pathlib import Path
 
 from oarlock.base.checks import describe, one_of
 from oarlock.base.errors import ArgumentError, FileFormatError
-from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.base.files import PathLike, as_path, file_errors, refuse_stream
 from oarlock.parameters.checkpoints import holds_checkpoint, read_newest
 from oarlock.parameters.files import read_weights, write_weights
 from oarlock.parameters.formats import caffe, caffe2, npz, paddle, paddle_folder, paddle_tar, singa
-from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights
+from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights, check_text
 from oarlock.parameters.formats.sealed import SEAL_FIELD, read_sealed
 from oarlock.parameters.formats.strays import caffe_messages, check_no_strays
 from oarlock.proto import ModelConfig
@@ -40,9 +40,11 @@ def read_any(path: Path, *, averaged: bool = False) -> tuple[str, Weights]:
     """The name of the format, and the content, of a file, a folder or a SINGA snapshot's prefix."""
     try:
         with file_errors("read", path):
+            refuse_stream("read", path)
             passed = None
             if path.is_dir() and (
-                holds_checkpoint(path) or not (passed := paddle_folder.find_pass(path))
+                holds_checkpoint(path)
+                or not ((passed := paddle_folder.find_pass(path)) or singa.records_of(path))
             ):
                 return "checkpoint", _read_checkpoint(path, averaged)
             if averaged:
@@ -50,7 +52,7 @@ def read_any(path: Path, *, averaged: bool = False) -> tuple[str, Weights]:
             if passed:
                 note = "" if passed == path else passed.name
                 return "paddle_folder", replace(paddle_folder.read_folder(passed), note=note)
-            if not path.exists() or path.suffix == ".desc":
+            if not path.is_file() or path.suffix == ".desc":
                 prefix = path.with_suffix("") if path.suffix == ".desc" else path
                 path = singa.find_records(prefix) or path
             with path.open("rb") as file:
@@ -65,9 +67,7 @@ def write_any(
     """Write atomically, in `format` or else the one that `target` names, and return its name."""
     path = as_path(target)
     format = format_for(target) if format is None else one_of("format", format, FORMATS)
-    for name in arrays:
-        if name.encode(errors="replace").decode() != name:
-            raise ArgumentError(f"The name {name!r} is not valid text. Rename that parameter.")
+    check_text(arrays)
     if topology is None:
         if format == "singa" and path.suffix.lower() not in singa.SUFFIXES:
             path = Path(f"{path}{singa.SUFFIXES[0]}")

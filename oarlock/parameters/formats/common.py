@@ -65,6 +65,13 @@ def check_types(arrays: Arrays, allowed: Collection[str], holder: str) -> None:
             )
 
 
+def check_text(names: Iterable[str]) -> None:
+    """Refuse a name that has no form in UTF-8."""
+    for name in names:
+        if name.encode(errors="replace").decode() != name:
+            raise ArgumentError(f"The name {name!r} is not valid text. Rename that parameter.")
+
+
 def check_member_names(names: Iterable[str], holder: str) -> None:
     """Refuse a name that would lead out of the folder in which someone unpacks an archive."""
     for name in names:

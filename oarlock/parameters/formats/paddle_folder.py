@@ -46,7 +46,11 @@ def read_folder(folder: Path) -> Weights:
     with file_errors("read", folder):
         listed = _listed_shapes(folder)
         if listed is not None:
-            return Weights({name: _read_listed(folder, name, listed[name]) for name in listed})
+            arrays = {name: _read_listed(folder, name, listed[name]) for name in listed}
+            added = [
+                at for at in _files(folder) if at.name not in listed and is_parameter(_head(at))
+            ]
+            return Weights(arrays | {each.name: read_parameter(each) for each in added})
         if PASS_NAME.fullmatch(folder.name) and not (folder / _DONE).exists():
             raise FileFormatError(
                 f"{folder} has no file {_DONE!r}, so Paddle did not finish writing it. If it is "

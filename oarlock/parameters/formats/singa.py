@@ -1,6 +1,7 @@
 """SINGA's snapshot: a file of named tensors, and beside it a `.desc` with a line for each."""
 
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,9 +28,21 @@ _LENGTH = struct.Struct("<Q")
 _KEYED, _UNKEYED = MAGIC + b"\1", MAGIC + b"\0"
 
 
+def records_of(prefix: Path) -> list[Path]:
+    """The files of tensors that have this prefix."""
+    return list(filter(Path.is_file, (Path(f"{prefix}{each}") for each in SUFFIXES)))
+
+
 def find_records(prefix: Path) -> Path | None:
     """The file of tensors that SINGA would read for `prefix`."""
-    return next(filter(Path.is_file, (Path(f"{prefix}{each}") for each in SUFFIXES)), None)
+    found = records_of(prefix)
+    if len(found) > 1 and found[0].stat().st_mtime_ns < found[1].stat().st_mtime_ns:
+        warnings.warn(
+            f"Reading {found[0]}, as SINGA would, though {found[1].name} is newer. To read that "
+            "one, give its whole name.",
+            stacklevel=1,
+        )
+    return found[0] if found else None
 
 
 def description_of(records: Path) -> Path:
@@ -149,6 +162,9 @@ def _check_whole(arrays: Arrays, path: Path) -> None:
     description = description_of(path)
     content = read_bytes(description) if description.is_file() else b""
     start = content.find(b"parameter name: ")
+    # A `.bin` and a `.model` share the file, which has a version line if it is the former's.
+    if len(records_of(path.with_suffix(""))) > 1 and (start > 0) != (path.suffix == SUFFIXES[0]):
+        return
     found = b"".join(_line(name, array) for name, array in arrays.items())
     if start >= 0 and content.startswith(found + b"parameter name: ", start):
         raise FileFormatError(

@@ -6,7 +6,7 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from oarlock import ArgumentError, FileFormatError, OarlockError
@@ -225,3 +225,19 @@ def test_peaks_of_different_moments_are_not_added(monkeypatch):
     monkeypatch.setattr("oarlock.parameters.memory.memory_stats", lambda: stats)
     found = {key: np.array(value).tolist() for key, value in utils.GetGPUMemoryUsageStats().items()}
     assert found == {"total_by_gpu": [10, 20], "max_by_gpu": [70, 50], "total": 30, "max_total": 70}
+
+
+@pytest.mark.parametrize("absent", ["storage_type", "data_format"])
+def test_a_tensor_of_a_real_caffe2_which_lacks_one_of_our_fields(absent):
+    schema = descriptor_pb2.FileDescriptorProto()
+    caffe2_pb2.TensorProto.DESCRIPTOR.file.CopyToProto(schema)
+    fields = schema.message_type[0].field
+    fields.remove(next(each for each in fields if each.name == absent))
+    theirs = message_factory.GetMessages([schema])["oarlock.caffe2.TensorProto"]
+    assert utils.Caffe2TensorToNumpyArray(theirs(dims=[2], float_data=[1, 2])).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("arguments", [([[1], [1, 2]],), ([1], 3)])
+def test_a_ragged_list_or_a_number_for_a_name_is_our_error(arguments):
+    with pytest.raises(ArgumentError):
+        utils.NumpyArrayToCaffe2Tensor(*arguments)
