@@ -33,6 +33,7 @@ __all__ = [
     "MissingExtraError",
     "OarlockError",
     "StaleEventError",
+    "cli",
     "compat",
     "debug",
     "distributed",
@@ -46,7 +47,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from oarlock import compat, distributed, parameters, proto, readers, topology, trainer
+    from oarlock import cli, compat, distributed, parameters, proto, readers, topology, trainer
     from oarlock.parameters.memory import memory_stats
     from oarlock.trainer.inference import infer
 else:

@@ -241,7 +241,14 @@ class SparseField(ItemField):
                 f"has the index {describe(indices[problem.row])}, but its data layer needs "
                 f"{needed}, with whole indices from 0 to {self._width - 1}."
             ) from None
-        return columns, [1.0] * len(columns) if values is None else values.tolist()
+        weights = [1.0] * len(columns) if values is None else values.tolist()
+        if len(set(columns)) == len(columns):
+            return columns, weights
+        # A layer may square each entry, so repeats cannot be left to add up there.
+        merged = dict.fromkeys(columns, 0.0)
+        for column, weight in zip(columns, weights, strict=True):
+            merged[column] += weight
+        return list(merged), list(merged.values())
 
     def stack(self, taken: list[Any]) -> SparseRows:
         return self._entries(taken, len(taken), growth=2)

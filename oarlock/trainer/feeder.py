@@ -154,7 +154,10 @@ class Feeder:
             return self._split_sequence(sample)
         if len(self._names) == 1:
             return [sample]
-        raise Unfit(f"is {describe(sample)}, but must be a dict or a tuple of {self._names}.")
+        raise Unfit(
+            f"is {describe(sample)}, but must be a dict or a tuple of {self._names}. To train on "
+            "whole arrays, pass readers.np_array(...)."
+        )
 
     def _is_bare(self, sample: list[Any]) -> bool:
         """Whether a list is the only field's value itself, and no list of fields."""

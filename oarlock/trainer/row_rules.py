@@ -62,9 +62,9 @@ def row_rule(tape: Tape, arguments: int, arrays: int) -> RowRule:
     after = _follow(tape, known, _Known.NOTHING, _Known.NOTHING, _result)
     if any(after[slot] != slot for slot in range(arrays) if slot != 1):
         return RowRule.BY_ELEMENT
-    forms = [_Form.VALUE, _Form.GRADIENT, *[_Form.OTHER] * (arrays - 2)]
-    forms += [_Form.NUMBER] * (arguments - arrays)
-    linear = _follow(tape, forms, _Form.NUMBER, _Form.OTHER, _form)[0] is _Form.VALUE
+    forms = [_Form.VALUE, _Form.GRADIENT, *range(2, arrays), *[_Form.NUMBER] * (arguments - arrays)]
+    after = _follow(tape, forms, _Form.NUMBER, _Form.OTHER, _form)
+    linear = after[0] is _Form.VALUE and after[2:arrays] == forms[2:arrays]
     return RowRule.LINEAR if linear else RowRule.SKIPS_ZEROS
 
 

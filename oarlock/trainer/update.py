@@ -25,7 +25,7 @@ class RowRule(Enum):
     SKIPS_ZEROS = auto()
     """Besides, an element whose gradient is zero stays as it is, and so does its state."""
     LINEAR = auto()
-    """Besides, the change is the gradient times a number, so it can be made in parts."""
+    """Besides, the change is the gradient times a number and the state stays, so it adds up."""
 
 
 class Program(Protocol):

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from oarlock import ConfigError, DivergenceError, parameters
+from oarlock import ConfigError, DivergenceError, infer, parameters
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.sgd import progress_of
@@ -170,6 +170,11 @@ def halved_in_two_lines(value, gradient):
     value[...] = change + value
 
 
+def with_a_statistic(value, gradient, total):
+    total += gradient**2
+    sgd(value, gradient)
+
+
 def truncated(value, gradient):
     whole = gradient.astype(int)
     whole[...] = gradient
@@ -186,6 +191,7 @@ def truncated(value, gradient):
         (lambda value, gradient: value - np.sign(gradient), RowRule.SKIPS_ZEROS),
         (lambda value, gradient: gradient - value, RowRule.BY_ELEMENT),
         (adagrad, RowRule.SKIPS_ZEROS),
+        (with_a_statistic, RowRule.SKIPS_ZEROS),
         (truncated, None),
     ],
 )
@@ -252,3 +258,12 @@ def test_a_step_on_an_input_a_million_wide_holds_nothing_that_large(monkeypatch)
     SGDTrainer(optimizer.AdaGrad(0.1)).train(samples, topology, pool)
     assert np.flatnonzero((pool["_out.w0"] != before).any(axis=1)).tolist() == [3, 999_999]
     assert jax.default_backend() != "cpu" or temporary[0] < 100_000
+
+
+def test_a_repeated_index_adds_up_before_a_layer_squares_it():
+    x = layer.data("x", data_type.sparse_float_vector(5))
+    topology = parse_network(layer.factorization_machine(x, 3))
+    pool = parameters.create(topology)
+    samples = [{"x": [(3, 1.0), (1, 2.0), (3, 0.5)]}, {"x": [(1, 2.0), (3, 1.5)]}]
+    (factors,) = pool.values()
+    np.testing.assert_allclose(infer(topology, pool, samples), 3 * factors[1] @ factors[3], 1e-5)
