@@ -46,7 +46,7 @@ def definition_of(source: PathLike | NetParameter | Definition, origin: str = ""
     if isinstance(source, Definition):
         source, origin = source
     if isinstance(source, NetParameter):
-        net = Definition(NetParameter(), origin or f"the net {source.name!r}")
+        net = Definition(NetParameter(), origin or "the net given")
         net.message.CopyFrom(source)
     else:
         path = as_path(source, "The net")

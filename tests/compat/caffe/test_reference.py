@@ -12,7 +12,17 @@ from oarlock.compat import caffe
 from tests.compat.caffe.nets import assert_close, weights_of
 from tests.conftest import SHARED
 
-SLOW = ("mini_inception", "mini_residual", "v1_layers")
+# These take the longest to compile.
+SLOW = (
+    "batchnorm_scale_test",
+    "conv_rectangular",
+    "deconv_group_dilation",
+    "euclidean_loss",
+    "flatten_reshape",
+    "mini_inception",
+    "mini_residual",
+    "v1_layers",
+)
 
 
 def cases(folder):
