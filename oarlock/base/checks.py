@@ -10,7 +10,8 @@ from oarlock.base.errors import ArgumentError, choices
 
 def describe(value: object) -> str:
     """A short description of any value, for an error message."""
-    if shape := getattr(value, "shape", None):
+    is_array = hasattr(value, "dtype") or hasattr(value, "__array__")
+    if is_array and (shape := getattr(value, "shape", None)):
         return f"an array of shape {tuple(shape)}"
     text = reprlib.repr(value)
     return f"a {type(value).__name__}" if "\n" in text else text

@@ -3,6 +3,7 @@ import pytest
 
 from oarlock.base.checks import describe, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
+from oarlock.topology import data_type, layer
 
 
 def test_descriptions_stay_short():
@@ -54,3 +55,7 @@ def test_one_of_suggests_the_nearest():
         one_of("act", "reluu", ["relu", "tanh"])
     with pytest.raises(ArgumentError, match="Choose from 'relu', 'tanh'"):
         one_of("act", [], {"relu": 1, "tanh": 2})
+
+
+def test_a_shape_alone_does_not_make_a_layer_an_array():
+    assert "array" not in describe(layer.data("x", data_type.dense_vector(3)))
