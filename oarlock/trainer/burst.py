@@ -94,7 +94,8 @@ class Burst:
             _stacked(np.array([plan.numbers for plan in plans[: self.length]], np.float32)),
             plans[0].arrays,
         )
-        *self._end, numbers, _ = self._run(self.length)
+        changed, state, halted, numbers, _ = self._run(self.length)
+        self._end = changed, state, halted
         self._reports = Reports(numbers)
 
     def expects(self, plan: Compiled | Computed) -> bool:
@@ -111,8 +112,7 @@ class Burst:
         latest, first = self._plans[self.length], self.first + self.length
         if len(batches) == LONGEST_BURST and batches[0].size == self._batches[0].size:
             plans = [latest, *(guess(first + n, latest) for n in range(1, LONGEST_BURST + 1))]
-            changed, state, halted = self._end
-            start = changed, state, halted, self._frozen
+            start = (*self._end, self._frozen)
             self.successor = Burst(self._step, start, first, plans, batches)
 
     def has_next(self, fed: Fed) -> bool:

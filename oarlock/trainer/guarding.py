@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from oarlock.trainer.sparse_rows import Rows, scattered
 from oarlock.trainer.update import Arrays
@@ -71,7 +70,7 @@ def unless_halted(halted: jax.Array, change: Callable[[T], T], arrays: T) -> T:
     """`change(arrays)` or `arrays`. XLA works in place in a loop, and copies after a branch."""
     start = halted, arrays
     result: T = jax.lax.while_loop(
-        lambda carried: ~carried[0], lambda carried: (np.True_, change(carried[1])), start
+        lambda carried: ~carried[0], lambda carried: (jnp.asarray(True), change(carried[1])), start
     )[1]
     return result
 
