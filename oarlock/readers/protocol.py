@@ -67,7 +67,7 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
         return _Collection(reader)
     raise ArgumentError(
         f"{name} must be a function that returns an iterator of samples, or a list of samples, "
-        f"got {describe(reader)}.{_split_hint(reader)}"
+        f"got {describe(reader)}.{_hint(reader)}"
     )
 
 
@@ -93,9 +93,11 @@ def _holds_items(items: object) -> bool:
     return plain and not isinstance(items, str | bytes | Mapping)
 
 
-def _split_hint(reader: object) -> str:
+def _hint(reader: object) -> str:
     if isinstance(reader, Mapping) and "train" in reader:
         return " If it holds several data sets, pick one, as in data['train']."
+    if isinstance(reader, Mapping) and any(hasattr(each, "shape") for each in reader.values()):
+        return " For whole arrays, use readers.np_array(**arrays)."
     return ""
 
 

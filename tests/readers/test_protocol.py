@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from oarlock.base.errors import ArgumentError
@@ -53,3 +54,8 @@ def test_readers_do_not_import_jax():
         "assert 'jax' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_a_dict_of_whole_arrays_is_refused_with_the_way_out():
+    with pytest.raises(ArgumentError, match=r"use readers\.np_array"):
+        as_reader({"x": np.zeros((4, 2)), "y": np.zeros(4)})

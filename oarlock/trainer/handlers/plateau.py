@@ -157,8 +157,8 @@ def _holder_of_rate(optimizer: Any) -> Any:
     if is_function or isinstance(optimizer, Transformation | CustomizeUpdateEquation):
         return _Relative()
     raise ArgumentError(
-        "ReduceOnPlateau needs the trainer's update equation first, or an object with a "
-        f"learning_rate that it reads, got {describe(optimizer)}."
+        "ReduceOnPlateau first needs a rule from trainer.optimizer, an Optax transformation, an "
+        f"update function or an object with a learning_rate, got {describe(optimizer)}."
     )
 
 

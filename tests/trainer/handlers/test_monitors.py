@@ -251,7 +251,7 @@ def test_the_best_of_another_figure_is_not_resumed():
         (lambda: EarlyStopping(patience=0), "patience must be"),
         (lambda: EarlyStopping("auc")(result(1.0, 1, error=1.0)), "There is no metric 'auc'"),
         (lambda: SaveBest("best.pt"), "ends in .safetensors"),
-        (lambda: ReduceOnPlateau("cost"), "needs the trainer's update equation first"),
+        (lambda: ReduceOnPlateau("cost"), "first needs a rule from trainer.optimizer"),
         (lambda: ReduceOnPlateau(print, min_rate=0.1), "cannot keep to min_rate"),
         (lambda: run(ReduceOnPlateau(optimizer.Momentum(0.1))), "Give the same object to both"),
         (lambda: ReduceOnPlateau(optimizer.Adam(0.1), factor=1), "factor must be"),
