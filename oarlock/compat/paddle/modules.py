@@ -14,14 +14,15 @@ from oarlock.compat.paddle.providers import PROVIDER_HELPERS
 from oarlock.compat.paddle.trainer_config_helpers import HELPERS
 
 _HELPER_MODULES = "activations attrs data_sources evaluators layers networks optimizers poolings"
-_ABSENT = """bilinear_interp_layer block_expand_layer crop_layer cross_channel_norm_layer
+_ABSENT = """BeamInput HookAttr bilinear_interp_layer block_expand_layer
+    classification_error_printer_evaluator crop_layer cross_channel_norm_layer
     cross_entropy_over_beam ctc_error_evaluator ctc_layer detection_map_evaluator
-    detection_output_layer gated_unit_layer gradient_printer_evaluator img_conv3d_layer
-    img_pool3d_layer kmax_seq_score_layer lambda_cost maxid_printer_evaluator multibox_loss_layer
-    nce_layer pad_layer pnpair_evaluator print_layer printer_layer priorbox_layer roi_pool_layer
-    rotate_layer row_conv_layer sampling_id_layer scale_sub_region_layer selective_fc_layer
-    seq_slice_layer spp_layer sub_nested_seq_layer sub_seq_layer switch_order_layer
-    value_printer_evaluator warp_ctc_layer"""
+    detection_output_layer gated_unit_layer gradient_printer_evaluator gru_step_naive_layer
+    img_conv3d_layer img_pool3d_layer kmax_seq_score_layer lambda_cost maxframe_printer_evaluator
+    maxid_printer_evaluator multibox_loss_layer nce_layer pad_layer pnpair_evaluator print_layer
+    printer_layer priorbox_layer roi_pool_layer rotate_layer row_conv_layer sampling_id_layer
+    scale_sub_region_layer selective_fc_layer seq_slice_layer spp_layer sub_nested_seq_layer
+    sub_seq_layer switch_order_layer value_printer_evaluator warp_ctc_layer"""
 _PYTHON_2 = {"xrange": range, "unicode": str, "basestring": str}
 
 # sys.modules and sys.path belong to the whole process.

@@ -172,6 +172,9 @@ def test_the_trainer_with_its_passes_and_test_periods(path):
         (output,) = trainer.getForwardOutput()
         close(output["value"], costs_and_gradients(reference.w, *data)[0])
         assert output["id"] is output["prob"] is None
+        total = output["value"].sum()
+        assert type(total) is np.float32
+        assert float(0 + sum(output["value"]) / SIZE) == pytest.approx(total / SIZE, rel=1e-5)
         trainer.finishTestPeriod()
     trainer.finishTrain()
     close(

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from oarlock import ConfigError, infer, parameters
 from oarlock.compat.paddle import parse_config
 from oarlock.compat.paddle import trainer_config_helpers as p
 from oarlock.topology import data_type, evaluator, layer, parse_network
@@ -180,6 +182,45 @@ def test_networks_compile_with_the_expected_sizes(names, network, shape, weights
     graph = graph_of(names, network)
     assert graph.vertices[graph.outputs[0]].kind.output.shape == shape
     assert sum(each.size for each in graph.parameters.values()) == weights
+
+
+def test_attention_networks_against_numpy():
+    def config():
+        query, keys = p.data_layer("a", 12), p.data_layer("steps", 12)
+        heads = [
+            p.multi_head_attention(query, keys, keys, 2, 3, 2, f"{kind} attention", name=kind)
+            for kind in ("dot-product", "additive")
+        ]
+        plain = p.dot_product_attention(keys, keys, query, name="plain")
+        p.outputs(p.concat_layer([*heads, plain]))
+
+    model, random = parse_config(config).model_config, np.random.default_rng(0)
+    pool = parameters.create(model)
+    samples = [{"a": random.normal(size=12), "steps": random.normal(size=(n, 12))} for n in (3, 2)]
+
+    def attend(fits, name, values):
+        scores = np.exp(fits.reshape(len(values), -1) @ pool[f"_{name}.w0"])[:, 0]
+        return scores / scores.sum() @ values
+
+    def reference(a, steps):
+        for kind in ("dot-product", "additive"):
+            q, k, v = (
+                np.split(x @ pool[f"_{kind}_{role}_proj.w0"], 2, axis=-1)
+                for x, role in ((a, "query"), (steps, "key"), (steps, "value"))
+            )
+            for at in range(2):
+                fits = np.tanh(k[at] + q[at]) if kind == "additive" else k[at] @ q[at] / 2**0.5
+                yield from attend(fits, f"{kind}_softmax_{at}", v[at])
+        yield from attend(steps @ a, "plain_softmax", steps)
+
+    found = infer(model, pool, samples, data_types={name: TYPES[name] for name in samples[0]})
+    np.testing.assert_allclose(found, [list(reference(**each)) for each in samples], atol=1e-5)
+
+
+def test_only_the_naive_gru_is_refused():
+    graph_of("steps", lambda x: p.simple_gru(x, 2, naive=False))
+    with pytest.raises(ConfigError, match="naive GRU"):
+        graph_of("steps", lambda x: p.simple_gru(x, 2, naive=True))
 
 
 def test_the_vgg_networks():

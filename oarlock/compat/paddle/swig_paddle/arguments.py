@@ -11,6 +11,17 @@ from oarlock.base.errors import ArgumentError
 from oarlock.compat.paddle.swig_paddle.arrays import IVector, Matrix, index_below
 
 
+class _Column(np.ndarray[Any, Any]):
+    """Paddle's programs print `"%f" % sum(costs)`, a row of one number, which NumPy now refuses."""
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # A subclass's reductions would otherwise give arrays with no axes.
+        return array[()] if return_scalar else array.view(_Column)
+
+
 @dataclass
 class Slot:
     """One layer's rows. Sequences lie end to end, and both lists of starts count rows."""
@@ -33,8 +44,9 @@ class Slot:
 
     def as_dict(self) -> dict[str, Any]:
         """Copies as NumPy arrays, under the keys of `forwardTest`."""
+        value = None if self.value is None else self.value.copyToNumpyMat()
         return {
-            "value": None if self.value is None else self.value.copyToNumpyMat(),
+            "value": value.view(_Column) if value is not None and value.shape[1] == 1 else value,
             "id": None if self.ids is None else self.ids.copyToNumpyArray(),
             "prob": None if self.scores is None else self.scores.copyToNumpyMat(),
         }

@@ -4,6 +4,7 @@
 
 from types import ModuleType as _Module
 
+from oarlock.compat.paddle.trainer_config_helpers.attention import *
 from oarlock.compat.paddle.trainer_config_helpers.attrs import *
 from oarlock.compat.paddle.trainer_config_helpers.builder import LayerOutput as LayerOutput
 from oarlock.compat.paddle.trainer_config_helpers.costs import *

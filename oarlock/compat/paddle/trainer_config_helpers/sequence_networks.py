@@ -11,9 +11,6 @@ from oarlock.compat.paddle.trainer_config_helpers.attrs import (
     Bias,
     Extras,
     Name,
-    SequenceSoftmaxActivation,
-    SumPooling,
-    TanhActivation,
 )
 from oarlock.compat.paddle.trainer_config_helpers.builder import (
     LayerOutput,
@@ -29,7 +26,6 @@ from oarlock.compat.paddle.trainer_config_helpers.mixed import (
     mixed_layer,
 )
 from oarlock.compat.paddle.trainer_config_helpers.sequences import (
-    expand_layer,
     first_seq,
     get_output_layer,
     gru_step_layer,
@@ -39,7 +35,6 @@ from oarlock.compat.paddle.trainer_config_helpers.sequences import (
     lstmemory,
     pooling_layer,
 )
-from oarlock.compat.paddle.trainer_config_helpers.small import scaling_layer
 
 __all__ = [
     "bidirectional_gru",
@@ -49,7 +44,6 @@ __all__ = [
     "lstmemory_group",
     "lstmemory_unit",
     "sequence_conv_pool",
-    "simple_attention",
     "simple_gru",
     "simple_gru2",
     "simple_lstm",
@@ -234,8 +228,11 @@ def gru_unit(
     act: Act = None,
     gate_act: Act = None,
     gru_layer_attr: Extras = None,
+    naive: bool = False,
 ) -> Layer:
     """A GRU's step with its memory, for the step of a group."""
+    if naive:
+        raise ArgumentError("oarlock cannot run Paddle's naive GRU. Leave out naive=True.")
     name, size = named("gru_unit", name), size or readable(input).size // 3
     previous = memory(name, size, boot_layer=memory_boot)
     attrs = gru_bias_attr, gru_param_attr, gru_layer_attr
@@ -277,24 +274,3 @@ def simple_gru(
     attrs = mixed_param_attr, mixed_bias_param_attr, mixed_layer_attr
     x = _transform(input, 3 * size, f"{name}_transform", *attrs)
     return gru_group(x, None, size, name, reverse, *args, **kwargs)
-
-
-def simple_attention(
-    encoded_sequence: Layer,
-    encoded_proj: Layer,
-    decoder_state: Layer,
-    transform_param_attr: Attr = None,
-    softmax_param_attr: Attr = None,
-    weight_act: Act = None,
-    name: Name = None,
-) -> Layer:
-    """The sum of `encoded_sequence`, weighted by how each step fits `decoder_state`."""
-    name, size = named("simple_attention", name), readable(encoded_proj).size
-    query = _transform(decoder_state, size, f"{name}_transform", transform_param_attr)
-    queries = expand_layer(query, encoded_sequence, f"{name}_expand")
-    terms = [identity_projection(queries), identity_projection(encoded_proj)]
-    fits = mixed_layer(size, terms, f"{name}_combine", weight_act or TanhActivation())
-    softmax = SequenceSoftmaxActivation()
-    weights = fc_layer(fits, 1, softmax, f"{name}_softmax", softmax_param_attr, bias_attr=False)
-    weighted = scaling_layer(encoded_sequence, weights, f"{name}_scaling")
-    return pooling_layer(weighted, SumPooling(), f"{name}_pooling")
