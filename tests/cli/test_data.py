@@ -207,3 +207,20 @@ def test_a_model_that_images_cannot_feed_is_refused():
     words = layer.pooling(layer.embedding(layer.data("w", data_type.integer_value_sequence(2)), 2))
     topology.save(classifier(words), "model.pbtxt")
     assert "cannot feed the data layers 'w', 'label'" in refusal(TRAIN)
+
+
+def test_infer_says_when_its_rows_do_not_line_up_with_the_files():
+    parameters.create(classifier()).save("w.safetensors")
+    command = "infer model.pbtxt --weights w.safetensors --data data --drop note"
+    Path("data").write_text('"the\nwidth",b,note\n1,2,"two\nlines"\n3,4,\n,,\n\n')
+    assert len(table(oarlock(command))[1]) == 2
+    Path("data").write_text("a,b,note\n1,2,\n,,\n3,4,\n")
+    assert len(table(oarlock(f"{command} --keep a"))[1]) == 2
+    with pytest.warns(UserWarning, match="empty row on line 3"):
+        oarlock(command)
+    assert ".csv or .jsonl" in refusal(f"{command} --out guesses.csv.gz")
+
+
+def test_a_data_file_is_not_taken_for_the_log():
+    Path("log.csv").write_text("a,b,label\n1,2,0\n")
+    assert "would replace log.csv" in refusal("train model.pbtxt --data log.csv --out .")

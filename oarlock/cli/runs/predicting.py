@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
@@ -15,11 +16,13 @@ from oarlock.cli.runs.flags import Settings, names_in
 from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import Columns, write_csv, write_json_lines
 from oarlock.cli.runs.samples import source_at, standardized
+from oarlock.cli.runs.tables import TableFile
 from oarlock.readers.columns import Sample
 from oarlock.topology.graph import Graph
 from oarlock.trainer.inference import infer, predictions
 
 _BATCHES_AT_ONCE = 32
+_OTHER_FORMATS = (".gz", ".h5", ".json", ".npy", ".npz", ".parquet", ".tsv", ".xlsx", ".zip")
 
 
 def predict(options: argparse.Namespace, settings: Settings) -> None:
@@ -27,6 +30,8 @@ def predict(options: argparse.Namespace, settings: Settings) -> None:
     data, target = as_path(options.data), None
     if options.out is not None:
         target = output_path(options.out, options.model, options.data, options.weights)
+        if target.suffix.lower() in _OTHER_FORMATS:
+            raise ArgumentError(f"--out writes CSV or JSON Lines: end {target} in .csv or .jsonl.")
     trained = open_model(as_path(options.model), options.weights)
     graph = Graph(trained.config)
     outputs = list(dict.fromkeys(options.output or predictions(graph)))
@@ -58,6 +63,12 @@ def predict(options: argparse.Namespace, settings: Settings) -> None:
     rows = (cells + row for row, cells in zip(made, copied, strict=False))
     # An error in the first samples then leaves no header behind.
     _write(target, names, chain([next(rows)], rows))
+    if not kept and isinstance(source, TableFile) and (line := source.first_gap()):
+        warnings.warn(
+            f"{data} has an empty row on line {line}, which gets no prediction, so the later rows "
+            "do not line up with it. Match them by a column, with --keep.",
+            stacklevel=1,
+        )
 
 
 def _rows(

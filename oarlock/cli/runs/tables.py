@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,19 @@ class TableFile:
         for row in self._rows(keep=columns, types=types):
             yield [row[column] for column in columns]
 
+    def first_gap(self) -> int | None:
+        """The line of the first empty row that has samples below it. It is no sample itself."""
+        if self._is_json:
+            return None
+        with self._table() as table:
+            expected = table.header_line and table.header_line + 1
+            for line, cells in table.rows():
+                # A header's names no longer show how many lines it took.
+                if 0 < expected < line and self._is_empty(expected, table.delimiter):
+                    return expected
+                expected = line + 1 + "".join(cells).count("\n")
+        return None
+
     def samples(self, feeds: Feeds) -> Iterator[Sample]:
         """Each row's checked fields, with ids for classes, and not yet standardized."""
         inputs = self._graph.inputs
@@ -116,6 +130,10 @@ class TableFile:
                     f"{str(problem).removesuffix(BATCHES_HINT)}"
                 ) from None
             yield sample
+
+    def _is_empty(self, line: int, delimiter: str) -> bool:
+        with reading(readers.text_file(self.path, self._layout["encoding"])) as lines:
+            return not next(islice(lines, line - 1, None), "").strip(f'{delimiter}" \t\r')
 
     def _plan(self, feeds: Feeds) -> tuple[dict[str, Any], dict[str, str]]:
         """The reader's options, and the key under which it gives each layer's field."""
@@ -164,13 +182,18 @@ class TableFile:
             with reading(lambda: self._rows(drop=dropped, missing=0)) as rows:
                 first = next(rows)
             return {key: _width(value) for key, value in first.items()} | dict.fromkeys(dropped, 1)
+        with self._table() as table:
+            return dict.fromkeys(filter(None, table.names), 1)
+
+    @contextmanager
+    def _table(self) -> Iterator[Table]:
         given = self._layout
         with self._in_flags():
             # This checks the options, which a Table takes on trust.
             readers.csv(self.path, **given)
             layout = Layout(**{name: given.get(name) for name in Layout.__dataclass_fields__})
             with reading(readers.text_file(self.path, given["encoding"])) as lines:
-                return dict.fromkeys(filter(None, Table(self.path, lines, layout).names), 1)
+                yield Table(self.path, lines, layout)
 
     @contextmanager
     def _in_flags(self) -> Iterator[None]:

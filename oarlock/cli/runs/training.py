@@ -56,6 +56,9 @@ def train(options: argparse.Namespace, given: Settings) -> None:
     distributed.initialize()
     model, data, folder = map(as_path, (options.model, options.data, options.out))
     test = None if options.test is None else as_path(options.test)
+    for source_path in filter(None, (data, test)):
+        if source_path.resolve() == (folder / files.LOG).resolve():
+            raise ArgumentError(f"The run's log would replace {source_path}. Choose another --out.")
     stored = files.read_record(folder) if folder.is_dir() and list_checkpoints(folder) else None
     types = {**(stored.settings if stored else {}), **given}.get("type")
     graph = _typed(topology.load(model), types)
