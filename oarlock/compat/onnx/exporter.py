@@ -16,10 +16,9 @@ from oarlock.compat.onnx.builder import TRANSLATIONS, Builder, Node, Refusal, Si
 from oarlock.compat.onnx.message import require_onnx, serialized
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
-from oarlock.proto import ModelConfig
 from oarlock.topology import Layer
 from oarlock.topology.compiler import check_parameters
-from oarlock.topology.graph import DataTypes, Graph
+from oarlock.topology.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.vertex import Vertex
 from oarlock.trainer.inference import Output
 
@@ -29,7 +28,7 @@ _MOST_NAMED = 8
 
 
 def export(
-    topology: ModelConfig,
+    topology: TopologyLike,
     parameters: IParameterPool,
     path: PathLike,
     output: Output | Sequence[Output] | None = None,

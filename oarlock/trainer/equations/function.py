@@ -31,7 +31,7 @@ class CustomizeUpdateEquation:
                 f"update_equation is the class {callback.__name__}. Make one of it, as in "
                 f"{callback.__name__}(0.01)."
             )
-        if inspect.isfunction(callback) and callback.__module__.startswith("optax."):
+        if inspect.isfunction(callback) and str(callback.__module__).startswith("optax."):
             raise ArgumentError(
                 f"update_equation is the function optax.{callback.__name__}. Call it, as in "
                 f"optax.{callback.__name__}(0.01)."

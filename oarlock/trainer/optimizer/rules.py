@@ -1,9 +1,4 @@
-"""The textbook update rules.
-
-In the formulas w is the parameter, g its gradient, t the step from 1, and lr the learning rate: a
-number, or a function of t. State starts at zero. `weight_decay` adds `weight_decay * w` to g,
-except in AdamW. A handler may change any setting, and the change counts from the next batch.
-"""
+"""The textbook update rules, in the notation that the package's docstring explains."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any

@@ -107,3 +107,8 @@ def test_training_is_bit_identical_and_follows_a_changed_rate(monkeypatch):
         adam(value, gradient, mean, square, step=step)
 
     assert_identical(trained(adam), trained(called_every_time))
+
+
+def test_an_equation_that_belongs_to_no_module():
+    rule = eval("lambda v, g, *, step: v - g / step", {})
+    assert update_of(rule).plan(4, None).numbers == (4, 4)
