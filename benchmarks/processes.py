@@ -13,8 +13,8 @@ import time
 
 # Each has its layers' sizes, the batch size, and the number of steps that are timed.
 WORKLOADS = {
-    "tiny": ((16, 16, 10), 32, 160),
-    "mlp": ((784, 128, 64, 10), 32, 160),
+    "tiny": ((16, 16, 10), 32, 112),
+    "mlp": ((784, 128, 64, 10), 32, 112),
     "wide": ((784, 1024, 1024, 10), 1024, 12),
 }
 
