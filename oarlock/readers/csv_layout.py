@@ -155,6 +155,14 @@ class Table:
         above, header, self.first = self.first[at - 1], self.first[at], self.first[at + 1 :]
         self.header_line = header.line
         names = _tidy(header.cells)
+        again = next((row for row in self.first if _tidy(row.cells) == names), None)
+        if layout.header is None and again and len(names) > 1 and not any(map(readings, names)):
+            raise self.error(
+                again,
+                0,
+                f"this line repeats line {header.line}. If that is the header, as in joined "
+                "files, delete this one; if the file has no header, pass names=[...].",
+            )
         if layout.header is None and (index := _data_in_header(names, self.first)) is not None:
             raise self.error(
                 header,
