@@ -203,3 +203,8 @@ def test_it_streams(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_repeated_header_is_named(read):
+    with pytest.raises(FileFormatError, match="line 5.* repeats line 1"):
+        read(CLEAN + CLEAN)
