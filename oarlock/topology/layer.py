@@ -1,4 +1,4 @@
-"""The builder functions. Each is defined beside the kind of layer that it builds."""
+"""The builders. Each takes layers and settings, and returns a new layer for the next to take."""
 
 # ruff: noqa: F403
 

@@ -49,6 +49,7 @@ class Iterations:
 
     Attributes:
         latest: The events of the last `average_loss` iterations, a list for each.
+        stepped: The iterations at which the policy has taken a step.
         closed: Whether it has come to the end of a `solve`, which a handler may prevent.
     """
 
@@ -66,6 +67,7 @@ class Iterations:
         self._size, self._display = self._given.iter_size, self._given.display * shows
         self._batches = count * self._size
         self.latest: deque[list[CompleteTrainOneBatch]] = deque(maxlen=self._given.average_loss)
+        self.stepped: list[int] = []
         self.closed = False
         self._ahead: deque[_Read] = deque()
         self._unlogged: deque[CompleteTrainOneBatch] = deque()
@@ -165,6 +167,8 @@ class Iterations:
             self._log_clipping()
             solver._test_all(partial(self._announce, event))
         self._status = solver._set_rate()
+        if self._status:
+            self.stepped.append(solver.iter)
 
     def _announce(self, during: BaseEvent, event: BaseEvent) -> None:
         stop = None

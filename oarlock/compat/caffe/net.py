@@ -1,7 +1,8 @@
 """A Caffe net, as pycaffe shows it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,34 @@ from oarlock.compat.caffe.process import notify, seed_or_new
 from oarlock.compat.caffe.weights import ParameterBlob
 from oarlock.proto import ModelConfig
 from oarlock.proto.blobs import blob_to_array
-from oarlock.proto.caffe_pb2 import TEST, TRAIN, NetParameter
+from oarlock.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState
 from oarlock.proto.shapes import Shape
 
 _PHASES: dict[object, Any] = {TRAIN: TRAIN, TEST: TEST, "TRAIN": TRAIN, "TEST": TEST}
+
+
+def _is_phase(value: object) -> bool:
+    return isinstance(value, int | str) and not isinstance(value, bool) and value in _PHASES
+
+
+def _in_pycaffes_forms(init: Callable[..., None]) -> Callable[..., None]:
+    """pycaffe has two other orders of the arguments, and calls the first `network_file`."""
+
+    @wraps(init)
+    def arranged(net: "Net", *given: Any, **named: Any) -> None:
+        if "network_file" in named and "prototxt" not in named:
+            named["prototxt"] = named.pop("network_file")
+        order = None
+        if len(given) > 2 and _is_phase(given[1]) and isinstance(given[2], int):
+            order = ("prototxt", "phase", "level", "stages", "weights")
+        elif len(given) > 2 and isinstance(given[1], str | os.PathLike) and _is_phase(given[2]):
+            order = ("prototxt", "weights", "phase", "level", "stages")
+        if order is None:
+            init(net, *given, **named)
+        else:
+            init(net, *given[len(order) :], **dict(zip(order, given, strict=False)), **named)
+
+    return arranged
 
 
 class NetLayer(NamedTuple):
@@ -55,22 +80,22 @@ class Net:
         blob_loss_weights: Each blob's weight in the loss.
     """
 
+    @_in_pycaffes_forms
     def __init__(
         self,
         prototxt: PathLike | NetParameter | Definition,
-        phase: int | PathLike,
-        weights: PathLike | int | None = None,
+        phase: int | str,
+        weights: PathLike | None = None,
         level: int = 0,
         stages: Sequence[str] | None = None,
         *,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         seed: int | None = None,
     ) -> None:
-        given = _in_order(phase, weights, level, stages)
+        given = _state(phase, level, stages)
         net = definition_of(prototxt)
         state = net.message.state
-        state.phase, state.level = given.phase, given.level
-        state.stage.extend(given.stages)
+        state.MergeFrom(given)
         self._machine = machine = Machine(net, _shapes(input_shapes), seed_or_new(seed))
         self.name, self.phase = net.message.name, state.phase
 
@@ -100,8 +125,8 @@ class Net:
             for at, blob in enumerate(stage.message.blobs)
         }
         self._copy_in(inline, net.origin)
-        if given.weights is not None:
-            self.copy_from(given.weights)
+        if weights is not None:
+            self.copy_from(weights)
 
     @property
     def topology(self) -> ModelConfig:
@@ -270,33 +295,14 @@ def topology_of(prototxt: PathLike) -> ModelConfig:
     return Net(prototxt, TEST).topology
 
 
-class _Arguments(NamedTuple):
-    phase: Any
-    weights: PathLike | None
-    level: int
-    stages: Sequence[str]
-
-
-def _in_order(phase: Any, weights: Any, level: Any, stages: Any) -> _Arguments:
-    """pycaffe also has the orders (weights, phase) and (phase, level, stages, weights)."""
-
-    def is_phase(value: object) -> bool:
-        return isinstance(value, int | str) and not isinstance(value, bool) and value in _PHASES
-
-    if not is_phase(phase) and isinstance(phase, str | os.PathLike) and is_phase(weights):
-        phase, weights = weights, phase
-    elif isinstance(weights, int):
-        if isinstance(stages, str | os.PathLike):
-            level, stages, weights = weights, level, stages
-        else:
-            level, stages, weights = weights, level or stages, None
-    if not is_phase(phase):
+def _state(phase: Any, level: Any, stages: Any) -> NetState:
+    if not _is_phase(phase):
         raise ArgumentError(f"phase must be TRAIN or TEST, got {describe(phase)}.")
     stages = [stages] if isinstance(stages, str) else stages or []
     if not (isinstance(stages, list | tuple) and all(isinstance(each, str) for each in stages)):
         raise ArgumentError(f"stages must be a list of names, got {describe(stages)}.")
     level = whole_number("level", level, -(2**31), 2**31 - 1)
-    return _Arguments(_PHASES[phase], weights, level, stages)
+    return NetState(phase=_PHASES[phase], level=level, stage=stages)
 
 
 def _shapes(given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:

@@ -1,7 +1,7 @@
 """The learning-rate policies."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -87,6 +87,16 @@ class Policy:
     def restart(self, current_step: int) -> None:
         """Go on from a snapshot."""
         self.current_step, self._stepped_at = current_step, None
+
+    def go_back(self, iteration: int, stepped: Sequence[int]) -> float | None:
+        """Undo what later iterations did, and give the rate if they had changed it.
+
+        `stepped` has the iterations at which it has lately taken a step.
+        """
+        self.current_step -= sum(at > iteration for at in stepped)
+        if self._stepped_at is not None and self._stepped_at > iteration:
+            self._stepped_at = iteration
+        return self.advance(iteration)[0]
 
     def _rate(self, iteration: int) -> float | None:
         given, name = self._given, self._given.lr_policy

@@ -102,7 +102,7 @@ class Optimizer(MakesUpdate):
     def _numbers(self, step: int, rate: float) -> tuple[float, ...]:
         if self.type == "Adam":
             rate *= (1 - self.momentum2**step) ** 0.5 / (1 - self.momentum**step)
-        return (rate, *(float(getattr(self, name)) for name in _Numbers._fields[1:]))
+        return (rate, *(number(name, getattr(self, name)) for name in _Numbers._fields[1:]))
 
     def _update(self, configs: Sequence[ParameterConfig]) -> Update:
         rates = tuple(each.learning_rate for each in configs)

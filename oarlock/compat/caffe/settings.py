@@ -14,6 +14,8 @@ from oarlock.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, SolverP
 from oarlock.proto.io import read_message
 
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
+_OF_THE_OPTIMIZER = ("momentum", "momentum2", "rms_decay", "delta", "weight_decay")
+_FIXED = ("type", "regularization_type", "iter_size", "clip_gradients")
 
 
 class Settings(NamedTuple):
@@ -75,6 +77,14 @@ def check_settings(settings: Settings) -> None:
     for field in fractions.get(given.type, ()):
         if not 0 <= (value := getattr(given, field)) < 1:
             raise settings.error(f"has {field}: {value:g}, which must be at least 0 and below 1.")
+
+
+def refuse_changes(first: SolverParameter, now: SolverParameter) -> None:
+    """Refuse a change to a setting that a solver has read once, since it would have no effect."""
+    for field in (*_OF_THE_OPTIMIZER, *_FIXED):
+        if getattr(now, field) != getattr(first, field):
+            way = "make another solver" if field in _FIXED else f"set solver.optimizer.{field}"
+            raise ConfigError(f"solver.param.{field} cannot change. Put it back, and {way}.")
 
 
 def train_net(settings: Settings) -> Definition:

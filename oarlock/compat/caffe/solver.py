@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from oarlock.base.checks import whole_number
-from oarlock.base.errors import CheckpointError, ConfigError, FileAccessError
+from oarlock.base.errors import ArgumentError, CheckpointError, FileAccessError
 from oarlock.base.files import PathLike, as_path
 from oarlock.base.ranks import is_root, world_size
 from oarlock.compat.caffe.data.hdf5 import hdf5_library
@@ -32,6 +32,7 @@ from oarlock.compat.caffe.rules import RULES, Optimizer
 from oarlock.compat.caffe.settings import (
     Settings,
     check_settings,
+    refuse_changes,
     settings_of,
     test_nets,
     train_net,
@@ -102,7 +103,7 @@ class Solver:
         decays = {name: each.multipliers.decay_mult for name, each in self._learned.items()}
         self.optimizer = Optimizer(given, as_written(given.base_lr), decays)
         self.optimizer._foresee = self._policy.foresee
-        self._fixed = given.iter_size, given.clip_gradients
+        self._first = settings_of(settings).message
         # Caffe clips the sum over an iteration's batches, and the step clips their mean.
         limit = max(given.clip_gradients / given.iter_size, 1e-30)
         devices = "all" if devices is None and world_size() > 1 else devices
@@ -114,6 +115,7 @@ class Solver:
             devices=devices,
         )
         self._so_far: Progress | None = None
+        self._running = False
         wants_gpu = given.solver_mode == SolverParameter.GPU
         if given.HasField("solver_mode") and (notice := device_notice(wants_gpu)):
             say(notice)
@@ -125,6 +127,7 @@ class Solver:
 
     @iter.setter
     def iter(self, value: int) -> None:
+        self._refuse_inside_a_call("assign iter")
         self._iter = whole_number("iter", value, 0, _LAST_ITERATION)
 
     @property
@@ -188,7 +191,7 @@ class Solver:
             say(f"Test loss: {loss:g}")
         self._report("Test", net, outputs, _test_prefix(at, "test/"))
         samples = count * net.blobs[net._machine.fed[0]].num
-        return TestResult(loss, figures(outputs), samples, None, self._iter * self._fixed[0])
+        return TestResult(loss, figures(outputs), samples, None, self._iter * self._first.iter_size)
 
     def load_weights(self, weights: PathLike) -> None:
         """`copy_from` into the train net, and into the layers that only test nets have."""
@@ -217,6 +220,7 @@ class Solver:
 
     def restore(self, state_file: PathLike) -> None:
         """Go on from a `.solverstate` and the weights that it names. An error changes nothing."""
+        self._refuse_inside_a_call("restore a snapshot")
         path = as_path(state_file, "state_file")
         state = read_state(path)
         shapes = [each.shape for each in self._learned.values()] * RULES[self.optimizer.type][1]
@@ -272,9 +276,9 @@ class Solver:
         self, count: int, event_handler: Handlers, *, shows: bool = True, closes: bool = False
     ) -> Iterations:
         given, machine = self.param, self.net._machine
+        self._refuse_inside_a_call("step the solver")
         self._policy.check()
-        if (given.iter_size, given.clip_gradients) != self._fixed:
-            raise ConfigError("iter_size and clip_gradients cannot change. Make another solver.")
+        refuse_changes(self._first, given)
         if given.snapshot:
             self._check_snapshots()
         progress, start = self._progress(), self._iter
@@ -285,6 +289,7 @@ class Solver:
         run = Iterations(self, count, handlers, shows=shows, closes=closes)
         # A handler may write the next batch into an input.
         waits = handlers and not all(each.reads_files for each in machine.sources.values())
+        self._running = True
         try:
             self._trainer.train(
                 run.reader,
@@ -297,12 +302,22 @@ class Solver:
             )
         except BaseException:
             # Steps that were not finite have been undone.
-            self._iter = progress.updates
+            reached, self._iter = self._iter, progress.updates
+            rate = self._policy.go_back(self._iter, run.stepped) if self._iter < reached else None
+            if rate is not None:
+                self.optimizer.learning_rate = rate
             raise
         finally:
+            self._running = False
             for net in (self.net, *self.test_nets):
                 net._machine.weights.renew_loans()
         return run
+
+    def _refuse_inside_a_call(self, action: str) -> None:
+        if self._running:
+            raise ArgumentError(
+                f"A handler cannot {action}. Raise StopTraining, and do that after the call."
+            )
 
     def _set_rate(self) -> str | None:
         """Returns the line to log, if the policy takes a step."""

@@ -222,7 +222,8 @@ class TopK(ArrayKind):
         self.expect_inputs(1)
         spec, self.axis = self.real_input(0), self.checked_axis()
         self.gives_values = self.chosen({"indices": False, "values": True})
-        if not 1 <= self.settings.k <= (length := spec.shape[self.axis - 1]):
+        length = spec.shape[self.axis - 1]
+        if not 1 <= self.settings.k <= length:
             raise self.error(f"has k {self.settings.k}, which must be from 1 to {length}.")
         return _with_length(spec, self.axis, self.settings.k)
 

@@ -187,6 +187,7 @@ def test_window_data_draws_background_and_then_foreground(tmp_path):
         return net_of(layer("WindowData", "", "x y", f"{own} {transform}")).forward()
 
     found = windows("", 3)
+    assert_close(windows("scale: 0.5", 3)["x"], found["x"] / 2)
     assert found["y"].tolist() == [0, 0, 0, 7]
     assert_close(found["x"][2:] + 1, [IMAGES[0, :, :3, 3:], IMAGES[0, :, 1:, 1:4]])
     # With its context the box covers rows 0 to 5, of which the image has four.

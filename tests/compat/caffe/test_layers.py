@@ -69,6 +69,11 @@ def test_layers_without_blobs():
         assert_close(outputs[f"y{at}"], np.float64(expected), f"{kind} {own}")
 
 
+def test_mvn_gives_four_axes():
+    net = net_of(inputs(x=(2, 3)), layer("MVN", "x", "y"))
+    assert net.blobs["y"].shape == (2, 3, 1, 1)
+
+
 def pooled(x, method, kernel, stride, pad, rounded):
     """The value of each window, and where its maximum is."""
     axes = list(zip(x.shape[2:], kernel, stride, pad, strict=True))
@@ -302,6 +307,7 @@ FAULTS = {
     r"takes 1 bottom\(s\), but has 2": layer("ReLU", "x v", "y"),
     r"one shape, but has the bottom 'x' of shape \(2, 3, 4, 2\)": layer("Eltwise", "x v", "y"),
     r"axis 4, which its bottom 'x'": layer("Softmax", "x", "y", "softmax_param { axis: 4 }"),
+    r"has k 0": layer("ArgMax", "x", "y", "argmax_param { top_k: 0 }"),
     r"16 labels": layer("SoftmaxWithLoss", "x v", "y"),
     r"fill the shape \[5, -1\]": layer(
         "Reshape", "x", "y", "reshape_param { shape { dim: [5, -1] } }"

@@ -37,6 +37,8 @@ def test_pycaffes_call_forms(net, tmp_path):
         (caffe.Net(file, "TEST", weights, 1, ["deep"]), ["y"]),
         (caffe.Net(file, caffe.TRAIN, weights=weights, level=1, stages=["deep"]), ["z"]),
         (caffe.Net(file, caffe.TRAIN, 1, ["deep"], weights), ["z"]),
+        (caffe.Net(file, caffe.TRAIN, 1, stages=["deep"], weights=weights), ["z"]),
+        (caffe.Net(network_file=file, phase=caffe.TEST, weights=weights), ["y"]),
     ]:
         assert (other.inputs, other.outputs) == (["x"], outputs)
         np.testing.assert_equal(weights_of(other), weights_of(net))

@@ -143,11 +143,29 @@ def test_inputs_of_different_lengths_and_state_that_runs_on():
 
 
 def test_a_divergence_leaves_the_last_good_iteration():
-    solver = solver_of("base_lr: 1e12")
+    solver = solver_of('base_lr: 1e12 lr_policy: "multistep" gamma: 0.5 stepvalue: [1, 4, 5]')
     with pytest.raises(DivergenceError) as caught:
         solver.step(9)
     assert solver.iter == caught.value.step - 1 > 0
     assert np.isfinite(solver.net.params["y"][0].data).all()
+    assert solver.iter < 4 and solver.base_lr == 5e11
+    solver.base_lr = 0.5
+    assert rates(solver, range(solver.iter, 6))[-3:] == [0.5, 2.5e11, 1.25e11]
+
+
+def test_changes_that_a_run_would_not_follow_are_refused():
+    solver = solver_of()
+    solver.snapshot()
+    for change in (
+        lambda event: setattr(solver, "iter", 5),
+        lambda event: solver.restore("solver_iter_0.solverstate"),
+        lambda event: solver.step(1),
+    ):
+        with pytest.raises(OarlockError, match="A handler cannot"):
+            solver.step(1, change)
+    solver.iter, solver.param.weight_decay = 3, 0.5
+    with pytest.raises(ConfigError, match=r"set solver\.optimizer\.weight_decay"):
+        solver.step(1)
 
 
 def rates(solver, iterations):

@@ -139,7 +139,7 @@ CASES = [
             shaped("x", 2, 3),
             2,
             4,
-            "out",
+            name="out",
             stride=2,
             padding=1,
             dilation=2,

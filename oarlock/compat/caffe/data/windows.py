@@ -12,6 +12,7 @@ from oarlock.compat.caffe.data.pictures import decode, resized
 from oarlock.compat.caffe.data.sources import Batch
 from oarlock.compat.caffe.data.transforms import TransformingSource
 from oarlock.compat.caffe.fillers import Array
+from oarlock.compat.caffe.process import notify
 from oarlock.proto.shapes import Shape
 
 
@@ -41,6 +42,11 @@ class WindowSource(TransformingSource):
             raise self.site.error(
                 "needs a crop_size above twice its context_pad, and an fg_fraction from 0 to 1."
             )
+        if self.transform.scale not in (1, given.scale):
+            notify(
+                f"As in Caffe, layer {self.site.message.name!r} ignores the scale of its "
+                "transform_param. Its own is in the window_data_param of a `layer`."
+            )
         if self.transform.HasField("mean_file"):
             start = max(self.mean.shape[2] - size, 0) // 2
             self.mean = self.mean[:, start : start + size, start : start + size]
@@ -56,6 +62,8 @@ class WindowSource(TransformingSource):
         for (wanted, found), name in zip(self._draws, ("background", "foreground"), strict=True):
             if wanted and not found:
                 raise self.data_error(f"finds no {name} box in {given.source}.")
+        if any(each.label < 1 for each in self._draws[1][1]):
+            raise self.data_error(f"finds a foreground box with a class below 1 in {given.source}.")
         return self.named((count, 3, size, size), (count,))
 
     def read(self) -> Batch:
@@ -112,5 +120,5 @@ class WindowSource(TransformingSource):
         image, where = np.zeros((3, size, size), np.float32), np.s_[:, placed[0], placed[1]]
         image[where] = part[:, :, ::-1] if mirrored else part
         image[where] -= np.broadcast_to(self.mean, image.shape)[where]
-        image *= self.transform.scale
+        image *= self._given.scale
         return image

@@ -168,4 +168,4 @@ def _mean_variance_norm(site: Site) -> Tensor:
         variance = layer.reduce_axes(layer.addto(node, "square"), "mean")
         deviation = layer.addto(affine(variance, 1, _LEAST_VARIANCE), "sqrt")
         node = layer.scale_axes(node, layer.addto(affine(deviation, 1, given.eps), "reciprocal"))
-    return groups.then(node).reshaped(*x.shape)
+    return groups.then(node).reshaped(*x.shape, *[1] * (4 - len(x.shape)))
