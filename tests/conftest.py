@@ -1,9 +1,13 @@
+import signal
 from pathlib import Path
 
 import jax
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -49,6 +49,7 @@ def test_blocks_keep_their_order_and_lines():
     assert program_of(text) == "\n\na = 1\n\n\n\n\n\nb = a\n"
 
 
+@pytest.mark.slow
 @each_of([page for page in PAGES if "```python" in text_of(page)])
 def test_the_examples_run(page, tmp_path):
     """In a process of its own, since a page may register a layer kind."""

@@ -19,6 +19,7 @@ import oarlock
 from oarlock import MissingExtraError, cli, compat, parameters, readers, topology
 from oarlock.topology import data_type, layer
 from oarlock.trainer import handlers
+from oarlock.trainer.handlers import plots
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = [each.name for each in pkgutil.walk_packages(oarlock.__path__, "oarlock.")]
@@ -151,6 +152,7 @@ def without(monkeypatch, tmp_path):
     """Makes an extra's modules impossible to import, and works in an empty folder."""
 
     def block(extra):
+        plots._figure_class.cache_clear()
         for name in [*sys.modules, *EXTRAS[extra]]:
             if name.partition(".")[0] in EXTRAS[extra]:
                 monkeypatch.setitem(sys.modules, name, None)

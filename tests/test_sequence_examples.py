@@ -10,6 +10,8 @@ from tests.test_examples import run
 
 __all__ = ["run"]
 
+pytestmark = pytest.mark.slow
+
 
 def test_sentence_polarity_learns_from_a_folder(run, tmp_path):
     random = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import pytest
 from oarlock import ArgumentError, ConfigError, parameters, topology
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.topology.graph import Graph
-from oarlock.topology.tables import TableRows
+from oarlock.topology.tables import Picked, TableRows
 from tests.topology.catalogue.case import conf_of, dense, image, integer
 
 X, Y, ONE = dense("x", 6), dense("y", 4), dense("one", 1)
@@ -124,7 +124,8 @@ def test_weights_read_by_rows_are_tables():
 def test_a_factorization_machine_needs_only_the_rows_in_use():
     model = topology.compile(parse_network(layer.factorization_machine(WIDE, 2, name="out")))
     batch = model.pack({"wide": [[(7, 2.0), (999_999, 0.5)], []]})
-    rows = TableRows(jnp.array([[1.0, 2], [3, 4]]), jnp.array([7, 999_999]), 1_000_000)
+    whole = np.broadcast_to(np.nan, (1_000_000, 2))
+    rows = TableRows(jnp.array([[1.0, 2], [3, 4]]), Picked(jnp.array([7, 999_999])), whole)
     y = jax.jit(lambda: model.forward({"_out.w0": rows}, batch)["out"])()
     np.testing.assert_allclose(y, [[11], [0]])
 

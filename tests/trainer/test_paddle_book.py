@@ -22,6 +22,7 @@ def test_fit_a_line_finds_the_line(shared):
     np.testing.assert_allclose(infer(config, pool, xs)[:, 0], xs @ slope + 3, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "field", "size", "passes"),
     [
