@@ -2,6 +2,7 @@
 
 import argparse
 
+from oarlock import distributed
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 
@@ -62,6 +63,7 @@ def run(options: argparse.Namespace) -> None:
     from oarlock.compat.paddle.parsing import run_config
     from oarlock.compat.paddle.trainer_config_helpers.builder import fill
 
+    distributed.initialize()
     path = as_path(options.file or options.config)
     parsed = run_config(path, options.config_args)
     fill(parsed.config, save_dir=options.out, init_model_path=options.init_model_path)

@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.base.errors import ConfigError
 from oarlock.base.files import PathLike, as_path, file_errors
-from oarlock.base.ranks import is_root
+from oarlock.base.ranks import is_root, world_size
 from oarlock.compat.paddle.modules import paddle_importable
 from oarlock.compat.paddle.optimizer import Optimizer, averaged_parameters
 from oarlock.compat.paddle.providers import Source, open_source
@@ -39,15 +39,17 @@ class Job:
         self._seed, self._log_period = seed, log_period
         self._inputs = Inputs(config.model_config)
         self._model = self._inputs.config
-        self._trainer = SGDTrainer(Optimizer(config.opt_config), reduction="sum", seed=seed)
+        rule, devices = Optimizer(config.opt_config), "all" if world_size() > 1 else None
+        self._trainer = SGDTrainer(rule, reduction="sum", devices=devices, seed=seed)
         self._pool = ParameterPool(first_weights(config, seed))
 
     def run(self, end_pass: int, checkpoint: PathLike | None) -> None:
         """Train up to the pass before `end_pass`."""
         config = self._config
-        with file_errors("save the model in", folder := as_path(config.save_dir)):
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+        if is_root():
+            with file_errors("save the model in", folder := as_path(config.save_dir)):
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
         with paddle_importable(self._folder):
             reader, self._types = self._source(for_test=False)
             if config.HasField("test_data_config"):
