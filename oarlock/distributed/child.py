@@ -90,7 +90,8 @@ def _run(command: Sequence[str]) -> None:
     else:
         sys.argv[:] = command
         sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
-        runpy.run_path(command[0], run_name="__main__")
+        # As under `python`, `__file__` is absolute, so that its parents are real folders.
+        runpy.run_path(os.path.join(os.getcwd(), command[0]), run_name="__main__")
 
 
 def _show(error: BaseException) -> int:

@@ -16,6 +16,8 @@ from oarlock.distributed.membership import Membership, from_environment, own_gpu
 _HEARTBEAT_SECONDS = 30
 # One process may prepare data or export a model while the others wait for it.
 _WEEK_IN_MINUTES = 7 * 24 * 60
+# A worker that multiprocessing spawns runs the script again, with the job launcher's variables.
+_JOINED_VARIABLE = "OARLOCK_JOINED_PID"
 
 _exit_status = 1
 _connected = False
@@ -24,13 +26,15 @@ _connected = False
 def initialize(coordinator: str | None = None) -> None:
     """Join the other processes that `mpirun` or Slurm's `srun` started. Call it before using JAX.
 
-    It does nothing under `oarlock launch`, in a process that was started alone, or a second time.
+    It does nothing under `oarlock launch`, in a process that was started alone, in a child of one
+    that has joined, or a second time.
 
     Args:
         coordinator: "HOST:PORT" on the machine of process 0. By default it is the variable
             OARLOCK_COORDINATOR, or is worked out from the job.
     """
-    if world_size() > 1 or adopt():
+    is_child = os.environ.get(_JOINED_VARIABLE) not in (None, str(os.getpid()))
+    if world_size() > 1 or is_child or adopt():
         return
     member = from_environment(os.environ, coordinator)
     if member is not None and member.size > 1:
@@ -99,6 +103,7 @@ def _enter(rank: int, size: int) -> None:
     global _connected
     _connected = True
     take_place(rank, size)
+    os.environ[_JOINED_VARIABLE] = str(os.getpid())
     show = sys.excepthook
 
     def on_error(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:

@@ -32,6 +32,7 @@ class _Process:
     def __init__(self, member: Membership, command: Sequence[str]) -> None:
         self.rank = member.rank
         self.failure: Failure | None = None
+        self._swept = False
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
         settings = json.dumps([theirs.fileno(), *member])
@@ -54,6 +55,11 @@ class _Process:
     def is_running(self) -> bool:
         """Also notes a failure, which a process tells of before it has ended."""
         status = self._process.poll()
+        if status and not self._swept:
+            # Workers that it forked would live on, and hold its ports against a restart.
+            self._swept = True
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         if self.failure is None:
             with suppress(OSError, ValueError):
                 self.failure = Failure(*json.loads(self._channel.recv(1 << 16)))

@@ -10,7 +10,7 @@ import pytest
 
 from oarlock import cli
 from oarlock.distributed import launcher
-from tests.distributed.starting import LAUNCH, ROOT, finished, started
+from tests.distributed.starting import LAUNCH, ROOT, finished, run, started
 
 
 @pytest.fixture
@@ -40,12 +40,12 @@ def test_each_process_runs_the_script_as_python_would(launch, tmp_path, target):
     script = """
 import beside
 initialize()
-facts = [rank(), world_size(), is_root(), __name__, sys.argv[1:], hash("word")]
+facts = [rank(), world_size(), is_root(), __name__, sys.argv[1:], __file__, hash("word")]
 os.write(1, beside.json.dumps(facts).encode() + b"\\n")
 """
     status, output, errors = launch("-n", 2, *target, "-n", "--", "a b", script=script)
     found = sorted(map(json.loads, output.splitlines()))
-    common = ["__main__", ["-n", "--", "a b"], found[0][-1]]
+    common = ["__main__", ["-n", "--", "a b"], str(tmp_path / "job.py"), found[0][-1]]
     assert (status, errors, found) == (0, "", [[0, 2, True, *common], [1, 2, False, *common]])
 
 
@@ -71,7 +71,15 @@ def test_a_failure_ends_even_a_process_that_ignores_sigterm(launch, action, stat
     script = f"signal.signal(15, signal.SIG_IGN)\ntime.sleep(100) if is_root() else {action}"
     found, _, errors = launch("-n", 2, "job.py", script=script)
     assert (found, errors.splitlines()[-1]) == (status, f"oarlock: process 1 {line}")
-    assert ('"job.py", line 4' in errors) == (action == "1 / 0") and "runpy" not in errors
+    assert ('job.py", line 4' in errors) == (action == "1 / 0") and "runpy" not in errors
+
+
+def test_the_workers_of_a_dead_process_end_too(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, time\nif os.fork():\n os.kill(os.getpid(), 9)\ntime.sleep(100)\nprint('late')"
+    )
+    done = run(*LAUNCH, "job.py", cwd=tmp_path, PYTHONUNBUFFERED="1")
+    assert (done.returncode, done.stdout) == (137, "")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])

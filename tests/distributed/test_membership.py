@@ -44,9 +44,15 @@ def test_jobs_and_their_steps_get_ports_of_their_own():
     assert from_environment(jobs[0], "[::1]:9")[:2] == ("::1", 9)
 
 
-def test_a_process_that_is_alone_joins_nothing(monkeypatch):
-    batch_script = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
-    monkeypatch.setattr("os.environ", batch_script)
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"},
+        open_mpi(2, OARLOCK_JOINED_PID="0"),
+    ],
+)
+def test_a_batch_script_or_a_spawned_worker_joins_nothing(monkeypatch, variables):
+    monkeypatch.setattr("os.environ", variables)
     distributed.initialize()
     assert (distributed.rank(), distributed.world_size(), distributed.is_root()) == (0, 1, True)
 
