@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import islice
@@ -95,6 +95,10 @@ def _checksum(value: object, total: int) -> int:
             total = _checksum(each, total)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufSU":
         total = zlib.crc32(value.tobytes(), total)
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        # A tensor of torch or JAX. NumPy cannot read some, such as torch's on a GPU.
+        with suppress(TypeError, RuntimeError):
+            total = _checksum(np.asarray(value), total)
     elif isinstance(value, os.PathLike):
         total = _checksum(os.path.basename(value), total)
     elif isinstance(value, str | bytes | Number):

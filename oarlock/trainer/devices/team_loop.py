@@ -10,7 +10,7 @@ from oarlock.trainer.checkpoints.keeper import Keeper
 from oarlock.trainer.devices.team import ManyProcesses, copy_weights
 from oarlock.trainer.devices.team_feeder import TeamFeeder
 from oarlock.trainer.devices.team_guard import TeamGuard
-from oarlock.trainer.events import BaseEvent, StopTraining
+from oarlock.trainer.events import BaseEvent, BeginTraining, StopTraining
 from oarlock.trainer.loop import Loop
 from oarlock.trainer.position import Position
 
@@ -66,6 +66,11 @@ class TeamLoop(Loop):
             sums = [each.get(name) for each in writes]
             if len(set(sums)) > 1:
                 copy_weights(store, name, [each is not None for each in sums].index(True))
+        if isinstance(event, BeginTraining):
+            # The norms are part of the program, and often only the root has the log that asks.
+            asked = self.progress.step.settings.gradient_norms
+            if any(TEAM.meet("the first event", asked)):
+                self.report_gradient_norms()
         if any(stops):
             raise stop or StopTraining
 
