@@ -18,11 +18,12 @@ RANDOM = np.random.default_rng(0)
 VECTORS = [{"x": x, "label": int(x[0] > x[1])} for x in RANDOM.standard_normal((31, 16), "f")]
 SENTENCES = [
     {
-        "words": RANDOM.integers(400, size=RANDOM.integers(1, 6)).tolist(),
+        "words": RANDOM.integers(400, size=length).tolist(),
         "tags": RANDOM.integers(40, size=2).tolist(),
         "label": int(RANDOM.integers(2)),
     }
-    for _ in range(14)
+    # Both batches pad to one shape, and so compile once.
+    for length in [1, 5, 3, 2, 4, 5, 2, 4, 2, 5, 1, 5, 2, 3]
 ]
 
 
@@ -69,17 +70,17 @@ class Case(NamedTuple):
     batch_size: int
     equation: Any = momentum
     options: Any = MappingProxyType({})
+    tested: bool = True
 
 
 # Neither 7 nor 3 samples divide among the devices, and 12 do.
 CASES = {
-    "batch norm, dropout and AUC": Case(lambda: dense(normalized=True), VECTORS, 12),
-    "sequences and sparse rows": Case(sequences, SENTENCES, 7),
-    "accumulate, ema and freeze": Case(
-        dense, VECTORS[:21], 7, options={"accumulate": 2, "ema": 0.5, "freeze": "_hidden.wb*"}
+    "batch norm, dropout and AUC": Case(lambda: dense(normalized=True), VECTORS[:14], 7),
+    "sequences and sparse rows": Case(sequences, SENTENCES, 7, tested=False),
+    "on the host": Case(dense, VECTORS[:24], 12, lambda: on_the_host, {"clip_norm": 0.5}, False),
+    "optax, accumulate, ema and freeze": Case(
+        dense, VECTORS[:9], 3, noisy_adam, {"accumulate": 2, "ema": 0.5, "freeze": "*.wb*"}
     ),
-    "on the host": Case(dense, VECTORS[:24], 12, lambda: on_the_host, {"clip_norm": 0.5}),
-    "optax": Case(dense, VECTORS[:6], 3, noisy_adam),
 }
 
 
@@ -100,7 +101,7 @@ def trained(case, reader=None, **options):
             topology,
             pool,
             2,
-            reader,
+            reader if case.tested else None,
             lambda event: events.append((type(event).__name__, figures(event))),
             case.batch_size,
         )
@@ -123,12 +124,12 @@ def assert_same_run(found, expected):
 def play(scenarios):
     """Run those named after the script, and write what they return to RANK.json.
 
-    "models" stands for those that are among CASES, and "others" for the rest.
+    With "--but" first, all others are run.
     """
     warnings.simplefilter("error")
-    groups = {"models": [], "others": []}
-    for name in scenarios:
-        groups["models" if name in CASES else "others"].append(name)
-    names = [name for word in sys.argv[1:] for name in groups.get(word, [word])]
+    names = sys.argv[1:]
+    if names[0] == "--but":
+        assert set(names[1:]) <= set(scenarios)
+        names = [name for name in scenarios if name not in names]
     results = {name: scenarios[name]() for name in names}
     Path(f"{distributed.rank()}.json").write_text(json.dumps(results, default=np.ndarray.tolist))

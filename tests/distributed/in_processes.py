@@ -19,6 +19,7 @@ from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.trainer import (
     BeginIteration,
+    BeginTraining,
     CompleteTrainOneBatch,
     EndPass,
     EndTraining,
@@ -147,7 +148,7 @@ def shards_give_the_batches_of_one_process():
 def even_shards_are_dealt_out_and_resume_in_one_process():
     size, received = 2 * jax.device_count(), []
     samples = models.regression_samples(2 * world_size() * size + 1)
-    gather = Exchange.gather
+    gather, alone = Exchange.gather, SGDTrainer(RULE, devices=1)
     for name, reader in {"samples": samples, "batches": readers.batch(samples, size)}.items():
         with mock.patch.object(
             Exchange, "gather", lambda *a: received.extend(r := gather(*a)) or r
@@ -157,7 +158,6 @@ def even_shards_are_dealt_out_and_resume_in_one_process():
         assert not any(each["x"].tobytes() in b"".join(received) for each in samples)
         if is_root():
             topology, pool = models.regression()
-            alone = SGDTrainer(RULE, devices=1)
             alone.train(reader, topology, pool, batch_size=size, checkpoint=name)
             models.assert_close(pool, by_numpy(samples, batch_size=size))
     samples[1]["x"] = np.full(4, np.nan, "f")
@@ -171,6 +171,8 @@ def shards_that_would_miscount_are_refused():
         train(readers.shard([]))
     with pytest.raises(DataError, match="differs between processes"):
         train(readers.shard(readers.shuffle(SAMPLES, 8, seed=rank())))
+    with pytest.raises(DataError, match="differs between processes"):
+        train(readers.shard([{**SAMPLES[0], "x": jax.device_put(SAMPLES[rank()]["x"])}] * 4))
     with pytest.raises(DataError, match="must cover the whole reader"):
         train(readers.chain(SAMPLES, readers.shard(SAMPLES)))
     with pytest.warns(UserWarning, match="count once for each process"):
@@ -217,6 +219,8 @@ def the_root_alone_reads_tests_and_infers_with_sharded_weights():
     trainer = SGDTrainer(optimizer.Adam(), devices="all", shard_weights=True, ema=0.5)
 
     def look(event):
+        if isinstance(event, BeginTraining) and is_root():
+            event.ask_for_gradient_norms()
         if isinstance(event, EndPass):
             together = event.test(readers.shard(VECTORS[:12]))
             if is_root():
@@ -291,23 +295,25 @@ def a_signal_to_one_process_stops_all():
 @scenario
 def a_checkpoint_moves_between_numbers_of_processes():
     topology = cases.dense()
+    alone = SGDTrainer(cases.momentum(), devices=1)
+    together = SGDTrainer(cases.momentum(), devices="all", shard_weights=True)
 
-    def go(stop_at, folder, shuffles=False, **options):
-        reader = readers.shard(VECTORS[:24]) if options["devices"] == "all" else VECTORS[:24]
+    def go(trainer, stop_at, folder, shuffles=False):
+        reader = readers.shard(VECTORS[:24]) if trainer is together else VECTORS[:24]
         handler = at_step(stop_at, lambda _: throw(StopTraining))
-        pool, trainer = parameters.create(topology), SGDTrainer(cases.momentum(), **options)
+        pool = parameters.create(topology)
         reader = readers.shuffle(reader, 4) if shuffles else reader
         trainer.train(reader, topology, pool, 2, None, handler, 6, checkpoint=folder)
         return pool
 
     if is_root():
-        go(1, "moving", devices=1)
-        go(1, "shuffled", shuffles=True, devices=1)
-    go(6, "moving", devices="all", shard_weights=True)
+        go(alone, 1, "moving")
+        go(alone, 1, "shuffled", shuffles=True)
+    go(together, 6, "moving")
     with pytest.warns(UserWarning, match="another number of processes"):
-        go(2, "shuffled", shuffles=True, devices="all")
+        go(together, 2, "shuffled", shuffles=True)
     if is_root():
-        cases.assert_same_weights(go(None, "moving", devices=1), go(None, None, devices=1))
+        cases.assert_same_weights(go(alone, None, "moving"), go(alone, None, None))
 
 
 @scenario

@@ -2,7 +2,6 @@
 
 import gc
 from collections import Counter
-from functools import partial
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, from_function
 from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, StopTraining, optimizer
 from tests.distributed import cases
-from tests.distributed.cases import CASES, VECTORS, assert_same_run, assert_same_weights
+from tests.distributed.cases import VECTORS, assert_same_weights
 from tests.trainer import models
 
 SCENARIOS = {}
@@ -21,15 +20,6 @@ SCENARIOS = {}
 
 def scenario(function):
     SCENARIOS[function.__name__] = function
-
-
-def equals_one_device(case, **options):
-    assert_same_run(cases.trained(case, devices="all", **options), cases.trained(case))
-
-
-# The other cases differ in their update equations, which two processes put to a harder test.
-for name, case in list(CASES.items())[:2]:
-    SCENARIOS[name] = partial(equals_one_device, case, shard_weights=case.batch_size == 7)
 
 
 @scenario

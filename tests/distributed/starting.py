@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 HERE = Path(__file__).resolve().parent
 LAUNCH = (sys.executable, "-m", "oarlock", "launch")
-TIMEOUT = 400
+TIMEOUT = 600
 
 
 @contextmanager

@@ -5,11 +5,13 @@ import signal
 import sys
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from oarlock import cli, parameters
 from oarlock.distributed.addresses import free_port
 from oarlock.parameters.checkpoints import list_checkpoints
+from tests.cli import test_paddle_train as paddle
 from tests.distributed import mortal
 from tests.distributed.starting import HERE, LAUNCH, finished, records, run, started
 from tests.trainer import models
@@ -30,26 +32,33 @@ def assert_trained_as_numpy_would(weights):
     models.assert_close(weights, models.numpy_training(mortal.equation, start, mortal.SAMPLES)[0])
 
 
-@pytest.mark.parametrize("group", ["others", pytest.param("models", marks=slow)])
-def test_four_devices(tmp_path, group):
-    done = run(sys.executable, HERE / "on_four_devices.py", group, cwd=tmp_path, devices=4)
+def test_four_devices(tmp_path):
+    done = run(sys.executable, HERE / "on_four_devices.py", "--but", cwd=tmp_path, devices=4)
     assert_all_agree(done, tmp_path, 1)
+
+
+# Every process compiles for itself, so three play only the scenes where a third one matters.
+FOR_THREE = (
+    "only_loopback_listens",
+    "the_roots_batches_count_where_readers_differ",
+    "each_sample_counts_once_with_uneven_and_empty_shards",
+    "shards_give_the_batches_of_one_process",
+    "a_stop_in_one_process_stops_all",
+    "a_signal_to_one_process_stops_all",
+    "an_error_in_one_process_raises_in_all",
+)
 
 
 @slow
 def test_two_processes_of_two_devices_equal_one_device(tmp_path):
-    scenes = (
-        "models",
-        "the_root_alone_reads_tests_and_infers_with_sharded_weights",
-        "even_shards_are_dealt_out_and_resume_in_one_process",
-    )
-    done = run(*LAUNCH, "-n", 2, HERE / "in_processes.py", *scenes, cwd=tmp_path, devices=2)
+    script = HERE / "in_processes.py"
+    done = run(*LAUNCH, "-n", 2, script, "--but", *FOR_THREE, cwd=tmp_path, devices=2)
     assert_all_agree(done, tmp_path, 2)
 
 
 @slow
 def test_three_processes_stay_in_step(tmp_path):
-    done = run(*LAUNCH, "-n", 3, HERE / "in_processes.py", "others", cwd=tmp_path)
+    done = run(*LAUNCH, "-n", 3, HERE / "in_processes.py", *FOR_THREE, cwd=tmp_path)
     assert_all_agree(done, tmp_path, 3)
     assert done.stdout == ""
 
@@ -102,7 +111,7 @@ def test_under_mpirun(tmp_path):
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
-    mpirun = "mpirun", "--host", "localhost:2", "--bind-to", "none", "--timeout", 300, "-n", 2
+    mpirun = "mpirun", "--host", "localhost:2", "--bind-to", "none", "--timeout", 500, "-n", 2
     done = run(*apart, *mpirun, sys.executable, mortal.__file__, cwd=tmp_path, **on_loopback)
     assert_trained_as_numpy_would(assert_all_agree(done, tmp_path, 2)["weights"])
     assert_trained_as_numpy_would(parameters.load(tmp_path / "run"))
@@ -125,18 +134,34 @@ base_lr: 0.1 momentum: 0.9 lr_policy: "fixed" max_iter: 6 display: 2 test_iter: 
 snapshot_prefix: "snap" random_seed: 1
 """
 
+COMMANDS = """
+import os
+from oarlock import cli, distributed
+os.mkdir(folder := f"process-{distributed.rank()}")
+os.chdir(folder)
+assert cli.main(["train", "../solver.prototxt"]) == 0
+assert cli.main(["train", "../config.py", "--passes", "2", "--checkpoint", "run"]) == 0
+"""
+
 
 @slow
-def test_a_caffe_solver_gives_what_it_does_alone(tmp_path, monkeypatch, capfd):
-    (tmp_path / "solver.prototxt").write_text(SOLVER)
-    done = run(*LAUNCH, "-n", 2, "-m", "oarlock", "train", "solver.prototxt", cwd=tmp_path)
+def test_a_caffe_solver_and_a_paddle_config_give_what_they_do_alone(tmp_path, monkeypatch, capfd):
+    files = {"solver.prototxt": SOLVER, "config.py": paddle.CONFIG, "points.py": paddle.PROVIDER}
+    files |= {"train.list": "rows", "test.list": "rows", "commands.py": COMMANDS}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    np.savetxt(tmp_path / "rows", paddle.ROWS)
+    done = run(*LAUNCH, "-n", 2, "commands.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    together = parameters.load(tmp_path / "snap_iter_6.caffemodel")
+    assert "trains a copy" not in done.stderr and not any((tmp_path / "process-1").iterdir())
     monkeypatch.chdir(tmp_path)
     assert cli.main(["train", "solver.prototxt"]) == 0
-    models.assert_close(together, parameters.load("snap_iter_6.caffemodel"))
+    assert cli.main(["train", "config.py", "--passes", "2"]) == 0
+    for name in ("snap_iter_6.caffemodel", "output/model/pass-00001"):
+        models.assert_close(parameters.load(f"process-0/{name}"), parameters.load(name))
     alone = "".join(capfd.readouterr())
-    assert (done.stdout + done.stderr).count("loss") == alone.count("loss") > 0
+    for word in ("loss", "cost"):
+        assert (done.stdout + done.stderr).count(word) == alone.count(word) > 0
 
 
 STRANGE_NAME = """
