@@ -49,7 +49,20 @@ Table = jax.Array | TableRows
 def look_up(table: Table, ids: jax.Array) -> jax.Array:
     """The row of each id. As in Paddle, -1 gives zeros; any other id out of range gives NaN."""
     height = len(table.whole if isinstance(table, TableRows) else table)
-    return poisoned(_rows_or_zeros(table, ids), (ids >= -1) & (ids < height))
+    fine = (ids >= -1) & (ids < height)
+    if isinstance(table, TableRows):
+        # 0 / 0 is NaN. Choosing by `where` would keep XLA from vectorising the loop.
+        return _rows_or_zeros(table, ids) + (0 / fine.astype(jnp.float32))[:, None]
+    return poisoned(_rows_or_zeros(table, ids), fine)
+
+
+def take_finite_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The row of each id, or zeros for one out of range. The table must be finite.
+
+    With a product, XLA's loop on the CPU is vectorised, and over twice as quick as a plain copy.
+    """
+    inside = (ids >= 0) & (ids < len(table))
+    return jnp.take(table, ids, axis=0, mode="clip") * inside.astype(table.dtype)[:, None]
 
 
 def times(x: jax.Array | SparseRows, table: Table) -> jax.Array:
@@ -76,8 +89,8 @@ def _rows_or_zeros(table: Table, ids: jax.Array) -> jax.Array:
         return jnp.take(table, at, axis=0, mode="fill", fill_value=0)
     numbers, places, by_use = table.picked
     if by_use:
-        return _rows_or_zeros(table.whole, ids) + resized(table.values, len(ids))
+        return take_finite_rows(table.whole, ids) + resized(table.values, len(ids))
     if places is None or len(places) != len(ids):
         places = first_places(jnp.concatenate([numbers, ids]))[len(numbers) :]
     found = (jnp.take(numbers, places, mode="clip") == ids) & (ids < len(table.whole))
-    return _rows_or_zeros(table.values, jnp.where(found, places, -1))
+    return take_finite_rows(table.values, jnp.where(found, places, -1))

@@ -11,7 +11,7 @@ from jax.tree_util import DictKey, SequenceKey
 from oarlock.base.errors import ConfigError
 from oarlock.topology.graph import Graph
 from oarlock.topology.packing import Packed, SparseRows
-from oarlock.topology.tables import Picked, pick
+from oarlock.topology.tables import Picked, pick, take_finite_rows
 from oarlock.trainer.update import Arrays, Program, RowRule
 
 Rows = dict[int, Picked]
@@ -86,9 +86,14 @@ class Tables:
 
     def used_rows(self, batch: Sequence[Any], rows: Rows) -> Used:
         """For the tables that have `sparse_update`, and those that are cut to their `rows`."""
-        used = {at: picked.numbers < self._heights[at] for at, picked in rows.items()}
+        # A change that is made use by use is zero for padding as it is.
+        used = {
+            at: picked.numbers < self._heights[at]
+            for at, picked in rows.items()
+            if not picked.by_use
+        }
         for at, none in self.no_rows_used().items():
-            if at not in used:
+            if at not in rows:
                 used[at] = none.at[jnp.concatenate(self._ids(at, batch))].set(True, mode="drop")
         return used
 
@@ -156,7 +161,7 @@ def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
     def cut(picked: Picked, array: jax.Array) -> jax.Array:
         if picked.by_use:
             return jnp.zeros((len(picked.numbers), *array.shape[1:]), array.dtype)
-        return array.at[picked.numbers].get(mode="fill", fill_value=0)
+        return take_finite_rows(array, picked.numbers)
 
     return [
         jax.tree.map(partial(cut, rows[at]), whole) if at in rows else whole
