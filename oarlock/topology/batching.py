@@ -5,13 +5,13 @@ The shapes depend on the batch alone and never on earlier ones, so that runs are
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.topology.consumer import LengthRule
-from oarlock.topology.fields import Field, ItemField, SequenceField, Unfit
+from oarlock.topology.fields import Field, SequenceField, Unfit
 from oarlock.topology.packing import Level, Packed
 from oarlock.topology.values import Steps
 
@@ -28,19 +28,20 @@ def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool
     sequences share one shape, so that further fields do not multiply the number of shapes. A
     `short` batch comes once a pass with other lengths each time, so it gets coarser shapes.
     """
-    pairs = list(zip(fields, columns, strict=True))
     lengths = {
-        field: field.lengths(column) for field, column in pairs if isinstance(field, SequenceField)
+        field: cast(SequenceField, field).lengths(column)
+        for field, column in zip(fields, columns, strict=True)
+        if field.depth
     }
     plain = [each for field, each in lengths.items() if field.depth == 1]
     shape = _sequence_shape(plain, short) if plain else (0, 0)
     arrays: list[Any] = []
-    for field, column in pairs:
-        if isinstance(field, SequenceField):
+    field: Any
+    for field, column in zip(fields, columns, strict=True):
+        if field.depth:
             arrays.append(_packed(field, column, lengths[field], shape, short))
         else:
-            assert isinstance(field, ItemField)
-            arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
+            arrays.append(field.stack(column) if type(column) is list else column)
     return arrays
 
 

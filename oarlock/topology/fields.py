@@ -9,7 +9,6 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain
 from operator import index
 from typing import Any
@@ -28,6 +27,16 @@ _INT64 = np.dtype(np.int64)
 _SIGNED = (_INT64, np.dtype(np.int32))
 _INTEGERS = (int, np.integer)
 BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
+
+
+class _Packers(dict[int, Callable[..., bytes]]):
+    """By their number, a function that checks whole numbers and gives their bytes as int64s."""
+
+    def __missing__(self, count: int) -> Callable[..., bytes]:
+        return self.setdefault(count, struct.Struct(f"{count}q").pack)
+
+
+_PACKERS = _Packers()
 
 
 class Unfit(Exception):
@@ -309,7 +318,7 @@ class IdSequenceField(SequenceField):
     def take(self, value: Any) -> Any:
         if type(value) is list:
             try:
-                return _packer(len(value))(*value)
+                return _PACKERS[len(value)](*value)
             except (struct.error, TypeError):
                 pass  # The general way converts it, or says what is wrong.
         elif type(value) is np.ndarray and value.ndim == 1 and value.dtype in _SIGNED:
@@ -326,11 +335,6 @@ class IdSequenceField(SequenceField):
         padded = np.empty(capacity, np.int32)
         padded[: len(ids)], padded[len(ids) :] = ids, ids[0] if len(ids) else 0
         return padded
-
-
-@lru_cache(maxsize=1024)
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}q").pack
 
 
 def field_for(data: Data) -> Field:

@@ -48,7 +48,8 @@ class Feeder:
         for columns, count, end in self._group(items, source):
             try:
                 arrays = stack_fields(self._fields, columns, short=count < previous)
-                check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
+                if self._rules:
+                    check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
             except Unfit as problem:
                 field = self._names.index(problem.field)
                 raise self._unfit(field, seen + problem.row, source, problem) from None

@@ -45,14 +45,14 @@ class Proposal(NamedTuple):
 
     Attributes:
         old, new: The changed parameters and the state. Of a table with `rows`, those rows alone.
-        rest: The update with no gradient, and the tables whose other rows need that.
+        move_rest: The update with no gradient, of those tables whose other rows need it.
     """
 
     old: tuple[Arrays, Any]
     new: tuple[Arrays, Any]
     report: Numbers
     rows: Rows
-    rest: tuple[Callable[[Whole], Whole], Whole] | None = None
+    move_rest: Callable[[Whole], Whole] = lambda tables: {}
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Step:
             proposal = self._propose(
                 program, changed, state, frozen, batch, step, numbers[at], arrays
             )
-            assert proposal.rest is None
+            assert not self.tables.with_moving_rest(program, proposal.rows)
             old, rows = proposal.old, proposal.rows
             new = self._adjusted(self.tables.used_rows(batch, rows), old, proposal.new)
             return (
@@ -250,9 +250,9 @@ class Step:
                 zeros = [jnp.zeros_like(each) for each in before]
                 after, slots = program(before, zeros, slots, numbers, arrays)
                 after = self._multiplied(before, after)
-                return {at: (after[at], slots[at]) for at in tables}
+                return {at: (after[at], slots[at]) for at in moving}
 
-            proposal = proposal._replace(rest=(rest, {at: (whole[at], state[at]) for at in moving}))
+            proposal = proposal._replace(move_rest=rest)
         return proposal
 
     def _commit(
@@ -274,24 +274,21 @@ class Step:
         new = self._adjusted(used, old, proposal.new)
         changed, state = map(without_untouched, old, new)
         flags = finite_flags(self._costs(sums), changed, state, rows)
-        if proposal.rest:
-            # A dry run keeps no array, so that the real one can work in place.
-            update, tables = proposal.rest
-            for at, arrays in update(tables).items():
-                flags[1 + at] &= all_finite(arrays)
+        tables = {at: (whole[0][at], whole[1][at]) for at in rows}
+        # A dry run keeps no array, so that the real one can work in place.
+        for at, arrays in proposal.move_rest(tables).items():
+            flags[1 + at] &= all_finite(arrays)
         finite = jnp.stack(flags)
         halted |= ~finite.all()
         changed, state = (kept(halted, whole[at], old[at], new[at], rows) for at in (0, 1))
-        if proposal.rest:
-
+        if rows and jax.default_backend() == "cpu":
+            # With the rows put in by a loop, XLA computes them once and copies no table.
             def moved(tables: Whole) -> Whole:
-                # Putting the rows in afterwards would make XLA keep a copy of the old tables.
-                result = _with_tables(whole, update(tables))
+                result = _with_tables(whole, tables | proposal.move_rest(tables))
                 values, slots = (scattered(result[at], old[at], new[at], rows) for at in (0, 1))
                 return {at: (values[at], slots[at]) for at in tables}
 
-            tables = unless_halted(halted, moved, tables)
-            changed, state = _with_tables((changed, state), tables)
+            changed, state = _with_tables((changed, state), unless_halted(halted, moved, tables))
         return changed, state, halted, (flagged(sums, halted), matrices), finite
 
     def _adjusted(

@@ -165,6 +165,18 @@ def test_an_overflow_is_undone_wherever_it_hides(case):
     np.testing.assert_array_equal(pool["table"], table)
 
 
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("case", ["sgd", "adagrad", "momentum"])
+def test_the_way_for_accelerators_gives_the_same(case, monkeypatch):
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    rule, twin, slots, *_ = CASES[case]
+    topology, pool = model("embedding")
+    expected = reference(twin, pool["table"], slots, used_only=False)
+    with pytest.raises(DivergenceError):
+        SGDTrainer(rule).train([*SAMPLES, ([1], [np.nan, 0])], topology, pool, batch_size=3)
+    assert_close(pool, expected)
+
+
 def halved_in_two_lines(value, gradient):
     change = -gradient / 2
     value[...] = change + value
