@@ -5,9 +5,9 @@ So every value is copied as soon as it arrives.
 """
 
 import math
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from array import array as typed_list
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import chain
 from operator import index
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from oarlock.base.checks import describe
 from oarlock.proto.shapes import Shape, same_layout
 from oarlock.topology.data_type import SPARSE_BINARY
+from oarlock.topology.id_columns import IdColumn
 from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import SparseRows
 
@@ -27,16 +28,6 @@ _INT64 = np.dtype(np.int64)
 _SIGNED = (_INT64, np.dtype(np.int32))
 _INTEGERS = (int, np.integer)
 BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
-
-
-class _Packers(dict[int, Callable[..., bytes]]):
-    """By their number, a function that checks whole numbers and gives their bytes as int64s."""
-
-    def __missing__(self, count: int) -> Callable[..., bytes]:
-        return self.setdefault(count, struct.Struct(f"{count}q").pack)
-
-
-_PACKERS = _Packers()
 
 
 class Unfit(Exception):
@@ -318,20 +309,24 @@ class IdSequenceField(SequenceField):
     def take(self, value: Any) -> Any:
         if type(value) is list:
             try:
-                return _PACKERS[len(value)](*value)
-            except (struct.error, TypeError):
+                return typed_list("Q", value).tobytes()
+            except (TypeError, OverflowError):
                 pass  # The general way converts it, or says what is wrong.
         elif type(value) is np.ndarray and value.ndim == 1 and value.dtype in _SIGNED:
             return value.astype(_INT64, copy=False).tobytes()
         return np.array(super().take(value), _INT64).tobytes()
 
-    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
+    def lengths(self, sequences: Any) -> NDArray[np.int32]:
+        if isinstance(sequences, IdColumn):
+            return np.array(sequences.lengths, np.int32)
         return super().lengths(sequences) // _INT64.itemsize
 
-    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
-        ids = np.frombuffer(b"".join(sequences), _INT64)
+    def stack_steps(self, sequences: Any, capacity: int) -> Any:
+        joined = sequences.ids if isinstance(sequences, IdColumn) else b"".join(sequences)
+        ids = np.frombuffer(joined, _INT64)
         if len(ids) and ids.view(np.uint64).max() >= self.item.classes:
-            SequenceField(self.item, 1).take_all([np.frombuffer(s, _INT64) for s in sequences])
+            ends = self.lengths(sequences).cumsum()
+            SequenceField(self.item, 1).take_all(np.split(ids, ends[:-1]))
         padded = np.empty(capacity, np.int32)
         padded[: len(ids)], padded[len(ids) :] = ids, ids[0] if len(ids) else 0
         return padded

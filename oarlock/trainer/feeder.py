@@ -8,8 +8,17 @@ from oarlock.base.errors import ArgumentError, DataError
 from oarlock.readers import Batch
 from oarlock.readers.protocol import ReadyBatches
 from oarlock.topology.batching import check_lengths, stack_fields
-from oarlock.topology.fields import BATCHES_HINT, DenseField, IntegerField, Unfit, field_for
+from oarlock.topology.fields import (
+    BATCHES_HINT,
+    DenseField,
+    Field,
+    IdSequenceField,
+    IntegerField,
+    Unfit,
+    field_for,
+)
 from oarlock.topology.graph import Graph
+from oarlock.topology.id_columns import IdColumn
 
 Feeding = Mapping[str, int | str] | Sequence[str]
 
@@ -23,7 +32,13 @@ class Fed(NamedTuple):
 
 
 class Feeder:
-    """Feeds the data layers among `layers`, which may be fewer than the graph has."""
+    """Feeds the data layers among `layers`, which may be fewer than the graph has.
+
+    Attributes:
+        joins_ids: A column of id sequences is an IdColumn, which is quicker than a list.
+    """
+
+    joins_ids = True
 
     def __init__(
         self, graph: Graph, layers: Collection[str], batch_size: int | None, feeding: Feeding | None
@@ -64,41 +79,41 @@ class Feeder:
     def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int, int]]:
         """Each batch's columns of checked values, its size, and the items read by then."""
         size, first, count = None if isinstance(items, ReadyBatches) else self._batch_size, 0, 0
-        columns: list[list[Any]] = [[] for _ in self._fields]
+        columns: list[Any] = [self._new_column(field) for field in self._fields]
         routes = [
-            (key, field.take, column.append)
+            (key, *column.route(field.take))
+            if isinstance(column, IdColumn)
+            else (key, field.take, column.append)
             for key, field, column in zip(self._keys, self._fields, columns, strict=True)
         ]
+        usual = None if size is None else dict
+        if is_pair := len(routes) == 2:
+            (key, take, append), (last_key, take_last, append_last) = routes
         for read, item in enumerate(items, 1):
-            kind = type(item)
-            if size is None or kind is Batch:
+            # This runs for every sample, so the usual dict skips the calls of the general way.
+            if type(item) is usual:
+                try:
+                    if is_pair:
+                        append(take(item[key]))
+                        append_last(take_last(item[last_key]))
+                    else:
+                        for each_key, take_each, append_each in routes:
+                            append_each(take_each(item[each_key]))
+                    unfit = False
+                except (KeyError, Unfit):
+                    unfit = True
+                if unfit:
+                    self._take(item, columns, first + count, source)  # It says what is wrong.
+            elif size is None or type(item) is Batch:
                 if count:
                     yield _emptied(columns), count, read - 1
                     first, count = first + count, 0
-                if kind is list and item and type(item[0]) is list and len(self._names) > 1:
-                    raise DataError(
-                        f"In {source}, the batch from sample {first} is a list of lists, which may "
-                        "be samples or fields. Yield a tuple of fields, or a list of tuples."
-                    )
-                if _holds_samples(item):
-                    for at, sample in enumerate(item):
-                        self._take(sample, columns, first + at, source)
-                    whole = _emptied(columns), len(item)
-                else:
-                    whole = self._take_ready(item, first, source)
+                whole = self._take_batch(item, columns, first, source)
                 if whole[1]:
                     yield *whole, read
                     first += whole[1]
                 continue
-            # This runs for every sample, so the usual dict skips the calls of the general way.
-            general = kind is not dict
-            if not general:
-                try:
-                    for key, take, append in routes:
-                        append(take(item[key]))
-                except (KeyError, Unfit):
-                    general = True  # It will say what is wrong, and where.
-            if general:
+            else:
                 self._take(item, columns, first + count, source)
             count += 1
             if count == size:
@@ -106,6 +121,23 @@ class Feeder:
                 first, count = first + count, 0
         if count:
             yield _emptied(columns), count, read
+
+    def _new_column(self, field: Field) -> list[Any] | IdColumn:
+        return IdColumn() if self.joins_ids and isinstance(field, IdSequenceField) else []
+
+    def _take_batch(
+        self, batch: Any, columns: list[Any], first: int, source: str
+    ) -> tuple[list[Any], int]:
+        if type(batch) is list and batch and type(batch[0]) is list and len(self._names) > 1:
+            raise DataError(
+                f"In {source}, the batch from sample {first} is a list of lists, which may be "
+                "samples or fields. Yield a tuple of fields, or a list of tuples."
+            )
+        if not _holds_samples(batch):
+            return self._take_ready(batch, first, source)
+        for at, sample in enumerate(batch):
+            self._take(sample, columns, first + at, source)
+        return _emptied(columns), len(batch)
 
     def _take(self, sample: Any, columns: list[list[Any]], index: int, source: str) -> None:
         try:

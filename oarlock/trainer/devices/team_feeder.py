@@ -79,6 +79,7 @@ class TeamFeeder(Feeder):
         is_split, in_batches, _ = self._read(source, begin)
         joined_size = None if any(in_batches) else size
         feeder = copy.copy(self.alone)
+        feeder.joins_ids = False
         feeder._batch_size = -(-joined_size // world_size()) if is_split and joined_size else size
         groups = feeder._group(chain(first, own), source)
         yield from (
