@@ -134,7 +134,8 @@ class Burst:
         return next((at for at in range(self.length) if not self._run(at + 1)[-1].all()), None)
 
     def evidence(self, offset: int) -> tuple[Fed, Any]:
-        return self._batches[offset], self._run(offset + 1)[-1]
+        changed, state, _, (sums, _), _ = self._run(offset + 1)
+        return self._batches[offset], self._step.finite(sums, changed, state)
 
     def _run(self, count: int) -> Results:
         return self._loop(np.int32(count), *self._arguments)

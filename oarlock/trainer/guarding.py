@@ -30,13 +30,23 @@ def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> l
             # On the CPU a product is several times as quick as any other reduction.
             array = array @ jnp.full(array.shape[1], _HEADROOM if rows[at].by_use else _SHRINK)
         flags.append(jnp.isfinite(array).all())
-    for leaf in jax.tree.leaves(state):
+    return flags + [jnp.isfinite(each).all() for each in _checked(state)]
+
+
+def is_all_finite(costs: jax.Array, changed: Arrays, state: Any) -> jax.Array:
+    """Whether all of `finite_flags` are up. It copies the arrays, and is far quicker to compile."""
+    arrays = [each.ravel().astype(jnp.float32) for each in (costs, *changed, *_checked(state))]
+    return jnp.isfinite(jnp.concatenate(arrays)).all()
+
+
+def _checked(state: Any) -> Arrays:
+    """The state's leaves, with a zero for each that need not be finite."""
+
+    def counts(leaf: Any) -> bool:
         # Optax starts some single numbers, such as a best value so far, at infinity.
-        exempt = not jnp.issubdtype(leaf.dtype, jnp.floating) or not (
-            leaf.ndim or type(state) is list
-        )
-        flags.append(jnp.asarray(True) if exempt else jnp.isfinite(leaf).all())
-    return flags
+        return jnp.issubdtype(leaf.dtype, jnp.floating) and (leaf.ndim or type(state) is list)
+
+    return [leaf if counts(leaf) else jnp.zeros(()) for leaf in jax.tree.leaves(state)]
 
 
 def all_finite(arrays: Any) -> jax.Array:

@@ -18,6 +18,7 @@ from oarlock.trainer.guarding import (
     all_finite,
     finite_flags,
     flagged,
+    is_all_finite,
     kept,
     unless_halted,
     without_untouched,
@@ -134,7 +135,7 @@ class Step:
         """The same step `count` times, which comes first among the arguments.
 
         Batch, numbers and report have a row for each step. The weights and the state are copied
-        once, then updated in place, and checked only at the end.
+        once, then updated in place, and checked only at the end, with one flag for all.
         """
         if (jitted := self._looped.get(program)) is None:
             jitted = self._looped[program] = jax.jit(partial(self._train_steps, program))
@@ -201,8 +202,8 @@ class Step:
         width = self.reporter.width + self.settings.gradient_norms * len(self.trained)
         sums = jnp.zeros((len(numbers), width), jnp.float32)
         changed, state, sums = jax.lax.fori_loop(0, count, body, (changed, state, sums))
-        finite = self.finite(sums, changed, state)
-        halted |= ~finite.all()
+        finite = is_all_finite(self._costs(sums), changed, state)
+        halted |= ~finite
         return changed, state, halted, (flagged(sums, halted), []), finite
 
     def _single_step(
