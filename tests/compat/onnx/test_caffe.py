@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oarlock.compat.caffe import TEST, Net
 
 from oarlock import ConfigError
 from oarlock.cli import main
+from oarlock.compat.caffe import TEST, Net
 from oarlock.compat.onnx import export
 from oarlock.topology.graph import Graph
 from tests.cli.boxes import oarlock, refusal
