@@ -102,21 +102,30 @@ class BaseEvent:
         return self._run
 
 
-def open_event(event: BaseEvent, run: Running) -> None:
-    """Let an event show the weights."""
-    event._run = run
+def deliver(
+    event: BaseEvent, run: Running, handlers: Sequence[Callable[[Any], object]]
+) -> StopTraining | None:
+    """Give the event to every handler, also after one has asked to stop, and return that request.
+
+    The event shows the weights for just this long.
+    """
+    stop, event._run = None, run
+    try:
+        for handler in handlers:
+            try:
+                handler(event)
+            except StopTraining as request:
+                stop = request
+    finally:
+        if event._view is not None:
+            event._view._shown = None
+        event._run = event._view = None
+    return stop
 
 
 def progress_at(event: BaseEvent) -> Progress | None:
     """That of the run which is announcing the event, if one is."""
     return None if event._run is None else event._run.progress
-
-
-def close_event(event: BaseEvent) -> None:
-    """End an event's access to the weights."""
-    if event._view is not None:
-        event._view._shown = None
-    event._run = event._view = None
 
 
 @dataclass(eq=False)

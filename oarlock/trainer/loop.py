@@ -24,8 +24,7 @@ from oarlock.trainer.events import (
     Reading,
     StopTraining,
     TestResult,
-    close_event,
-    open_event,
+    deliver,
 )
 from oarlock.trainer.feeder import Feeder
 from oarlock.trainer.interrupts import Interrupted, InterruptGuard
@@ -240,23 +239,12 @@ class Loop:
                 self.keeper.save(self._position, len(self._ahead.upcoming))
 
     def _announce(self, event: BaseEvent) -> None:
-        """Give the event to every handler, also after one of them has asked to stop."""
-        stop = None
+        """Deliver the event, and any that its handlers have asked for, before a stop."""
         if self._watch:
             self._watch.switch("handlers")
-        while True:
-            open_event(event, self)
-            try:
-                for handler in self.handlers:
-                    try:
-                        handler(event)
-                    except StopTraining as request:
-                        stop = request
-            finally:
-                close_event(event)
-            if not self._next_events:
-                break
-            event = self._next_events.popleft()
+        stop = deliver(event, self, self.handlers)
+        while self._next_events:
+            stop = deliver(self._next_events.popleft(), self, self.handlers) or stop
         if self._watch:
             self._watch.switch("step")
         if stop is not None:

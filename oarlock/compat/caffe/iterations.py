@@ -22,9 +22,7 @@ from oarlock.trainer.events import (
     BeginTraining,
     CompleteTrainOneBatch,
     EndPass,
-    StopTraining,
-    close_event,
-    open_event,
+    deliver,
 )
 from oarlock.trainer.loop import Handler
 
@@ -171,17 +169,7 @@ class Iterations:
             self.stepped.append(solver.iter)
 
     def _announce(self, during: BaseEvent, event: BaseEvent) -> None:
-        stop = None
-        open_event(event, during._running())
-        try:
-            for handler in self._handlers:
-                try:
-                    handler(event)
-                except StopTraining as request:
-                    stop = request
-        finally:
-            close_event(event)
-        if stop is not None:
+        if stop := deliver(event, during._running(), self._handlers):
             raise stop
 
     def _complete(self, event: CompleteTrainOneBatch) -> None:
