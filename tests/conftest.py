@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def shared():
         return SHARED / relative
 
     return find
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _repeat_no_work(tmp_path_factory):
+    """Many tests compile the same program, and the collector would scan all modules often."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
