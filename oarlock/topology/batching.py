@@ -24,9 +24,10 @@ _FILLS = (3, 5, 8)
 def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool) -> list[Any]:
     """One array, or one pytree of arrays, for each field.
 
-    A column is a list of what the field's `take` returned, or an array that is ready. All plain
-    sequences share one shape, so that further fields do not multiply the number of shapes. A
-    `short` batch comes once a pass with other lengths each time, so it gets coarser shapes.
+    A column is a list of what the field's `take` returned, the content of its Column, or an array
+    that is ready. All plain sequences share one shape, so that further fields do not multiply the
+    number of shapes. A `short` batch comes once a pass with other lengths each time, so it gets
+    coarser shapes.
     """
     lengths = {
         field: cast(SequenceField, field).lengths(column)
@@ -38,10 +39,13 @@ def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool
     arrays: list[Any] = []
     field: Any
     for field, column in zip(fields, columns, strict=True):
-        if field.depth:
-            arrays.append(_packed(field, column, lengths[field], shape, short))
-        else:
-            arrays.append(field.stack(column) if type(column) is list else column)
+        try:
+            if field.depth:
+                arrays.append(_packed(field, column, lengths[field], shape, short))
+            else:
+                arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
+        except Unfit as problem:
+            raise Unfit(str(problem), problem.row, field.name) from None
     return arrays
 
 
@@ -58,10 +62,7 @@ def _packed(
         inner[: len(column)] = field.lengths(column)
         rows = _rounded_up(inner.sum(), outer.capacity, 4 if short else 2)
         levels = [outer, Level(inner, rows, _rounded_up(inner.max(), 16, 4))]
-    try:
-        return Packed(field.stack_steps(column, levels[-1].capacity), tuple(levels))
-    except Unfit as problem:
-        raise Unfit(str(problem), problem.row, field.name) from None
+    return Packed(field.stack_steps(column, levels[-1].capacity), tuple(levels))
 
 
 def _sequence_shape(lengths: Sequence[Lengths], short: bool) -> tuple[int, int]:

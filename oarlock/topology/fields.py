@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import chain
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from oarlock.base.checks import describe
 from oarlock.proto.shapes import Shape, same_layout
 from oarlock.topology.data_type import SPARSE_BINARY
-from oarlock.topology.id_columns import IdColumn
 from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import SparseRows
 
@@ -85,40 +84,44 @@ class ItemField(Field):
 
 
 class DenseField(ItemField):
-    """[samples, size] float32."""
+    """[samples, size] float32.
+
+    Attributes:
+        accepted: The shapes of a value that are known to fit.
+    """
 
     def __init__(self, shape: Shape, size: int) -> None:
         self._shape = shape
-        self._size = size
-        self._accepted = {shape, (size,)}
+        self.size = size
+        self.accepted = {shape, (size,)}
 
     @property
     def blank(self) -> bytes:
-        return np.ones(self._size, np.float32).tobytes()
+        return np.ones(self.size, np.float32).tobytes()
 
     def take(self, value: Any) -> bytes:
         if type(value) is not np.ndarray or value.dtype is not _FLOAT32:
-            value = _numbers(value, f"{self._size} real number(s)").astype(np.float32)
-        if value.shape not in self._accepted:
+            value = _numbers(value, f"{self.size} real number(s)").astype(np.float32)
+        if value.shape not in self.accepted:
             self._accept(value.shape)
         taken: bytes = value.tobytes()
         return taken
 
     def stack(self, taken: list[bytes]) -> NDArray[np.float32]:
-        return np.frombuffer(b"".join(taken), np.float32).reshape(len(taken), self._size)
+        return np.frombuffer(b"".join(taken), np.float32).reshape(len(taken), self.size)
 
     def take_all(self, column: Any) -> Any:
         array = _plain_array(column) if hasattr(column, "shape") else None
         if array is None or not same_layout(array.shape[1:], self._shape):
             return super().take_all(column)
-        return np.array(array, np.float32, order="C").reshape(len(array), self._size)
+        return np.array(array, np.float32, order="C").reshape(len(array), self.size)
 
     def _accept(self, shape: Shape) -> None:
         count = int(np.prod(shape))
-        if count != self._size:
-            batched = len(shape) > 0 and count == shape[0] * self._size
+        if count != self.size:
+            batched = len(shape) > 0 and count == shape[0] * self.size
             raise Unfit(
-                f"has {count} value(s), of shape {shape}, but its data layer needs {self._size}."
+                f"has {count} value(s), of shape {shape}, but its data layer needs {self.size}."
                 + (BATCHES_HINT if batched else "")
             )
         if not same_layout(shape, self._shape):
@@ -126,7 +129,7 @@ class DenseField(ItemField):
                 f"has shape {shape}, but its data layer needs {self._shape}: channels, height, "
                 "width. Transpose it, as with image.transpose(2, 0, 1)."
             )
-        self._accepted.add(shape)
+        self.accepted.add(shape)
 
 
 class ArrayField(ItemField):
@@ -188,7 +191,12 @@ class IntegerField(ItemField):
             )
         return label
 
-    def stack(self, taken: list[int]) -> NDArray[np.int32]:
+    def stack(self, taken: Sequence[int]) -> NDArray[np.int32]:
+        """A typed array of unsigned numbers has not been through `take`."""
+        if isinstance(taken, typed_list):
+            if max(taken) >= self.classes:
+                Field.take_all(self, taken)
+            return np.frombuffer(taken, np.int32)
         return np.array(taken, np.int32)
 
     def take_all(self, column: Any) -> Any:
@@ -241,14 +249,7 @@ class SparseField(ItemField):
                 f"has the index {describe(indices[problem.row])}, but its data layer needs "
                 f"{needed}, with whole indices from 0 to {self._width - 1}."
             ) from None
-        weights = [1.0] * len(columns) if values is None else values.tolist()
-        if len(set(columns)) == len(columns):
-            return columns, weights
-        # A layer may square each entry, so repeats cannot be left to add up there.
-        merged = dict.fromkeys(columns, 0.0)
-        for column, weight in zip(columns, weights, strict=True):
-            merged[column] += weight
-        return list(merged), list(merged.values())
+        return columns, [1.0] * len(columns) if values is None else values.tolist()
 
     def stack(self, taken: list[Any]) -> SparseRows:
         return self._entries(taken, len(taken), growth=2)
@@ -301,6 +302,13 @@ class SequenceField(Field):
             raise Unfit(f"{where}at step {problem.row} {problem}") from None
 
 
+class Ids(NamedTuple):
+    """A batch of what `IdSequenceField.take` returns, joined end to end."""
+
+    joined: bytes
+    lengths: NDArray[np.int32]
+
+
 class IdSequenceField(SequenceField):
     """A list of whole numbers, taken as the bytes of int64s and range-checked a batch at a time."""
 
@@ -317,12 +325,12 @@ class IdSequenceField(SequenceField):
         return np.array(super().take(value), _INT64).tobytes()
 
     def lengths(self, sequences: Any) -> NDArray[np.int32]:
-        if isinstance(sequences, IdColumn):
-            return np.array(sequences.lengths, np.int32)
+        if isinstance(sequences, Ids):
+            return sequences.lengths
         return super().lengths(sequences) // _INT64.itemsize
 
     def stack_steps(self, sequences: Any, capacity: int) -> Any:
-        joined = sequences.ids if isinstance(sequences, IdColumn) else b"".join(sequences)
+        joined = sequences.joined if isinstance(sequences, Ids) else b"".join(sequences)
         ids = np.frombuffer(joined, _INT64)
         if len(ids) and ids.view(np.uint64).max() >= self.item.classes:
             ends = self.lengths(sequences).cumsum()

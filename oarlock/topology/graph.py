@@ -1,5 +1,6 @@
 """A ModelConfig, checked and put in running order."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from oarlock.base.checks import describe
@@ -12,6 +13,8 @@ from oarlock.topology.functions.topology import Topology, code_of
 from oarlock.topology.groups.group import Group
 from oarlock.topology.kind import CostKind, LayerKind, kind_of
 from oarlock.topology.kinds.data import Data, set_input_type
+from oarlock.topology.kinds.mixed import Mixed
+from oarlock.topology.kinds.sequences import SequenceAverage
 from oarlock.topology.metrics import MetricKind, metric_kind_of
 from oarlock.topology.values import Spec
 from oarlock.topology.vertex import Vertex as Vertex
@@ -105,6 +108,22 @@ class Graph:
                 elif parameter in pickers:
                     pickers[parameter].append(vertex.sources[at][0])
         return {name: list(dict.fromkeys(sources)) for name, sources in pickers.items()}
+
+    def bags(self) -> set[str]:
+        """The tables of which nothing is read but the sum of the rows that a sequence picks."""
+        uses = Counter(name for each in self.vertices.values() for name in each.slots.values())
+        read_whole = {name for each in self.metrics.values() for name in each.conf.input_layers}
+        for vertex in self.vertices.values():
+            kind = vertex.kind
+            if not (isinstance(kind, SequenceAverage) and kind.conf.seq_pool_stride <= 0):
+                read_whole.update(source for source, _ in vertex.sources)
+        return {
+            vertex.slots["w0"]
+            for name, vertex in self.vertices.items()
+            if isinstance(vertex.kind, Mixed) and vertex.kind.is_embedding
+            if len(vertex.kind.output.steps) == 1 and name not in read_whole
+            if uses[vertex.slots["w0"]] == 1
+        } & self.tables().keys()
 
     def _metrics(self) -> dict[str, MetricKind]:
         metrics = {}

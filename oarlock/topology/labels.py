@@ -49,9 +49,8 @@ def marked_classes(label: Value, classes: int, subject: str) -> tuple[jax.Array,
         return jnp.arange(classes)[None] == label.rows, nan_unless_in_range(label.data, classes)
     values = dense_labels(label, classes, subject)
     if isinstance(sparse := label.data, SparseRows):
-        # A repeated index has added up to a whole number, but is still one mark.
-        entries = jnp.asarray(sparse.values)[:, None]
-        factors = nan_unless_shares(jnp.where(entries % 1 == 0, jnp.sign(entries), entries))
+        # A repeated index adds up in `values`, but is still one mark.
+        factors = nan_unless_shares(jnp.asarray(sparse.values)[:, None])
         return values > 0.5, 1 + jax.ops.segment_sum(factors - 1, sparse.rows, sparse.count)
     return values > 0.5, nan_unless_shares(values)
 

@@ -152,6 +152,14 @@ class SparseRows:
         zeros = jnp.zeros((self.count, self.width), jnp.float32)
         return zeros.at[self.rows, self.columns].add(self.values, mode="drop")
 
+    def totals(self) -> jax.Array:
+        """For each entry, the matrix's value there: the sum of all entries at that place."""
+        order = jnp.lexsort((self.columns, self.rows))
+        rows, columns = jnp.asarray(self.rows)[order], jnp.asarray(self.columns)[order]
+        runs = jnp.cumsum((rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1)))
+        places = jnp.zeros_like(runs).at[order].set(runs)
+        return jax.ops.segment_sum(self.values, places, len(order) + 1)[places]
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

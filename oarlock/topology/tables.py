@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from oarlock.topology.kernels.bags import summed_rows
 from oarlock.topology.packing import SparseRows, poisoned, resized
 from oarlock.topology.repeats import first_places
 
@@ -19,11 +20,14 @@ class Picked(NamedTuple):
         places: If only one data layer picks rows, where each of its ids stands in `numbers`.
         by_use: `numbers` are one data layer's ids as they come, so a row may be there many times.
             What is trained is then a change to the row for each use, which starts at zero.
+        lengths: With `by_use`, the lengths of the ids' sequences, if the model reads only each
+            sequence's sum. One change is then trained for all the uses in a sequence.
     """
 
     numbers: jax.Array
     places: jax.Array | None = None
     by_use: bool = False
+    lengths: jax.Array | None = None
 
 
 def pick(ids: Sequence[jax.Array], height: int) -> Picked:
@@ -54,6 +58,13 @@ def look_up(table: Table, ids: jax.Array) -> jax.Array:
         # 0 / 0 is NaN. Choosing by `where` would keep XLA from vectorising the loop.
         return _rows_or_zeros(table, ids) + (0 / fine.astype(jnp.float32))[:, None]
     return poisoned(_rows_or_zeros(table, ids), fine)
+
+
+def sums_by_sequence(table: Table) -> jax.Array | None:
+    """The sum of the rows that each sequence picks, if that is how the table is trained."""
+    if not isinstance(table, TableRows) or (lengths := table.picked.lengths) is None:
+        return None
+    return summed_rows(table.whole, table.picked.numbers, lengths) + table.values
 
 
 def take_finite_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -87,7 +98,9 @@ def _rows_or_zeros(table: Table, ids: jax.Array) -> jax.Array:
     if not isinstance(table, TableRows):
         at = jnp.where(ids < 0, len(table), ids)
         return jnp.take(table, at, axis=0, mode="fill", fill_value=0)
-    numbers, places, by_use = table.picked
+    numbers, places, by_use, lengths = table.picked
+    if lengths is not None:
+        return take_finite_rows(table.whole, ids)
     if by_use:
         return take_finite_rows(table.whole, ids) + resized(table.values, len(ids))
     if places is None or len(places) != len(ids):

@@ -63,6 +63,7 @@ class Value:
         logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
         levels: How the rows form sequences.
         twins: A `data` and the same numbers with the samples last. See `samples_last`.
+        sums: Each sequence's sum of rows, where that alone has the gradient. See `Graph.bags`.
     """
 
     data: Any
@@ -71,6 +72,7 @@ class Value:
     logits: tuple[str, jax.Array] | None = None
     levels: Levels = ()
     twins: tuple[jax.Array, jax.Array] | None = field(default=None, repr=False)
+    sums: jax.Array | None = field(default=None, repr=False)
 
     @staticmethod
     def from_samples_last(array: jax.Array) -> "Value":

@@ -6,8 +6,7 @@ not as guessed, the burst is run again up to that step. The compiled loop is the
 number of steps, so the length of a burst never changes a bit of the result.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.topology.columns import BLOCK_BATCHES, LARGEST_BLOCK_BATCH, aligned_array
 from oarlock.topology.graph import Graph
 from oarlock.topology.kind import LayerKind, is_built_in
 from oarlock.trainer.feeder import Fed
@@ -24,12 +24,10 @@ from oarlock.trainer.update import Arrays, Compiled, Computed
 
 Guess = Callable[[int, Compiled], Compiled]
 
-LONGEST_BURST = 16
-_ALIGNMENT = 64
+LONGEST_BURST = BLOCK_BATCHES
 # Beyond these, a step is long beside its dispatch, or keeping a second state has a cost.
 _MOST_WEIGHTS = 1 << 20
 _MOST_PRODUCTS = 1 << 25
-_MOST_BATCH_BYTES = 1 << 19
 _LARGEST_TABLE = 1 << 16
 
 
@@ -43,7 +41,7 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
         and all(graph.parameters[name].size <= _LARGEST_TABLE for name in graph.tables())
         and all(isinstance(array, np.ndarray) for array in fed.arrays)
         and all(metric.width is not None for metric in graph.metrics.values())
-        and sum(array.nbytes for array in fed.arrays) <= _MOST_BATCH_BYTES
+        and sum(array.nbytes for array in fed.arrays) <= LARGEST_BLOCK_BATCH
         and all(map(_is_safe_in_loop, layers))
     )
 
@@ -77,8 +75,7 @@ class Burst:
         upcoming: Sequence[Fed],
     ) -> None:
         """`plans` has the plan of step number `first`, then guesses up to one step past the end."""
-        size = upcoming[0].size
-        batches = list(takewhile(lambda fed: fed.size == size, islice(upcoming, len(plans) - 1)))
+        batches = _alike(islice(upcoming, len(plans) - 1))
         self.first = first
         self.length = len(batches)
         self.used = 0
@@ -89,7 +86,7 @@ class Burst:
         self._loop = step.looped(plans[0].program)
         self._arguments = (
             *start,
-            [_stacked(column) for column in zip(*(fed.arrays for fed in batches), strict=True)],
+            _by_field(batches),
             np.uint32(first),
             _stacked(np.array([plan.numbers for plan in plans[: self.length]], np.float32)),
             plans[0].arrays,
@@ -141,13 +138,27 @@ class Burst:
         return self._loop(np.int32(count), *self._arguments)
 
 
+def _alike(upcoming: Iterator[Fed]) -> list[Fed]:
+    """The first batches of one size. They end with their blocks, so later bursts are whole ones."""
+    first = next(upcoming)
+    size, blocks = first.size, first.blocks
+    return [first, *takewhile(lambda fed: fed.size == size and fed.blocks is blocks, upcoming)]
+
+
+def _by_field(batches: Sequence[Fed]) -> list[NDArray[Any]]:
+    """For each field, an array with a row for each batch."""
+    blocks = batches[0].blocks if len(batches) == LONGEST_BURST else None
+    return [
+        blocks[at]
+        if blocks and blocks[at] is not None and blocks[at].shape[1:] == array.shape
+        else _stacked([fed.arrays[at] for fed in batches])
+        for at, array in enumerate(batches[0].arrays)
+    ]
+
+
 def _stacked(rows: Any) -> NDArray[Any]:
-    """`rows` at the start of an array of the full length, aligned so that XLA need not copy it."""
-    shape, dtype = (LONGEST_BURST, *rows[0].shape), rows[0].dtype
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % _ALIGNMENT
-    stacked: NDArray[Any] = memory[offset : offset + size].view(dtype).reshape(shape)
+    """`rows` at the start of an array of the full length."""
+    stacked = aligned_array((LONGEST_BURST, *rows[0].shape), rows[0].dtype)
     for at, row in enumerate(rows):
         stacked[at] = row
     return stacked

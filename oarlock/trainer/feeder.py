@@ -1,6 +1,8 @@
 """From what a reader yields to checked batches of arrays."""
 
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from oarlock.base.checks import describe, whole_number
@@ -8,37 +10,36 @@ from oarlock.base.errors import ArgumentError, DataError
 from oarlock.readers import Batch
 from oarlock.readers.protocol import ReadyBatches
 from oarlock.topology.batching import check_lengths, stack_fields
+from oarlock.topology.columns import BLOCK_BATCHES, Column, column_for
 from oarlock.topology.fields import (
     BATCHES_HINT,
     DenseField,
     Field,
-    IdSequenceField,
     IntegerField,
     Unfit,
     field_for,
 )
 from oarlock.topology.graph import Graph
-from oarlock.topology.id_columns import IdColumn
 
 Feeding = Mapping[str, int | str] | Sequence[str]
 
 
 class Fed(NamedTuple):
-    """One batch: an array for each field, its samples, and the reader's items up to its end."""
+    """One batch: an array for each field, its samples, and the reader's items up to its end.
+
+    Attributes:
+        blocks: For each field, the array that has this batch as one of its rows, or None. All the
+            batches of those arrays have the same list.
+    """
 
     arrays: list[Any]
     size: int
     end: int
+    blocks: list[Any] | None = None
 
 
 class Feeder:
-    """Feeds the data layers among `layers`, which may be fewer than the graph has.
-
-    Attributes:
-        joins_ids: A column of id sequences is an IdColumn, which is quicker than a list.
-    """
-
-    joins_ids = True
+    """Feeds the data layers among `layers`, which may be fewer than the graph has."""
 
     def __init__(
         self, graph: Graph, layers: Collection[str], batch_size: int | None, feeding: Feeding | None
@@ -60,7 +61,7 @@ class Feeder:
         if skipped:
             source += f" from item {skipped} on"
         seen = previous = 0
-        for columns, count, end in self._group(items, source):
+        for columns, count, end, blocks in self._groups(items, source):
             try:
                 arrays = stack_fields(self._fields, columns, short=count < previous)
                 if self._rules:
@@ -69,65 +70,87 @@ class Feeder:
                 field = self._names.index(problem.field)
                 raise self._unfit(field, seen + problem.row, source, problem) from None
             seen, previous = seen + count, count
-            yield Fed(arrays, count, skipped + end)
+            yield Fed(arrays, count, skipped + end, blocks)
         if not (seen or skipped):
             raise DataError(
                 f"There are no samples in {source}. If there should be, does the reader start "
                 "afresh each time that it is called? A generator or a file is read only once."
             )
 
-    def _group(self, items: Iterable[Any], source: str) -> Iterator[tuple[list[Any], int, int]]:
-        """Each batch's columns of checked values, its size, and the items read by then."""
-        size, first, count = None if isinstance(items, ReadyBatches) else self._batch_size, 0, 0
-        columns: list[Any] = [self._new_column(field) for field in self._fields]
-        routes = [
-            (key, *column.route(field.take))
-            if isinstance(column, IdColumn)
-            else (key, field.take, column.append)
-            for key, field, column in zip(self._keys, self._fields, columns, strict=True)
-        ]
-        usual = None if size is None else dict
-        if is_pair := len(routes) == 2:
-            (key, take, append), (last_key, take_last, append_last) = routes
-        for read, item in enumerate(items, 1):
-            # This runs for every sample, so the usual dict skips the calls of the general way.
-            if type(item) is usual:
-                try:
-                    if is_pair:
-                        append(take(item[key]))
-                        append_last(take_last(item[last_key]))
-                    else:
-                        for each_key, take_each, append_each in routes:
-                            append_each(take_each(item[each_key]))
-                    unfit = False
-                except (KeyError, Unfit):
-                    unfit = True
-                if unfit:
-                    self._take(item, columns, first + count, source)  # It says what is wrong.
-            elif size is None or type(item) is Batch:
+    def _groups(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
+        """The batches with their columns not yet stacked."""
+        if self._batch_size is None or isinstance(items, ReadyBatches):
+            first = 0
+            for read, item in enumerate(items, 1):
+                content, count = self._take_batch(item, first, source)
                 if count:
-                    yield _emptied(columns), count, read - 1
-                    first, count = first + count, 0
-                whole = self._take_batch(item, columns, first, source)
-                if whole[1]:
-                    yield *whole, read
-                    first += whole[1]
-                continue
-            else:
-                self._take(item, columns, first + count, source)
+                    yield Fed(content, count, read)
+                    first += count
+        else:
+            yield from self._sample_groups(iter(items), self._batch_size, source)
+
+    def _sample_groups(self, items: Iterator[Any], size: int, source: str) -> Iterator[Fed]:
+        columns = [self._column(field, size) for field in self._fields]
+        blocks: list[Any] | None = None
+        in_blocks = first = read = 0
+        while True:
+            count, batch = self._fill(columns, islice(items, min(size, sys.maxsize)), first, source)
+            first, read = first + count, read + count
+            if count:
+                content = [column.emptied() for column in columns]
+                if not in_blocks % BLOCK_BATCHES:
+                    blocks = [column.block for column in columns]
+                    blocks = blocks if any(each is not None for each in blocks) else None
+                in_blocks += 1
+                yield Fed(content, count, read, blocks)
+            if batch is not None:
+                content, count = self._take_batch(batch, first, source)
+                first, read = first + count, read + 1
+                if count:
+                    yield Fed(content, count, read)
+            elif count < size:
+                return
+
+    def _column(self, field: Field, size: int) -> Column:
+        return column_for(field, size)
+
+    def _fill(
+        self, columns: list[Column], items: Iterable[Any], first: int, source: str
+    ) -> tuple[int, Batch[Any] | None]:
+        """Add `items` up to any whole Batch. Returns their number, and that Batch.
+
+        This runs for every sample, so plain dicts and tuples skip the calls of the general way.
+        """
+        adds, keys, width = [column.add for column in columns], self._keys, len(columns)
+        in_order = tuple if self._positions is None else None
+        if is_pair := width == 2:
+            (add, add_last), (key, last_key) = adds, keys
+        count = 0
+        for item in items:
+            try:
+                if type(item) is dict:
+                    if is_pair:
+                        add(item[key])
+                        add_last(item[last_key])
+                    else:
+                        for add_each, each_key in zip(adds, keys, strict=False):
+                            add_each(item[each_key])
+                    count += 1
+                    continue
+                if type(item) is in_order and len(item) == width:
+                    for add_each, value in zip(adds, item, strict=False):
+                        add_each(value)
+                    count += 1
+                    continue
+            except (KeyError, TypeError, ValueError, OverflowError, Unfit):
+                pass  # The general way converts the value, or says what is wrong with it.
+            if type(item) is Batch:
+                return count, item
+            self._take(item, columns, count, first, source)
             count += 1
-            if count == size:
-                yield _emptied(columns), count, read
-                first, count = first + count, 0
-        if count:
-            yield _emptied(columns), count, read
+        return count, None
 
-    def _new_column(self, field: Field) -> list[Any] | IdColumn:
-        return IdColumn() if self.joins_ids and isinstance(field, IdSequenceField) else []
-
-    def _take_batch(
-        self, batch: Any, columns: list[Any], first: int, source: str
-    ) -> tuple[list[Any], int]:
+    def _take_batch(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
         if type(batch) is list and batch and type(batch[0]) is list and len(self._names) > 1:
             raise DataError(
                 f"In {source}, the batch from sample {first} is a list of lists, which may be "
@@ -135,20 +158,23 @@ class Feeder:
             )
         if not _holds_samples(batch):
             return self._take_ready(batch, first, source)
-        for at, sample in enumerate(batch):
-            self._take(sample, columns, first + at, source)
-        return _emptied(columns), len(batch)
+        columns: list[Any] = [[] for _ in self._fields]
+        for row, sample in enumerate(batch):
+            self._take(sample, columns, row, first, source)
+        return columns, len(batch)
 
-    def _take(self, sample: Any, columns: list[list[Any]], index: int, source: str) -> None:
+    def _take(self, sample: Any, columns: Sequence[Any], row: int, first: int, source: str) -> None:
+        """Add a sample to those columns that do not yet have this `row`."""
         try:
             values = self._split(sample)
         except Unfit as problem:
-            raise DataError(f"In {source}, sample {index} {problem}") from None
-        for at, field in enumerate(self._fields):
+            raise DataError(f"In {source}, sample {first + row} {problem}") from None
+        for at, column in enumerate(columns):
             try:
-                columns[at].append(field.take(values[at]))
+                if len(column) == row:
+                    column.append(self._fields[at].take(values[at]))
             except Unfit as problem:
-                raise self._unfit(at, index, source, problem) from None
+                raise self._unfit(at, first + row, source, problem) from None
 
     def _take_ready(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
         where = f"In {source}, the batch from sample {first}"
@@ -220,14 +246,6 @@ class Feeder:
             f"has {count} field(s), but the data layers are {names}{missing}. To pick fields by "
             f"position, pass feeding=.{hint}"
         )
-
-
-def _emptied(columns: list[list[Any]]) -> list[list[Any]]:
-    """Move the columns' content to new lists."""
-    copies = [column.copy() for column in columns]
-    for column in columns:
-        column.clear()
-    return copies
 
 
 def _holds_samples(item: Any) -> bool:

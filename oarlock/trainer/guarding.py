@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from oarlock.trainer.sparse_rows import Rows, scattered
+from oarlock.trainer.sparse_rows import Rows
 from oarlock.trainer.update import Arrays
 
 T = TypeVar("T")
@@ -16,6 +16,7 @@ T = TypeVar("T")
 _HEADROOM = 2.0**26
 # Any sum of finite numbers times this is finite.
 _SHRINK = 2.0**-100
+_LARGE = 1 << 15
 _NOWHERE = 2**31 - 1
 
 
@@ -27,16 +28,26 @@ def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> l
     flags = [jnp.isfinite(costs).all()]
     for at, array in enumerate(changed):
         if at in rows and array.ndim:
-            # On the CPU a product is several times as quick as any other reduction.
-            array = array @ jnp.full(array.shape[1], _HEADROOM if rows[at].by_use else _SHRINK)
+            array = _row_sums(array, _HEADROOM if rows[at].by_use else _SHRINK)
         flags.append(jnp.isfinite(array).all())
     return flags + [jnp.isfinite(each).all() for each in _checked(state)]
 
 
 def is_all_finite(costs: jax.Array, changed: Arrays, state: Any) -> jax.Array:
-    """Whether all of `finite_flags` are up. It copies the arrays, and is far quicker to compile."""
-    arrays = [each.ravel().astype(jnp.float32) for each in (costs, *changed, *_checked(state))]
+    """Whether all of `finite_flags` are up. With one reduction, it is far quicker to compile."""
+
+    def shortened(array: jax.Array) -> jax.Array:
+        array = array.astype(jnp.float32)
+        is_large = array.ndim == 2 and array.size >= _LARGE
+        return _row_sums(array, _SHRINK) if is_large else array.ravel()
+
+    arrays = [shortened(each) for each in (costs, *changed, *_checked(state))]
     return jnp.isfinite(jnp.concatenate(arrays)).all()
+
+
+def _row_sums(matrix: jax.Array, factor: float) -> jax.Array:
+    """On the CPU a product is several times as quick as any other reduction."""
+    return matrix @ jnp.full(matrix.shape[1], factor, jnp.float32)
 
 
 def _checked(state: Any) -> Arrays:
@@ -62,18 +73,17 @@ def without_untouched(old: Any, new: Any) -> Any:
     return _merged(old, new, lambda before, after: jnp.zeros(()) if after is before else after)
 
 
-def kept(halted: jax.Array, whole: Any, old: Any, new: Any, rows: Rows) -> Any:
-    """`whole` with the change from `old` to `new`, its parts, unless training is halted."""
-    chosen = _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
-    if not rows:
-        return chosen
-    # Sending rows to no place saves a pass over them.
-    parts = [new[at] if at in rows else each for at, each in enumerate(chosen)]
-    places = {
+def kept(halted: jax.Array, old: Any, new: Any) -> Any:
+    """`new`, or `old` if training is halted."""
+    return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
+
+
+def nowhere_if_halted(halted: jax.Array, rows: Rows) -> Rows:
+    """Sending a table's new rows to no place saves a pass over them."""
+    return {
         at: each._replace(numbers=jnp.where(halted, _NOWHERE, each.numbers))
         for at, each in rows.items()
     }
-    return scattered(whole, old, parts, places)
 
 
 def unless_halted(halted: jax.Array, change: Callable[[T], T], arrays: T) -> T:

@@ -10,6 +10,7 @@ from jax.tree_util import DictKey, SequenceKey
 
 from oarlock.base.errors import ConfigError
 from oarlock.topology.graph import Graph
+from oarlock.topology.kernels.bags import added_to_rows
 from oarlock.topology.packing import Packed, SparseRows
 from oarlock.topology.tables import Picked, pick, take_finite_rows
 from oarlock.trainer.update import Arrays, Program, RowRule
@@ -27,8 +28,10 @@ _LARGE_TABLE = 1 << 18
 class Tables:
     """The trainable parameters whose rows the data layers pick."""
 
-    def __init__(self, graph: Graph, update_reads_config: bool) -> None:
+    def __init__(self, graph: Graph, update_reads_config: bool, *, on_one_device: bool) -> None:
         pickers = graph.tables()
+        # Their kernels are loops, which suit only a CPU that holds the whole batch.
+        self._bags = graph.bags() if on_one_device and jax.default_backend() == "cpu" else set()
         self._names = graph.trainable
         self._inputs = list(graph.inputs)
         self._pickers: dict[int, list[str]] = {}
@@ -70,12 +73,18 @@ class Tables:
             if height <= (count if at in self._asked else 2 * count):
                 continue
             if rule is RowRule.LINEAR and at in self._unadjusted and not sums_needed:
-                rows[at] = Picked(ids[0], by_use=True) if len(ids) == 1 else pick(ids, height)
+                rows[at] = self._by_use(at, ids[0], batch) if len(ids) == 1 else pick(ids, height)
             elif not self._moves_unused_rows(at, program) or (
                 values[at].size >= _LARGE_TABLE and jax.default_backend() == "cpu"
             ):
                 rows[at] = pick(ids, height)
         return rows
+
+    def _by_use(self, at: int, ids: jax.Array, batch: Sequence[Any]) -> Picked:
+        if self._names[at] not in self._bags:
+            return Picked(ids, by_use=True)
+        sequences = batch[self._inputs.index(self._pickers[at][0])]
+        return Picked(sequences.data, by_use=True, lengths=sequences.levels[0].lengths)
 
     def with_moving_rest(self, program: Program, rows: Rows) -> list[int]:
         """The tables among `rows` whose unused rows need an update too, as under momentum."""
@@ -160,7 +169,8 @@ def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
 
     def cut(picked: Picked, array: jax.Array) -> jax.Array:
         if picked.by_use:
-            return jnp.zeros((len(picked.numbers), *array.shape[1:]), array.dtype)
+            changes = picked.numbers if picked.lengths is None else picked.lengths
+            return jnp.zeros((len(changes), *array.shape[1:]), array.dtype)
         return take_finite_rows(array, picked.numbers)
 
     return [
@@ -177,6 +187,8 @@ def scattered(whole: Sequence[Any], old: Sequence[Any], new: Sequence[Any], rows
     def put(picked: Picked, array: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
         if after is before:
             return array
+        if picked.lengths is not None:
+            return added_to_rows(array, picked.numbers, picked.lengths, after)
         place = array.at[picked.numbers]
         return place.add(after, mode="drop") if picked.by_use else place.set(after, mode="drop")
 

@@ -20,13 +20,14 @@ from oarlock.trainer.guarding import (
     flagged,
     is_all_finite,
     kept,
+    nowhere_if_halted,
     unless_halted,
     without_untouched,
 )
 from oarlock.trainer.model import Model
 from oarlock.trainer.reports import Numbers
 from oarlock.trainer.sparse_rows import Rows, Tables, Used, gathered, scattered
-from oarlock.trainer.update import Arrays, Program, reads_objective
+from oarlock.trainer.update import Arrays, Program, ignores_state, reads_objective
 
 Results = tuple[Arrays, Any, jax.Array, Numbers, jax.Array]
 """The changed parameters, the update's state, whether training is halted, the report, and flags:
@@ -91,7 +92,7 @@ class Step:
         self.settings = settings
         self._configs = [graph.parameters[name] for name in self.trained]
         self._update_reads_config = update_reads_config
-        self.tables = Tables(graph, update_reads_config)
+        self.tables = Tables(graph, update_reads_config, on_one_device=placement.is_one_device)
         self._single: dict[Program, Callable[..., Any]] = {}
         self._looped: dict[Program, Callable[..., Any]] = {}
         self.gradients = placement.jit(self._gradients, batch=2)
@@ -128,6 +129,8 @@ class Step:
         """
         if (jitted := self._single.get(program)) is None:
             jitted = self.placement.jit(partial(self._single_step, program), batch=4, updates=True)
+            if ignores_state(program) and self.placement.is_one_device:
+                jitted = partial(_around_state, jitted)
             self._single[program] = jitted
         return jitted
 
@@ -281,7 +284,7 @@ class Step:
             flags[1 + at] &= all_finite(arrays)
         finite = jnp.stack(flags)
         halted |= ~finite.all()
-        changed, state = (kept(halted, whole[at], old[at], new[at], rows) for at in (0, 1))
+        changed, state = (kept(halted, old[at], new[at]) for at in (0, 1))
         if rows and jax.default_backend() == "cpu":
             # With the rows put in by a loop, XLA computes them once and copies no table.
             def moved(tables: Whole) -> Whole:
@@ -290,6 +293,10 @@ class Step:
                 return {at: (values[at], slots[at]) for at in tables}
 
             changed, state = _with_tables((changed, state), unless_halted(halted, moved, tables))
+        elif rows:
+            places = nowhere_if_halted(halted, rows)
+            parts = _with_tables((changed, state), {at: (new[0][at], new[1][at]) for at in rows})
+            changed, state = (scattered(whole[at], old[at], parts[at], places) for at in (0, 1))
         return changed, state, halted, (flagged(sums, halted), matrices), finite
 
     def _adjusted(
@@ -345,6 +352,11 @@ class Step:
         if config.decay_rate_l1 and not self._update_reads_config:
             gradient += config.decay_rate_l1 * jnp.sign(value)
         return gradient
+
+
+def _around_state(step: Callable[..., Results], changed: Arrays, state: Any, *rest: Any) -> Results:
+    changed, _, halted, report, finite = step(changed, [[] for _ in state], *rest)
+    return changed, state, halted, report, finite
 
 
 def _with_tables(whole: tuple[Arrays, Any], tables: Whole) -> tuple[Arrays, Any]:

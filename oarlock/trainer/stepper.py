@@ -223,7 +223,7 @@ class Stepper:
     def _runs_in_bursts(self, fed: Fed) -> bool:
         if fed.size not in self._in_bursts:
             progress = self._progress
-            suits = progress.step.placement.runs_bursts and progress.update.keeps_state_types
+            suits = progress.step.placement.is_one_device and progress.update.keeps_state_types
             self._in_bursts[fed.size] = suits and runs_in_bursts(progress.step.graph, fed)
         return self._in_bursts[fed.size]
 

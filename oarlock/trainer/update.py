@@ -47,6 +47,11 @@ def reads_objective(program: Program) -> bool:
     return getattr(program, "reads_objective", False)
 
 
+def ignores_state(program: Program) -> bool:
+    """Whether it can be given an empty list for each parameter in place of the state."""
+    return getattr(program, "ignores_state", False)
+
+
 class Compiled(NamedTuple):
     """Run `program` inside the step, with these run-time arguments."""
 

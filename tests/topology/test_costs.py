@@ -119,6 +119,13 @@ def test_a_repeated_index_of_a_sparse_label_is_one_mark():
     assert_allclose(costs_and_slopes(config, [[0.5, 0.25]], **batch)[0], [math.log(8)], 1e-6)
 
 
+def test_a_sparse_label_above_one_gives_no_number():
+    label = layer.data("y", data_type.sparse_float_vector(2))
+    config = parse_network(MULTI_LABEL(dense("x", 2), label, "out"))
+    batch = topology.compile(config).pack({"y": [[(1, 2.0)]]})
+    assert np.isnan(costs_and_slopes(config, [[0.5, 0.25]], **batch)[0]).all()
+
+
 def test_paddles_own_hsigmoid_config_costs_log_two_a_level_at_zero(shared):
     config = topology.load(shared("corpus/paddle/protostr/test_hsigmoid.protostr"))
     params = {each.name: np.zeros(each.dims, np.float32) for each in config.parameters}

@@ -53,6 +53,17 @@ def stage(function: F) -> F:
     return cast(F, call)
 
 
+def one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Compile a function with loops of tiny steps as one piece of machine code.
+
+    Otherwise XLA's runtime starts each operation of each turn, unless a turn touches under 1 KiB.
+    The function may hold slices, arithmetic and loops, but no scatter, sort or large product.
+    """
+    jitted = jax.jit(function)
+    marks = {"inlineable": "false", "xla_cpu_small_call": "true"}
+    return lambda *arrays: set_xla_metadata(jitted(*arrays), **marks)  # type: ignore[no-untyped-call]
+
+
 def stage_on_rows(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """A stage from and to [rows, samples], as `f(static, result's shape, *arrays of any shape)`.
 

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.projections import table_projection
 from oarlock.topology.kinds.terms import OPERATORS, PROJECTIONS, Operator, Projection, Term
 from oarlock.topology.node import Layer, finish, start
+from oarlock.topology.tables import sums_by_sequence
 from oarlock.topology.values import Spec, Value, as_rows
 
 __all__ = ["embedding", "mixed"]
@@ -215,6 +217,20 @@ class Mixed(_OfTerms):
 
     def combine(self, results: Sequence[jax.Array]) -> jax.Array:
         return sum(results[1:], results[0])
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether its output is a table's rows, and nothing is done to them."""
+        conf = self.conf
+        return (
+            [each.proj_conf.type for each in conf.inputs] == ["table"]
+            and conf.active_type in ("", "linear")
+            and not (conf.bias_parameter_name or conf.drop_rate or conf.error_clipping_threshold)
+        )
+
+    def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
+        value = super().forward(weights, inputs, run)
+        return replace(value, sums=sums_by_sequence(weights["w0"])) if self.is_embedding else value
 
 
 @layer_kind("concat2")

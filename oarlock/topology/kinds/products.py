@@ -1,6 +1,7 @@
 """Layers that multiply or compare vectors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -262,7 +263,9 @@ class FactorizationMachine(LayerKind):
         (x,), v = inputs, weights["w0"]
         if isinstance(x.data, SparseRows):
             terms = entry_products(x.data, v)
-            sums, squares = sum_by_row(x.data, terms), sum_by_row(x.data, terms**2)
+            # The entries of a repeated index add up before they are squared.
+            totals = entry_products(replace(x.data, values=x.data.totals()), v)
+            sums, squares = sum_by_row(x.data, terms), sum_by_row(x.data, terms * totals)
         else:
             sums, squares = x.rows @ v, x.rows**2 @ v**2
         return biased(self, (sums**2 - squares).sum(axis=1) / 2, weights)

@@ -108,13 +108,13 @@ class _Reduction(LayerKind):
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         groups, levels = self._groups(inputs[0].levels)
-        y = self.reduce(inputs[0].rows, groups)
+        y = self.reduce(inputs[0], groups)
         if BIAS in weights:
             y += weights[BIAS]
         return Value(y.reshape(len(y), *self.output.shape), levels=levels)
 
     @abstractmethod
-    def reduce(self, rows: jax.Array, groups: Level) -> jax.Array:
+    def reduce(self, x: Value, groups: Level) -> jax.Array:
         """One row for each group."""
 
     def _groups(self, levels: Levels) -> tuple[Level, Levels]:
@@ -146,7 +146,8 @@ class SequenceMax(_Reduction):
             raise self.error("gives row numbers, so it can have no activation and no bias.")
         return super().setup()
 
-    def reduce(self, rows: jax.Array, groups: Level) -> jax.Array:
+    def reduce(self, x: Value, groups: Level) -> jax.Array:
+        rows = x.rows
         wins = (rows == groups.spread(groups.max(rows))) | jnp.isnan(rows)
         numbers = jnp.where(wins, -jnp.arange(len(rows))[:, None], -len(rows))
         filled = along(groups.lengths > 0, rows)
@@ -170,8 +171,8 @@ class SequenceAverage(_Reduction):
             )
         return super().setup()
 
-    def reduce(self, rows: jax.Array, groups: Level) -> jax.Array:
-        total = groups.sum(rows)
+    def reduce(self, x: Value, groups: Level) -> jax.Array:
+        total = groups.sum(x.rows) if x.sums is None else x.sums
         count = jnp.maximum(groups.lengths, 1).astype(total.dtype)[:, None]
         if self.strategy == "sum":
             return total
@@ -193,9 +194,9 @@ class SequenceEnd(_Reduction):
         empty = self._groups(inputs[0].levels)[0].lengths == 0
         return replace(y, data=poisoned(y.data, ~(empty & y.valid)))
 
-    def reduce(self, rows: jax.Array, groups: Level) -> jax.Array:
+    def reduce(self, x: Value, groups: Level) -> jax.Array:
         offset = 0 if self.conf.select_first else groups.lengths - 1
-        return jnp.take(rows, groups.starts + offset, axis=0, mode="clip")
+        return jnp.take(x.rows, groups.starts + offset, axis=0, mode="clip")
 
 
 def expand(

@@ -115,7 +115,7 @@ class _PlacedStore:
 class ManyDevices(Placement):
     """Devices of this process alone."""
 
-    runs_bursts = False
+    is_one_device = False
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

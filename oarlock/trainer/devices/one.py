@@ -27,7 +27,7 @@ SPREAD: WeakSet[Store] = WeakSet()
 class Placement:
     """Everything on JAX's default device."""
 
-    runs_bursts = True
+    is_one_device = True
 
     def jit(
         self, function: Callable[..., T], *, batch: int | None = None, updates: bool = False

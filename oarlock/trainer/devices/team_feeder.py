@@ -1,12 +1,11 @@
 """One stream of batches for all processes, whether each reads all samples or only its own."""
 
-import copy
 import marshal
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ from oarlock.distributed.errors import PeerError
 from oarlock.readers.protocol import Batch, ReadyBatches
 from oarlock.readers.sharding import current_split
 from oarlock.topology.batching import stack_fields
-from oarlock.topology.fields import SparseField
+from oarlock.topology.columns import Column
+from oarlock.topology.fields import Field, SparseField
 from oarlock.trainer.devices.team_guard import TeamGuard
 from oarlock.trainer.feeder import Fed, Feeder
 from oarlock.trainer.interrupts import Interrupted
@@ -38,6 +38,17 @@ _REPEATED = (
     "all processes read the same samples as their own parts, so those count once for each process. "
     "Let readers.shard cover the whole reader, and pass presplit only if that is split already."
 )
+
+
+class _ListFeeder(Feeder):
+    """Its columns are lists of checked values, which can be cut up and sent to other processes."""
+
+    def __init__(self, feeder: Feeder, batch_size: int | None) -> None:
+        vars(self).update(vars(feeder))
+        self._batch_size = batch_size
+
+    def _column(self, field: Field, size: int) -> Column:
+        return Column(field)
 
 
 class TeamFeeder(Feeder):
@@ -66,7 +77,7 @@ class TeamFeeder(Feeder):
             dealt, self._dealt = self._dealt, None
             yield fed._replace(arrays=dealt) if dealt else fed
 
-    def _group(self, items: Iterable[Any], source: str) -> Iterator[Group]:
+    def _groups(self, items: Iterable[Any], source: str) -> Iterator[Fed]:
         own = iter(items)
         first: list[Any] = []
         size = None if isinstance(items, ReadyBatches) else self._batch_size
@@ -78,13 +89,13 @@ class TeamFeeder(Feeder):
         # Whether the reader is a shard shows once it has been asked for an item.
         is_split, in_batches, _ = self._read(source, begin)
         joined_size = None if any(in_batches) else size
-        feeder = copy.copy(self.alone)
-        feeder.joins_ids = False
-        feeder._batch_size = -(-joined_size // world_size()) if is_split and joined_size else size
-        groups = feeder._group(chain(first, own), source)
-        yield from (
+        own_size = -(-joined_size // world_size()) if is_split and joined_size else size
+        feeder = _ListFeeder(self.alone, own_size)
+        groups = (fed[:3] for fed in feeder._groups(chain(first, own), source))
+        shared = (
             self._joined(groups, source, joined_size) if is_split else self._same(groups, source)
         )
+        yield from starmap(Fed, shared)
 
     def _same(self, groups: Iterator[Group], source: str) -> Iterator[Group]:
         """The root's batches, which are sent only to processes that have read others."""

@@ -31,7 +31,10 @@ _RECENT_STEPS = 64
 
 @dataclass(frozen=True)
 class TapeProgram:
-    """One tape for each parameter, on `arrays` arguments and then the first `shared` numbers."""
+    """One tape for each parameter, on `arrays` arguments and then the first `shared` numbers.
+
+    Any further arrays of a parameter's state stay as they are, and need not be passed.
+    """
 
     tapes: tuple[Tape, ...]
     arrays: int
@@ -44,10 +47,15 @@ class TapeProgram:
         common = list(islice(numbers, self.shared))
         new_values, new_state = [], []
         for tape, value, gradient, slots in zip(self.tapes, values, gradients, state, strict=True):
-            results = run_tape(tape, [value, gradient, *slots, *common], numbers, arrays)
+            arguments = [value, gradient, *slots][: self.arrays]
+            results = run_tape(tape, [*arguments, *common], numbers, arrays)
             new_values.append(results[0])
-            new_state.append(results[2 : 2 + len(slots)])
+            new_state.append([*results[2 : self.arrays], *slots[self.arrays - 2 :]])
         return new_values, new_state
+
+    @property
+    def ignores_state(self) -> bool:
+        return self.arrays == 2
 
     def row_rule(self, at: int) -> RowRule:
         return row_rule(self.tapes[at], self.arrays + self.shared, self.arrays)

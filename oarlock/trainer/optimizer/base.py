@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, ClassVar
 
+import numpy as np
+
 from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
@@ -50,6 +52,11 @@ class Optimizer(ABC):
     @abstractmethod
     def _coefficients(self, step: int) -> dict[str, float]:
         """The rule's numbers for this step. A bool among them picks a branch of the rule."""
+
+    @property
+    def _uses_state(self) -> bool:
+        """False only where a bool of `_coefficients` keeps the rule from touching its state."""
+        return True
 
     def _common(self, step: int) -> dict[str, float]:
         decay = self.weight_decay
@@ -101,7 +108,10 @@ class BuiltInUpdate(Update):
         return self._optimizer.learning_rate
 
     def initial_state(self, values: Arrays) -> Any:
-        return zero_state(values, self._width - 2)
+        if self._optimizer._uses_state:
+            return zero_state(values, self._width - 2)
+        # A handler may yet switch the state on. Until then, NumPy's zeros take no memory.
+        return [[np.zeros(v.shape, np.float32) for _ in range(self._width - 2)] for v in values]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -146,8 +156,9 @@ class BuiltInUpdate(Update):
 
     def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
         # Every rule works by element, so one tape serves all shapes.
-        recording = Recording(empty_tape([(2,)] * self._width + [()] * len(names)), fetch=None)
-        arguments = recording.arguments()
-        numbers = dict(zip(names, arguments[self._width :], strict=True))
-        type(self._optimizer)._rule(*arguments[: self._width], **numbers, **branches)
+        width = self._width if self._optimizer._uses_state else 2
+        recording = Recording(empty_tape([(2,)] * width + [()] * len(names)), fetch=None)
+        arguments, unused = recording.arguments(), [None] * (self._width - width)
+        numbers = dict(zip(names, arguments[width:], strict=True))
+        type(self._optimizer)._rule(*arguments[:width], *unused, **numbers, **branches)
         return compiled([recording] * len(self.configs), shared=len(names))

@@ -27,8 +27,12 @@ class Momentum(Optimizer):
     _: KW_ONLY
     weight_decay: float = 0.0
 
+    @property
+    def _uses_state(self) -> bool:
+        return self.momentum != 0
+
     def _coefficients(self, step: int) -> dict[str, float]:
-        branches = {"plain": self.momentum == 0, "nesterov": self.nesterov}
+        branches = {"plain": not self._uses_state, "nesterov": self.nesterov}
         return {**self._common(step), "momentum": self.momentum, **branches}
 
     @staticmethod
