@@ -46,6 +46,14 @@ def runs_in_bursts(graph: Graph, fed: Fed) -> bool:
     )
 
 
+def keep_heap_warm() -> None:
+    """Have glibc keep the few MiB that each burst frees, and not fault them in again for the next.
+
+    It keeps up to twice the largest block that has been freed, so one such block is enough.
+    """
+    np.empty(LONGEST_BURST * LARGEST_BLOCK_BATCH, np.uint8)
+
+
 def _is_safe_in_loop(kind: LayerKind) -> bool:
     """XLA's convolutions can be far slower inside a loop, and a user's kind may hold one."""
     known: bool | None = getattr(kind, "safe_in_loop", None)

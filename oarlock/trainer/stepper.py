@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.base.errors import DivergenceError
 from oarlock.parameters.store import Store
-from oarlock.trainer.burst import LONGEST_BURST, Burst, runs_in_bursts
+from oarlock.trainer.burst import LONGEST_BURST, Burst, keep_heap_warm, runs_in_bursts
 from oarlock.trainer.divergence import Dispatch, SingleStep, blame
 from oarlock.trainer.feeder import Fed
 from oarlock.trainer.interrupts import InterruptGuard
@@ -225,6 +225,8 @@ class Stepper:
             progress = self._progress
             suits = progress.step.placement.is_one_device and progress.update.keeps_state_types
             self._in_bursts[fed.size] = suits and runs_in_bursts(progress.step.graph, fed)
+            if self._in_bursts[fed.size]:
+                keep_heap_warm()
         return self._in_bursts[fed.size]
 
     def _burst_length(self, steps_from_now: int = 0) -> int:
