@@ -5,7 +5,7 @@ The shapes depend on the batch alone and never on earlier ones, so that runs are
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,15 +29,15 @@ def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool
     number of shapes. A `short` batch comes once a pass with other lengths each time, so it gets
     coarser shapes.
     """
-    lengths = {
-        field: cast(SequenceField, field).lengths(column)
-        for field, column in zip(fields, columns, strict=True)
-        if field.depth
-    }
-    plain = [each for field, each in lengths.items() if field.depth == 1]
+    lengths, plain = {}, []
+    field: Any
+    for field, column in zip(fields, columns, strict=True):
+        if field.depth:
+            lengths[field] = field.lengths(column)
+        if field.depth == 1:
+            plain.append(lengths[field])
     shape = _sequence_shape(plain, short) if plain else (0, 0)
     arrays: list[Any] = []
-    field: Any
     for field, column in zip(fields, columns, strict=True):
         try:
             if field.depth:

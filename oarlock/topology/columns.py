@@ -87,15 +87,20 @@ class _DenseColumn(Column):
         self._shape = BLOCK_BATCHES, batch_size, field.size
         self._size = size = field.size
         self._new_block()
-        accepted, ndarray = field.accepted, np.ndarray
+        ndarray, is_flat = np.ndarray, True
 
         def add(value: Any) -> None:
-            if type(value) is ndarray and value.dtype is _FLOAT32 and value.shape in accepted:
+            nonlocal is_flat
+            if is_flat and type(value) is ndarray:
                 start = self._end
-                self._numbers[start : start + size] = value if value.ndim == 1 else value.ravel()
-                self._end = start + size
-            else:
-                self.append(field.take(value))
+                try:
+                    # A memoryview takes nothing but float32 of this very shape.
+                    self._numbers[start : (end := start + size)] = value
+                    self._end = end
+                    return
+                except ValueError:
+                    is_flat = False
+            self.append(field.take(value))
 
         self.add = add
 

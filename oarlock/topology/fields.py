@@ -84,16 +84,12 @@ class ItemField(Field):
 
 
 class DenseField(ItemField):
-    """[samples, size] float32.
-
-    Attributes:
-        accepted: The shapes of a value that are known to fit.
-    """
+    """[samples, size] float32."""
 
     def __init__(self, shape: Shape, size: int) -> None:
         self._shape = shape
         self.size = size
-        self.accepted = {shape, (size,)}
+        self._accepted = {shape, (size,)}
 
     @property
     def blank(self) -> bytes:
@@ -102,7 +98,7 @@ class DenseField(ItemField):
     def take(self, value: Any) -> bytes:
         if type(value) is not np.ndarray or value.dtype is not _FLOAT32:
             value = _numbers(value, f"{self.size} real number(s)").astype(np.float32)
-        if value.shape not in self.accepted:
+        if value.shape not in self._accepted:
             self._accept(value.shape)
         taken: bytes = value.tobytes()
         return taken
@@ -129,7 +125,7 @@ class DenseField(ItemField):
                 f"has shape {shape}, but its data layer needs {self._shape}: channels, height, "
                 "width. Transpose it, as with image.transpose(2, 0, 1)."
             )
-        self.accepted.add(shape)
+        self._accepted.add(shape)
 
 
 class ArrayField(ItemField):

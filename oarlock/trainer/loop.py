@@ -203,10 +203,12 @@ class Loop:
         norms = step.trained if step.settings.gradient_norms else None
         reading = Reading(self.model.reporter, stepper.verify, norms)
         fill = watch.timing("reader")(ahead.fill) if watch else ahead.fill
+        upcoming = ahead.upcoming
         while True:
-            fill(1)
+            if not upcoming:
+                fill(1)
             self._guard.check()
-            if not ahead.upcoming:
+            if not upcoming:
                 break
             batch_id, repeated, position.begun = position.batches, position.begun, True
             try:
@@ -214,15 +216,17 @@ class Loop:
             finally:
                 if repeated and self.keeper:
                     self.keeper.restore(last_time=True)
-            update.note_batch(progress.steps + 1, ahead.upcoming[0].size, position.reader_pass)
+            update.note_batch(progress.steps + 1, upcoming[0].size, position.reader_pass)
             rate, number = update.learning_rate, progress.updates + 1
-            report = stepper.advance(ahead.upcoming)
-            progress.passes = max(progress.passes, position.reader_pass + 1)
-            fed = ahead.upcoming.popleft()
+            report = stepper.advance(upcoming)
+            if progress.passes <= position.reader_pass:
+                progress.passes = position.reader_pass + 1
+            fed = upcoming.popleft()
             position.count(fed, report)
             # Reading goes on while the device works, and before a handler waits for the device.
-            fill(min(stepper.batches_wanted(), self.read_ahead))
-            stepper.run_ahead(ahead.upcoming)
+            if wanted := stepper.batches_wanted():
+                fill(min(wanted, self.read_ahead))
+                stepper.run_ahead(upcoming)
             numbers = pass_id, batch_id, progress.steps, fed.size
             shown = TimedReport(report, watch) if watch else report
             self._announce(CompleteTrainOneBatch(*numbers, shown, reading, rate, number))

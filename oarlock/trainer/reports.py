@@ -1,6 +1,6 @@
 """Costs and metrics, from one batch's numbers on the device to a whole pass's figures."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -80,8 +80,9 @@ class Reporter:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._scales = [reported_scale(cost) for cost in graph.costs.values()]
-        self.width = 2 * len(graph.costs) + sum(each.width or 0 for each in graph.metrics.values())
+        self._scales = [(2 * at, reported_scale(c)) for at, c in enumerate(graph.costs.values())]
+        self._costs_width = 2 * len(graph.costs)
+        self.width = self._costs_width + sum(each.width or 0 for each in graph.metrics.values())
         self._types = Counter(metric.conf.type for metric in graph.metrics.values())
 
     def pack(self, outcome: Outcome) -> Numbers:
@@ -96,17 +97,17 @@ class Reporter:
 
     def cost(self, report: Numbers) -> float:
         """The sum of the costs' means."""
-        numbers, cost = report[0][: 2 * len(self._scales)].tolist(), 0.0
-        for at, scale in enumerate(self._scales):
-            total, normaliser = numbers[2 * at : 2 * at + 2]
-            cost += scale * total / normaliser if normaliser else scale * total
+        numbers, cost = report[0][: self._costs_width].tolist(), 0.0
+        for at, scale in self._scales:
+            total, normaliser = scale * numbers[at], numbers[at + 1]
+            cost += total / normaliser if normaliser else total
         return cost
 
     def metrics(self, report: Numbers) -> dict[str, float]:
         """Every evaluator's figures."""
         figures: dict[str, float] = {}
         aliases: dict[str, str] = {}
-        start, matrices = 2 * len(self._scales), iter(report[1])
+        start, matrices = self._costs_width, iter(report[1])
         for name, metric in self._graph.metrics.items():
             end = start + (metric.width or 0)
             statistics = next(matrices) if metric.width is None else report[0][start:end]
@@ -133,7 +134,7 @@ class Tally:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._pending: deque[Report] = deque()
+        self._pending: list[Report] = []
         self._sums = np.zeros(reporter.width)
         self._matrices: list[list[Any]] = []
         self._num_samples = 0
@@ -142,7 +143,8 @@ class Tally:
         """Count one batch."""
         self._num_samples += num_samples
         self._pending.append(report)
-        self._fold(keep=_PENDING_REPORTS)
+        if len(self._pending) == 2 * _PENDING_REPORTS:
+            self._fold(keep=_PENDING_REPORTS)
 
     def figures(self) -> Figures:
         """The figures of all batches so far."""
@@ -164,8 +166,9 @@ class Tally:
         return self._sums, [np.concatenate(parts) for parts in zip(*self._matrices, strict=True)]
 
     def _fold(self, keep: int) -> None:
-        while len(self._pending) > keep:
-            sums, matrices = self._pending.popleft().fetch()
-            self._sums += sums[: len(self._sums)]
-            if matrices:
-                self._matrices.append(matrices)
+        due = [report.fetch() for report in self._pending[: len(self._pending) - keep]]
+        width = len(self._sums)
+        # One by one, so that the total does not depend on when it was last asked for.
+        total = np.add.accumulate([self._sums, *[sums[:width] for sums, _ in due]])[-1]
+        self._sums, self._pending = total.copy(), self._pending[len(due) :]
+        self._matrices += [matrices for _, matrices in due if matrices]

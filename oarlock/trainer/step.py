@@ -41,6 +41,10 @@ Whole = dict[int, tuple[jax.Array, Arrays]]
 
 T = TypeVar("T")
 
+# This pass gives products to a library that shares out even tiny ones among threads. XLA ignores
+# the name of a pass that it does not have.
+_FOR_SMALL_STEPS = {"xla_disable_hlo_passes": "dot-library-rewriter"}
+
 
 class Proposal(NamedTuple):
     """An update that is not yet known to be finite.
@@ -141,7 +145,8 @@ class Step:
         once, then updated in place, and checked only at the end, with one flag for all.
         """
         if (jitted := self._looped.get(program)) is None:
-            jitted = self._looped[program] = jax.jit(partial(self._train_steps, program))
+            jitted = jax.jit(partial(self._train_steps, program), compiler_options=_FOR_SMALL_STEPS)
+            self._looped[program] = jitted
         return jitted
 
     def forward(

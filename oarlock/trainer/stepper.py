@@ -48,12 +48,12 @@ class Stepper:
         self._pass_id, self._steps_before_pass = pass_id, self._progress.steps - batches_done
 
     def batches_wanted(self) -> int:
-        """How many batches `advance` would like to see next. It can do with one."""
+        """How many batches `advance` would like to see next, or 0 if a burst has read them."""
         burst = self._burst
         if burst is None:
             return 1
         if burst.used > 1:
-            return max(burst.length - burst.used, 1)
+            return int(burst.used == burst.length)
         # The device has just been given work, so now is the time to read the next burst's batches.
         return burst.length - burst.used + self._burst_length(burst.length - burst.used)
 

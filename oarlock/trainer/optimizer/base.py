@@ -38,6 +38,8 @@ class Optimizer(ABC):
     learning_rate: Rate
     weight_decay: float
     _rule: ClassVar[Callable[..., None]]
+    # Whether `_coefficients` uses the step for more than the rate.
+    _reads_step: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if is_plain(self):
@@ -102,6 +104,8 @@ class BuiltInUpdate(Update):
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
+        # The optimizer's attributes, if with those the last plan is that of every step.
+        self._constant_for: dict[str, Any] | None = None
 
     @property
     def learning_rate(self) -> Rate:
@@ -143,7 +147,10 @@ class BuiltInUpdate(Update):
         return self._at(step) if is_built_in(self._optimizer.learning_rate) else latest
 
     def _at(self, step: int) -> Compiled:
-        coefficients = self._optimizer._coefficients(step)
+        optimizer = self._optimizer
+        if self._last and vars(optimizer) == self._constant_for:
+            return self._last[1]
+        coefficients = optimizer._coefficients(step)
         if self._last is None or self._last[0] != coefficients:
             branches = {name: each for name, each in coefficients.items() if type(each) is bool}
             numbers = {name: each for name, each in coefficients.items() if name not in branches}
@@ -152,6 +159,8 @@ class BuiltInUpdate(Update):
                 self._recorded[key] = self._record(branches, list(numbers))
             program, literals, arrays = self._recorded[key]
             self._last = coefficients, Compiled(program, (*numbers.values(), *literals), arrays)
+        varies = optimizer._reads_step or callable(optimizer.learning_rate)
+        self._constant_for = None if varies else dict(vars(optimizer))
         return self._last[1]
 
     def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:

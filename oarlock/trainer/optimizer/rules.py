@@ -47,6 +47,8 @@ class Momentum(Optimizer):
 
 @dataclass(eq=False)
 class _Moments(Optimizer):
+    _reads_step = True
+
     learning_rate: Rate = 0.001
     beta1: float = 0.9
     beta2: float = 0.999
