@@ -14,6 +14,7 @@ from oarlock.base.errors import ArgumentError, ConfigError, choices
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.consumer import Consumer
+from oarlock.topology.kernels.stages import Room
 from oarlock.topology.values import Spec, Value
 
 BIAS = "wbias"
@@ -49,7 +50,9 @@ class Run:
         num_samples: int,
         key: jax.Array | None,
         dtype: Any = jnp.float32,
+        _room: Room | None = None,
     ) -> None:
+        self._room = (_room or Room()) if training else None
         self.training = training
         self.dtype = dtype
         self.num_samples = num_samples

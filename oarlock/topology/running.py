@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from oarlock.base.errors import DataError
 from oarlock.topology.epilogue import apply_epilogue
+from oarlock.topology.kernels.stages import Room
 from oarlock.topology.kind import CostKind, LayerKind, Run
 from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import along
@@ -54,13 +55,13 @@ def run_vertices(
     fed: Mapping[str, Any] | None = None,
 ) -> Outcome:
     """Run those of `vertices` whose values are not `known`. Data layers get what is `fed`."""
-    outcome = Outcome(dict(known), {}, {})
+    outcome, room = Outcome(dict(known), {}, {}), Room()
     for name, vertex in vertices.items():
         if name in known:
             continue
         inputs = [Value(fed[name])] if fed and name in fed else []
         inputs.extend(_output(outcome.values[source], extra) for source, extra in vertex.sources)
-        run = Run(name, context.training, context.num_samples, context.key, context.dtype)
+        run = Run(name, context.training, context.num_samples, context.key, context.dtype, room)
         with jax.named_scope(name):
             _run_layer(vertex, inputs, context.arrays, run, outcome)
     return outcome

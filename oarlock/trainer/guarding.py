@@ -25,24 +25,27 @@ def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> l
 
     It takes isfinite, since XLA's maximum can drop a NaN.
     """
-    flags = [jnp.isfinite(costs).all()]
-    for at, array in enumerate(changed):
-        if at in rows and array.ndim:
-            array = _row_sums(array, _HEADROOM if rows[at].by_use else _SHRINK)
-        flags.append(jnp.isfinite(array).all())
-    return flags + [jnp.isfinite(each).all() for each in _checked(state)]
+    arrays = [
+        _row_sums(each, _HEADROOM if rows[at].by_use else _SHRINK)
+        if at in rows and each.ndim
+        else each
+        for at, each in enumerate(changed)
+    ]
+    return [jnp.isfinite(_shortened(each)).all() for each in (costs, *arrays, *_checked(state))]
 
 
 def is_all_finite(costs: jax.Array, changed: Arrays, state: Any) -> jax.Array:
     """Whether all of `finite_flags` are up. With one reduction, it is far quicker to compile."""
+    arrays = [_shortened(each).ravel() for each in (costs, *changed, *_checked(state))]
+    return jnp.isfinite(jnp.concatenate(arrays, dtype=jnp.float32)).all()
 
-    def shortened(array: jax.Array) -> jax.Array:
-        array = array.astype(jnp.float32)
-        is_large = array.ndim == 2 and array.size >= _LARGE
-        return _row_sums(array, _SHRINK) if is_large else array.ravel()
 
-    arrays = [shortened(each) for each in (costs, *changed, *_checked(state))]
-    return jnp.isfinite(jnp.concatenate(arrays)).all()
+def _shortened(array: jax.Array) -> jax.Array:
+    """An array that is finite if `array` is, and only then."""
+    is_large = array.ndim > 1 and array.size >= _LARGE and array.dtype == jnp.float32
+    if is_large and jax.default_backend() == "cpu":
+        return _row_sums(array.reshape(len(array), -1), _SHRINK)
+    return array
 
 
 def _row_sums(matrix: jax.Array, factor: float) -> jax.Array:

@@ -96,7 +96,23 @@ def test_both_ways_to_lay_out_a_random_convolution_match_the_reference(seed, mon
     monkeypatch.setattr(stages, "FEWEST_SAMPLES", 1)
     monkeypatch.setattr(convolution.Plan, "cost", property(lambda p: p.target.backwards != split))
     monkeypatch.setattr(convolution, "_needs_spare_pixel", lambda *_: seed % 3 > 0)
+    monkeypatch.setattr(convolution.Plan, "is_direct", False)
+    monkeypatch.setattr(stages.Room, "take", lambda *_: seed in (0, 3))
     check_case(conv.case(repr(conv)))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_of_few_terms_matches_the_reference_with_no_product(groups, monkeypatch):
+    conv = Conv((4, 5, 4), 6, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=groups)
+    monkeypatch.setattr(stages, "FEWEST_SAMPLES", 1)
+    monkeypatch.setattr(convolution, "_directly", spy := mock.Mock(wraps=convolution._directly))
+    check_case(conv.case(repr(conv)))
+    assert spy.called
+
+
+def test_a_pass_keeps_copies_only_while_it_has_room():
+    room = stages.Room()
+    assert [room.take(count << 19) for count in (3, 2, 1, 1)] == [True, False, True, False]
 
 
 def network():

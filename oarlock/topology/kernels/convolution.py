@@ -6,12 +6,20 @@ The gradient for the input, and so a transposed convolution, is the same three m
 import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock.topology.kernels.stages import is_split, stage, stage_on_rows, suits_cpu_kernels
+from oarlock.topology.kernels.stages import (
+    Room,
+    apart,
+    is_split,
+    stage,
+    stage_on_rows,
+    suits_cpu_kernels,
+)
 from oarlock.topology.kernels.windows import NONE, Table, Windows, image_table, inverse, take
 
 # Beyond these, the copies take too much memory, or their sum too long to compile.
@@ -19,8 +27,13 @@ _MOST_COPIED_VALUES = 1 << 25
 _MOST_OVERLAPS = 49
 # Copying a value takes as long as about this many multiplications in a matrix product.
 _COST_OF_A_COPY = 16
+# Up to so many terms a value, one loop over the image is quicker than copies and a product.
+_MOST_DIRECT_TERMS = 32
 # Rows of a matrix that lie a multiple of this many values apart evict each other from the cache.
 _CACHE_PERIOD = 512
+
+Saved = tuple[jax.Array, jax.Array, jax.Array | None]
+"""The input or its copies, the matrix and any bias."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +113,24 @@ def _collect(copies: _Copies, array: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class Plan:
-    """How one convolution is computed, for one batch size."""
+    """How one convolution is computed, for one batch size.
+
+    Attributes:
+        keeps_copies: The gradient uses the copies of the input, where it would make them again.
+    """
 
     source: _Copies
     target: _Copies
+    keeps_copies: bool = False
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the result is summed term by term, so that only its gradients make copies."""
+        source = self.source
+        few_terms = source.shape[1] <= _MOST_DIRECT_TERMS
+        return (
+            few_terms and self.target.is_the_image and not (source.backwards or source.is_the_image)
+        )
 
     @property
     def copied_rows(self) -> int:
@@ -114,8 +141,19 @@ class Plan:
         products = math.prod(self.source.shape) * self.target.shape[1]
         return products + _COST_OF_A_COPY * self.copied_rows
 
-    def apply(self, x: jax.Array, w: jax.Array, *, transposed: bool, training: bool) -> jax.Array:
-        """`w` is [filters, channels / groups, height, width], also where it is `transposed`."""
+    def apply(
+        self,
+        x: jax.Array,
+        w: jax.Array,
+        bias: jax.Array | None,
+        *,
+        transposed: bool,
+        room: Room | None,
+    ) -> jax.Array:
+        """`w` is [filters, channels / groups, height, width], also where it is `transposed`.
+
+        Only training has `room`. Its gradient is written out, which rules out forward mode.
+        """
         source, target = self.source, self.target
         matrix = w.swapaxes(1, 2) if target.backwards else w
         matrix = matrix.reshape(source.groups, target.shape[1], source.shape[1])
@@ -123,9 +161,11 @@ class Plan:
             source, target, matrix = target, source, matrix.swapaxes(1, 2)
         # Sums of bfloat16 would round at every term.
         wide = jnp.result_type(x, w, jnp.float32)
-        # A written-out gradient rules out forward mode, so only training has one.
-        function = _trained if training else _filtered
-        y: jax.Array = function(Plan(source, target), x.astype(wide), matrix.astype(wide))
+        plan = Plan(source, target)
+        if room and not plan.is_direct and not source.is_the_image:
+            plan = replace(plan, keeps_copies=room.take(math.prod(source.shape) * x.shape[-1]))
+        arrays = [None if each is None else each.astype(wide) for each in (x, matrix, bias)]
+        y: jax.Array = _trained(plan, *arrays) if room else _forward(plan, *arrays)[0]
         return y.astype(jnp.result_type(x, w))
 
 
@@ -170,28 +210,50 @@ def _outer_product(_: None, first: jax.Array, second: jax.Array) -> jax.Array:
     return jax.lax.dot_general(first, second, ((summed, summed), ((0,), (0,))))
 
 
-def _filtered(plan: Plan, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return _collect(plan.target, _product(None, matrix, _spread(plan.source, x)))
+@stage
+def _directly(plan: Plan, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
+    rows, columns = plan.source.rows, plan.source.columns
+    # Padding inside the loop would keep it from being vectorised.
+    x = apart(lambda x: columns.padded(rows.padded(x, 1, 0), 2, 0))(x)
+    x = x.reshape(len(matrix), -1, *x.shape[1:])
+    lines = [line for image in jnp.split(x, x.shape[1], 1) for line in rows.cut(image, 2)]
+    taps = [tap for line in lines for tap in columns.cut(line, 3)]
+    terms = [tap * matrix[:, :, at, None, None, None] for at, tap in enumerate(taps)]
+    # Two sums keep the processor's adders busier than one.
+    y = reduce(jnp.add, [reduce(jnp.add, half) for half in (terms[::2], terms[1::2]) if half])
+    return _biased(y.reshape(-1, *y.shape[2:]), bias)
+
+
+def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else y + bias
+
+
+def _forward(plan: Plan, x: Any, matrix: Any, bias: Any) -> tuple[jax.Array, Saved]:
+    if plan.is_direct:
+        return _directly(plan, x, matrix, bias), (x, matrix, bias)
+    copies = _spread(plan.source, x)
+    y = _biased(_collect(plan.target, _product(None, matrix, copies)), bias)
+    return y, (copies if plan.keeps_copies else x, matrix, bias)
 
 
 @stage
 def _matrix_gradient(plan: Plan, x: jax.Array, d_copies: jax.Array) -> jax.Array:
-    """Copying `x` again is cheaper than keeping its copies. As a stage, it is not done early."""
-    copies = _spread(plan.source, x)
+    """As a stage, it does not copy `x` again until that is needed."""
+    copies = x if plan.keeps_copies else _spread(plan.source, x)
     # XLA repacks the second factor, so that is better the smaller one.
     if copies.shape[1] < d_copies.shape[1]:
         return _outer_product(None, d_copies, copies)
     return _outer_product(None, copies, d_copies).swapaxes(1, 2)
 
 
-def _backward(
-    plan: Plan, saved: tuple[jax.Array, jax.Array], d_y: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    x, matrix = saved
+def _backward(plan: Plan, saved: Saved, d_y: jax.Array) -> Saved:
+    x, matrix, bias = saved
     d_copies = _spread(plan.target, d_y)
     d_x = _collect(plan.source, _product(None, matrix.swapaxes(1, 2), d_copies))
-    return d_x, _matrix_gradient(plan, x, d_copies)
+    if bias is not None:
+        bias = d_y.sum([at for at, size in enumerate(bias.shape) if size == 1], keepdims=True)
+    return d_x, _matrix_gradient(plan, x, d_copies), bias
 
 
-_trained = jax.custom_vjp(_filtered, nondiff_argnums=(0,))
-_trained.defvjp(lambda plan, x, matrix: (_filtered(plan, x, matrix), (x, matrix)), _backward)
+_trained = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
+_trained.defvjp(_forward, _backward)

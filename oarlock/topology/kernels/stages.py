@@ -15,6 +15,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 FEWEST_SAMPLES = 8
 
 
+class Room:
+    """How many values one pass may still keep for its gradient, that it could compute again.
+
+    Keeping them is quicker only while the step's memory stays in the cache.
+    """
+
+    def __init__(self) -> None:
+        self._left = 1 << 21
+
+    def take(self, count: int) -> bool:
+        """Use up so many, if they are left."""
+        fits = count <= self._left
+        self._left -= count * fits
+        return fits
+
+
 def suits_cpu_kernels(batch: jax.Array) -> bool:
     """Whether an array with the samples first is better off with them last."""
     mesh = jax.typeof(batch).sharding.mesh

@@ -34,13 +34,21 @@ class Windows:
 
     def taps(self, x: jax.Array, axis: int, fill: float) -> list[jax.Array]:
         """For each place in a window, the values at that place in all windows."""
-        reach, last = (self.count - 1) * self.stride + 1, (self.window - 1) * self.dilation
+        return self.cut(self.padded(x, axis, fill), axis)
+
+    def padded(self, x: jax.Array, axis: int, fill: float) -> jax.Array:
+        """`x`, with `fill` wherever a window reaches beyond it."""
+        end = (self.count - 1) * self.stride + (self.window - 1) * self.dilation + 1
         widths = [(0, 0)] * x.ndim
-        widths[axis] = (self.padding, max(0, reach + last - self.length - self.padding))
-        padded = jnp.pad(x, widths, constant_values=fill) if any(widths[axis]) else x
+        widths[axis] = (self.padding, max(0, end - self.length - self.padding))
+        return jnp.pad(x, widths, constant_values=fill) if any(widths[axis]) else x
+
+    def cut(self, padded: jax.Array, axis: int) -> list[jax.Array]:
+        """The `taps` of an array that is padded already."""
+        reach = (self.count - 1) * self.stride + 1
         return [
             jax.lax.slice_in_dim(padded, offset, offset + reach, self.stride, axis)
-            for offset in range(0, last + 1, self.dilation)
+            for offset in range(0, self.window * self.dilation, self.dilation)
         ]
 
 

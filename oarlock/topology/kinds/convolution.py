@@ -236,20 +236,22 @@ class Convolution(LayerKind):
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         plans = [each.plan(x.data) for each, x in zip(self.filters, inputs, strict=True)]
-        tuned, terms = all(plans), []
+        tuned, terms, bias = all(plans), [], None
+        if BIAS in weights:
+            channels, *extent = self.output.shape
+            bias = weights[BIAS].reshape(channels, *((1, 1) if self.conf.shared_biases else extent))
         for at, (each, plan) in enumerate(zip(self.filters, plans, strict=True)):
             w = weights[f"w{at}"]
             if plan and tuned:
                 x = with_samples_last(inputs[at], each.image)
-                terms.append(plan.apply(x, w, transposed=each.transposed, training=run.training))
+                added = None if at or bias is None else bias[..., None]
+                terms.append(plan.apply(x, w, added, transposed=each.transposed, room=run._room))
             else:
                 terms.append(each.apply(inputs[at].data, w))
-        if BIAS in weights:
-            channels, *extent = self.output.shape
-            bias = weights[BIAS].reshape(channels, *((1, 1) if self.conf.shared_biases else extent))
-            terms.append(bias[..., None] if tuned else bias[None])
         y = sum(terms[1:], terms[0])
-        return Value.from_samples_last(y) if tuned else Value(y)
+        if tuned:
+            return Value.from_samples_last(y)
+        return Value(y if bias is None else y + bias[None])
 
 
 @layer_kind("exconvt", "cudnn_convt")
