@@ -1,7 +1,7 @@
 """Initial values."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.memory import shortfall
-from oarlock.parameters.pool import ParameterPool
+from oarlock.parameters.pool import ParameterPool, pool_that_owns
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
 from oarlock.proto.shapes import parameter_shape
@@ -50,30 +50,14 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
                     f"and {parameter_shape(config)}. Give the two layers different names."
                 )
     _check_size(configs)
-    return ParameterPool(_Drawn(configs, given, seed))
-
-
-class _Drawn(Mapping[str, NDArray[np.float32]]):
-    """Values that are drawn when the pool copies them, so that the model is never held twice."""
-
-    def __init__(
-        self,
-        configs: Mapping[str, ParameterConfig],
-        given: Mapping[str, NDArray[np.float32]],
-        seed: int,
-    ) -> None:
-        self._configs, self._given, self._seed = configs, given, seed
-
-    def __getitem__(self, name: str) -> NDArray[np.float32]:
-        if name in self._given:
-            return self._given[name]
-        return _initial_values(self._configs[name], self._seed)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._configs)
-
-    def __len__(self) -> int:
-        return len(self._configs)
+    return pool_that_owns(
+        {
+            name: np.array(given[name], order="C")
+            if name in given
+            else _initial_values(config, seed)
+            for name, config in configs.items()
+        }
+    )
 
 
 def _check_size(configs: Mapping[str, ParameterConfig]) -> None:
@@ -108,13 +92,15 @@ def _initial_values(config: ParameterConfig, seed: int) -> NDArray[np.float32]:
                 f"Parameter {config.name!r} has size {config.size}, but its initial_values hold "
                 f"{len(config.initial_values) / 4:g} numbers."
             )
-        return np.frombuffer(config.initial_values, "<f4").reshape(shape)
+        return np.frombuffer(config.initial_values, "<f4").astype(np.float32).reshape(shape)
     mean, spread = config.initial_mean, config.initial_std
     if not (abs(mean) <= _LARGEST and 0 <= spread <= _LARGEST):
         raise ConfigError(
             f"Parameter {config.name!r} has initial_mean {mean} and initial_std {spread}. Both "
             "must be finite in float32, and initial_std must not be negative."
         )
+    if not spread and config.initial_strategy in (PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM):
+        return np.full(shape, mean, np.float32) if mean else np.zeros(shape, np.float32)
     name = int.from_bytes(hashlib.sha256(config.name.encode()).digest()[:16])
     random = np.random.default_rng([name, seed])
     if config.initial_strategy == PARAMETER_INIT_NORMAL:

@@ -165,10 +165,15 @@ def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     `averaged` takes the averaged weights of a run that was trained with `ema=`.
     """
     _, weights = read_any(as_path(path), averaged=checks.flag("averaged", averaged))
-    pool, arrays = ParameterPool({}), weights.arrays
-    # Nothing else refers to these arrays, so they need no copy.
-    pool._store = DeviceStore({name: _numbers(name, arrays[name]) for name in arrays})
+    pool = pool_that_owns(weights.arrays)
     pool._repeats = weights.repeats
+    return pool
+
+
+def pool_that_owns(arrays: Mapping[str, NDArray[Any]]) -> ParameterPool:
+    """A pool of arrays that nothing else refers to, which therefore need no copy."""
+    pool = ParameterPool({})
+    pool._store = DeviceStore({name: _numbers(name, arrays[name]) for name in arrays})
     return pool
 
 
