@@ -83,6 +83,9 @@ class _IdColumn(Column):
 class _DenseColumn(Column):
     """Each value is copied once, to where a burst of steps will read it."""
 
+    _end: int
+    """How many numbers of the open block have been written or skipped."""
+
     def __init__(self, field: DenseField, batch_size: int) -> None:
         self._shape = BLOCK_BATCHES, batch_size, field.size
         self._size = size = field.size

@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from oarlock.topology.kernels.stages import is_split
 from oarlock.trainer.sparse_rows import Rows
 from oarlock.trainer.update import Arrays
 
@@ -16,11 +18,11 @@ T = TypeVar("T")
 _HEADROOM = 2.0**26
 # Any sum of finite numbers times this is finite.
 _SHRINK = 2.0**-100
-_LARGE = 1 << 15
+_LARGE = 1 << 12
 _NOWHERE = 2**31 - 1
 
 
-def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> list[jax.Array]:
+def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> jax.Array:
     """Whether the costs, each changed parameter and each array of the state are finite.
 
     It takes isfinite, since XLA's maximum can drop a NaN.
@@ -31,21 +33,24 @@ def finite_flags(costs: jax.Array, changed: Arrays, state: Any, rows: Rows) -> l
         else each
         for at, each in enumerate(changed)
     ]
-    return [jnp.isfinite(_shortened(each)).all() for each in (costs, *arrays, *_checked(state))]
-
-
-def is_all_finite(costs: jax.Array, changed: Arrays, state: Any) -> jax.Array:
-    """Whether all of `finite_flags` are up. With one reduction, it is far quicker to compile."""
-    arrays = [_shortened(each).ravel() for each in (costs, *changed, *_checked(state))]
-    return jnp.isfinite(jnp.concatenate(arrays, dtype=jnp.float32)).all()
+    arrays = [costs, *arrays, *_checked(state)]
+    if is_split(*arrays):
+        return jnp.stack([jnp.isfinite(each).all() for each in arrays])
+    # They share one reduction, since each would be a few more kernels to compile and to start.
+    parts = [_shortened(each) for each in arrays]
+    owners = np.arange(len(parts), dtype=np.int32).repeat([len(each) for each in parts])
+    bad = ~jnp.isfinite(jnp.concatenate(parts))
+    return jax.ops.segment_sum(bad.astype(jnp.int32), owners, len(parts)) == 0
 
 
 def _shortened(array: jax.Array) -> jax.Array:
-    """An array that is finite if `array` is, and only then."""
-    is_large = array.ndim > 1 and array.size >= _LARGE and array.dtype == jnp.float32
-    if is_large and jax.default_backend() == "cpu":
-        return _row_sums(array.reshape(len(array), -1), _SHRINK)
-    return array
+    """A short float32 vector that is finite if `array` is, and only then."""
+    if array.dtype == jnp.float32:
+        if array.size < _LARGE:
+            return array.ravel()
+        if 1 < len(array) < array.size and jax.default_backend() == "cpu":
+            return _shortened(_row_sums(array.reshape(len(array), -1), _SHRINK))
+    return jnp.where(jnp.isfinite(array).all(), jnp.zeros(1, jnp.float32), jnp.nan)
 
 
 def _row_sums(matrix: jax.Array, factor: float) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
@@ -18,7 +19,6 @@ from oarlock.trainer.guarding import (
     all_finite,
     finite_flags,
     flagged,
-    is_all_finite,
     kept,
     nowhere_if_halted,
     unless_halted,
@@ -210,7 +210,7 @@ class Step:
         width = self.reporter.width + self.settings.gradient_norms * len(self.trained)
         sums = jnp.zeros((len(numbers), width), jnp.float32)
         changed, state, sums = jax.lax.fori_loop(0, count, body, (changed, state, sums))
-        finite = is_all_finite(self._costs(sums), changed, state)
+        finite = self.finite(sums, changed, state).all()
         halted |= ~finite
         return changed, state, halted, (flagged(sums, halted), []), finite
 
@@ -282,12 +282,11 @@ class Step:
         old, (sums, matrices), rows = proposal.old, proposal.report, proposal.rows
         new = self._adjusted(used, old, proposal.new)
         changed, state = map(without_untouched, old, new)
-        flags = finite_flags(self._costs(sums), changed, state, rows)
+        finite = finite_flags(self._costs(sums), changed, state, rows)
         tables = {at: (whole[0][at], whole[1][at]) for at in rows}
         # A dry run keeps no array, so that the real one can work in place.
         for at, arrays in proposal.move_rest(tables).items():
-            flags[1 + at] &= all_finite(arrays)
-        finite = jnp.stack(flags)
+            finite &= all_finite(arrays) | (np.arange(len(finite)) != 1 + at)
         halted |= ~finite.all()
         changed, state = (kept(halted, old[at], new[at]) for at in (0, 1))
         if rows and jax.default_backend() == "cpu":
@@ -320,7 +319,7 @@ class Step:
 
     def finite(self, sums: jax.Array, changed: Arrays, state: Any) -> jax.Array:
         """The flags of Results."""
-        return jnp.stack(finite_flags(self._costs(sums), changed, state, {}))
+        return finite_flags(self._costs(sums), changed, state, {})
 
     def _costs(self, sums: jax.Array) -> jax.Array:
         return sums[..., : 2 * len(self.graph.costs)]

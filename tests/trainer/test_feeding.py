@@ -44,6 +44,12 @@ FORMS = {
     "spare keys": ([{**sample, "id": "a"} for sample in SAMPLES], {}),
     "named tuples": ([Swapped(label, x) for x, label in PAIRS], {}),
     "other dtypes and strides": ([(np.repeat(x, 2).astype(">f8")[::2], [y]) for x, y in PAIRS], {}),
+    "strided float32": ([(np.repeat(x, 2)[::2], y) for x, y in PAIRS], {}),
+    "forms in turn": (
+        [(x[None], float(y)) if at % 3 == 1 else (x, y) for at, (x, y) in enumerate(PAIRS)],
+        {},
+    ),
+    "a batch among samples": ([*PAIRS[:4], readers.Batch(PAIRS[4:8]), *PAIRS[8:]], {}),
     "feeding list": ([(y, "id", x) for x, y in PAIRS], {"feeding": ["label", "id", "x"]}),
     "feeding positions": ([(y, x) for x, y in PAIRS], {"feeding": {"x": 1, "label": 0}}),
     "feeding keys": ([{"a": x, "b": y} for x, y in PAIRS], {"feeding": {"x": "a", "label": "b"}}),
@@ -62,6 +68,29 @@ def test_every_form_trains_alike(form):
     assert_identical(trained(reader, **options), trained(SAMPLES))
 
 
+def test_numbers_of_another_type_are_converted_and_not_read_as_float32():
+    whole = [(np.int32(x * 3), y) for x, y in PAIRS]
+    assert_identical(trained(whole), trained([(np.float32(x), y) for x, y in whole]))
+
+
+def test_a_long_run_of_one_reused_sample_trains_as_its_ready_batches_do():
+    """Bursts read whole blocks of batches in place, also after a short batch has shifted them."""
+    sizes = [2] * 37 + [1, 3] + [2] * 90 + [1]
+    samples = classifier_samples(sum(sizes))
+    batches = [samples[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+
+    def reader():
+        buffer = np.zeros(5, "f")
+        for batch in batches:
+            if len(batch) == 3:
+                yield readers.Batch(batch)
+            for sample in batch if len(batch) < 3 else ():
+                buffer[:] = sample["x"]
+                yield {**sample, "x": buffer}
+
+    assert_identical(trained(reader, 2), trained(batches, None))
+
+
 BAD_VALUES = [
     ("x", np.ones(4, "f"), r"has 4 value\(s\).* needs 5"),
     ("x", 1.0, r"has 1 value\(s\).* needs 5"),
@@ -71,6 +100,7 @@ BAD_VALUES = [
     ("x", np.ones(5, complex), "complex128"),
     ("x", np.ma.masked_equal([1, 2, 3, 4, 5], 3), "masked values"),
     ("label", 3, r"is 3, which is out of range: integer_value\(3\) takes 0 to 2"),
+    ("label", 2**31 + 1, "is 2147483649, which is out of range"),
     ("label", -1, "is -1, which is out of range"),
     ("label", np.int64(2**32), "is 4294967296, which is out of range"),
     ("label", 1.5, "is 1.5, but .* whole number"),

@@ -8,7 +8,7 @@ import pytest
 
 from oarlock import ArgumentError
 from oarlock.topology import attr
-from oarlock.trainer import SGDTrainer, optimizer
+from oarlock.trainer import BeginIteration, SGDTrainer, optimizer
 from tests.trainer.models import (
     assert_close,
     cost_and_gradients,
@@ -101,6 +101,25 @@ def test_a_rule_works_inside_a_users_equation_and_as_a_base_class():
     expected = trained(optimizer.Momentum(0.05, 0.9))
     assert_close(trained(Halved(0.1, 0.9)), expected)
     assert_close(trained(functools.partial(optimizer.Momentum(0.05, 0.9))), expected)
+
+
+@pytest.mark.usefixtures("either_step")
+def test_momentum_that_a_handler_switches_on_and_off_keeps_its_velocity():
+    momenta = [0, 0, 0.5, 0.5, 0, 0.9]
+
+    def twin(value, gradient, velocity, *, step):
+        if momenta[step - 1]:
+            gradient = velocity[:] = momenta[step - 1] * velocity + gradient
+        value -= 0.1 * gradient
+
+    def handler(event):
+        if isinstance(event, BeginIteration):
+            rule.momentum = momenta[event.step - 1]
+
+    rule, (topology, pool), samples = optimizer.Momentum(0.1), regression(), regression_samples()
+    expected, _ = numpy_training(twin, pool, samples)
+    SGDTrainer(rule).train(samples, topology, pool, event_handler=handler, batch_size=4)
+    assert_close(pool, expected)
 
 
 def test_a_schedule_compiles_nothing_more():

@@ -1,11 +1,12 @@
 """What a traced function shows of itself, and running one with products in less precision."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _NOT_FOR_A_LOOP = ("conv_general", "reduce_window", "scan", "while", "callback", "ffi_call")
@@ -43,7 +44,7 @@ def with_products_in(dtype: Any, function: Callable[..., Any], *arguments: Any) 
     Casting its arguments would instead round the targets, the cost and the statistics as well.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = core.jaxpr_as_fun(_narrowed(traced, dtype))(*jax.tree.leaves(arguments))
+    results = _core().jaxpr_as_fun(_narrowed(traced, dtype))(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -77,14 +78,20 @@ def _narrowed_equation(equation: Any, dtype: Any) -> Any:
 def _equations(traced: Any) -> Iterator[Any]:
     for equation in _opened(traced).eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in _core().jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
 
 def _opened(traced: Any) -> Any:
     """Older versions of JAX wrap a jaxpr that has constants."""
-    return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+    return traced if isinstance(traced, _core().Jaxpr) else traced.jaxpr
 
 
 def _long_axes(array: Any) -> int:
     return sum(length > 1 for length in getattr(array, "shape", ()))
+
+
+@cache
+def _core() -> Any:
+    """Imported on use, since it takes a tenth as long as all of oarlock."""
+    return import_module("jax.extend.core")

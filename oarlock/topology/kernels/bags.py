@@ -66,10 +66,13 @@ def _for_each_id(
     return changed
 
 
-def _at(array: jax.Array, index: jax.Array) -> jax.Array:
+def _at(array: jax.Array, index: jax.Array) -> Any:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _with_added(array: jax.Array, index: jax.Array, row: jax.Array) -> jax.Array:
     total = _at(array, index) + row
-    return lax.dynamic_update_index_in_dim(array, total, index, 0, allow_negative_indices=False)
+    changed: jax.Array = lax.dynamic_update_index_in_dim(
+        array, total, index, 0, allow_negative_indices=False
+    )
+    return changed
