@@ -184,7 +184,7 @@ class DeviceStore:
 
     def _move_to_device(self, name: str) -> None:
         on_host = _held(name, self._values[name])
-        self._values[name] = _upload(on_host, copy=name in self._lent or None)
+        self._values[name] = _upload(on_host, is_private=name not in self._lent)
         lock(on_host)
         self._on_host.discard(name)
         self._lent.discard(name)
@@ -306,7 +306,8 @@ def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return np.array_equal(value.astype(dtype), value)
 
 
-def _upload(value: NDArray[Any], copy: bool | None = True) -> jax.Array:
-    """On the CPU, device_put may share memory, so it gets a copy of an array that is still used."""
-    uploaded: jax.Array = jax.device_put(np.array(value, np.float32, copy=copy, order="C"))
+def _upload(value: NDArray[Any], *, is_private: bool = False) -> jax.Array:
+    """On the CPU, device_put may share memory, so it gets a copy of an array that others hold."""
+    convert = np.asarray if is_private else np.array
+    uploaded: jax.Array = jax.device_put(convert(value, np.float32, order="C"))
     return uploaded

@@ -143,7 +143,7 @@ class Tally:
         """Count one batch."""
         self._num_samples += num_samples
         self._pending.append(report)
-        if len(self._pending) == 2 * _PENDING_REPORTS:
+        if len(self._pending) >= 2 * _PENDING_REPORTS:
             self._fold(keep=_PENDING_REPORTS)
 
     def figures(self) -> Figures:

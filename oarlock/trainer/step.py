@@ -194,7 +194,7 @@ class Step:
     ) -> Results:
         def body(at: jax.Array, carried: Any) -> tuple[Arrays, Any, jax.Array]:
             changed, state, sums = carried
-            batch, step = [each[at] for each in batches], first + at.astype(first.dtype)
+            batch, step = [each[at] for each in batches], first + jnp.asarray(at, first.dtype)
             proposal = self._propose(
                 program, changed, state, frozen, batch, step, numbers[at], arrays
             )

@@ -48,7 +48,7 @@ class Stepper:
         self._pass_id, self._steps_before_pass = pass_id, self._progress.steps - batches_done
 
     def batches_wanted(self) -> int:
-        """How many batches `advance` would like to see next, or 0 if a burst has read them."""
+        """How many batches to have read ahead by now. 0 means that there is nothing to prepare."""
         burst = self._burst
         if burst is None:
             return 1

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -120,6 +121,31 @@ def test_momentum_that_a_handler_switches_on_and_off_keeps_its_velocity():
     expected, _ = numpy_training(twin, pool, samples)
     SGDTrainer(rule).train(samples, topology, pool, event_handler=handler, batch_size=4)
     assert_close(pool, expected)
+
+
+def test_a_subclass_that_computes_its_rate_is_asked_at_every_batch():
+    rates, now = [0.1, 0.1, 0.02, 0.02, 0.02, 0.05], {"rate": 0.1}
+
+    class Steered(optimizer.Momentum):
+        learning_rate = property(lambda self: now["rate"], lambda self, value: None)
+
+    def twin(value, gradient, *, step):
+        value -= rates[step - 1] * gradient
+
+    def handler(event):
+        if isinstance(event, BeginIteration):
+            now["rate"] = rates[event.step - 1]
+
+    (topology, pool), samples = regression(), regression_samples()
+    expected, _ = numpy_training(twin, pool, samples)
+    SGDTrainer(Steered(0.1)).train(samples, topology, pool, event_handler=handler, batch_size=4)
+    assert_close(pool, expected)
+
+
+def test_bursts_train_alike_under_disable_jit():
+    with jax.disable_jit():
+        eager = trained(optimizer.Momentum(0.1, 0.9))
+    assert_close(eager, trained(optimizer.Momentum(0.1, 0.9)))
 
 
 def test_a_schedule_compiles_nothing_more():

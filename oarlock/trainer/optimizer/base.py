@@ -74,9 +74,7 @@ class Optimizer(ABC):
             value = number(name, value, least=0)
         elif name == "nesterov":
             value = bool(value)
-        elif name not in (*settings, "__signature__") and type(self).__module__.startswith(
-            "oarlock."
-        ):
+        elif name not in (*settings, "__signature__") and not _is_subclassed(self):
             # Otherwise `optimizer.lr = 0.1` would silently change nothing.
             raise ArgumentError(
                 f"{type(self).__name__} has no setting {name!r}. {choices(name, settings)}"
@@ -87,6 +85,10 @@ class Optimizer(ABC):
 def is_plain(equation: object) -> bool:
     """Whether `equation` is a built-in rule whose call no subclass has changed."""
     return isinstance(equation, Optimizer) and type(equation).__call__ is Optimizer.__call__
+
+
+def _is_subclassed(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("oarlock.")
 
 
 def _array_parameters(rule: Callable[..., None]) -> list[inspect.Parameter]:
@@ -160,7 +162,8 @@ class BuiltInUpdate(Update):
             program, literals, arrays = self._recorded[key]
             self._last = coefficients, Compiled(program, (*numbers.values(), *literals), arrays)
         varies = optimizer._reads_step or callable(optimizer.learning_rate)
-        self._constant_for = None if varies else dict(vars(optimizer))
+        # A subclass may compute its settings, from anything.
+        self._constant_for = None if varies or _is_subclassed(optimizer) else dict(vars(optimizer))
         return self._last[1]
 
     def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
