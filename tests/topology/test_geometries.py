@@ -35,6 +35,20 @@ def test_random_convolution(seed):
     check_case(conv.case(repr(conv)))
 
 
+@pytest.mark.parametrize(
+    "conv",
+    [
+        Conv((1, 3, 6), 1, (2, 2), (2, 2), (0, 1)),
+        Conv((2, 6, 3), 2, (2, 2), (2, 2), (1, 0), groups=2),
+        Conv((1, 2, 4), 1, (3, 2), (1, 2), (1, 1), transposed=True),
+        Conv((2, 4, 2), 2, (2, 3), (2, 2), (1, 0), transposed=True),
+    ],
+)
+@pytest.mark.optimized
+def test_geometries_whose_plain_convolution_aborts_xla(conv):
+    check_case(conv.case(repr(conv)))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_random_pooling(seed):
     draw = random.Random(seed)

@@ -32,6 +32,9 @@ from oarlock.topology.values import Spec, Value, with_samples_last
 __all__ = ["img_conv"]
 
 _MOST_SEPARATE_GROUPS = 4
+# An axis's filter, stride and padding. If the other axis is short, XLA swaps the operands of such a
+# transposed convolution, gets their sizes wrong and ends the process. So the padding is done apart.
+_ABORTS_XLA = (2, 2, 1)
 
 
 def img_conv(
@@ -157,14 +160,16 @@ class Filters:
 
     def apply(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """The result for a batch of images, which may be flat."""
+        x = x.reshape(len(x), *self.image)
         padding = [
             (pad, max(pad, (count - 1) * stride + span - length - pad))
             for count, (length, span, stride, pad) in zip(self.shape[1:], self.axes, strict=True)
         ]
+        if any(axis[1:] == _ABORTS_XLA for axis in self.axes):
+            x, padding = jnp.pad(x, [(0, 0), (0, 0), *padding]), [(0, 0), (0, 0)]
         return self._by_xla(x, w, window_strides=self.stride, padding=padding)
 
     def _by_xla(self, x: jax.Array, w: jax.Array, **geometry: Any) -> jax.Array:
-        x = x.reshape(len(x), *self.image)
         convolve: Callable[..., jax.Array] = partial(
             jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry
         )
@@ -206,10 +211,17 @@ class TransposedFilters(Filters):
     def apply(self, x: jax.Array, w: jax.Array) -> jax.Array:
         by_group = w.reshape(self.groups, -1, *w.shape[1:]).swapaxes(1, 2)
         flipped = by_group.reshape(self.count, -1, *self.window)[:, :, ::-1, ::-1]
-        padding = [(span - 1 - pad,) * 2 for _, span, _, pad in self.axes]
-        return self._by_xla(
+        x = x.reshape(len(x), *self.image)
+        rims = [int(axis[1:] == _ABORTS_XLA) for axis in self.axes]
+        padding = [
+            (span - 1 - pad + rim,) * 2
+            for rim, (_, span, _, pad) in zip(rims, self.axes, strict=True)
+        ]
+        y = self._by_xla(
             x, flipped, window_strides=(1, 1), padding=padding, lhs_dilation=self.stride
         )
+        (top, left), (_, height, width) = rims, self.shape
+        return y[..., top : top + height, left : left + width]
 
 
 @layer_kind("exconv", "cudnn_conv")
