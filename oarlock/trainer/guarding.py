@@ -1,6 +1,6 @@
 """Keeping a step's results only if all of them are finite."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -94,13 +94,28 @@ def nowhere_if_halted(halted: jax.Array, rows: Rows) -> Rows:
     }
 
 
-def unless_halted(halted: jax.Array, change: Callable[[T], T], arrays: T) -> T:
-    """`change(arrays)` or `arrays`. XLA works in place in a loop, and copies after a branch."""
-    start = halted, arrays
-    result: T = jax.lax.while_loop(
-        lambda carried: ~carried[0], lambda carried: (jnp.asarray(True), change(carried[1])), start
-    )[1]
-    return result
+def in_turn_unless_halted(
+    halted: jax.Array, changes: Sequence[tuple[Callable[[T], T], T]]
+) -> list[T]:
+    """Each `change(arrays)`, or if training is halted each `arrays`.
+
+    XLA works in place in a loop, and copies after a branch. Each loop waits for the one before it,
+    so that what an earlier change reads need not be copied before a later one overwrites it.
+    """
+    results = []
+    for change, arrays in changes:
+        done, result = _once_unless(halted, change, arrays)
+        halted |= ~done
+        results.append(result)
+    return results
+
+
+def _once_unless(done: jax.Array, change: Callable[[T], T], arrays: T) -> tuple[jax.Array, T]:
+    return jax.lax.while_loop(
+        lambda carried: ~carried[0],
+        lambda carried: (jnp.asarray(True), change(carried[1])),
+        (done, arrays),
+    )
 
 
 def flagged(sums: jax.Array, halted: jax.Array) -> jax.Array:

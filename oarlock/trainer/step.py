@@ -19,9 +19,9 @@ from oarlock.trainer.guarding import (
     all_finite,
     finite_flags,
     flagged,
+    in_turn_unless_halted,
     kept,
     nowhere_if_halted,
-    unless_halted,
     without_untouched,
 )
 from oarlock.trainer.model import Model
@@ -291,12 +291,20 @@ class Step:
         changed, state = (kept(halted, old[at], new[at]) for at in (0, 1))
         if rows and jax.default_backend() == "cpu":
             # With the rows put in by a loop, XLA computes them once and copies no table.
-            def moved(tables: Whole) -> Whole:
-                result = _with_tables(whole, tables | proposal.move_rest(tables))
-                values, slots = (scattered(result[at], old[at], new[at], rows) for at in (0, 1))
-                return {at: (values[at], slots[at]) for at in tables}
+            def moved(part: int, own: dict[int, Any]) -> dict[int, Any]:
+                current = {
+                    at: (own[at], slots) if part == 0 else (value, own[at])
+                    for at, (value, slots) in tables.items()
+                }
+                result = _with_tables(whole, current | proposal.move_rest(current))[part]
+                result = scattered(result, old[part], new[part], rows)
+                return {at: result[at] for at in own}
 
-            changed, state = _with_tables((changed, state), unless_halted(halted, moved, tables))
+            stages = [(partial(moved, n), {at: tables[at][n] for at in rows}) for n in (0, 1)]
+            values, slots = in_turn_unless_halted(halted, stages)
+            changed, state = _with_tables(
+                (changed, state), {at: (values[at], slots[at]) for at in rows}
+            )
         elif rows:
             places = nowhere_if_halted(halted, rows)
             parts = _with_tables((changed, state), {at: (new[0][at], new[1][at]) for at in rows})

@@ -47,6 +47,12 @@ def is_split(*arrays: jax.Array) -> bool:
     return any(jax.typeof(each).sharding.mesh.auto_axes for each in arrays)
 
 
+def is_on_one_cpu(*arrays: jax.Array) -> bool:
+    """Whether a loop over the rows of `arrays` finds them all on one CPU device."""
+    meshes = (jax.typeof(each).sharding.mesh for each in arrays)
+    return jax.default_backend() == "cpu" and all(mesh.empty for mesh in meshes)
+
+
 def apart(function: F) -> F:
     """On the CPU, `function` of arrays as a stage. Elsewhere, itself."""
     if jax.default_backend() != "cpu":

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from oarlock.topology.kernels.products import summed_outer
+from oarlock.topology.kernels.rows import rows_or_zeros
 from oarlock.topology.kernels.stages import apart
 from oarlock.topology.packing import Level, along
 
@@ -129,10 +131,6 @@ def _with_slope_of(value: jax.Array, other: jax.Array) -> jax.Array:
 _with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
-def _read(arrays: Any, rows: jax.Array) -> Any:
-    return jax.tree.map(lambda a: jnp.take(a, rows, axis=0, mode="fill", fill_value=0), arrays)
-
-
 def _write(arrays: Any, rows: jax.Array, values: Any) -> Any:
     return jax.tree.map(lambda a, value: a.at[rows].set(value, mode="drop"), arrays, values)
 
@@ -162,7 +160,7 @@ def _forward(
     ) -> tuple[State, State, jax.Array]:
         state, states, mixed = carry
         rows, before = _turn(plan, at)
-        mix = _Mixer(_read(mixed, rows), matrices)
+        mix = _Mixer(rows_or_zeros(mixed, rows), matrices)
         state = step(mix.x, _kept(state, before < len(x)), mix, small)
         return state, _write(states, rows, state), _write(mixed, rows, mix.mixed())
 
@@ -184,8 +182,15 @@ def _backward(step: Step, widths: Sequence[int], saved: Any, d_states: State) ->
         def again(x: jax.Array, state: State, small: Any) -> State:
             return step(x, state, _Mixer(x, tuple(each.T for each in turned), replay=True), small)
 
-        _, pull_back = jax.vjp(again, _read(d_x, rows), _read(states, before), small)
-        d_rows, d_state, more = pull_back(jax.tree.map(jnp.add, d_state, _read(d_states, rows)))
+        _, pull_back = jax.vjp(
+            again, rows_or_zeros(d_x, rows), rows_or_zeros(states, before), small
+        )
+        d_rows, d_state, more = pull_back(
+            tuple(
+                later if isinstance(own, SymbolicZero) else later + rows_or_zeros(own, rows)
+                for later, own in zip(d_state, d_states, strict=True)
+            )
+        )
         d_small = jax.tree.map(jnp.add, d_small, more)
         return _kept(d_state, before < len(mixed)), _write(d_x, rows, d_rows), d_small
 
@@ -194,7 +199,7 @@ def _backward(step: Step, widths: Sequence[int], saved: Any, d_states: State) ->
     _, d_x, d_small = jax.lax.fori_loop(0, plan.turns, turn, start)
 
     mix = _Mixer(mixed, matrices, replay=True)
-    step(mixed, _read(states, plan.before), mix, small)
+    step(mixed, rows_or_zeros(states, plan.before), mix, small)
     d_matrices = (
         summed_outer(each, d_x[:, _columns(matrices, at)]) for at, each in enumerate(mix.factors)
     )
@@ -208,4 +213,8 @@ def _walk(
     return _forward(step, widths, plan, x, matrices, small)[0]
 
 
-_walk.defvjp(_forward, _backward)
+_walk.defvjp(
+    lambda step, widths, *arrays: _forward(step, widths, *custom_vjp_primal_tree_values(arrays)),
+    _backward,
+    symbolic_zeros=True,
+)

@@ -1,0 +1,43 @@
+"""Picking a few rows of arrays, as each turn of a recurrent layer does."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from oarlock.topology.kernels.stages import is_on_one_cpu, one_kernel
+
+
+def rows_or_zeros(arrays: Any, rows: jax.Array) -> Any:
+    """Those rows of each array of a pytree. No number is negative, and one too large gives zeros.
+
+    On the CPU, XLA's gather moves one value at a time, so there each row is copied as a slice.
+    """
+    pick = _by_slices if is_on_one_cpu(rows, *jax.tree.leaves(arrays)) else _by_gather
+    return jax.tree.map(lambda array: (pick if array.size else _by_gather)(array, rows), arrays)
+
+
+def _by_gather(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(array, rows, axis=0, mode="fill", fill_value=0)
+
+
+@custom_vmap
+@one_kernel
+def _by_slices(array: jax.Array, rows: jax.Array) -> jax.Array:
+    def copy(at: jax.Array, picked: jax.Array) -> jax.Array:
+        number = lax.dynamic_index_in_dim(rows, at, keepdims=False, allow_negative_indices=False)
+        row = lax.dynamic_index_in_dim(array, number, allow_negative_indices=False)
+        row = jnp.where(number < len(array), row, 0)
+        return lax.dynamic_update_index_in_dim(picked, row, at, 0, allow_negative_indices=False)
+
+    start = jnp.zeros((len(rows), *array.shape[1:]), array.dtype)
+    picked: jax.Array = lax.fori_loop(0, len(rows), copy, start)
+    return picked
+
+
+@_by_slices.def_vmap
+def _mapped(_: int, batched: list[bool], *arguments: jax.Array) -> tuple[jax.Array, bool]:
+    """Mapped, the slices would become scatters, which one kernel cannot hold."""
+    return jax.vmap(_by_gather, [0 if each else None for each in batched])(*arguments), True
