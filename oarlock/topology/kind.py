@@ -51,8 +51,10 @@ class Run:
         key: jax.Array | None,
         dtype: Any = jnp.float32,
         _room: Room | None = None,
+        _has_bags: bool = False,
     ) -> None:
         self._room = (_room or Room()) if training else None
+        self._has_bags = _has_bags
         self.training = training
         self.dtype = dtype
         self.num_samples = num_samples

@@ -14,7 +14,7 @@ from oarlock.topology.kind import CostKind, LayerKind, Run
 from oarlock.topology.kinds.data import Data
 from oarlock.topology.packing import along
 from oarlock.topology.precision import forward_in_precision
-from oarlock.topology.tables import TableRows
+from oarlock.topology.tables import TableRows, is_bag
 from oarlock.topology.values import Value
 from oarlock.topology.vertex import Vertex
 
@@ -56,12 +56,14 @@ def run_vertices(
 ) -> Outcome:
     """Run those of `vertices` whose values are not `known`. Data layers get what is `fed`."""
     outcome, room = Outcome(dict(known), {}, {}), Room()
+    bags = any(map(is_bag, context.arrays.values()))
+    settings = context.training, context.num_samples, context.key, context.dtype, room, bags
     for name, vertex in vertices.items():
         if name in known:
             continue
         inputs = [Value(fed[name])] if fed and name in fed else []
         inputs.extend(_output(outcome.values[source], extra) for source, extra in vertex.sources)
-        run = Run(name, context.training, context.num_samples, context.key, context.dtype, room)
+        run = Run(name, *settings)
         with jax.named_scope(name):
             _run_layer(vertex, inputs, context.arrays, run, outcome)
     return outcome

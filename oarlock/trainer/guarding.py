@@ -1,6 +1,7 @@
 """Keeping a step's results only if all of them are finite."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -69,11 +70,16 @@ def _checked(state: Any) -> Arrays:
 
 
 def all_finite(arrays: Any) -> jax.Array:
-    """For a pytree of arrays of one shape, in one pass over them."""
-    first, *rest = map(jnp.isfinite, jax.tree.leaves(arrays))
-    for each in rest:
-        first &= each
-    return first.all()
+    """For a pytree of arrays of one shape, in one pass over them.
+
+    XLA writes the flags out before it reduces them, so each covers a value of every quarter.
+    """
+    leaves = jax.tree.leaves(arrays)
+    height = len(leaves[0])
+    quarter = -(-height // 4)
+    starts = [min(at * quarter, height - quarter) for at in range(4)]
+    flags = (jnp.isfinite(each[start : start + quarter]) for each in leaves for start in starts)
+    return reduce(jnp.logical_and, flags).all()
 
 
 def without_untouched(old: Any, new: Any) -> Any:

@@ -56,6 +56,12 @@ class Tables:
             if not (decays or config.gradient_clipping_threshold > 0):
                 self._unadjusted.add(at)
 
+    def arrays(self, values: Arrays, state: Any) -> list[Any]:
+        """The tables among `values`, and whatever of the update's state has the shape of one."""
+        tables = [values[at] for at in self._heights]
+        shapes = {each.shape for each in tables}
+        return [*tables, *(each for each in jax.tree.leaves(state) if jnp.shape(each) in shapes)]
+
     def rows_to_compute(
         self, program: Program, values: Arrays, batch: Sequence[Any], *, sums_needed: bool
     ) -> Rows:

@@ -12,6 +12,7 @@ from oarlock.parameters.store import Store
 from oarlock.trainer.burst import LONGEST_BURST, Burst, keep_heap_warm, runs_in_bursts
 from oarlock.trainer.divergence import Dispatch, SingleStep, blame
 from oarlock.trainer.feeder import Fed
+from oarlock.trainer.huge_pages import move_to_huge_pages
 from oarlock.trainer.interrupts import InterruptGuard
 from oarlock.trainer.progress import Progress
 from oarlock.trainer.reports import Report, Reports
@@ -19,6 +20,8 @@ from oarlock.trainer.update import Arrays, Compiled, Computed
 
 # After so many undisturbed steps, a whole burst that is thrown away costs little beside them.
 _LONG_CALM = 3 * LONGEST_BURST
+# Moving a table takes as long as copying it, which a call of only a few steps would not win back.
+_STEPS_BEFORE_HUGE_PAGES = 32
 
 
 class Stepper:
@@ -42,6 +45,7 @@ class Stepper:
         self._fault: DivergenceError | None = None
         self._pass_id = self._steps_before_pass = 0
         self._apart: tuple[Any, ...] | None = None
+        self._single_steps = 0
 
     def begin_pass(self, pass_id: int, batches_done: int) -> None:
         """Note where the next step stands, for errors."""
@@ -175,6 +179,9 @@ class Stepper:
                 progress.average.add(changed, halted, number)
             return self._burst.use_next()
         else:
+            self._single_steps += 1
+            if self._single_steps == _STEPS_BEFORE_HUGE_PAGES:
+                move_to_huge_pages(step.tables.arrays(changed, progress.state))
             inputs = fed.arrays, np.uint32(number), np.array(plan.numbers, np.float32), plan.arrays
             results = step.single(plan.program)(
                 changed, progress.state, self._halted, frozen, *inputs

@@ -8,6 +8,7 @@ import pytest
 from oarlock import infer, parameters, topology
 from oarlock.base.errors import ArgumentError, ConfigError, DataError
 from oarlock.topology import attr, data_type, evaluator, layer, parse_network
+from oarlock.topology.kernels.rows import rows_or_zeros
 from oarlock.topology.kinds.recurrence import schedule, walk
 from oarlock.topology.packing import Level, Packed
 from oarlock.trainer import EndPass, SGDTrainer, optimizer
@@ -64,6 +65,38 @@ def test_shared_lanes_give_the_gradients_of_a_plain_padded_scan():
     found, wanted = jax.jit(lambda: (with_gradients(ours), with_gradients(plain)))()
     for each, other in zip(found, wanted, strict=True):
         np.testing.assert_allclose(each, other, rtol=2e-5, atol=1e-5)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, jnp.bfloat16])
+def test_picked_rows_equal_numpys_also_when_mapped(dtype):
+    arrays = np.arange(2 * 5 * 300).reshape(2, 5, 300).astype(dtype)
+    numbers = np.int32([[4, 5, 0, 0], [5, 2, 3, 9]])
+    padded = np.concatenate([arrays, np.zeros_like(arrays)], axis=1)
+    found = jax.jit(rows_or_zeros)([arrays[0], arrays[1, :, :1]], numbers[0])
+    np.testing.assert_array_equal(found[0], padded[0, numbers[0]], strict=True)
+    np.testing.assert_array_equal(found[1], padded[1, numbers[0], :1], strict=True)
+    mapped = jax.jit(jax.vmap(jax.vmap(rows_or_zeros, (None, 0)), (0, None)))(arrays, numbers)
+    np.testing.assert_array_equal(mapped, padded[:, numbers], strict=True)
+
+
+@pytest.mark.optimized
+def test_an_lstms_gradient_can_be_mapped_and_differentiated_again():
+    level = Level(np.int32([3, 0, 2, 1]), 8, 4)
+    x = layer.data("x", data_type.dense_vector_sequence(2))
+    config = parse_network(layer.lstm(x, 3, "out"))
+    model, params = topology.compile(config), dict(parameters.create(config))
+    xs = np.random.default_rng(0).standard_normal((2, 8, 2), np.float32)
+
+    @jax.jit
+    @jax.grad
+    def gradient(x):
+        return jnp.square(model.forward(params, {"x": Packed(x, (level,))})["out"].data[:6]).sum()
+
+    mapped = jax.jit(jax.vmap(gradient))(xs)
+    np.testing.assert_allclose(mapped, [gradient(each) for each in xs], rtol=1e-5, atol=1e-7)
+    differences = (gradient(xs[0] + 0.01 * xs[1]) - gradient(xs[0] - 0.01 * xs[1])) / 0.02
+    np.testing.assert_allclose(jax.jvp(gradient, (xs[0],), (xs[1],))[1], differences, atol=1e-4)
 
 
 def test_a_nan_stays_in_its_own_sample():

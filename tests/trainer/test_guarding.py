@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock.trainer.guarding import finite_flags
+from oarlock.trainer.guarding import all_finite, finite_flags
 
 SHAPES = [(), (0, 3), (3, 5), (5000,), (1, 5000), (5000, 2), (8, 4, 16, 16)]
 
@@ -21,3 +21,13 @@ def test_one_bad_value_lowers_its_own_flag_alone_and_huge_values_none():
                 arrays[at].flat[draw.integers(arrays[at].size)] = bad
             found = np.flatnonzero(~flags(arrays[:-1], arrays[-1:]))
             assert found.tolist() == ([] if 0 in shape else [1 + at])
+
+
+@pytest.mark.parametrize("height", [1, 2, 3, 5, 8, 9])
+def test_a_bad_value_is_found_in_every_row_of_a_table_and_its_state(height):
+    check = jax.jit(all_finite)
+    assert check(list(np.ones((2, height, 3), "f")))
+    for at in np.ndindex(2, height):
+        arrays = np.ones((2, height, 3), "f")
+        arrays[at][1] = np.inf
+        assert not check(list(arrays)), at

@@ -26,7 +26,7 @@ def _by_gather(array: jax.Array, rows: jax.Array) -> jax.Array:
 @custom_vmap
 @one_kernel
 def _by_slices(array: jax.Array, rows: jax.Array) -> jax.Array:
-    def copy(at: jax.Array, picked: jax.Array) -> jax.Array:
+    def copy(at: jax.Array, picked: jax.Array) -> Any:
         number = lax.dynamic_index_in_dim(rows, at, keepdims=False, allow_negative_indices=False)
         row = lax.dynamic_index_in_dim(array, number, allow_negative_indices=False)
         row = jnp.where(number < len(array), row, 0)

@@ -68,12 +68,14 @@ class FullyConnected(LayerKind):
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
-        def product(x: Value, w: jax.Array) -> jax.Array:
-            # After the CPU's image kernels, training has given up forward mode already.
-            tuned = run.training and x.samples_last is not None
-            return product_of(x.rows, w) if tuned else times(x.data, w)
+        def product(x: Value, w: jax.Array, is_dense: bool) -> jax.Array:
+            # With the CPU's kernels for images or bags, training has given up forward mode already.
+            tuned = run.training and (run._has_bags or x.samples_last is not None)
+            return product_of(x.rows, w) if tuned and is_dense else times(x.data, w)
 
-        first, *rest = (product(x, weights[f"w{at}"]) for at, x in enumerate(inputs))
+        first, *rest = (
+            product(x, weights[f"w{at}"], not self.inputs[at].sparse) for at, x in enumerate(inputs)
+        )
         y = sum(rest, first)
         return y + weights[BIAS] if BIAS in weights else y
 

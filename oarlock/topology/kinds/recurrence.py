@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero
 
 from oarlock.topology.kernels.products import summed_outer
 from oarlock.topology.kernels.rows import rows_or_zeros
@@ -213,8 +213,9 @@ def _walk(
     return _forward(step, widths, plan, x, matrices, small)[0]
 
 
-_walk.defvjp(
-    lambda step, widths, *arrays: _forward(step, widths, *custom_vjp_primal_tree_values(arrays)),
-    _backward,
-    symbolic_zeros=True,
-)
+def _forward_of_marked(step: Step, widths: Sequence[int], *marked: Any) -> tuple[State, Any]:
+    """JAX marks the arguments of a rule that asks which cotangents are zero."""
+    return _forward(step, widths, *jax.tree.map(lambda each: each.value, marked))
+
+
+_walk.defvjp(_forward_of_marked, _backward, symbolic_zeros=True)
