@@ -67,6 +67,10 @@ def decaying(value, gradient):
     value -= 0.1 * (gradient + 0.5 * value)
 
 
+def decaying_momentum(value, gradient, velocity):
+    momentum(value, gradient + 0.5 * value, velocity)
+
+
 def normalised(value, gradient, velocity):
     momentum(value, gradient / (1 + np.abs(gradient).mean()), velocity)
 
@@ -137,6 +141,8 @@ def as_if_large(monkeypatch):
     [
         (optimizer.Momentum(0.2, 0.5), momentum, 1, {"learning_rate": 0.5}),
         (decaying, decaying, 0, {}),
+        # Its state needs the old values, after the new ones have taken their place.
+        pytest.param(decaying_momentum, decaying_momentum, 1, {}, marks=pytest.mark.optimized),
     ],
 )
 def test_a_large_table_needs_no_whole_gradient_to_move_its_other_rows(
