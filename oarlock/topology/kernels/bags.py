@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from oarlock.topology.kernels.rows import row_at, with_row
 from oarlock.topology.kernels.stages import one_kernel
 
 
@@ -32,7 +33,7 @@ def _bounds(lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
 @one_kernel
 def _summed(table: jax.Array, ids: jax.Array, starts: jax.Array, ends: jax.Array) -> jax.Array:
     def add(sums: jax.Array, sequence: jax.Array, id: jax.Array) -> jax.Array:
-        return _with_added(sums, sequence, _at(table, id))
+        return _with_added(sums, sequence, row_at(table, id))
 
     return _for_each_id(add, jnp.zeros((len(ends), table.shape[1]), table.dtype), ids, starts, ends)
 
@@ -42,7 +43,7 @@ def _added(
     table: jax.Array, ids: jax.Array, starts: jax.Array, ends: jax.Array, changes: jax.Array
 ) -> jax.Array:
     def add(table: jax.Array, sequence: jax.Array, id: jax.Array) -> jax.Array:
-        return _with_added(table, id, _at(changes, sequence))
+        return _with_added(table, id, row_at(changes, sequence))
 
     return _for_each_id(add, table, ids, starts, ends)
 
@@ -56,9 +57,9 @@ def _for_each_id(
 ) -> jax.Array:
     def over_ids(sequence: jax.Array, array: jax.Array) -> Any:
         return lax.fori_loop(
-            _at(starts, sequence),
-            _at(ends, sequence),
-            lambda at, array: change(array, sequence, _at(ids, at)),
+            row_at(starts, sequence),
+            row_at(ends, sequence),
+            lambda at, array: change(array, sequence, row_at(ids, at)),
             array,
         )
 
@@ -66,13 +67,5 @@ def _for_each_id(
     return changed
 
 
-def _at(array: jax.Array, index: jax.Array) -> Any:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
 def _with_added(array: jax.Array, index: jax.Array, row: jax.Array) -> jax.Array:
-    total = _at(array, index) + row
-    changed: jax.Array = lax.dynamic_update_index_in_dim(
-        array, total, index, 0, allow_negative_indices=False
-    )
-    return changed
+    return with_row(array, index, row_at(array, index) + row)

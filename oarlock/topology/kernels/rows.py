@@ -1,4 +1,4 @@
-"""Picking a few rows of arrays, as each turn of a recurrent layer does."""
+"""Reading and writing a few rows of arrays, as recurrent layers and bags do in their loops."""
 
 from typing import Any
 
@@ -8,6 +8,19 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from oarlock.topology.kernels.stages import is_on_one_cpu, one_kernel
+
+
+def row_at(array: jax.Array, index: jax.Array) -> Any:
+    """`array[index]` as a slice, which `one_kernel` can hold. The index is not negative."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(array: jax.Array, index: jax.Array, row: jax.Array) -> jax.Array:
+    """`array` with `row` at `index`, likewise."""
+    changed: jax.Array = lax.dynamic_update_index_in_dim(
+        array, row, index, 0, allow_negative_indices=False
+    )
+    return changed
 
 
 def rows_or_zeros(arrays: Any, rows: jax.Array) -> Any:
@@ -26,11 +39,9 @@ def _by_gather(array: jax.Array, rows: jax.Array) -> jax.Array:
 @custom_vmap
 @one_kernel
 def _by_slices(array: jax.Array, rows: jax.Array) -> jax.Array:
-    def copy(at: jax.Array, picked: jax.Array) -> Any:
-        number = lax.dynamic_index_in_dim(rows, at, keepdims=False, allow_negative_indices=False)
-        row = lax.dynamic_index_in_dim(array, number, allow_negative_indices=False)
-        row = jnp.where(number < len(array), row, 0)
-        return lax.dynamic_update_index_in_dim(picked, row, at, 0, allow_negative_indices=False)
+    def copy(at: jax.Array, picked: jax.Array) -> jax.Array:
+        number = row_at(rows, at)
+        return with_row(picked, at, jnp.where(number < len(array), row_at(array, number), 0))
 
     start = jnp.zeros((len(rows), *array.shape[1:]), array.dtype)
     picked: jax.Array = lax.fori_loop(0, len(rows), copy, start)
