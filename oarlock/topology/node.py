@@ -139,6 +139,15 @@ def start(
     return conf
 
 
+def refuse_act_as_name(name: str | None, act: str | None, usual: str = "linear") -> None:
+    """For a builder that takes its name where `fc` takes its activation, since a slip is unseen."""
+    if act is None and name in ACTIVATION_NAMES:
+        raise ArgumentError(
+            f"{name!r} was given as a layer's name. For the activation, pass act={name!r}. To keep "
+            f"the name and the usual activation, pass act={usual!r}."
+        )
+
+
 def finish(
     conf: LayerConfig,
     inputs: Sequence[Layer],

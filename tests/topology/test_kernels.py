@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from oarlock import ArgumentError, parameters, topology
+from oarlock import parameters, topology
 from oarlock.topology import data_type, layer, parse_network
 from oarlock.topology.compiler import run_layers
 from oarlock.topology.graph import Graph
@@ -270,9 +270,3 @@ def test_a_value_with_other_data_forgets_its_twin():
     value = Value.from_samples_last(jnp.arange(6.0).reshape(3, 2))
     assert value.map_elements(jnp.negative).samples_last.tolist() == [[0, -1], [-2, -3], [-4, -5]]
     assert value.map_rows(jnp.negative).samples_last is None
-
-
-def test_an_activation_in_the_place_of_the_name_is_refused():
-    with pytest.raises(ArgumentError, match="pass act='relu'"):
-        layer.img_conv(image("x", 1, 3, 3), 3, 4, "relu")
-    assert layer.img_conv(image("x", 1, 3, 3), 3, 4, "relu", act="linear").name == "relu"

@@ -78,6 +78,24 @@ def test_builders_refuse(message):
         {**BAD_ARGUMENTS, **BAD_SHAPES}[message]()
 
 
+@pytest.mark.parametrize(
+    ("builder", "arguments", "usual"),
+    [
+        (layer.img_conv, (PICTURE, 3, 4), "linear"),
+        (layer.mixed, (6, SAME(X)), "linear"),
+        (layer.multiplex, ([IDS, X, X, X],), "linear"),
+        (layer.lstmemory, (dense("gates", 8, 1),), "tanh"),
+        (layer.grumemory, (STEPS, 2), "tanh"),
+    ],
+)
+def test_an_activation_in_the_place_of_the_name_is_refused(builder, arguments, usual):
+    with pytest.raises(ArgumentError, match=f"pass act='relu'.*pass act='{usual}'"):
+        builder(*arguments, "relu")
+    named = parse_network(builder(*arguments, "relu", act=usual)).layers[-1]
+    plain = parse_network(builder(*arguments)).layers[-1]
+    assert (named.name, named.active_type) == ("relu", plain.active_type)
+
+
 BAD_CONFIGS = {
     "projection of type 'pool'": lambda conf: setattr(conf.inputs[0].proj_conf, "type", "pool"),
     "operator of type 'sum'": lambda conf: setattr(conf.operator_confs[0], "type", "sum"),

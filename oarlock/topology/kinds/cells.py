@@ -20,7 +20,7 @@ from oarlock.topology.epilogue import (
 )
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.recurrence import Mix, State, schedule, walk
-from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.node import Layer, finish, one_layer, refuse_act_as_name, start
 from oarlock.topology.packing import whole_samples
 from oarlock.topology.values import Spec, Value
 
@@ -76,7 +76,7 @@ def lstmemory(
     size: int | None = None,
     *,
     reverse: bool = False,
-    act: str | None = "tanh",
+    act: str | None = None,
     gate_act: str | None = "sigmoid",
     state_act: str | None = "tanh",
     param_attr: Param | None = None,
@@ -85,8 +85,9 @@ def lstmemory(
 ) -> Layer:
     """Paddle's LSTM, with peepholes, for an input of four times its size. See also `lstm`.
 
-    `act` makes the candidate, and `state_act` the output from the cell's state.
+    `act`, tanh by default, makes the candidate, and `state_act` the output from the cell's state.
     """
+    refuse_act_as_name(name, act, "tanh")
     conf = start_cell("lstmemory", input, name, size, reverse, layer_attr, act, gate_act, state_act)
     return finish(conf, [input], "lstmemory", {"w0": param_attr}, bias_attr)
 
@@ -97,13 +98,17 @@ def grumemory(
     name: str | None = None,
     *,
     reverse: bool = False,
-    act: str | None = "tanh",
+    act: str | None = None,
     gate_act: str | None = "sigmoid",
     param_attr: Param | None = None,
     bias_attr: Param | bool | None = None,
     layer_attr: Extra | None = None,
 ) -> Layer:
-    """Paddle's GRU, for an input of three times its size. See also `gru`."""
+    """Paddle's GRU, for an input of three times its size. See also `gru`.
+
+    `act`, tanh by default, makes the candidate.
+    """
+    refuse_act_as_name(name, act, "tanh")
     conf = start_cell("gated_recurrent", input, name, size, reverse, layer_attr, act, gate_act)
     return finish(conf, [input], "gru", {"w0": param_attr}, bias_attr)
 

@@ -13,7 +13,6 @@ from oarlock.base.errors import ArgumentError
 from oarlock.proto.model_config_pb2 import ConvConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.epilogue import ACTIVATION_NAMES
 from oarlock.topology.kernels.convolution import Plan, plan_for
 from oarlock.topology.kernels.windows import Windows
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
@@ -26,7 +25,7 @@ from oarlock.topology.kinds.images import (
     window_count,
     y_and_x,
 )
-from oarlock.topology.node import Layer, finish, one_layer, start
+from oarlock.topology.node import Layer, finish, one_layer, refuse_act_as_name, start
 from oarlock.topology.values import Spec, Value, with_samples_last
 
 __all__ = ["img_conv"]
@@ -66,12 +65,7 @@ def img_conv(
     Weights are [num_filters, channels / groups, height, width], or with `trans`
     [channels, num_filters / groups, height, width].
     """
-    # In this place fc takes its activation, so the slip is easy to make and would go unseen.
-    if act is None and name in ACTIVATION_NAMES:
-        raise ArgumentError(
-            f"img_conv's fourth argument is its name, got {name!r}. For the activation, pass "
-            f'act={name!r}. To keep the name and have no activation, pass act="linear".'
-        )
+    refuse_act_as_name(name, act)
     inputs = [one_layer(input)]
     conf = start("exconvt" if trans else "exconv", name, inputs, act, layer_attr)
     conf.num_filters = whole_number("num_filters", num_filters, most=2**31 - 1)

@@ -18,7 +18,7 @@ from oarlock.topology.attr import Extra, Param
 from oarlock.topology.kind import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.projections import table_projection
 from oarlock.topology.kinds.terms import OPERATORS, PROJECTIONS, Operator, Projection, Term
-from oarlock.topology.node import Layer, finish, start
+from oarlock.topology.node import Layer, finish, refuse_act_as_name, start
 from oarlock.topology.tables import sums_by_sequence
 from oarlock.topology.values import Spec, Value, as_rows
 
@@ -40,6 +40,7 @@ def mixed(
     It has a bias only if `bias_attr` is given: one for each value, or with `shared_biases` one for
     each channel of a convolution's result.
     """
+    refuse_act_as_name(name, act)
     size = 0 if size is None else whole_number("size", size, 0, 2**31 - 1)
     terms = _terms(input)
     size = size or next((term._conf.output_size for term in terms if term._conf.output_size), 0)

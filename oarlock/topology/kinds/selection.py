@@ -12,7 +12,7 @@ from oarlock.topology.attr import Extra
 from oarlock.topology.kind import LayerKind, Run, layer_kind
 from oarlock.topology.kinds.formulas import Formula, biased, expect_one_size, with_bias
 from oarlock.topology.kinds.images import image_for_builder, image_input, y_and_x
-from oarlock.topology.node import Layer, finish, layers, one_layer, start
+from oarlock.topology.node import Layer, finish, layers, one_layer, refuse_act_as_name, start
 from oarlock.topology.values import Spec, Value
 
 __all__ = ["maxout", "multiplex", "repeat"]
@@ -95,6 +95,7 @@ def multiplex(
     layer_attr: Extra | None = None,
 ) -> Layer:
     """For `input=[ids, a, b, ...]`, the row of `a` where the id is 0, of `b` where it is 1, ..."""
+    refuse_act_as_name(name, act)
     inputs = layers(input)
     conf = start("multiplex", name, inputs, act, layer_attr)
     return finish(conf, inputs, "multiplex_layer")
