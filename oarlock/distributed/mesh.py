@@ -188,7 +188,7 @@ class Layout:
                 spec = self._spec(shape, _OWN, len(self._own)) or spec_of()
                 own = NamedSharding(self._own_mesh, spec)
                 if self.processes > 1 and len(self._own) == 1:
-                    own = jax.sharding.make_single_device_sharding(self._own[0])
+                    own = jax.sharding.make_single_device_sharding(self._own[0])  # type: ignore[no-untyped-call]
             found = self._known[shape, across] = NamedSharding(self._mesh, spec), own
         return found
 
