@@ -58,9 +58,19 @@ def test_a_table_whose_single_rows_matter_is_no_bag(case):
     assert not Graph(NO_BAGS[case](rows())).bags()
 
 
-def test_a_bag_trains_as_with_a_whole_gradient():
+def two_poolings():
     x = rows()
-    topology = trained_on(mean(x), layer.pooling(x, "sqrt", bias_attr=True))
+    return trained_on(mean(x), layer.pooling(x, "sqrt", bias_attr=True))
+
+
+def with_an_infinite_slope_where_empty():
+    x = layer.embedding(WORDS, 3, param_attr=attr.Param("table", initial_mean=9, initial_std=0.1))
+    return trained_on(layer.addto([mean(x)], act="sqrt"))
+
+
+@pytest.mark.parametrize("make", [two_poolings, with_an_infinite_slope_where_empty])
+def test_a_bag_trains_as_with_a_whole_gradient(make):
+    topology = make()
     assert Graph(topology).bags() == {"table"}
     draw = np.random.default_rng(0)
     samples = [
