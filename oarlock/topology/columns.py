@@ -51,9 +51,11 @@ class Column:
 class _IntegerColumn(Column):
     """Their range is checked when they are stacked."""
 
-    def __init__(self) -> None:
+    def __init__(self, field: IntegerField) -> None:
         self._taken = array("I")
-        self.add = self._taken.append
+        append, masked = self._taken.append, np.ma.MaskedArray
+        # The array would take the number that a mask hides.
+        self.add = lambda value: append(field.take(value) if type(value) is masked else value)
 
 
 class _IdColumn(Column):
@@ -135,7 +137,7 @@ def column_for(field: Field, batch_size: int) -> Column:
     if isinstance(field, IdSequenceField):
         return _IdColumn(field)
     if isinstance(field, IntegerField):
-        return _IntegerColumn()
+        return _IntegerColumn(field)
     if isinstance(field, DenseField) and 0 < 4 * batch_size * field.size <= LARGEST_BLOCK_BATCH:
         return _DenseColumn(field, batch_size)
     return Column(field)

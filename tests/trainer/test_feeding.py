@@ -103,6 +103,7 @@ BAD_VALUES = [
     ("label", 2**31 + 1, "is 2147483649, which is out of range"),
     ("label", -1, "is -1, which is out of range"),
     ("label", np.int64(2**32), "is 4294967296, which is out of range"),
+    ("label", np.ma.masked_array(1, mask=True), "masked values"),
     ("label", 1.5, "is 1.5, but .* whole number"),
     ("label", float("nan"), "is nan, but .* whole number"),
     ("label", [0, 1, 0], "not a one-hot vector"),
