@@ -1,6 +1,7 @@
 """What costs and metrics share: checking labels and weights, and looking labels up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +50,9 @@ def marked_classes(label: Value, classes: int, subject: str) -> tuple[jax.Array,
         return jnp.arange(classes)[None] == label.rows, nan_unless_in_range(label.data, classes)
     values = dense_labels(label, classes, subject)
     if isinstance(sparse := label.data, SparseRows):
-        # A repeated index adds up in `values`, but is still one mark.
-        factors = nan_unless_shares(jnp.asarray(sparse.values)[:, None])
-        return values > 0.5, 1 + jax.ops.segment_sum(factors - 1, sparse.rows, sparse.count)
+        # A repeated index adds up in `values`, but repeated ones are still one mark.
+        ones = replace(sparse, values=(jnp.asarray(sparse.values) == 1).astype(jnp.float32)).dense()
+        return values > 0.5, nan_unless_shares(values - jnp.maximum(ones - 1, 0))
     return values > 0.5, nan_unless_shares(values)
 
 

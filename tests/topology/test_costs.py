@@ -119,10 +119,18 @@ def test_a_repeated_index_of_a_sparse_label_is_one_mark():
     assert_allclose(costs_and_slopes(config, [[0.5, 0.25]], **batch)[0], [math.log(8)], 1e-6)
 
 
-def test_a_sparse_label_above_one_gives_no_number():
+def test_the_entries_of_a_sparse_label_add_up_before_it_is_checked():
     label = layer.data("y", data_type.sparse_float_vector(2))
     config = parse_network(MULTI_LABEL(dense("x", 2), label, "out"))
-    batch = topology.compile(config).pack({"y": [[(1, 2.0)]]})
+    batch = topology.compile(config).pack({"y": [[(1, 1.5), (1, -0.5)]]})
+    assert_allclose(costs_and_slopes(config, [[0.5, 0.25]], **batch)[0], [math.log(8)], 1e-6)
+
+
+@pytest.mark.parametrize("entries", [[(1, 2.0)], [(1, 0.7), (1, 0.7)], [(1, 1.0), (1, 0.5)]])
+def test_a_sparse_label_above_one_gives_no_number(entries):
+    label = layer.data("y", data_type.sparse_float_vector(2))
+    config = parse_network(MULTI_LABEL(dense("x", 2), label, "out"))
+    batch = topology.compile(config).pack({"y": [entries]})
     assert np.isnan(costs_and_slopes(config, [[0.5, 0.25]], **batch)[0]).all()
 
 
