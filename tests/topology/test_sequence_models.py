@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from oarlock import infer, parameters, topology
 from oarlock.base.errors import ArgumentError, ConfigError, DataError
@@ -97,6 +98,23 @@ def test_an_lstms_gradient_can_be_mapped_and_differentiated_again():
     np.testing.assert_allclose(mapped, [gradient(each) for each in xs], rtol=1e-5, atol=1e-7)
     differences = (gradient(xs[0] + 0.01 * xs[1]) - gradient(xs[0] - 0.01 * xs[1])) / 0.02
     np.testing.assert_allclose(jax.jvp(gradient, (xs[0],), (xs[1],))[1], differences, atol=1e-4)
+
+
+@pytest.mark.optimized
+def test_an_lstms_hessian_equals_the_differences_of_its_gradient():
+    x = layer.data("x", data_type.dense_vector_sequence(2))
+    config = parse_network(layer.pooling(layer.lstm(x, 2), "sum", name="out"))
+    model = topology.compile(config)
+    start, unravel = ravel_pytree(dict(parameters.create(config)))
+    batch = model.pack({"x": [np.ones((3, 2)), -np.ones((1, 2))]})
+
+    def total(weights):
+        return model.forward(unravel(weights), batch)["out"].sum()
+
+    gradient = jax.jit(jax.grad(total))
+    steps = 0.003 * np.eye(len(start), dtype=np.float32)
+    differences = [(gradient(start + step) - gradient(start - step)) / 0.006 for step in steps]
+    np.testing.assert_allclose(jax.jit(jax.hessian(total))(start), differences, atol=2e-4)
 
 
 def test_a_nan_stays_in_its_own_sample():

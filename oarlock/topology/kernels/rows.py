@@ -51,4 +51,6 @@ def _by_slices(array: jax.Array, rows: jax.Array) -> jax.Array:
 @_by_slices.def_vmap
 def _mapped(_: int, batched: list[bool], *arguments: jax.Array) -> tuple[jax.Array, bool]:
     """Mapped, the slices would become scatters, which one kernel cannot hold."""
+    if not any(batched):
+        return _by_gather(*arguments), False
     return jax.vmap(_by_gather, [0 if each else None for each in batched])(*arguments), True
