@@ -4,8 +4,8 @@ from pathlib import Path
 
 from oarlock.compat.paddle.trainer_config_helpers import HELPERS
 from oarlock.topology import evaluator, layer
-from oarlock.topology.kind import KINDS
-from oarlock.topology.kinds.terms import OPERATORS, PROJECTIONS
+from oarlock.topology.kinds.base import KINDS
+from oarlock.topology.kinds.mixed.terms import OPERATORS, PROJECTIONS
 from oarlock.topology.metrics import METRIC_KINDS
 
 PAGE = Path(__file__).with_name("paddle.md")

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from oarlock.cli.opening import open_any
     from oarlock.cli.overview import overview, topology_in
-    from oarlock.topology.drawing import draw
+    from oarlock.topology.display.drawing import draw
 
     path = as_path(options.file)
     opened = open_any(path, options)

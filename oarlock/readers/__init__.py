@@ -6,20 +6,20 @@ list of samples will do as well.
 
 from oarlock.base.passes import current_pass
 from oarlock.readers import datasets
-from oarlock.readers.arrays import np_array
-from oarlock.readers.bucketing import bucket
-from oarlock.readers.combining import ComposeNotAligned, chain, compose
-from oarlock.readers.csv_format import csv
-from oarlock.readers.holding import batch, cache, shuffle
-from oarlock.readers.idx_format import idx
-from oarlock.readers.image_files import image_folder
-from oarlock.readers.jsonl_format import jsonl
-from oarlock.readers.lines import text_file
-from oarlock.readers.mapping import map_readers, xmap_readers
-from oarlock.readers.prefetch import WorkerError, buffered
 from oarlock.readers.protocol import Batch, Reader
-from oarlock.readers.selecting import filter, firstn
-from oarlock.readers.sharding import shard
+from oarlock.readers.sources.arrays import np_array
+from oarlock.readers.sources.idx_format import idx
+from oarlock.readers.sources.image_files import image_folder
+from oarlock.readers.sources.lines import text_file
+from oarlock.readers.sources.tabular.csv_format import csv
+from oarlock.readers.sources.tabular.jsonl_format import jsonl
+from oarlock.readers.transforms.bucketing import bucket
+from oarlock.readers.transforms.combining import ComposeNotAligned, chain, compose
+from oarlock.readers.transforms.holding import batch, cache, shuffle
+from oarlock.readers.transforms.mapping import map_readers, xmap_readers
+from oarlock.readers.transforms.selecting import filter, firstn
+from oarlock.readers.transforms.sharding import shard
+from oarlock.readers.workers.prefetch import WorkerError, buffered
 
 __all__ = [
     "Batch",

@@ -7,7 +7,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
-from oarlock.readers.loaders import announce_pass, by_index, is_indexed, makes_batches, mender_of
+from oarlock.readers.foreign import announce_pass, by_index, is_indexed, makes_batches, mender_of
 
 T = TypeVar("T")
 

@@ -2,18 +2,18 @@
 
 from oarlock.proto import ModelConfig
 from oarlock.topology import attr, data_type, evaluator, layer
-from oarlock.topology.compiler import CompiledModel, compile
-from oarlock.topology.drawing import draw
+from oarlock.topology.builder.network import parse_network
+from oarlock.topology.builder.node import Layer
+from oarlock.topology.compiler.compiled import CompiledModel, compile
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.display.drawing import draw
+from oarlock.topology.display.summary import summary
 from oarlock.topology.files import load, save
 from oarlock.topology.functions.adapters import from_equinox, from_linen, from_nnx
 from oarlock.topology.functions.models import from_function
 from oarlock.topology.functions.topology import Topology
 from oarlock.topology.groups.hypotheses import Hypothesis
-from oarlock.topology.kind import CostKind, LayerKind, Run, Weight, layer_kind
-from oarlock.topology.network import parse_network
-from oarlock.topology.node import Layer
-from oarlock.topology.summary import summary
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.kinds.base import CostKind, LayerKind, Run, Weight, layer_kind
 
 __all__ = [
     "CompiledModel",

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from oarlock.base.checks import describe, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.proto import EvaluatorConfig
+from oarlock.topology.builder.node import Evaluator, Layer, one_layer, spec_of
 from oarlock.topology.metrics import metric_kind_of
 from oarlock.topology.metrics.chunks import SCHEMES
-from oarlock.topology.node import Evaluator, Layer, one_layer, spec_of
 
 __all__ = [
     "auc",

@@ -4,7 +4,7 @@ from oarlock.base.errors import FileFormatError
 from oarlock.base.files import PathLike, as_path
 from oarlock.proto import ModelConfig, TrainerConfig
 from oarlock.proto.io import read_message, write_message
-from oarlock.topology.graph import TopologyLike, model_config
+from oarlock.topology.compiler.graph import TopologyLike, model_config
 
 _HOLDERS: list[type[ModelConfig | TrainerConfig]] = [ModelConfig, TrainerConfig]
 

@@ -2,7 +2,6 @@
 
 from oarlock.trainer import handlers, optimizer
 from oarlock.trainer.checkpoints import Checkpoints
-from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -16,6 +15,7 @@ from oarlock.trainer.events import (
     StopTraining,
     TestResult,
 )
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.sgd import ITrainer, SGDTrainer
 
 __all__ = [

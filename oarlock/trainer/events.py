@@ -9,11 +9,11 @@ from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import ReaderLike
-from oarlock.topology.graph import TopologyLike
+from oarlock.topology.compiler.graph import TopologyLike
+from oarlock.trainer.metrics import Numbers, Report, Reporter
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.reports import Numbers, Report, Reporter
-from oarlock.trainer.stopwatch import Stopwatch, TimedReport
+from oarlock.trainer.runtime.stopwatch import Stopwatch, TimedReport
 
 
 class StopTraining(Exception):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, choices
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 
 
 def patterns_of(freeze: object) -> tuple[str, ...]:

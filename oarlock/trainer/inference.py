@@ -13,13 +13,13 @@ from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.readers.protocol import ReaderLike, as_reader, reading
 from oarlock.topology import Layer
-from oarlock.topology.compiler import check_parameters
+from oarlock.topology.compiler.compiled import check_parameters
+from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.functions.kinds import WholeModelCost
-from oarlock.topology.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.groups.hypotheses import Beams
-from oarlock.topology.packing import Packed
-from oarlock.trainer.feeder import Feeder, Feeding
-from oarlock.trainer.model import model_for
+from oarlock.topology.inputs.ragged import Packed
+from oarlock.trainer.data.feeder import Feeder, Feeding
+from oarlock.trainer.runtime.model import model_for
 
 Output = str | Layer
 

@@ -11,8 +11,12 @@ from oarlock.base.errors import ArgumentError
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.readers.protocol import ReaderLike, as_reader
-from oarlock.topology.graph import TopologyLike
-from oarlock.trainer.checkpoints.keeper import Keeper
+from oarlock.topology.compiler.graph import TopologyLike
+from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.data.cursor import Phase, Position
+from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.data.read_ahead import ReadAhead
+from oarlock.trainer.data.replay import Source, check_data, pass_batches
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -26,17 +30,13 @@ from oarlock.trainer.events import (
     TestResult,
     deliver,
 )
-from oarlock.trainer.feeder import Feeder
-from oarlock.trainer.interrupts import Interrupted, InterruptGuard
-from oarlock.trainer.model import Model
-from oarlock.trainer.position import Phase, Position
+from oarlock.trainer.metrics import MetricTotals
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.read_ahead import ReadAhead
-from oarlock.trainer.replay import Source, check_data, pass_batches
-from oarlock.trainer.reports import Tally
-from oarlock.trainer.stepper import Stepper
-from oarlock.trainer.stopwatch import Stopwatch, TimedReport
-from oarlock.trainer.window_stepper import WindowStepper
+from oarlock.trainer.runtime.executor import Stepper
+from oarlock.trainer.runtime.model import Model
+from oarlock.trainer.runtime.signals import Interrupted, InterruptGuard
+from oarlock.trainer.runtime.stopwatch import Stopwatch, TimedReport
+from oarlock.trainer.runtime.window_stepper import WindowStepper
 
 Handler = Callable[[Any], object]
 
@@ -53,7 +53,7 @@ class Loop:
     test_reader: Source | None
     handlers: Sequence[Handler]
     read_ahead: int
-    keeper: Keeper | None
+    keeper: Checkpointer | None
     topology: TopologyLike
 
     def __post_init__(self) -> None:
@@ -159,12 +159,12 @@ class Loop:
             self._guard.check()
             self._position, self._pass_id = None, pass_id
             self._announce(BeginPass(pass_id, self.progress.steps))
-            position = Position(pass_id, self.progress.passes, Tally(self.model.reporter))
+            position = Position(pass_id, self.progress.passes, MetricTotals(self.model.reporter))
             if self.keeper:
                 self.keeper.follow(position)
             self._run_pass(position)
 
-    def _resume(self, keeper: Keeper, position: Position, num_passes: int) -> None:
+    def _resume(self, keeper: Checkpointer, position: Position, num_passes: int) -> None:
         """Finish the checkpoint's pass, if it is unfinished and among those asked for."""
         goes_on = position.phase is not Phase.ENDED and position.pass_id < num_passes
         self._pass_id = position.pass_id

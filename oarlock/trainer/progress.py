@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.parameters.store import Store
-from oarlock.trainer.accumulation import Window
-from oarlock.trainer.averaging import Average, AveragedWeights
-from oarlock.trainer.step import Step
-from oarlock.trainer.update import Update
+from oarlock.trainer.rules.averaging import Average, AveragedWeights
+from oarlock.trainer.rules.base import Update
+from oarlock.trainer.step.accumulate import Window
+from oarlock.trainer.step.gradient import Step
 
 
 @dataclass

@@ -21,28 +21,28 @@ from oarlock.parameters.store import Store
 from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
-from oarlock.topology.graph import DataTypes, Graph, TopologyLike
-from oarlock.trainer.accumulation import Accumulator, Window
-from oarlock.trainer.averaging import Average
+from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.trainer.checkpoints import Checkpoints
-from oarlock.trainer.checkpoints.keeper import Keeper
+from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.data.feeder import Feeder, Feeding
 from oarlock.trainer.devices.choice import placement_for
 from oarlock.trainer.devices.team import ManyProcesses
 from oarlock.trainer.devices.team_keeper import TeamKeeper
 from oarlock.trainer.devices.team_loop import TeamLoop
-from oarlock.trainer.equations.function import CustomizeUpdateEquation
-from oarlock.trainer.equations.update import Experience, FunctionUpdate
 from oarlock.trainer.events import TestResult
-from oarlock.trainer.feeder import Feeder, Feeding
 from oarlock.trainer.freezing import patterns_of, without_frozen
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
 from oarlock.trainer.loop import Handler, Loop
-from oarlock.trainer.model import Model, model_for
-from oarlock.trainer.optax_update import OptaxUpdate, Transformation
 from oarlock.trainer.optimizer.base import BuiltInUpdate, MakesUpdate, Optimizer, is_plain
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.step import Settings, Step
-from oarlock.trainer.update import Update
+from oarlock.trainer.rules.averaging import Average
+from oarlock.trainer.rules.base import Update
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.equations.update import Experience, FunctionUpdate
+from oarlock.trainer.rules.optax import OptaxUpdate, Transformation
+from oarlock.trainer.runtime.model import Model, model_for
+from oarlock.trainer.step.accumulate import Accumulator, Window
+from oarlock.trainer.step.gradient import Settings, Step
 
 UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesUpdate
 
@@ -175,7 +175,7 @@ class SGDTrainer(ITrainer):
         handlers = _handlers(event_handler)
         model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
         settings = {**self._described, "batch_size": batch_size and int(batch_size)}
-        loop_kind, keeper_kind = Loop, Keeper
+        loop_kind, keeper_kind = Loop, Checkpointer
         if isinstance(self._placement, ManyProcesses):
             loop_kind, keeper_kind = TeamLoop, TeamKeeper
             call = {

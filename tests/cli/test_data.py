@@ -10,7 +10,7 @@ from PIL import Image
 from oarlock import parameters, topology
 from oarlock.cli.runs.samples import Samples, source_at
 from oarlock.topology import data_type, layer
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from tests.cli.boxes import classifier, oarlock, refusal, softmax_of, table
 from tests.topology.catalogue.case import dense, image, integer
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, readers
-from oarlock.readers.columns import SURVEY_ROWS
+from oarlock.readers.sources.tabular.columns import SURVEY_ROWS
 
 CLEAN = 'id,city,age,height\n007,Zürich,34,1.82\n1e5,"Bonn, ""DE""",1045,-2\nA4,Köln,5,1250.5\n'
 GERMAN = 'id;city;age;height\n007;Zürich;34;1,82\n1e5;Bonn, "DE";1.045;-2\nA4;Köln;5;1.250,5\n'

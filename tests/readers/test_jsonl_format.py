@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, readers
-from oarlock.readers.columns import SURVEY_ROWS
+from oarlock.readers.sources.tabular.columns import SURVEY_ROWS
 
 CLEAN = (
     '{"id": "007", "n": 1, "h": 2, "v": [1, 2], "é": true}\n'

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, readers
-from oarlock.readers.sharding import new_split
+from oarlock.readers.transforms.sharding import new_split
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from oarlock.readers import Batch
-from oarlock.readers.snapshots import snapshot
+from oarlock.readers.transforms.snapshots import snapshot
 
 Pair = namedtuple("Pair", "pixel label")
 

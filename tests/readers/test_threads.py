@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from oarlock import readers
-from oarlock.readers import threads
+from oarlock.readers.workers import threads
 
 THREADED = {
     "buffered": lambda r: readers.buffered(r, 4),

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from oarlock.readers.wire import Codec
+from oarlock.readers.workers.wire import Codec
 
 
 class Reworded(Exception):

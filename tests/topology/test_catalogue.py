@@ -8,14 +8,14 @@ import pytest
 
 from oarlock import topology
 from oarlock.topology import evaluator, layer
-from oarlock.topology.compiler import run_layers
-from oarlock.topology.epilogue import ACTIVATION_NAMES, ACTIVATIONS
+from oarlock.topology.compiler.activations import ACTIVATION_NAMES, ACTIVATIONS
+from oarlock.topology.compiler.compiled import run_layers
+from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.functions.kinds import Custom
-from oarlock.topology.graph import Graph
 from oarlock.topology.groups.group import Group
 from oarlock.topology.groups.step import Agent
-from oarlock.topology.kind import KINDS, is_built_in
-from oarlock.topology.kinds.terms import PROJECTIONS
+from oarlock.topology.kinds.base import KINDS, is_built_in
+from oarlock.topology.kinds.mixed.terms import PROJECTIONS
 from oarlock.topology.metrics import METRIC_KINDS
 from tests.topology.catalogue import CASES, METRIC_CASES
 from tests.topology.catalogue.case import by_key, conf_of, packed

@@ -6,7 +6,7 @@ import pytest
 
 from oarlock import ArgumentError, OarlockError
 from oarlock.topology import data_type, layer, parse_network
-from oarlock.topology.drawing import draw
+from oarlock.topology.display.drawing import draw
 from tests.topology.catalogue.case import conf_of, dense, integer
 
 needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="Graphviz is not installed")

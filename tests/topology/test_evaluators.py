@@ -7,8 +7,8 @@ import pytest
 from oarlock import topology
 from oarlock.base.errors import ArgumentError, ConfigError, DataError
 from oarlock.topology import Value, evaluator, layer, parse_network
-from oarlock.topology.graph import Graph
-from oarlock.topology.packing import Level
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.inputs.ragged import Level
 from tests.topology.catalogue.case import dense, integer
 from tests.topology.catalogue.figures import TAGS, chunk_scores
 

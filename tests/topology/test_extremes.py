@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from oarlock import ConfigError, DataError, topology
 from oarlock.topology import Value, attr, evaluator, layer, parse_network
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from tests.topology.catalogue.case import as_paddle, conf_of, dense, image, integer
 
 MULTI_LABEL = layer.multi_binary_label_cross_entropy_cost

@@ -4,7 +4,7 @@ import pytest
 
 from oarlock import ArgumentError, ConfigError, topology
 from oarlock.topology import ModelConfig, data_type, layer, parse_network
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from tests.topology.catalogue.case import conf_of, image, integer
 
 

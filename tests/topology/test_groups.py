@@ -6,7 +6,7 @@ import pytest
 
 from oarlock import OarlockError, infer, parameters, topology
 from oarlock.topology import attr, data_type, layer, parse_network
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from tests.topology.catalogue.case import conf_of, dense, integer
 from tests.topology.catalogue.groups import decoder, fc, generator, gru, hierarchy, lstm, rnn
 

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 from oarlock import parameters, topology
+from oarlock.backend.cpu import convolution, stages
 from oarlock.topology import data_type, layer, parse_network
-from oarlock.topology.compiler import run_layers
-from oarlock.topology.graph import Graph
-from oarlock.topology.kernels import convolution, stages
-from oarlock.topology.values import Value
+from oarlock.topology.compiler.compiled import run_layers
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.compiler.values import Value
 from tests.topology.catalogue import CASES
 from tests.topology.catalogue.case import image
 from tests.topology.catalogue.checks import check_case

@@ -20,7 +20,7 @@ from oarlock.topology import (
     layer_kind,
     parse_network,
 )
-from oarlock.topology.kind import KINDS
+from oarlock.topology.kinds.base import KINDS
 from tests.topology.catalogue.case import conf_of, dense
 
 X = np.float32([[1, -2], [3, 4], [-5, 6]])

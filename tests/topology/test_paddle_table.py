@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from oarlock import ConfigError, topology
-from oarlock.topology.kind import KINDS
+from oarlock.topology.kinds.base import KINDS
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "paddle_table.py"))
 PAGE = SCRIPT["PAGE"].read_text(encoding="utf-8")

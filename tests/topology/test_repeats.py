@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock.topology.repeats import by_hashing, by_sorting
+from oarlock.backend.cpu.repeats import by_hashing, by_sorting
 
 
 @pytest.mark.parametrize("find", [by_hashing, by_sorting])

@@ -7,11 +7,11 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from oarlock import infer, parameters, topology
+from oarlock.backend.cpu.rows import rows_or_zeros
 from oarlock.base.errors import ArgumentError, ConfigError, DataError
 from oarlock.topology import attr, data_type, evaluator, layer, parse_network
-from oarlock.topology.kernels.rows import rows_or_zeros
-from oarlock.topology.kinds.recurrence import schedule, walk
-from oarlock.topology.packing import Level, Packed
+from oarlock.topology.inputs.ragged import Level, Packed
+from oarlock.topology.kinds.sequence.recurrence import schedule, walk
 from oarlock.trainer import EndPass, SGDTrainer, optimizer
 from tests.topology.catalogue import cells
 from tests.topology.catalogue.case import conf_of, dense, integer

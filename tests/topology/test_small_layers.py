@@ -7,8 +7,8 @@ import pytest
 
 from oarlock import ArgumentError, ConfigError, parameters, topology
 from oarlock.topology import attr, data_type, layer, parse_network
-from oarlock.topology.graph import Graph
-from oarlock.topology.tables import Picked, TableRows
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.compiler.lookups import Picked, TableRows
 from tests.topology.catalogue.case import conf_of, dense, image, integer
 
 X, Y, ONE = dense("x", 6), dense("y", 4), dense("one", 1)

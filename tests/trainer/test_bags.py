@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from oarlock import parameters
+from oarlock.backend.cpu import bags
 from oarlock.topology import attr, data_type, evaluator, layer, parse_network
-from oarlock.topology.graph import Graph
-from oarlock.topology.kernels import bags
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
-from oarlock.trainer.sparse_rows import Tables
+from oarlock.trainer.step.sparse import Tables
 from tests.trainer.models import assert_close
 
 HEIGHT = 997

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock.trainer.guarding import all_finite, finite_flags
+from oarlock.trainer.step.guard import all_finite, finite_flags
 
 SHAPES = [(), (0, 3), (3, 5), (5000,), (1, 5000), (5000, 2), (8, 4, 16, 16)]
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from oarlock import parameters
+from oarlock.backend.cpu import huge_pages
 from oarlock.topology import attr, data_type, layer, parse_network
-from oarlock.trainer import SGDTrainer, huge_pages, optimizer
+from oarlock.trainer import SGDTrainer, optimizer
 
 HEIGHT, WIDTH = 1 << 16, 16
 

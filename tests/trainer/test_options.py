@@ -13,8 +13,8 @@ from oarlock.trainer import (
     StopTraining,
     TestResult,
     optimizer,
-    stopwatch,
 )
+from oarlock.trainer.runtime import stopwatch
 from oarlock.trainer.sgd import progress_of
 from tests.trainer.models import (
     B,

@@ -6,9 +6,9 @@ import pytest
 
 from oarlock import ConfigError, DataError, infer, parameters, readers, topology
 from oarlock.topology import data_type, layer, parse_network
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import EndPass, SGDTrainer, optimizer
-from oarlock.trainer.feeder import Feeder
+from oarlock.trainer.data.feeder import Feeder
 from tests.trainer.models import counting_compiles
 
 TRAINER = SGDTrainer(optimizer.Momentum(0.5))

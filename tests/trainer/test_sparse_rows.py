@@ -8,9 +8,9 @@ import pytest
 from oarlock import ConfigError, DivergenceError, infer, parameters
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import SGDTrainer, optimizer
+from oarlock.trainer.rules.base import RowRule
 from oarlock.trainer.sgd import progress_of
-from oarlock.trainer.step import Step
-from oarlock.trainer.update import RowRule
+from oarlock.trainer.step.gradient import Step
 from tests.trainer.models import assert_close
 
 HEIGHT = 499
@@ -131,8 +131,8 @@ def test_rows_are_updated_as_the_rule_says(case, form, gradient_heights):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr("oarlock.trainer.sparse_rows._LARGE_TABLE", 0)
-    monkeypatch.setattr("oarlock.trainer.stepper.runs_in_bursts", lambda graph, fed: False)
+    monkeypatch.setattr("oarlock.trainer.step.sparse._LARGE_TABLE", 0)
+    monkeypatch.setattr("oarlock.trainer.runtime.executor.runs_in_bursts", lambda graph, fed: False)
 
 
 @pytest.mark.usefixtures("as_if_large")

@@ -9,13 +9,13 @@ import pytest
 from oarlock import DivergenceError
 from oarlock.parameters.pool import store_of
 from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
-from oarlock.trainer.burst import LONGEST_BURST, Burst
-from oarlock.trainer.reports import Reports
+from oarlock.trainer.metrics import Reports
+from oarlock.trainer.runtime.speculation import LONGEST_BURST, Burst
 from tests.trainer.models import W, regression, regression_samples
 
 
 def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch):
-    monkeypatch.setattr("oarlock.trainer.stepper.runs_in_bursts", lambda graph, fed: False)
+    monkeypatch.setattr("oarlock.trainer.runtime.executor.runs_in_bursts", lambda graph, fed: False)
     topology, pool = regression()
     trainer = SGDTrainer(optimizer.Adam())
     trainer.train(regression_samples(), topology, pool)

@@ -11,7 +11,7 @@ from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import classes_of
 from oarlock.compat.onnx.exporter import onnx_bytes, outputs_of
 from oarlock.compat.onnx.message import require_onnx
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 
 _ADVICE = re.compile(r"To feed the net yourself.*input_shapes=\{'(.*)': \((.*)\)\}")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from oarlock.base.errors import ArgumentError, DataError, choices
 from oarlock.cli.runs.flags import Settings, names_in
-from oarlock.readers.cells import is_blank, is_padded, readings
-from oarlock.topology.graph import Graph
+from oarlock.readers.sources.tabular.cells import is_blank, is_padded, readings
+from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.kinds.data import Data
 from oarlock.trainer.inference import predictions
 

@@ -9,10 +9,10 @@ from oarlock import readers
 from oarlock.base.errors import ArgumentError, DataError, FileFormatError
 from oarlock.cli.runs.feeds import Feed, Feeds, is_class, is_dense, learn_classes, listed
 from oarlock.cli.runs.flags import COLUMNS, Settings, spelling
-from oarlock.readers.columns import Sample
-from oarlock.readers.image_files import images_below
-from oarlock.readers.pixels import read_pixels, require_pillow
-from oarlock.topology.graph import Graph
+from oarlock.readers.sources.image_files import images_below
+from oarlock.readers.sources.pixels import read_pixels, require_pillow
+from oarlock.readers.sources.tabular.columns import Sample
+from oarlock.topology.compiler.graph import Graph
 
 _MODES = {1: "L", 3: "RGB"}
 _WHITE = 1.0

@@ -17,8 +17,8 @@ from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import Columns, write_csv, write_json_lines
 from oarlock.cli.runs.samples import source_at, standardized
 from oarlock.cli.runs.tables import TableFile
-from oarlock.readers.columns import Sample
-from oarlock.topology.graph import Graph
+from oarlock.readers.sources.tabular.columns import Sample
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.inference import infer, predictions
 
 _BATCHES_AT_ONCE = 32

@@ -9,9 +9,9 @@ import numpy as np
 
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.cli.runs.feeds import Feed, Feeds
-from oarlock.readers.cells import readings
+from oarlock.readers.sources.tabular.cells import readings
 from oarlock.topology import Hypothesis
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.handlers.rows import as_text
 
 

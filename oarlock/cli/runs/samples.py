@@ -14,8 +14,8 @@ from oarlock.cli.runs.flags import Settings
 from oarlock.cli.runs.images import ImageFiles
 from oarlock.cli.runs.tables import TableFile
 from oarlock.readers import Reader
-from oarlock.readers.columns import Sample
-from oarlock.topology.graph import Graph
+from oarlock.readers.sources.tabular.columns import Sample
+from oarlock.topology.compiler.graph import Graph
 
 Source = TableFile | ImageFiles
 

@@ -22,12 +22,12 @@ from oarlock.cli.runs.feeds import (
     targets_of,
 )
 from oarlock.cli.runs.flags import LAYOUT, Settings, names_in, spelling
-from oarlock.readers.columns import Sample
-from oarlock.readers.csv_layout import Layout, Table
 from oarlock.readers.protocol import reading
-from oarlock.readers.streams import existing_file
-from oarlock.topology.fields import BATCHES_HINT, Unfit, field_for
-from oarlock.topology.graph import Graph
+from oarlock.readers.sources.streams import existing_file
+from oarlock.readers.sources.tabular.columns import Sample
+from oarlock.readers.sources.tabular.csv_layout import Layout, Table
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.inputs.fields import BATCHES_HINT, Unfit, field_for
 
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""

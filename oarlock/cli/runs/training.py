@@ -32,8 +32,8 @@ from oarlock.parameters import ParameterPool
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.proto import ModelConfig
 from oarlock.topology import data_type
-from oarlock.topology.compiler import require_cost
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.compiled import require_cost
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import (
     BaseEvent,
     BeginTraining,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.compat.caffe.translation import Stage, Translation
-from oarlock.topology.running import Context, Outcome, run_vertices
-from oarlock.topology.values import Value
+from oarlock.topology.compiler.running import Context, Outcome, run_vertices
+from oarlock.topology.compiler.values import Value
 
 Arrays = Mapping[str, Any]
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from oarlock.base.checks import number
 from oarlock.proto import ParameterConfig
 from oarlock.proto.caffe_pb2 import SolverParameter
-from oarlock.trainer.equations.update import zero_state
 from oarlock.trainer.optimizer.base import MakesUpdate
-from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
+from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, RowRule, Update
+from oarlock.trainer.rules.equations.update import zero_state
 
 
 class _Numbers(NamedTuple):

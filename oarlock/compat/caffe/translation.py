@@ -17,9 +17,9 @@ from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.caffe_pb2 import FillerParameter, LayerParameter, ParamSpec
 from oarlock.proto.shapes import Shape
 from oarlock.topology import Layer, data_type, evaluator, layer, parse_network
-from oarlock.topology.graph import Graph
-from oarlock.topology.node import recording
-from oarlock.topology.vertex import bind_slot, bound_slots
+from oarlock.topology.builder.node import recording
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.compiler.vertex import bind_slot, bound_slots
 
 
 class Use(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.compat.onnx.builder import Refusal, Site, Tensor, translates
 from oarlock.compat.onnx.images import by_batch_statistics
-from oarlock.topology.kind import BIAS, LayerKind
+from oarlock.topology.kinds.base import BIAS, LayerKind
 
 
 def changes_rows(kind: LayerKind) -> bool:

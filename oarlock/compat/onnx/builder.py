@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.proto.shapes import Shape
-from oarlock.topology.kind import BIAS
-from oarlock.topology.vertex import Vertex
+from oarlock.topology.compiler.vertex import Vertex
+from oarlock.topology.kinds.base import BIAS
 
 
 class Refusal(Exception):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from oarlock.compat.onnx.builder import Refusal, Site, Tensor, translates
-from oarlock.topology.kind import BIAS
+from oarlock.topology.kinds.base import BIAS
 
 
 @translates("fc")

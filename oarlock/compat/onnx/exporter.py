@@ -17,9 +17,9 @@ from oarlock.compat.onnx.message import require_onnx, serialized
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.topology import Layer
-from oarlock.topology.compiler import check_parameters
-from oarlock.topology.graph import DataTypes, Graph, TopologyLike
-from oarlock.topology.vertex import Vertex
+from oarlock.topology.compiler.compiled import check_parameters
+from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
+from oarlock.topology.compiler.vertex import Vertex
 from oarlock.trainer.inference import Output
 
 Standardization = Mapping[str, tuple[Sequence[float], Sequence[float]]]

@@ -7,9 +7,9 @@ import numpy as np
 
 from oarlock.compat.onnx.builder import Site, Tensor, translates
 from oarlock.proto.shapes import Shape
-from oarlock.topology.kind import BIAS
-from oarlock.topology.kinds.convolution import Filters, TransposedFilters
-from oarlock.topology.kinds.images import window_count
+from oarlock.topology.kinds.base import BIAS
+from oarlock.topology.kinds.image.convolution import Filters, TransposedFilters
+from oarlock.topology.kinds.image.geometry import window_count
 
 
 def _pads(axes: Any, counts: Shape) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 from oarlock import __version__
 from oarlock.base.errors import ConfigError, MissingExtraError
 from oarlock.compat.onnx.builder import Builder
-from oarlock.topology.values import Spec
+from oarlock.topology.compiler.values import Spec
 
 # Old enough for the runtimes that people have, and the first with LayerNormalization.
 OPSET, _IR_VERSION = 17, 8

@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.compat.onnx.builder import Refusal, Site, Tensor, translates
 from oarlock.compat.onnx.images import convolved
-from oarlock.topology.kind import BIAS
+from oarlock.topology.kinds.base import BIAS
 
 
 @translates("mixed", "concat2")

@@ -18,7 +18,7 @@ from oarlock.compat.paddle.updates.rules import Rule
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.proto import ModelConfig, OptimizationConfig, ParameterConfig
-from oarlock.topology.graph import DataTypes
+from oarlock.topology.compiler.graph import DataTypes
 from oarlock.trainer.optimizer.base import MakesUpdate
 from oarlock.trainer.sgd import SGDTrainer, progress_of
 

@@ -14,8 +14,8 @@ from oarlock.base.errors import FileFormatError, MissingFileError
 from oarlock.base.files import PathLike, as_path
 from oarlock.readers.datasets.download import RemoteFile, cache_folder, fetch
 from oarlock.readers.datasets.images import SPLITS, Sample, labelled_images
-from oarlock.readers.idx_format import read_idx
 from oarlock.readers.protocol import Reader
+from oarlock.readers.sources.idx_format import read_idx
 
 _NAMES = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),

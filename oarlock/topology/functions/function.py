@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.rewrite import is_safe_in_loop, used_inputs
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
 from oarlock.proto.shapes import Shape
-from oarlock.topology.functions.jaxprs import is_safe_in_loop, used_inputs
 from oarlock.topology.functions.trees import Tree
 
 PROBED_ROWS = 24

@@ -9,19 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.rewrite import with_products_in
 from oarlock.base.checks import describe
 from oarlock.base.errors import ConfigError
 from oarlock.proto import EvaluatorConfig, LayerConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
+from oarlock.topology.builder.node import Evaluator, Layer, finish, spec_of, start
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, shaped
-from oarlock.topology.functions.jaxprs import with_products_in
 from oarlock.topology.functions.trees import Initial
-from oarlock.topology.kind import CostKind, LayerKind, Run, Weight, layer_kind
+from oarlock.topology.inputs.ragged import SparseRows
+from oarlock.topology.kinds.base import CostKind, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.data import AS_FED, Data
-from oarlock.topology.node import Evaluator, Layer, finish, spec_of, start
-from oarlock.topology.packing import SparseRows
-from oarlock.topology.values import Spec, Value
 
 
 @dataclass(frozen=True, eq=False)

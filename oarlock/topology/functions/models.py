@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Param
+from oarlock.topology.builder.network import parse_network
+from oarlock.topology.builder.node import Layer, spec_of, start
+from oarlock.topology.compiler.graph import unique_names
 from oarlock.topology.data_type import InputType
 from oarlock.topology.functions import trees
 from oarlock.topology.functions.function import (
@@ -24,10 +27,7 @@ from oarlock.topology.functions.function import (
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.topology import Topology
 from oarlock.topology.functions.trees import Initial, take_apart
-from oarlock.topology.graph import unique_names
 from oarlock.topology.kinds.data import data
-from oarlock.topology.network import parse_network
-from oarlock.topology.node import Layer, spec_of, start
 
 Inputs = Mapping[str, InputType]
 

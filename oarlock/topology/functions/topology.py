@@ -9,9 +9,9 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
 from oarlock.proto import ModelConfig
 from oarlock.proto.shapes import same_layout
+from oarlock.topology.compiler.vertex import bound_slots
 from oarlock.topology.functions.kinds import Code
 from oarlock.topology.functions.trees import Initial
-from oarlock.topology.vertex import bound_slots
 
 
 class Topology:

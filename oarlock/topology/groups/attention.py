@@ -1,10 +1,10 @@
 """Additive attention, as a few layers inside a step."""
 
 from oarlock.topology.attr import Param
-from oarlock.topology.kinds.arithmetic import scaling
-from oarlock.topology.kinds.dense import addto, fc
-from oarlock.topology.kinds.sequences import expand, pooling
-from oarlock.topology.node import Layer, one_layer
+from oarlock.topology.builder.node import Layer, one_layer
+from oarlock.topology.kinds.dense.arithmetic import scaling
+from oarlock.topology.kinds.dense.layers import addto, fc
+from oarlock.topology.kinds.sequence.pooling import expand, pooling
 
 __all__ = ["simple_attention"]
 

@@ -8,15 +8,15 @@ from oarlock.base.checks import describe, one_of, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError, choices
 from oarlock.proto.model_config_pb2 import GeneratorConfig, MemoryConfig
 from oarlock.topology.attr import Param
-from oarlock.topology.epilogue import ACTIVATIONS
+from oarlock.topology.builder.node import Layer, one_layer, record, recording, spec_of, start
+from oarlock.topology.compiler.activations import ACTIVATIONS
+from oarlock.topology.compiler.values import Spec, Steps
 from oarlock.topology.groups.nodes import Body, GroupLayer, MemoryLayer, Outlet, Port
 from oarlock.topology.groups.step import check_member, check_memory, gathered_spec, step_spec
-from oarlock.topology.kind import BIAS
-from oarlock.topology.kinds.dense import addto
-from oarlock.topology.kinds.ids import eos, max_id
-from oarlock.topology.kinds.mixed import embedding
-from oarlock.topology.node import Layer, one_layer, record, recording, spec_of, start
-from oarlock.topology.values import Spec, Steps
+from oarlock.topology.kinds.base import BIAS
+from oarlock.topology.kinds.dense.ids import eos, max_id
+from oarlock.topology.kinds.dense.layers import addto
+from oarlock.topology.kinds.mixed.layers import embedding
 
 __all__ = ["GeneratedInput", "StaticInput", "beam_search", "memory", "recurrent_group"]
 

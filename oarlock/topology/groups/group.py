@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from oarlock.proto import LayerConfig, ParameterConfig
 from oarlock.proto.shapes import parameter_shape
-from oarlock.topology.consumer import LengthRule
+from oarlock.topology.compiler.running import Context
+from oarlock.topology.compiler.values import Spec, Steps, Value
 from oarlock.topology.groups.loop import Loop
 from oarlock.topology.groups.search import Search
 from oarlock.topology.groups.step import Step, check_member, check_memory, gathered_spec
-from oarlock.topology.kind import LayerKind, Run, Weight, layer_kind
-from oarlock.topology.running import Context
-from oarlock.topology.values import Spec, Steps, Value
+from oarlock.topology.kinds.base import LayerKind, Run, Weight, layer_kind
+from oarlock.topology.kinds.consumer import LengthRule
 
 
 @layer_kind("recurrent_layer_group")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oarlock.topology.packing import Levels, Packed
-from oarlock.topology.values import Value
+from oarlock.topology.compiler.values import Value
+from oarlock.topology.inputs.ragged import Levels, Packed
 
 
 class Hypothesis(NamedTuple):

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oarlock.topology.compiler.running import Context, run_vertices
+from oarlock.topology.compiler.values import Value
+from oarlock.topology.compiler.vertex import Vertex, upstream
 from oarlock.topology.groups.hypotheses import Generated
 from oarlock.topology.groups.picking import picked
 from oarlock.topology.groups.step import Agent, Step, as_values, remembered
-from oarlock.topology.packing import Level, Packed, along, poisoned
-from oarlock.topology.running import Context, run_vertices
-from oarlock.topology.values import Value
-from oarlock.topology.vertex import Vertex, upstream
+from oarlock.topology.inputs.ragged import Level, Packed, along, poisoned
 
 
 class Loop:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from oarlock.proto import LayerConfig
 from oarlock.proto.model_config_pb2 import GeneratorConfig, MemoryConfig
+from oarlock.topology.builder.node import Layer
+from oarlock.topology.compiler.values import Spec
 from oarlock.topology.groups.step import Agent
-from oarlock.topology.kind import LayerKind
-from oarlock.topology.node import Layer
-from oarlock.topology.values import Spec
+from oarlock.topology.kinds.base import LayerKind
 
 
 class Port(Agent):

@@ -7,7 +7,7 @@ from operator import mul
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.packing import Level, Packed
+from oarlock.topology.inputs.ragged import Level, Packed
 
 
 def picked(batch: Packed, samples: jax.Array, capacities: Sequence[int] = ()) -> Packed:

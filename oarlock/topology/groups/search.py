@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from oarlock.base.errors import ConfigError
+from oarlock.topology.compiler.running import Context, run_vertices
+from oarlock.topology.compiler.values import Value
+from oarlock.topology.compiler.vertex import Vertex, upstream
 from oarlock.topology.groups.hypotheses import Beams, Generated
 from oarlock.topology.groups.picking import picked
 from oarlock.topology.groups.step import Step, as_values, remembered
-from oarlock.topology.packing import Level, Packed, along, poisoned
-from oarlock.topology.running import Context, run_vertices
-from oarlock.topology.values import Value
-from oarlock.topology.vertex import Vertex, upstream
+from oarlock.topology.inputs.ragged import Level, Packed, along, poisoned
 
 
 class _Paths(NamedTuple):

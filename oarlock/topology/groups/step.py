@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.proto.model_config_pb2 import GeneratorConfig
-from oarlock.topology.kind import CostKind, LayerKind, Run, layer_kind
-from oarlock.topology.packing import Packed
-from oarlock.topology.running import Context, run_vertices
-from oarlock.topology.values import Spec, Steps, Value
-from oarlock.topology.vertex import Vertex
+from oarlock.topology.compiler.running import Context, run_vertices
+from oarlock.topology.compiler.values import Spec, Steps, Value
+from oarlock.topology.compiler.vertex import Vertex
+from oarlock.topology.inputs.ragged import Packed
+from oarlock.topology.kinds.base import CostKind, LayerKind, Run, layer_kind
 
 
 @layer_kind("agent", "gather_agent", "scatter_agent")

@@ -6,10 +6,10 @@ from typing import Any
 from oarlock.base.checks import flag
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Extra, Param
+from oarlock.topology.builder.node import Layer, layers, spec_of, start
 from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given, shaped
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.trees import joined, parameter_name, state_name, take_apart
-from oarlock.topology.node import Layer, layers, spec_of, start
 
 __all__ = ["custom"]
 

@@ -11,6 +11,8 @@ from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape, same_layout
+from oarlock.topology.builder.node import Layer, finish, start
+from oarlock.topology.compiler.values import Spec, Steps, Value
 from oarlock.topology.data_type import (
     ARRAY,
     DENSE,
@@ -20,10 +22,8 @@ from oarlock.topology.data_type import (
     InputType,
     array,
 )
-from oarlock.topology.kind import LayerKind, Run, layer_error, layer_kind
-from oarlock.topology.node import Layer, finish, start
-from oarlock.topology.packing import Packed, SparseRows
-from oarlock.topology.values import Spec, Steps, Value
+from oarlock.topology.inputs.ragged import Packed, SparseRows
+from oarlock.topology.kinds.base import LayerKind, Run, layer_error, layer_kind
 
 __all__ = ["data"]
 

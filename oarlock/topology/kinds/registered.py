@@ -6,8 +6,8 @@ from typing import Any
 
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
-from oarlock.topology.kind import is_built_in, kind_of
-from oarlock.topology.node import Layer, finish, layers, start
+from oarlock.topology.builder.node import Layer, finish, layers, start
+from oarlock.topology.kinds.base import is_built_in, kind_of
 
 __all__ = ["of_kind"]
 

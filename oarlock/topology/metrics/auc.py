@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.topology.labels import (
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.inputs.ragged import poisoned
+from oarlock.topology.kinds.costs.labels import (
     weight_complaint,
 )
 from oarlock.topology.metrics.base import (
@@ -15,8 +17,6 @@ from oarlock.topology.metrics.base import (
     ratio,
     row_weights,
 )
-from oarlock.topology.packing import poisoned
-from oarlock.topology.values import Spec, Value
 
 
 class AreaUnderCurve(MetricKind):

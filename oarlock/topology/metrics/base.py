@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.proto import EvaluatorConfig
-from oarlock.topology.consumer import Consumer
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.consumer import Consumer
 
 
 class MetricKind(Consumer):

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import choices
-from oarlock.topology.labels import (
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.inputs.ragged import whole_samples
+from oarlock.topology.kinds.costs.labels import (
     guess_complaint,
     label_ids,
     predicted_ids,
@@ -18,8 +20,6 @@ from oarlock.topology.metrics.base import (
     f1_score,
     ratio,
 )
-from oarlock.topology.packing import whole_samples
-from oarlock.topology.values import Spec, Value
 
 # The tags of each chunk type, in the order of their ids.
 SCHEMES = {"IOB": "BI", "IOE": "IE", "IOBES": "BIES", "plain": "I"}

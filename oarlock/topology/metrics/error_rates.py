@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.labels import (
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.inputs.ragged import whole_samples
+from oarlock.topology.kinds.costs.labels import (
     class_scores,
     guess_complaint,
     label_complaint,
@@ -19,8 +21,6 @@ from oarlock.topology.metrics.base import (
     MeanMetric,
     weighted_total,
 )
-from oarlock.topology.packing import whole_samples
-from oarlock.topology.values import Spec, Value
 
 
 class ClassificationError(MeanMetric):

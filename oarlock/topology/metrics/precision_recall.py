@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.topology.labels import (
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.costs.labels import (
     guess_complaint,
     label_complaint,
     label_ids,
@@ -21,7 +22,6 @@ from oarlock.topology.metrics.base import (
     f1_score,
     row_weights,
 )
-from oarlock.topology.values import Spec, Value
 
 
 class PrecisionRecall(MetricKind):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.metrics.base import (
     MetricKind,
 )
-from oarlock.topology.values import Spec, Value
 
 
 class TextPrinter(MetricKind):

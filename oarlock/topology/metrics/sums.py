@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.labels import (
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.inputs.ragged import SparseRows, poisoned
+from oarlock.topology.kinds.costs.labels import (
     weight_complaint,
 )
 from oarlock.topology.metrics.base import (
     MeanMetric,
     weighted_total,
 )
-from oarlock.topology.packing import SparseRows, poisoned
-from oarlock.topology.values import Spec, Value
 
 
 class Sum(MeanMetric):

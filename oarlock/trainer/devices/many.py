@@ -11,10 +11,10 @@ import numpy as np
 
 from oarlock.distributed.mesh import LEAST_TO_CUT, Layout
 from oarlock.parameters.store import Store
+from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.devices.one import SPREAD, Placement, Source, Weights, figures
-from oarlock.trainer.feeder import Feeder
-from oarlock.trainer.model import Model
-from oarlock.trainer.reports import Figures, Numbers
+from oarlock.trainer.metrics import Figures, Numbers
+from oarlock.trainer.runtime.model import Model
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ import jax
 from oarlock.base.passes import reading_pass
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import reading
-from oarlock.trainer.averaging import AveragedWeights
-from oarlock.trainer.feeder import Feeder
-from oarlock.trainer.model import Model
-from oarlock.trainer.reports import Figures, Numbers, Report, Reports, Tally
+from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.metrics import Figures, MetricTotals, Numbers, Report, Reports
+from oarlock.trainer.rules.averaging import AveragedWeights
+from oarlock.trainer.runtime.model import Model
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ def figures(
     model: Model, evaluate: Callable[[Any], Numbers], feeder: Feeder, reader: Source, source: str
 ) -> Figures:
     """The total of what `evaluate` reports for each of a reader's batches."""
-    tally = Tally(model.reporter)
+    tally = MetricTotals(model.reporter)
     with reading_pass(0), reading(reader, "The test reader") as items:
         for fed in feeder.batches(items, source):
             tally.add(Report(Reports(evaluate(fed.arrays))), fed.size)

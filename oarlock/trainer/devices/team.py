@@ -16,14 +16,14 @@ from oarlock.distributed.dealing import Dealer
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.mesh import Layout
 from oarlock.parameters.store import Store
-from oarlock.readers.sharding import new_split
-from oarlock.trainer.averaging import AveragedWeights
+from oarlock.readers.transforms.sharding import new_split
+from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.data.global_batch import TeamFeeder
 from oarlock.trainer.devices.many import ManyDevices, MeshProgram
 from oarlock.trainer.devices.one import Placement, Source, Weights
-from oarlock.trainer.devices.team_feeder import TeamFeeder
-from oarlock.trainer.feeder import Feeder
-from oarlock.trainer.model import Model
-from oarlock.trainer.reports import Figures
+from oarlock.trainer.metrics import Figures
+from oarlock.trainer.rules.averaging import AveragedWeights
+from oarlock.trainer.runtime.model import Model
 
 T = TypeVar("T")
 

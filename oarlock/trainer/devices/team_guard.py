@@ -7,7 +7,7 @@ from types import FrameType
 
 from oarlock.base.ranks import is_root
 from oarlock.distributed.agreement import TEAM
-from oarlock.trainer.interrupts import Interrupted, InterruptGuard
+from oarlock.trainer.runtime.signals import Interrupted, InterruptGuard
 
 # JAX aborts, noisily, a process that sees the root's coordinator end before itself.
 _ROOT_LINGERS_SECONDS = 0.5

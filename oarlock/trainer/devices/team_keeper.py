@@ -10,15 +10,15 @@ from oarlock.base.ranks import is_root, rank, world_size
 from oarlock.distributed.agreement import TEAM
 from oarlock.distributed.arrays import packed, unpacked
 from oarlock.parameters.checkpoints import Saved
-from oarlock.trainer.checkpoints.keeper import Keeper
-from oarlock.trainer.checkpoints.plain_data import decode, encode
-from oarlock.trainer.generators import random_state
-from oarlock.trainer.position import Position
+from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.checkpoints.codec import decode, encode
+from oarlock.trainer.data.cursor import Position
+from oarlock.trainer.data.generators import random_state
 
 _PLACE = "a checkpoint"
 
 
-class TeamKeeper(Keeper):
+class TeamKeeper(Checkpointer):
     """The root writes, and on a resume sends the others what it has read."""
 
     def open(self) -> None:

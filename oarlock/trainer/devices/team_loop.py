@@ -5,14 +5,14 @@ from typing import Any
 from oarlock.distributed.agreement import TEAM
 from oarlock.distributed.arrays import checksum
 from oarlock.parameters.pool import store_of
-from oarlock.readers.sharding import new_split
-from oarlock.trainer.checkpoints.keeper import Keeper
+from oarlock.readers.transforms.sharding import new_split
+from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.data.cursor import Position
+from oarlock.trainer.data.global_batch import TeamFeeder
 from oarlock.trainer.devices.team import ManyProcesses, copy_weights
-from oarlock.trainer.devices.team_feeder import TeamFeeder
 from oarlock.trainer.devices.team_guard import TeamGuard
 from oarlock.trainer.events import BaseEvent, BeginTraining, StopTraining
 from oarlock.trainer.loop import Loop
-from oarlock.trainer.position import Position
 
 
 class TeamLoop(Loop):
@@ -36,7 +36,7 @@ class TeamLoop(Loop):
         with TEAM.together():
             return super()._run_and_save(num_passes)
 
-    def _resume(self, keeper: Keeper, position: Position, num_passes: int) -> None:
+    def _resume(self, keeper: Checkpointer, position: Position, num_passes: int) -> None:
         with new_split():
             super()._resume(keeper, position, num_passes)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from oarlock.base.checks import describe, number, whole_number
 from oarlock.base.errors import ArgumentError
-from oarlock.trainer.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult, progress_at
 from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
-from oarlock.trainer.optax_update import Transformation
 from oarlock.trainer.optimizer.base import BuiltInUpdate, Optimizer
 from oarlock.trainer.progress import Progress
-from oarlock.trainer.scaling import ScaledUpdate
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.optax import Transformation
+from oarlock.trainer.rules.scaling import ScaledUpdate
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from oarlock.base.files import PathLike
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.readers.protocol import ReaderLike
-from oarlock.topology.graph import DataTypes, TopologyLike
+from oarlock.topology.compiler.graph import DataTypes, TopologyLike
+from oarlock.trainer.data.feeder import Feeding
 from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch, StopTraining
-from oarlock.trainer.feeder import Feeding
 from oarlock.trainer.handlers import plots
-from oarlock.trainer.optax_update import Transformation
 from oarlock.trainer.optimizer.base import Optimizer
+from oarlock.trainer.rules.optax import Transformation
 
 _WINDOW = 5
 _BLOWN_UP = 3

@@ -12,10 +12,10 @@ import numpy as np
 from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
-from oarlock.trainer.equations.recording import Recording
-from oarlock.trainer.equations.update import compiled, empty_tape, zero_state
 from oarlock.trainer.optimizer.schedules import Rate, is_built_in, rate_at
-from oarlock.trainer.update import Arrays, Compiled, Fetch, Update
+from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, Update
+from oarlock.trainer.rules.equations.recording import Recording
+from oarlock.trainer.rules.equations.update import compiled, empty_tape, zero_state
 
 _FRACTIONS = ("momentum", "beta1", "beta2", "rho")
 

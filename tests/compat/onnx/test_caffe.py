@@ -10,7 +10,7 @@ from oarlock import ConfigError
 from oarlock.cli import main
 from oarlock.compat.caffe import TEST, Net
 from oarlock.compat.onnx import export
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 from tests.cli.boxes import oarlock, refusal
 from tests.compat.onnx.runtime import run_file, session_of
 

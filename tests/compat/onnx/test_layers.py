@@ -12,9 +12,9 @@ from oarlock.compat.onnx import export
 from oarlock.compat.onnx.builder import TRANSLATIONS
 from oarlock.parameters import ParameterPool
 from oarlock.topology import layer
-from oarlock.topology.epilogue import ACTIVATIONS
-from oarlock.topology.graph import Graph
-from oarlock.topology.kind import KINDS
+from oarlock.topology.compiler.activations import ACTIVATIONS
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.kinds.base import KINDS
 from tests.compat.onnx.runtime import run_file
 from tests.topology.catalogue import CASES
 from tests.topology.catalogue.case import Case, by_key, conf_of, dense, image

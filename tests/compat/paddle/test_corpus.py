@@ -7,8 +7,8 @@ from google.protobuf import text_format
 
 from oarlock.compat.paddle import parse_config
 from oarlock.proto import ModelConfig, TrainerConfig
-from oarlock.topology.kind import KINDS
-from oarlock.topology.vertex import bound_slots
+from oarlock.topology.compiler.vertex import bound_slots
+from oarlock.topology.kinds.base import KINDS
 from tests.compat.paddle import book_configs, layer_configs
 from tests.compat.paddle.common import DIGITS_CONFIG
 

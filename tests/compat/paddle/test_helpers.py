@@ -10,7 +10,7 @@ from oarlock import ConfigError, infer, parameters
 from oarlock.compat.paddle import parse_config
 from oarlock.compat.paddle import trainer_config_helpers as p
 from oarlock.topology import data_type, evaluator, layer, parse_network
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.graph import Graph
 
 TYPES = {
     "a": data_type.dense_vector(12),

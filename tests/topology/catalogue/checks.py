@@ -7,7 +7,7 @@ import numpy as np
 from jax import tree
 
 from oarlock import topology
-from oarlock.topology.packing import Packed, SparseRows
+from oarlock.topology.inputs.ragged import Packed, SparseRows
 from tests.topology.catalogue.case import SAMPLES, by_key, packed
 
 RELATIVE = 2e-5

@@ -21,7 +21,7 @@ from oarlock.trainer import (
     TestResult,
     optimizer,
 )
-from oarlock.trainer.checkpoints.plain_data import decode, encode
+from oarlock.trainer.checkpoints.codec import decode, encode
 from tests.trainer.checkpoints.runs import SAMPLES, names, pipeline, plain_generator, run, stop_at
 from tests.trainer.models import (
     OwnPool,

@@ -14,7 +14,7 @@ import pytest
 from oarlock import ArgumentError
 from oarlock.topology import attr
 from oarlock.trainer import CustomizeUpdateEquation, EndIteration, SGDTrainer, optimizer
-from oarlock.trainer.equations.purity import outside_values
+from oarlock.trainer.rules.equations.purity import outside_values
 from tests.trainer.models import (
     B,
     W,
@@ -241,7 +241,7 @@ def test_an_equation_whose_course_never_settles_moves_to_the_host(monkeypatch):
     def rule(value, gradient, *, step):
         value.reshape(-1)[: step + 1] -= 0.1 * gradient.reshape(-1)[: step + 1]
 
-    monkeypatch.setattr("oarlock.trainer.equations.update.MOST_PROGRAMS", 2)
+    monkeypatch.setattr("oarlock.trainer.rules.equations.update.MOST_PROGRAMS", 2)
     topology, pool = regression()
     expected, _ = numpy_training(rule, dict(pool), regression_samples())
     with pytest.warns(UserWarning, match="different courses"):
@@ -292,7 +292,7 @@ def test_a_whole_number_in_jax_arithmetic_takes_no_new_course(monkeypatch):
     def rule(value, gradient, *, step):
         return value - 0.1 * jnp.divide(gradient, step)
 
-    monkeypatch.setattr("oarlock.trainer.equations.update.MOST_PROGRAMS", 1)
+    monkeypatch.setattr("oarlock.trainer.rules.equations.update.MOST_PROGRAMS", 1)
     topology, pool = regression()
     expected, _ = numpy_training(rule, dict(pool), regression_samples())
     with warnings.catch_warnings(action="error"):

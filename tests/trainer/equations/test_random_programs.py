@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock.trainer.equations.lowering import run_tape
-from oarlock.trainer.equations.operations import OPERATIONS
-from oarlock.trainer.equations.recording import Recording
-from oarlock.trainer.equations.update import compiled, empty_tape
+from oarlock.trainer.rules.equations.lowering import run_tape
+from oarlock.trainer.rules.equations.operations import OPERATIONS
+from oarlock.trainer.rules.equations.recording import Recording
+from oarlock.trainer.rules.equations.update import compiled, empty_tape
 
 
 def assert_lowers_like_numpy(program, arrays):

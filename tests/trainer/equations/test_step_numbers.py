@@ -9,7 +9,7 @@ import pytest
 
 from oarlock.proto import ParameterConfig
 from oarlock.trainer import CustomizeUpdateEquation, EndIteration, SGDTrainer
-from oarlock.trainer.equations import update
+from oarlock.trainer.rules.equations import update
 from tests.trainer.models import assert_identical, regression, regression_samples
 
 RATE = 0.1

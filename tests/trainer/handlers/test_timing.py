@@ -29,7 +29,7 @@ def clock(monkeypatch):
     clock = Clock()
     time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
     monkeypatch.setattr(time_limit, "time", time)
-    monkeypatch.setattr("oarlock.trainer.stopwatch.time", time)
+    monkeypatch.setattr("oarlock.trainer.runtime.stopwatch.time", time)
     return clock
 
 

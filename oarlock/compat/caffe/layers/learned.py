@@ -6,8 +6,8 @@ from typing import Any
 from oarlock.compat.caffe.layers.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import TEST, FillerParameter
 from oarlock.topology import layer
-from oarlock.topology.kind import BIAS
-from oarlock.topology.kinds.streams import CARRIED, SUMS
+from oarlock.topology.kinds.base import BIAS
+from oarlock.topology.kinds.sequence.streams import CARRIED, SUMS
 
 
 def _filler(given: Any, default: float) -> FillerParameter:

@@ -11,8 +11,8 @@ from oarlock.compat.caffe.layers.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import LRNParameter, PoolingParameter
 from oarlock.proto.shapes import Shape
 from oarlock.topology import Layer, layer
-from oarlock.topology.kind import BIAS
-from oarlock.topology.kinds.images import Pair, window_count
+from oarlock.topology.kinds.base import BIAS
+from oarlock.topology.kinds.image.geometry import Pair, window_count
 
 _LOWEST = float(np.finfo(np.float32).min)
 # Far below any eps. It keeps the slope of a square root finite where all values are equal.

@@ -11,9 +11,9 @@ from oarlock.compat.paddle.swig_paddle.arguments import Arguments, Slot, slots_o
 from oarlock.compat.paddle.swig_paddle.arrays import Matrix
 from oarlock.compat.paddle.swig_paddle.outputs import set_starts, slot_for
 from oarlock.proto import LayerConfig
-from oarlock.topology.batching import stack_fields
 from oarlock.topology.data_type import DENSE, SPARSE_BINARY, SPARSE_FLOAT, InputType
-from oarlock.topology.fields import Unfit, field_for
+from oarlock.topology.inputs.batching import stack_fields
+from oarlock.topology.inputs.fields import Unfit, field_for
 from oarlock.topology.kinds.data import Data, set_input_type
 
 

@@ -1,14 +1,14 @@
 """Metrics over several forward passes."""
 
 from oarlock.compat.paddle.swig_paddle.passes import Pass
-from oarlock.trainer.reports import Metrics, Report, Reports, Tally
+from oarlock.trainer.metrics import Metrics, MetricTotals, Report, Reports
 
 
 class Evaluator:
     """The totals of the passes that `machine.eval` has added since `start`."""
 
     def __init__(self) -> None:
-        self._tally: Tally | None = None
+        self._tally: MetricTotals | None = None
 
     def start(self) -> None:
         """Forget all passes."""
@@ -27,7 +27,7 @@ class Evaluator:
 
     def _add(self, latest: Pass) -> None:
         if (report := latest.forward().report) is not None:
-            self._tally = self._tally or Tally(latest.batch.model.reporter)
+            self._tally = self._tally or MetricTotals(latest.batch.model.reporter)
             self._tally.add(Report(Reports(report)), latest.batch.fed.size)
 
     def _metrics(self) -> dict[str, float]:

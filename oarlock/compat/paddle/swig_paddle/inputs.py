@@ -12,8 +12,8 @@ from oarlock.proto import LayerConfig, ModelConfig
 from oarlock.topology import data_type
 from oarlock.topology.data_type import InputType
 from oarlock.topology.kinds.data import set_input_type
-from oarlock.trainer.feeder import Fed, Feeder
-from oarlock.trainer.model import Model, model_for
+from oarlock.trainer.data.feeder import Feeder, HostBatch
+from oarlock.trainer.runtime.model import Model, model_for
 
 _ANY_ID = 2**31 - 1
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
     model: Model
     columns: dict[str, Any]
-    fed: Fed
+    fed: HostBatch
 
 
 class Inputs:

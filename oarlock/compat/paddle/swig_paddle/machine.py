@@ -22,8 +22,8 @@ from oarlock.compat.paddle.swig_paddle.passes import Pass
 from oarlock.compat.paddle.updates.buffers import NUM_PARAMETER_TYPES, PARAMETER_MOMENTUM
 from oarlock.compat.paddle.updates.rules import GRADIENT, VALUE
 from oarlock.compat.paddle.weights import read_weights
-from oarlock.topology.kind import BIAS, kind_of
-from oarlock.topology.vertex import bound_slots
+from oarlock.topology.compiler.vertex import bound_slots
+from oarlock.topology.kinds.base import BIAS, kind_of
 
 PASS_TRAIN, PASS_TEST, PASS_GC = range(3)
 CREATE_MODE_NORMAL, CREATE_MODE_SGD_SPARSE_CPU_TRAINING, CREATE_MODE_TESTING = 0, 3, 4

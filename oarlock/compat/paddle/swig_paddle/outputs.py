@@ -7,10 +7,10 @@ import numpy as np
 
 from oarlock.compat.paddle.swig_paddle.arguments import Slot
 from oarlock.compat.paddle.swig_paddle.arrays import IVector, Matrix
-from oarlock.topology.compiler import Outcome
-from oarlock.topology.graph import Graph
+from oarlock.topology.compiler.compiled import Outcome
+from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.groups.hypotheses import Beams, Hypothesis
-from oarlock.topology.packing import Levels, Packed
+from oarlock.topology.inputs.ragged import Levels, Packed
 
 
 def results(graph: Graph, outcome: Outcome, name: str) -> tuple[Any, Any]:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from oarlock.compat.paddle.swig_paddle.arguments import Slot
 from oarlock.compat.paddle.swig_paddle.inputs import Batch
 from oarlock.compat.paddle.swig_paddle.outputs import results, slot_for
-from oarlock.topology.compiler import objective, run_layers
-from oarlock.topology.packing import Packed, SparseRows
-from oarlock.trainer.model import Model
+from oarlock.topology.compiler.compiled import objective, run_layers
+from oarlock.topology.inputs.ragged import Packed, SparseRows
+from oarlock.trainer.runtime.model import Model
 
 
 class Computed(NamedTuple):

@@ -26,8 +26,8 @@ from oarlock.compat.paddle.trainer_config_helpers.attrs import (
 )
 from oarlock.proto import LayerConfig, ParameterConfig, TrainerConfig
 from oarlock.proto.model_config_pb2 import SubModelConfig
-from oarlock.topology.graph import repeated_name
-from oarlock.topology.kind import kind_of, layer_error
+from oarlock.topology.compiler.graph import repeated_name
+from oarlock.topology.kinds.base import kind_of, layer_error
 
 # They drop out what they emit, although they apply their activations themselves.
 _CELLS = ("lstmemory", "gated_recurrent", "recurrent")

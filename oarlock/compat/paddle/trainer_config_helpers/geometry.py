@@ -10,7 +10,7 @@ from oarlock.compat.paddle.trainer_config_helpers.builder import (
     whole,
 )
 from oarlock.proto.model_config_pb2 import ConvConfig
-from oarlock.topology.kinds.images import window_count
+from oarlock.topology.kinds.image.geometry import window_count
 
 
 class Image(NamedTuple):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from oarlock.compat.paddle.updates.clock import Clock
 from oarlock.compat.paddle.updates.rules import GRADIENT, VALUE, Buffers, Numbers, Rule, Traits
 from oarlock.proto import ParameterConfig
-from oarlock.trainer.equations.update import zero_state
-from oarlock.trainer.update import Arrays, Compiled, Fetch, RowRule, Update
+from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, RowRule, Update
+from oarlock.trainer.rules.equations.update import zero_state
 
 # A divergence is found some batches late, and the run then goes back to before it.
 _REMEMBERED_BATCHES = 128

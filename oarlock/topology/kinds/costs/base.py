@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
-from oarlock.topology.kind import CostKind, Run
-from oarlock.topology.labels import (
+from oarlock.topology.builder.node import Layer, one_layer, start
+from oarlock.topology.compiler.values import Spec, Value, as_rows
+from oarlock.topology.inputs.ragged import SparseRows, along
+from oarlock.topology.kinds.base import CostKind, Run
+from oarlock.topology.kinds.costs.labels import (
     weight_complaint,
 )
-from oarlock.topology.node import Layer, one_layer, start
-from oarlock.topology.packing import SparseRows, along
-from oarlock.topology.values import Spec, Value, as_rows
 
 _PADDLES_LARGEST_LOGIT = 40
 

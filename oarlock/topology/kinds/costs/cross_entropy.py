@@ -7,12 +7,17 @@ import jax.numpy as jnp
 
 from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
+from oarlock.topology.builder.node import Layer, finish
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.evaluator import classification_error
-from oarlock.topology.kind import layer_error, layer_kind
+from oarlock.topology.kinds.base import layer_error, layer_kind
 from oarlock.topology.kinds.costs.base import PredictionCost, logistic_loss, start_cost
-from oarlock.topology.labels import label_complaint, marked_classes, nan_unless_shares, pick
-from oarlock.topology.node import Layer, finish
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.kinds.costs.labels import (
+    label_complaint,
+    marked_classes,
+    nan_unless_shares,
+    pick,
+)
 
 __all__ = [
     "classification_cost",

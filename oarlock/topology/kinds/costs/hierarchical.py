@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Param
-from oarlock.topology.kind import BIAS, Run, Weight, layer_kind
+from oarlock.topology.builder.node import Layer, finish, layers, one_layer, spec_of
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.base import BIAS, Run, Weight, layer_kind
 from oarlock.topology.kinds.costs.base import (
     CoeffIgnoringCost,
     clipped_logits,
     cost_config,
     logistic_loss,
 )
-from oarlock.topology.labels import (
+from oarlock.topology.kinds.costs.labels import (
     label_ids,
     nan_unless_in_range,
 )
-from oarlock.topology.node import Layer, finish, layers, one_layer, spec_of
-from oarlock.topology.values import Spec, Value
 
 __all__ = ["hsigmoid"]
 

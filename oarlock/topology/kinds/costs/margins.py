@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.kind import Run, layer_kind
+from oarlock.topology.builder.node import Layer, finish, one_layer
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.base import Run, layer_kind
 from oarlock.topology.kinds.costs.base import (
     CoeffIgnoringCost,
     PredictionCost,
@@ -14,9 +16,11 @@ from oarlock.topology.kinds.costs.base import (
     logistic_loss,
     start_cost,
 )
-from oarlock.topology.labels import nan_unless_in_range, nan_unless_shares, weight_complaint
-from oarlock.topology.node import Layer, finish, one_layer
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.kinds.costs.labels import (
+    nan_unless_in_range,
+    nan_unless_shares,
+    weight_complaint,
+)
 
 __all__ = ["huber_classification_cost", "rank_cost"]
 

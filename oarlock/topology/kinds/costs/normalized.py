@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.kind import CostKind, Run, layer_kind
-from oarlock.topology.kinds.array_kind import ArrayKind, as_ids, with_settings
-from oarlock.topology.kinds.class_scores import ClassScores, not_ignored, shares
+from oarlock.topology.builder.node import Layer, finish, layers
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.array.base import ArrayKind, as_ids, with_settings
+from oarlock.topology.kinds.base import CostKind, Run, layer_kind
 from oarlock.topology.kinds.costs.base import cost_config, logistic_loss
-from oarlock.topology.kinds.formulas import expect_one_size
-from oarlock.topology.node import Layer, finish, layers
-from oarlock.topology.values import Spec, Value
+from oarlock.topology.kinds.costs.class_scores import ClassScores, not_ignored, shares
+from oarlock.topology.kinds.dense.formulas import expect_one_size
 
 __all__ = [
     "batch_sum_cost",

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.checks import number
-from oarlock.topology.kind import Run, layer_kind
+from oarlock.topology.builder.node import Layer, finish, one_layer
+from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.kinds.base import Run, layer_kind
 from oarlock.topology.kinds.costs.base import (
     CoeffIgnoringCost,
     PredictionCost,
     cost_config,
     start_cost,
 )
-from oarlock.topology.node import Layer, finish, one_layer
-from oarlock.topology.values import Spec, Value
 
 __all__ = ["huber_regression_cost", "smooth_l1_cost", "square_error_cost", "sum_cost"]
 

@@ -1,0 +1,1 @@
+"""Readers of arrays and files."""

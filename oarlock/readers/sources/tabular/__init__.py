@@ -1,0 +1,1 @@
+"""Readers of CSV and JSON Lines files."""

@@ -1,0 +1,1 @@
+"""Decorators that wrap one reader in another."""

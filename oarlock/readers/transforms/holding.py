@@ -1,0 +1,97 @@
+"""Decorators that hold samples back: in a batch, in a shuffle buffer, or for good."""
+
+from collections.abc import Iterator
+from itertools import chain, count, islice
+from typing import TypeVar
+
+import numpy as np
+
+from oarlock.base.checks import flag, whole_number
+from oarlock.base.passes import current_pass
+from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
+from oarlock.readers.seeking import derived, from_item
+from oarlock.readers.transforms.sharding import current_split
+from oarlock.readers.transforms.snapshots import snapshot
+
+T = TypeVar("T")
+
+_DRAWS_AT_ONCE = 1024
+
+
+def batch(reader: ReaderLike[T], batch_size: int, drop_last: bool = False) -> Reader[Batch[T]]:
+    """Group samples into lists of `batch_size`. A short last one is kept unless `drop_last`."""
+    source = as_reader(reader)
+    batch_size = whole_number("batch_size", batch_size)
+    drop_last = flag("drop_last", drop_last)
+
+    def batches(first: int) -> Iterator[Batch[T]]:
+        with reading(from_item(source, first * batch_size)) as samples:
+            while len(group := Batch(map(snapshot, islice(samples, batch_size)))) == batch_size:
+                yield group
+        if group and not drop_last:
+            yield group
+
+    return derived(batches, [source], f"batch[{batch_size}{', drop_last' * drop_last}]")
+
+
+def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
+    """Shuffle through a sliding buffer of `buf_size` samples; one that holds them all is uniform.
+
+    The order depends on `seed`, the pass and the position alone. The pass is `current_pass()`, or
+    outside a trainer the number of earlier calls of the returned reader.
+    """
+    source = as_reader(reader)
+    buf_size = whole_number("buf_size", buf_size)
+    seed = whole_number("seed", seed, least=0)
+    calls = count()
+
+    def one_pass(call: int) -> Iterator[T]:
+        random = generator_for_pass(seed, call)
+        slots = chain.from_iterable(
+            random.integers(buf_size, size=_DRAWS_AT_ONCE).tolist() for _ in count()
+        )
+        with reading(source) as samples:
+            copies = map(snapshot, samples)
+            held = list(islice(copies, buf_size))
+            if len(held) == buf_size:
+                for sample, slot in zip(copies, slots, strict=False):
+                    leaving, held[slot] = held[slot], sample
+                    yield leaving
+        random.shuffle(held)
+        while held:
+            yield held.pop()
+
+    def shuffled() -> Iterator[T]:
+        return one_pass(next(calls))
+
+    return shuffled
+
+
+def generator_for_pass(seed: int, call: int) -> np.random.Generator:
+    """Random numbers for the current pass, or outside a trainer for a reader's `call`-th call."""
+    number = current_pass()
+    stream = np.random.SeedSequence(seed, spawn_key=[call if number is None else number])
+    return np.random.default_rng(stream)
+
+
+def cache(reader: ReaderLike[T]) -> Reader[T]:
+    """Keep the first complete pass in memory, and serve copies of it from then on."""
+    source = as_reader(reader)
+    whole: list[T] | None = None
+    is_shard = False
+
+    def cached() -> Iterator[T]:
+        nonlocal whole, is_shard
+        if whole is not None:
+            current_split().seen |= is_shard
+            yield from map(snapshot, whole)
+            return
+        seen = []
+        with reading(source) as samples:
+            for sample in samples:
+                seen.append(snapshot(sample))
+                yield snapshot(sample)
+        if whole is None:
+            whole, is_shard = seen, current_split().seen
+
+    return cached

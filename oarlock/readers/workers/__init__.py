@@ -1,0 +1,1 @@
+"""Reading and mapping in background threads and processes."""

@@ -1,0 +1,1 @@
+"""The one compiler: from a ModelConfig to pure JAX functions."""

@@ -1,0 +1,150 @@
+"""What flows between layers: its description before the run, and its arrays during it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.proto.shapes import Shape
+from oarlock.topology.inputs.ragged import Levels, Packed, SparseRows, poisoned, resized
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The lengths of one level of sequences. Two values that share this object share the lengths.
+
+    Attributes:
+        field: The data layer that they come from, or "" where a layer computes them.
+        level: Which of that data layer's levels they are.
+    """
+
+    field: str = ""
+    level: int = 0
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is known of a layer's output before it runs.
+
+    Attributes:
+        shape: The axes of one row, such as (size,) or (channels, height, width). A row is a sample,
+            or one step of a sequence.
+        classes: For integer values, how many there are. None for real values.
+        batch_axis: Where the axis of rows stands among those of `shape`.
+        declared: False for a data layer whose type the config does not give.
+        steps: One entry for a sequence, and two for a nested one.
+        sparse: Whether rows come as lists of entries.
+    """
+
+    shape: Shape
+    _: KW_ONLY
+    classes: int | None = None
+    batch_axis: int = 0
+    declared: bool = True
+    steps: tuple[Steps, ...] = ()
+    sparse: bool = False
+
+    @property
+    def size(self) -> int:
+        """The number of values in one row."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A layer's output for one batch.
+
+    Attributes:
+        data: The main output: an array, or for a sparse input its SparseRows.
+        extras: Further outputs, which an input picks by its `input_layer_argument`.
+        logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
+        levels: How the rows form sequences.
+        twins: A `data` and the same numbers with the samples last. See `samples_last`.
+        sums: Each sequence's sum of rows, where that alone has the gradient. See `Graph.bags`.
+    """
+
+    data: Any
+    _: KW_ONLY
+    extras: Mapping[str, jax.Array] = field(default_factory=dict)
+    logits: tuple[str, jax.Array] | None = None
+    levels: Levels = ()
+    twins: tuple[jax.Array, jax.Array] | None = field(default=None, repr=False)
+    sums: jax.Array | None = field(default=None, repr=False)
+
+    @staticmethod
+    def from_samples_last(array: jax.Array) -> "Value":
+        """From [..., samples]. XLA drops the transposition if no layer reads `data`."""
+        data = jnp.moveaxis(array, -1, 0)
+        return Value(data, twins=(data, array))
+
+    @property
+    def samples_last(self) -> jax.Array | None:
+        """`data` as [..., samples], if it was computed so. A copy with other `data` has None."""
+        return self.twins[1] if self.twins and self.twins[0] is self.data else None
+
+    @property
+    def rows(self) -> jax.Array:
+        """`data` as a dense [rows, size] matrix."""
+        return self.data.dense() if isinstance(self.data, SparseRows) else as_rows(self.data)
+
+    @property
+    def holds_ids(self) -> bool:
+        """Whether `data` is an array of integers."""
+        return not isinstance(self.data, SparseRows) and jnp.issubdtype(
+            self.data.dtype, jnp.integer
+        )
+
+    @property
+    def valid(self) -> jax.Array:
+        """For each row, whether it is real. Only sequences have rows that are padding."""
+        return self.levels[-1].valid if self.levels else jnp.ones(len(self.data), bool)
+
+    def result(self) -> Any:
+        """As callers get it: an array, or for sequences a Packed."""
+        data = self.rows if isinstance(self.data, SparseRows) else self.data
+        return Packed(data, self.levels) if self.levels else data
+
+    def map_rows(self, function: Any) -> "Value":
+        """With `function` applied to the data and the logits."""
+        logits = self.logits and (self.logits[0], function(self.logits[1]))
+        return replace(self, data=function(self.data), logits=logits)
+
+    def map_elements(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
+        """As `map_rows`, for a function of single numbers, so the samples may stay last."""
+        if self.samples_last is None or self.logits:
+            return self.map_rows(function)
+        mapped = Value.from_samples_last(function(self.samples_last))
+        return replace(self, data=mapped.data, twins=mapped.twins)
+
+    def laid_out_as(self, levels: Levels) -> "Value":
+        """With the rows of `levels`, whose lengths must be its own. If they are not, it is NaN."""
+        if all(own is other for own, other in zip(self.levels, levels, strict=True)):
+            return self
+        pairs = zip(self.levels, levels, strict=True)
+        equal = jnp.array([_same_lengths(own.lengths, other.lengths) for own, other in pairs]).all()
+        capacity = levels[-1].capacity
+        if isinstance(self.data, SparseRows):
+            data = replace(self.data, count=capacity, values=poisoned(self.data.values, equal))
+            return Value(data, levels=levels)
+        return replace(
+            self.map_rows(lambda x: poisoned(resized(x, capacity), equal)), levels=levels
+        )
+
+
+def with_samples_last(value: Value, shape: Shape) -> jax.Array:
+    """The data as [*shape, samples]."""
+    turned = value.samples_last
+    return (jnp.moveaxis(value.data, 0, -1) if turned is None else turned).reshape(*shape, -1)
+
+
+def as_rows(array: jax.Array) -> jax.Array:
+    """Flatten each row."""
+    return array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
+def _same_lengths(first: jax.Array, second: jax.Array) -> jax.Array:
+    common = min(len(first), len(second))
+    return (first[:common] == second[:common]).all() & (first.sum() == second.sum())

@@ -1,0 +1,1 @@
+"""Checking the fields of samples, and gathering them into batches of arrays."""

@@ -1,0 +1,390 @@
+"""Checking one field of the samples, and gathering it into an array of our own.
+
+Readers reuse their buffers, and JAX reads an array after the call that was given it has returned.
+So every value is copied as soon as it arrives.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from array import array as typed_list
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from itertools import chain
+from operator import index
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.proto.shapes import Shape, same_layout
+from oarlock.topology.data_type import SPARSE_BINARY
+from oarlock.topology.inputs.ragged import SparseRows
+from oarlock.topology.kinds.data import Data
+
+_FLOAT32 = np.dtype(np.float32)
+_INT64 = np.dtype(np.int64)
+_SIGNED = (_INT64, np.dtype(np.int32))
+_INTEGERS = (int, np.integer)
+BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
+
+
+class Unfit(Exception):
+    """What is wrong with a value, with its row in the batch and its field where those are known."""
+
+    def __init__(self, complaint: str, row: int = 0, field: str = "") -> None:
+        super().__init__(complaint)
+        self.row = row
+        self.field = field
+
+
+class Field(ABC):
+    """How the values for one data layer become an array.
+
+    Attributes:
+        depth: 1 for a sequence, and 2 for a nested one.
+        name: The data layer's.
+    """
+
+    depth = 0
+    name = ""
+
+    @abstractmethod
+    def take(self, value: Any) -> Any:
+        """Check and copy one sample's value."""
+
+    def take_all(self, column: Any) -> Any:
+        """Check and copy a value for each row, as a list like those of `take` or a ready array."""
+        taken = []
+        for row, value in enumerate(column):
+            try:
+                taken.append(self.take(value))
+            except Unfit as problem:
+                raise Unfit(str(problem).removesuffix(BATCHES_HINT), row) from None
+        return taken
+
+
+class ItemField(Field):
+    """A field of one row a value."""
+
+    blank: Any
+    """What pads a batch that has no rows at all."""
+
+    @abstractmethod
+    def stack(self, taken: list[Any]) -> Any:
+        """The batch of what `take` returned."""
+
+    def stack_padded(self, taken: list[Any], capacity: int) -> Any:
+        """The same, filled up with copies of the first row."""
+        return self.stack(taken + [taken[0] if taken else self.blank] * (capacity - len(taken)))
+
+    def take_steps(self, steps: Any) -> list[Any]:
+        """Check and copy the steps of a sequence."""
+        return Field.take_all(self, steps)  # type: ignore[no-any-return]
+
+
+class DenseField(ItemField):
+    """[samples, size] float32."""
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        self._shape = shape
+        self.size = size
+        self._accepted = {shape, (size,)}
+
+    @property
+    def blank(self) -> bytes:
+        return np.ones(self.size, np.float32).tobytes()
+
+    def take(self, value: Any) -> bytes:
+        if type(value) is not np.ndarray or value.dtype is not _FLOAT32:
+            value = _numbers(value, f"{self.size} real number(s)").astype(np.float32)
+        if value.shape not in self._accepted:
+            self._accept(value.shape)
+        taken: bytes = value.tobytes()
+        return taken
+
+    def stack(self, taken: list[bytes]) -> NDArray[np.float32]:
+        return np.frombuffer(b"".join(taken), np.float32).reshape(len(taken), self.size)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column) if hasattr(column, "shape") else None
+        if array is None or not same_layout(array.shape[1:], self._shape):
+            return super().take_all(column)
+        return np.array(array, np.float32, order="C").reshape(len(array), self.size)
+
+    def _accept(self, shape: Shape) -> None:
+        count = int(np.prod(shape))
+        if count != self.size:
+            batched = len(shape) > 0 and count == shape[0] * self.size
+            raise Unfit(
+                f"has {count} value(s), of shape {shape}, but its data layer needs {self.size}."
+                + (BATCHES_HINT if batched else "")
+            )
+        if not same_layout(shape, self._shape):
+            raise Unfit(
+                f"has shape {shape}, but its data layer needs {self._shape}: channels, height, "
+                "width. Transpose it, as with image.transpose(2, 0, 1)."
+            )
+        self._accepted.add(shape)
+
+
+class ArrayField(ItemField):
+    """[samples, *shape] in any dtype. A value that an integer dtype would change is refused."""
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self._shape = shape
+        self._dtype = np.dtype(dtype)
+
+    def take(self, value: Any) -> bytes:
+        if type(value) is not np.ndarray or value.dtype != self._dtype:
+            needed = f"{self._dtype} of shape {self._shape}"
+            value = self._converted(_numbers(value, needed, self._dtype.kind))
+        if value.shape != self._shape and not same_layout(value.shape, self._shape):
+            batched = value.ndim > 0 and math.prod(value.shape[1:]) == math.prod(self._shape)
+            raise Unfit(
+                f"has shape {value.shape}, but its data layer needs {self._shape}."
+                + (BATCHES_HINT if batched else "")
+            )
+        taken: bytes = value.tobytes()
+        return taken
+
+    def stack(self, taken: list[bytes]) -> NDArray[Any]:
+        return np.frombuffer(b"".join(taken), self._dtype).reshape(len(taken), *self._shape)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column, self._dtype.kind) if hasattr(column, "shape") else None
+        if array is not None and same_layout(array.shape[1:], self._shape):
+            # Going row by row finds the sample at fault.
+            with suppress(Unfit):
+                return self._converted(array).reshape(len(array), *self._shape)
+        return super().take_all(column)
+
+    def _converted(self, given: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = np.array(given, self._dtype, order="C")
+        whole = self._dtype.kind in "biu" and given.dtype != self._dtype
+        if whole and (changed := result != given).any():
+            raise Unfit(f"has the value {given[changed][0]}, which {self._dtype} cannot hold.")
+        return result
+
+
+class IntegerField(ItemField):
+    """[samples] int32, each within the layer's range."""
+
+    blank = 0
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
+
+    def take(self, value: Any) -> int:
+        label: int = value
+        if type(value) is not int:
+            label = index(value) if isinstance(value, _INTEGERS) else self._whole(value)
+        if not 0 <= label < self.classes:
+            raise Unfit(
+                f"is {label}, which is out of range: integer_value({self.classes}) takes 0 to "
+                f"{self.classes - 1}."
+            )
+        return label
+
+    def stack(self, taken: Sequence[int]) -> NDArray[np.int32]:
+        """A typed array of unsigned numbers has not been through `take`."""
+        if isinstance(taken, typed_list):
+            if max(taken) >= self.classes:
+                Field.take_all(self, taken)
+            return np.frombuffer(taken, np.int32)
+        return np.array(taken, np.int32)
+
+    def take_all(self, column: Any) -> Any:
+        array = _plain_array(column) if hasattr(column, "shape") else None
+        return super().take_all(column if array is None else array.tolist())
+
+    def take_steps(self, steps: Any) -> list[int]:
+        ids = steps.tolist() if isinstance(steps, np.ndarray) else list(steps)
+        if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.classes:
+            return ids
+        return super().take_steps(ids)
+
+    def _whole(self, value: Any) -> int:
+        array = _numbers(value, "one whole number")
+        if array.size != 1:
+            raise Unfit(
+                f"has {array.size} values, but its data layer needs one whole number, not a "
+                f"one-hot vector.{BATCHES_HINT}"
+            )
+        number = array.item()
+        if not float(number).is_integer():
+            raise Unfit(f"is {number}, but its data layer needs a whole number.")
+        return int(number)
+
+
+class SparseField(ItemField):
+    """SparseRows. A repeated index adds up."""
+
+    def __init__(self, width: int, *, binary: bool) -> None:
+        self._width = width
+        self._binary = binary
+        self._indices = IntegerField(width)
+
+    def take(self, value: Any) -> tuple[list[int], list[float]]:
+        needed = "a list of indices" if self._binary else "a list of (index, value) pairs"
+        entries = list(value.items()) if isinstance(value, Mapping) and not self._binary else value
+        if not (_is_list(entries) or (self._binary and isinstance(entries, Set))):
+            raise Unfit(f"is {describe(value)}, but its data layer needs {needed}.")
+        if self._binary:
+            indices, values = sorted(entries) if isinstance(entries, Set) else entries, None
+        else:
+            pairs = _numbers(entries, needed)
+            if pairs.size and pairs.shape[1:] != (2,):
+                raise Unfit(f"is {describe(value)}, but its data layer needs {needed}.")
+            indices, values = pairs.reshape(-1, 2).T
+        try:
+            columns = self._indices.take_steps(indices)
+        except Unfit as problem:
+            raise Unfit(
+                f"has the index {describe(indices[problem.row])}, but its data layer needs "
+                f"{needed}, with whole indices from 0 to {self._width - 1}."
+            ) from None
+        return columns, [1.0] * len(columns) if values is None else values.tolist()
+
+    def stack(self, taken: list[Any]) -> SparseRows:
+        return self._entries(taken, len(taken), growth=2)
+
+    def stack_padded(self, taken: list[Any], capacity: int) -> SparseRows:
+        # Sequences have several shapes already, so their entries get fewer.
+        return self._entries(taken, capacity, growth=8)
+
+    def _entries(self, taken: list[Any], count: int, growth: int) -> SparseRows:
+        lengths = [len(columns) for columns, _ in taken]
+        total, capacity = sum(lengths), 8 * count
+        while capacity < total:
+            capacity *= growth
+        rows = np.full(capacity, count - 1, np.int32)
+        columns, values = np.full(capacity, self._width, np.int32), np.zeros(capacity, np.float32)
+        rows[:total] = np.repeat(np.arange(len(taken)), lengths)
+        columns[:total] = [column for each, _ in taken for column in each]
+        values[:total] = [value for _, each in taken for value in each]
+        return SparseRows(rows, columns, values, count, self._width)
+
+
+class SequenceField(Field):
+    """A list of items, or a list of such lists."""
+
+    def __init__(self, item: ItemField, depth: int) -> None:
+        self.item = item
+        self.depth = depth
+
+    def take(self, value: Any) -> list[Any]:
+        if self.depth == 1:
+            return self._steps(value, "")
+        if not _is_list(value):
+            raise Unfit(f"is {describe(value)}, but its data layer needs a list of lists of steps.")
+        return [self._steps(part, f"in sub-sequence {at} ") for at, part in enumerate(value)]
+
+    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
+        """The length of each that `take` returned, or of each sub-sequence."""
+        return np.fromiter(map(len, sequences), np.int32, len(sequences))
+
+    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
+        """The steps of the innermost sequences, end to end and padded."""
+        return self.item.stack_padded(list(chain.from_iterable(sequences)), capacity)
+
+    def _steps(self, value: Any, where: str) -> list[Any]:
+        if not _is_list(value):
+            raise Unfit(f"{where}is {describe(value)}, but its data layer needs a list of steps.")
+        try:
+            return self.item.take_steps(value)
+        except Unfit as problem:
+            raise Unfit(f"{where}at step {problem.row} {problem}") from None
+
+
+class Ids(NamedTuple):
+    """A batch of what `IdSequenceField.take` returns, joined end to end."""
+
+    joined: bytes
+    lengths: NDArray[np.int32]
+
+
+class IdSequenceField(SequenceField):
+    """A list of whole numbers, taken as the bytes of int64s and range-checked a batch at a time."""
+
+    item: IntegerField
+
+    def take(self, value: Any) -> Any:
+        if type(value) is list:
+            try:
+                return typed_list("Q", value).tobytes()
+            except (TypeError, OverflowError):
+                pass  # The general way converts it, or says what is wrong.
+        elif type(value) is np.ndarray and value.ndim == 1 and value.dtype in _SIGNED:
+            return value.astype(_INT64, copy=False).tobytes()
+        return np.array(super().take(value), _INT64).tobytes()
+
+    def lengths(self, sequences: Any) -> NDArray[np.int32]:
+        if isinstance(sequences, Ids):
+            return sequences.lengths
+        return super().lengths(sequences) // _INT64.itemsize
+
+    def stack_steps(self, sequences: Any, capacity: int) -> Any:
+        joined = sequences.joined if isinstance(sequences, Ids) else b"".join(sequences)
+        ids = np.frombuffer(joined, _INT64)
+        if len(ids) and ids.view(np.uint64).max() >= self.item.classes:
+            ends = self.lengths(sequences).cumsum()
+            SequenceField(self.item, 1).take_all(np.split(ids, ends[:-1]))
+        padded = np.empty(capacity, np.int32)
+        padded[: len(ids)], padded[len(ids) :] = ids, ids[0] if len(ids) else 0
+        return padded
+
+
+def field_for(data: Data) -> Field:
+    """The field that feeds a data layer."""
+    field = _field_for(data)
+    field.name = data.conf.name
+    return field
+
+
+def _field_for(data: Data) -> Field:
+    spec = data.output
+    item: ItemField
+    if data.dtype:
+        item = ArrayField(spec.shape, data.dtype)
+    elif spec.sparse:
+        item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
+    elif spec.classes is not None:
+        item = IntegerField(spec.classes)
+        if len(spec.steps) == 1:
+            return IdSequenceField(item, 1)
+    else:
+        item = DenseField(spec.shape, spec.size)
+    return SequenceField(item, len(spec.steps)) if spec.steps else item
+
+
+def _is_list(value: Any) -> bool:
+    """Text is not: its characters would be taken for steps."""
+    if type(value) is list or len(getattr(value, "shape", ())) > 0:
+        return True
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _plain_array(value: Any, wanted: str = "f") -> NDArray[Any] | None:
+    """`value` as an array if it holds only numbers, complex ones only if that kind is `wanted`.
+
+    NumPy would make None a NaN.
+    """
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        return None
+    kinds = "biufc" if wanted == "c" else "biuf"
+    numeric = array.dtype.kind in kinds or array.dtype.name == "bfloat16"
+    return array if numeric and not np.ma.is_masked(value) else None
+
+
+def _numbers(value: Any, needed: str, wanted: str = "f") -> NDArray[Any]:
+    array = _plain_array(value, wanted)
+    if array is None:
+        hint = BATCHES_HINT if isinstance(value, Mapping) else ""
+        found = "masked values" if np.ma.is_masked(value) else describe(value)
+        kind = f" of {value.dtype}" if hasattr(value, "dtype") else ""
+        raise Unfit(f"is {found}{kind}, but its data layer needs {needed}.{hint}")
+    return array

@@ -1,0 +1,1 @@
+"""Layers on arrays of any number of axes."""

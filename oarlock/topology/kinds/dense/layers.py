@@ -1,0 +1,173 @@
+"""Layers that combine whole samples: fc, addto, concat and dropout."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.backend.cpu.products import product_of
+from oarlock.base.checks import whole_number
+from oarlock.base.errors import ArgumentError
+from oarlock.topology.attr import Extra, Param
+from oarlock.topology.builder.node import Layer, finish, layers, one_layer, start
+from oarlock.topology.compiler.lookups import times
+from oarlock.topology.compiler.values import Spec, Value, with_samples_last
+from oarlock.topology.kinds.base import BIAS, LayerKind, Run, Weight, layer_kind
+from oarlock.topology.kinds.mixed.layers import concat_of_projections
+from oarlock.topology.kinds.mixed.terms import Term
+
+__all__ = ["addto", "concat", "dropout", "fc"]
+
+
+def fc(
+    input: Layer | Sequence[Layer],
+    size: int,
+    act: str | None = None,
+    name: str | None = None,
+    *,
+    param_attr: Param | Sequence[Param | None] | None = None,
+    bias_attr: Param | bool | None = None,
+    layer_attr: Extra | None = None,
+) -> Layer:
+    """`act(x @ w + b)`, with one weight matrix for each input. Images are flattened.
+
+    `param_attr` is one attribute for all matrices, or a list of one each. `bias_attr=False` leaves
+    out the bias.
+    """
+    inputs = layers(input)
+    conf = start("fc", name, inputs, act, layer_attr)
+    conf.size = whole_number("size", size, most=2**31 - 1)
+    attrs = param_attr if isinstance(param_attr, Sequence) else [param_attr] * len(inputs)
+    if len(attrs) != len(inputs):
+        raise ArgumentError(f"param_attr needs one attr.Param for each of {len(inputs)} input(s).")
+    by_slot = {f"w{at}": attr for at, attr in enumerate(attrs)}
+    return finish(conf, inputs, "fc_layer", by_slot, bias_attr)
+
+
+@layer_kind("fc")
+class FullyConnected(LayerKind):
+    """y = sum of x_i @ w_i, plus b, with w_i of shape [x_i.size, size]."""
+
+    low_precision = True
+
+    def setup(self) -> Spec:
+        self.expect_inputs(1, math.inf)
+        size = self.conf.size
+        if size < 1:
+            raise self.error("needs a size of at least 1.")
+        widths = [self.real_input(at, sparse=True).size for at in range(len(self.inputs))]
+        for at, width in enumerate(widths):
+            self.weights[f"w{at}"] = Weight((width, size), std=sum(widths) ** -0.5)
+            if self.inputs[at].sparse:
+                self.lookups[f"w{at}"] = at
+        if self.conf.bias_parameter_name:
+            self.weights[BIAS] = Weight((1, size))
+        return Spec((size,))
+
+    def forward(
+        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
+    ) -> jax.Array:
+        def product(x: Value, w: jax.Array, is_dense: bool) -> jax.Array:
+            # With the CPU's kernels for images or bags, training has given up forward mode already.
+            tuned = run.training and (run._has_bags or x.samples_last is not None)
+            return product_of(x.rows, w) if tuned and is_dense else times(x.data, w)
+
+        first, *rest = (
+            product(x, weights[f"w{at}"], not self.inputs[at].sparse) for at, x in enumerate(inputs)
+        )
+        y = sum(rest, first)
+        return y + weights[BIAS] if BIAS in weights else y
+
+
+def addto(
+    input: Layer | Sequence[Layer],
+    act: str | None = None,
+    name: str | None = None,
+    *,
+    bias_attr: Param | bool | None = None,
+    layer_attr: Extra | None = None,
+) -> Layer:
+    """The sum of inputs of one size. It has a bias only if `bias_attr` is given."""
+    inputs = layers(input)
+    conf = start("addto", name, inputs, act, layer_attr)
+    return finish(conf, inputs, "addto", bias_attr=False if bias_attr is None else bias_attr)
+
+
+def dropout(input: Layer, dropout_rate: float, name: str | None = None) -> Layer:
+    """In training, zero each value with probability `dropout_rate`, and scale up the others."""
+    inputs = [one_layer(input)]
+    conf = start("addto", name, inputs, layer_attr=Extra(drop_rate=dropout_rate))
+    return finish(conf, inputs, "dropout")
+
+
+@layer_kind("addto")
+class AddTo(LayerKind):
+    """y = sum of x_i, plus b. The sum of an image and a flat vector is an image."""
+
+    def setup(self) -> Spec:
+        self.expect_inputs(1, math.inf)
+        specs = [self.real_input(at) for at in range(len(self.inputs))]
+        widest = max(specs, key=lambda spec: len(spec.shape))
+        for at, spec in enumerate(specs):
+            if spec.shape not in (widest.shape, (widest.size,)):
+                raise self.error(
+                    f"adds inputs of one shape, but its {self.input_name(specs.index(widest))} has "
+                    f"shape {widest.shape} and its {self.input_name(at)} has shape {spec.shape}."
+                )
+        if self.conf.bias_parameter_name:
+            self.weights[BIAS] = Weight((1, widest.size))
+        return Spec(widest.shape)
+
+    def forward(
+        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
+    ) -> jax.Array | Value:
+        if any(x.samples_last is not None for x in inputs):
+            values = [*inputs, *map(Value, weights.values())]
+            first, *rest = (with_samples_last(x, self.output.shape) for x in values)
+            return Value.from_samples_last(sum(rest, first))
+        terms = [*(x.data for x in inputs), *weights.values()]
+        first, *rest = (term.reshape(len(term), *self.output.shape) for term in terms)
+        return sum(rest, first)
+
+
+def concat(
+    input: Sequence[Layer] | Sequence[Term],
+    act: str | None = None,
+    name: str | None = None,
+    *,
+    bias_attr: Param | bool | None = None,
+    layer_attr: Extra | None = None,
+) -> Layer:
+    """The inputs side by side. Images of one height and width are joined along their channels.
+
+    The inputs may be projections instead of layers, and then a `bias_attr` gives a bias.
+    """
+    given = input if isinstance(input, list | tuple) else [input]
+    if any(isinstance(each, Term) for each in given):
+        return concat_of_projections(given, act, name, bias_attr, layer_attr)
+    if bias_attr:
+        raise ArgumentError("Only a concat of projections takes a bias_attr. Use layer.addto.")
+    inputs = [one_layer(each) for each in given]
+    return finish(start("concat", name, inputs, act, layer_attr), inputs, "concat")
+
+
+@layer_kind("concat")
+class Concat(LayerKind):
+    """Each sample's flattened inputs, one after another."""
+
+    def setup(self) -> Spec:
+        self.expect_inputs(1, math.inf)
+        specs = [self.real_input(at) for at in range(len(self.inputs))]
+        if len({spec.shape[1:] for spec in specs}) == 1 and len(specs[0].shape) > 1:
+            return Spec((sum(spec.shape[0] for spec in specs), *specs[0].shape[1:]))
+        return Spec((sum(spec.size for spec in specs),))
+
+    def forward(
+        self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
+    ) -> jax.Array | Value:
+        images = len(self.output.shape) > 1
+        if images and any(x.samples_last is not None for x in inputs):
+            parts = [with_samples_last(x, x.data.shape[1:]) for x in inputs]
+            return Value.from_samples_last(jnp.concatenate(parts))
+        return jnp.concatenate([x.data if images else x.rows for x in inputs], axis=1)

@@ -1,0 +1,1 @@
+"""Mixed layers, and the projections and operators that they sum."""

@@ -1,0 +1,1 @@
+"""From a reader to batches, and finding the place in them again on a resume."""

@@ -1,0 +1,287 @@
+"""From what a reader yields to checked batches of arrays."""
+
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError, DataError
+from oarlock.readers import Batch
+from oarlock.readers.protocol import ReadyBatches
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.inputs.batching import check_lengths, stack_fields
+from oarlock.topology.inputs.columns import BLOCK_BATCHES, Column, column_for
+from oarlock.topology.inputs.fields import (
+    BATCHES_HINT,
+    DenseField,
+    Field,
+    IntegerField,
+    Unfit,
+    field_for,
+)
+
+Feeding = Mapping[str, int | str] | Sequence[str]
+
+
+class HostBatch(NamedTuple):
+    """One batch: an array for each field, its samples, and the reader's items up to its end.
+
+    Attributes:
+        blocks: For each field, the array that has this batch as one of its rows, or None. All the
+            batches of those arrays have the same list.
+    """
+
+    arrays: list[Any]
+    size: int
+    end: int
+    blocks: list[Any] | None = None
+
+
+class Feeder:
+    """Feeds the data layers among `layers`, which may be fewer than the graph has."""
+
+    def __init__(
+        self, graph: Graph, layers: Collection[str], batch_size: int | None, feeding: Feeding | None
+    ) -> None:
+        self._names = names = [name for name in graph.inputs if name in layers]
+        self._rules = graph.length_rules(layers)
+        self._all_names = list(graph.inputs)
+        self._fields = [field_for(graph.inputs[name]) for name in names]
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        chosen = {} if feeding is None else _read_feeding(feeding, self._names)
+        self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
+        self._positions = None if feeding is None else [chosen[name] for name in names]
+
+    def batches(self, items: Iterable[Any], source: str, skipped: int = 0) -> Iterator[HostBatch]:
+        """Group `items`, which follow `skipped` others, into batches.
+
+        `source` names them in errors: "In <source>, sample 3".
+        """
+        if skipped:
+            source += f" from item {skipped} on"
+        seen = previous = 0
+        for columns, count, end, blocks in self._groups(items, source):
+            try:
+                arrays = stack_fields(self._fields, columns, short=count < previous)
+                if self._rules:
+                    check_lengths(self._rules, dict(zip(self._names, arrays, strict=True)))
+            except Unfit as problem:
+                field = self._names.index(problem.field)
+                raise self._unfit(field, seen + problem.row, source, problem) from None
+            seen, previous = seen + count, count
+            yield HostBatch(arrays, count, skipped + end, blocks)
+        if not (seen or skipped):
+            raise DataError(
+                f"There are no samples in {source}. If there should be, does the reader start "
+                "afresh each time that it is called? A generator or a file is read only once."
+            )
+
+    def _groups(self, items: Iterable[Any], source: str) -> Iterator[HostBatch]:
+        """The batches with their columns not yet stacked."""
+        if self._batch_size is None or isinstance(items, ReadyBatches):
+            first = 0
+            for read, item in enumerate(items, 1):
+                content, count = self._take_batch(item, first, source)
+                if count:
+                    yield HostBatch(content, count, read)
+                    first += count
+        else:
+            yield from self._sample_groups(iter(items), self._batch_size, source)
+
+    def _sample_groups(self, items: Iterator[Any], size: int, source: str) -> Iterator[HostBatch]:
+        columns = [self._column(field, size) for field in self._fields]
+        blocks: list[Any] | None = None
+        in_blocks = first = read = 0
+        while True:
+            count, batch = self._fill(columns, islice(items, min(size, sys.maxsize)), first, source)
+            first, read = first + count, read + count
+            if count:
+                content = [column.emptied() for column in columns]
+                if not in_blocks % BLOCK_BATCHES:
+                    blocks = [column.block for column in columns]
+                    blocks = blocks if any(each is not None for each in blocks) else None
+                in_blocks += 1
+                yield HostBatch(content, count, read, blocks)
+            if batch is not None:
+                content, count = self._take_batch(batch, first, source)
+                first, read = first + count, read + 1
+                if count:
+                    yield HostBatch(content, count, read)
+            elif count < size:
+                return
+
+    def _column(self, field: Field, size: int) -> Column:
+        return column_for(field, size)
+
+    def _fill(
+        self, columns: list[Column], items: Iterable[Any], first: int, source: str
+    ) -> tuple[int, Batch[Any] | None]:
+        """Add `items` up to any whole Batch. Returns their number, and that Batch.
+
+        This runs for every sample, so plain dicts and tuples skip the calls of the general way.
+        """
+        adds, keys, width = [column.add for column in columns], self._keys, len(columns)
+        in_order = tuple if self._positions is None else None
+        if is_pair := width == 2:
+            (add, add_last), (key, last_key) = adds, keys
+        count = 0
+        for item in items:
+            try:
+                if type(item) is dict:
+                    if is_pair:
+                        add(item[key])
+                        add_last(item[last_key])
+                    else:
+                        for add_each, each_key in zip(adds, keys, strict=False):
+                            add_each(item[each_key])
+                    count += 1
+                    continue
+                if type(item) is in_order and len(item) == width:
+                    for add_each, value in zip(adds, item, strict=False):
+                        add_each(value)
+                    count += 1
+                    continue
+            except (KeyError, TypeError, ValueError, OverflowError, Unfit):
+                pass  # The general way converts the value, or says what is wrong with it.
+            if type(item) is Batch:
+                return count, item
+            self._take(item, columns, count, first, source)
+            count += 1
+        return count, None
+
+    def _take_batch(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
+        if type(batch) is list and batch and type(batch[0]) is list and len(self._names) > 1:
+            raise DataError(
+                f"In {source}, the batch from sample {first} is a list of lists, which may be "
+                "samples or fields. Yield a tuple of fields, or a list of tuples."
+            )
+        if not _holds_samples(batch):
+            return self._take_ready(batch, first, source)
+        columns: list[Any] = [[] for _ in self._fields]
+        for row, sample in enumerate(batch):
+            self._take(sample, columns, row, first, source)
+        return columns, len(batch)
+
+    def _take(self, sample: Any, columns: Sequence[Any], row: int, first: int, source: str) -> None:
+        """Add a sample to those columns that do not yet have this `row`."""
+        try:
+            values = self._split(sample)
+        except Unfit as problem:
+            raise DataError(f"In {source}, sample {first + row} {problem}") from None
+        for at, column in enumerate(columns):
+            try:
+                if len(column) == row:
+                    column.append(self._fields[at].take(values[at]))
+            except Unfit as problem:
+                raise self._unfit(at, first + row, source, problem) from None
+
+    def _take_ready(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
+        where = f"In {source}, the batch from sample {first}"
+        try:
+            columns = self._split(batch)
+        except Unfit as problem:
+            raise DataError(f"{where} {problem}") from None
+        lengths = dict(zip(self._names, map(_length, columns), strict=True))
+        count = lengths[self._names[0]]
+        if count is None or set(lengths.values()) != {count}:
+            raise DataError(
+                f"{where} needs one row a sample in every field, but their lengths are {lengths}. "
+                "With batch_size=None, the reader must yield whole batches."
+            )
+        arrays = []
+        try:
+            for field, column in zip(self._fields, columns, strict=True):
+                arrays.append(field.take_all(column))
+        except Unfit as problem:
+            raise self._unfit(len(arrays), first + problem.row, source, problem) from None
+        return arrays, count
+
+    def _unfit(self, field: int, sample: int, source: str, problem: Unfit) -> DataError:
+        return DataError(f"In {source}, field {self._names[field]!r} of sample {sample} {problem}")
+
+    def _split(self, sample: Any) -> Sequence[Any]:
+        """The value for each field."""
+        if type(sample) is dict or isinstance(sample, Mapping):
+            try:
+                return [sample[key] for key in self._keys]
+            except KeyError:
+                if (key := next((key for key in self._keys if key not in sample), None)) is None:
+                    raise
+                raise Unfit(f"has no field {key!r}. It has {describe(list(sample))}.") from None
+        if isinstance(sample, tuple | list):
+            return self._split_sequence(sample)
+        if len(self._names) == 1:
+            return [sample]
+        raise Unfit(
+            f"is {describe(sample)}, but must be a dict or a tuple of {self._names}. To train on "
+            "whole arrays, pass readers.np_array(...)."
+        )
+
+    def _is_bare(self, sample: list[Any]) -> bool:
+        """Whether a list is the only field's value itself, and no list of fields."""
+        field = self._fields[0]
+        return not isinstance(field, DenseField | IntegerField) or all(map(_is_number, sample))
+
+    def _split_sequence(self, sample: Sequence[Any]) -> Sequence[Any]:
+        names, count = self._names, len(sample)
+        if self._positions is not None:
+            for name, position in zip(names, self._positions, strict=True):
+                if isinstance(position, str) or position >= count:
+                    raise Unfit(
+                        f"has {count} field(s), but feeding takes field {name!r} from {position!r}."
+                    )
+            return [sample[int(position)] for position in self._positions]
+        if hasattr(sample, "_fields") and set(names) <= set(sample._fields):
+            return [getattr(sample, name) for name in names]
+        if len(names) == 1 and type(sample) is list and self._is_bare(sample):
+            return [sample]
+        if count == len(names):
+            return sample
+        if count == len(self._all_names):
+            return [sample[self._all_names.index(name)] for name in names]
+        missing = f", so it lacks {names[count]!r}" if count < len(names) else ""
+        hint = BATCHES_HINT if count and isinstance(sample[0], dict | tuple) else ""
+        raise Unfit(
+            f"has {count} field(s), but the data layers are {names}{missing}. To pick fields by "
+            f"position, pass feeding=.{hint}"
+        )
+
+
+def _holds_samples(item: Any) -> bool:
+    """A list of arrays is a ready batch, as torch's DataLoader gives. Any other holds samples."""
+    if type(item) is Batch:
+        return True
+    return isinstance(item, list) and not (item and all(hasattr(each, "shape") for each in item))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def _length(column: Any) -> int | None:
+    try:
+        return None if isinstance(column, str | Mapping) else len(column)
+    except TypeError:
+        return None
+
+
+def _read_feeding(feeding: Feeding, names: Sequence[str]) -> dict[str, int | str]:
+    if isinstance(feeding, list | tuple):
+        chosen: dict[str, int | str] = {name: at for at, name in enumerate(feeding)}
+    elif isinstance(feeding, Mapping):
+        chosen = {
+            name: at if isinstance(at, str) else whole_number(f"feeding[{name!r}]", at, least=0)
+            for name, at in feeding.items()
+        }
+    else:
+        raise ArgumentError(
+            "feeding must be a list of data layers' names in the order of a sample's fields, or a "
+            f"dict from those names to positions, got {describe(feeding)}."
+        )
+    for name in names:
+        if name not in chosen:
+            raise ArgumentError(f"feeding lacks data layer {name!r}. It has {list(chosen)}.")
+        if isinstance(feeding, list | tuple) and feeding.count(name) > 1:
+            raise ArgumentError(f"feeding names data layer {name!r} twice.")
+    return chosen

@@ -1,0 +1,208 @@
+"""Opening a pass, and for a resumed one finding its place in the data again."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from oarlock.base.errors import CheckpointError
+from oarlock.base.passes import reading_pass
+from oarlock.readers.foreign import generators_of, has_workers_waiting, is_torch_loader
+from oarlock.readers.protocol import ReadyBatches, reading
+from oarlock.readers.seeking import from_item, has_method
+from oarlock.trainer.data.cursor import Phase, Position, Trace, checksum
+from oarlock.trainer.data.feeder import Feeder, HostBatch
+from oarlock.trainer.data.generators import drawn_since, random_state, set_random_state
+from oarlock.trainer.data.loader_state import Bookmarks
+
+Source = Callable[[], Iterable[Any]]
+
+_READER = "train_data_reader"
+
+
+class _Open(NamedTuple):
+    """A pass that is being read. `loader` is what the reader returned."""
+
+    loader: object
+    batches: Iterator[HostBatch]
+    bookmarks: Bookmarks
+
+
+@contextmanager
+def pass_batches(
+    position: Position, reader: Source, feeder: Feeder
+) -> Iterator[Iterator[HostBatch]]:
+    """The batches of a pass from `position` on. Those before it are skipped and checked."""
+    trace = position.trace
+    with reading_pass(position.reader_pass), ExitStack() as stack:
+        if trace is None:
+            yield feeder.batches(stack.enter_context(reading(reader, _READER)), _source(position))
+            return
+        if not position.batches:
+            trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
+            opened = stack.enter_context(_opened(position, trace, reader, feeder))
+            yield _noted(position, trace, opened)
+            return
+
+        _expect(position, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
+        opened = _from_bookmark(position, trace, reader, feeder, stack) or _replayed(
+            position, trace, reader, feeder, stack
+        )
+        if position.phase is not Phase.TRAINING:
+            _expect(position, next(opened.batches, None) is None)
+            set_random_state(trace.random_now, position.generators)
+            yield iter(())
+            return
+        batches = _noted(position, trace, opened)
+        # Asking for one more than there is lets a sampler do what it does at its end.
+        ahead = list(islice(batches, trace.ahead + trace.exhausted))
+        # A generator that the reader draws from is now where it belongs. Others are put there, as
+        # are those of a torch loader, from which a test loader may have drawn too.
+        drawn = set(drawn_since(trace.random_at_start))
+        if is_torch_loader(opened.loader):
+            drawn.discard("torch")
+        kept = {name: state for name, state in trace.random_now.items() if name not in drawn}
+        set_random_state(kept, position.generators)
+        yield chain(ahead, batches)
+
+
+def replay_earlier_passes(position: Position, first_state: Any, reader: Source) -> None:
+    """Read the passes before `position` in full, for a reader that carries state between them."""
+    set_random_state(first_state)
+    for number in range(position.reader_pass - position.pass_id, position.reader_pass):
+        with reading_pass(number), reading(reader, _READER) as items:
+            deque(items, maxlen=0)
+
+
+def check_data(position: Position, reader: Source, feeder: Feeder) -> None:
+    """For a pass that will not be trained on: see that the reader still gives its batches."""
+    if position.origin:
+        with pass_batches(position, reader, feeder):
+            pass
+    if position.trace:
+        set_random_state(position.trace.random_now, position.generators)
+
+
+@contextmanager
+def _opened(
+    position: Position,
+    trace: Trace,
+    reader: Source,
+    feeder: Feeder,
+    skipped: int = 0,
+    bookmark: Any = None,
+) -> Iterator[_Open]:
+    """Start reading, from `bookmark` if there is one. `skipped` items count as read."""
+    bookmarks = Bookmarks(bookmark)
+    bookmarks.offer(reader, lasts=True)
+    loader = reader()
+    position.generators = generators_of(loader)
+    if position.batches:
+        # The global generators have been set already, and the reader may have drawn from them.
+        start = trace.random_at_start | random_state()
+        if trace.warm and not has_workers_waiting(loader):
+            iter(loader)
+        set_random_state(start, position.generators)
+    else:
+        trace.random_at_start = random_state(position.generators) | trace.random_at_start
+        trace.warm = has_workers_waiting(loader)
+    bookmarks.offer(loader, lasts=True)
+    with reading(lambda: loader, _READER) as items:
+        bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)
+        yield _Open(loader, feeder.batches(items, _source(position), skipped), bookmarks)
+
+
+def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
+    """The further batches, with what a checkpoint needs to know of their reading."""
+    trace.exhausted, bookmark = False, opened.bookmarks.take_if_due()
+    for fed in opened.batches:
+        if bookmark is not None:
+            position.bookmarks[fed.end] = bookmark
+        yield fed
+        bookmark = opened.bookmarks.take_if_due()
+    trace.exhausted = True
+
+
+def _from_bookmark(
+    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+) -> _Open | None:
+    """The pass after its last trained batch, if the loader's own state leads to the same.
+
+    No state covers the global generators, so with a loader that draws from them it does not count.
+    """
+    if trace.bookmark is None or position.regrouped:
+        return None
+    state, batches, items, so_far = trace.bookmark
+    set_random_state(trace.random_at_start)
+    with ExitStack() as attempt:
+        opened = attempt.enter_context(_opened(position, trace, reader, feeder, items, state))
+        before, seen = random_state(), Trace(so_far)
+        for fed in (
+            islice(opened.batches, position.batches - batches) if opened.bookmarks.found else ()
+        ):
+            seen.add(fed)
+        exact = seen.checksum == trace.checksum and not drawn_since(before)
+        if exact:
+            stack.push(attempt.pop_all())
+        else:
+            opened.bookmarks.undo()
+        opened.bookmarks.started()
+    return opened if exact else None
+
+
+def _replayed(
+    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+) -> _Open:
+    """The pass after its last trained batch, from its start or from where the reader can seek."""
+    seeks = _can_seek(position, trace, reader, feeder)
+    # The last batch is read again, both to check it and because it sets the next one's shape.
+    offset, skip = (trace.last_start, 1) if seeks else (0, position.batches)
+    set_random_state(trace.random_at_start)
+    opened = stack.enter_context(
+        _opened(position, trace, from_item(reader, offset), feeder, offset)
+    )
+    seen = Trace()
+    for fed in islice(opened.batches, skip):
+        seen.add(fed)
+    _expect(position, seen.last == trace.last if seeks else seen.checksum == trace.checksum)
+    return opened
+
+
+def _can_seek(position: Position, trace: Trace, reader: Source, feeder: Feeder) -> bool:
+    """Check the first batch. If reading it draws global random numbers, only a replay is exact."""
+    if position.batches < 2 or not has_method(reader, "starting_at"):
+        return False
+    set_random_state(trace.random_at_start)
+    with reading(reader, _READER) as items:
+        _expect(position, checksum(next(feeder.batches(items, _source(position)))) == trace.first)
+    return not drawn_since(trace.random_at_start)
+
+
+def _source(position: Position) -> str:
+    return f"pass {position.pass_id} of the training data"
+
+
+def _fingerprint(reader: Any) -> str | None:
+    return str(reader.fingerprint()) if has_method(reader, "fingerprint") else None
+
+
+def _expect(position: Position, same: bool) -> None:
+    if position.origin and position.regrouped and not same:
+        warnings.warn(
+            f"{position.origin} is from another number of processes, and the batches of pass "
+            f"{position.pass_id} now differ. That pass goes on after its first {position.batches} "
+            "batch(es), so it may repeat or miss samples.",
+            stacklevel=1,
+        )
+        position.origin = None
+    if position.origin and not same:
+        raise CheckpointError(
+            f"The data of pass {position.pass_id} differs from what {position.origin} was trained "
+            f"on in that pass's first {position.batches} batch(es). If the reader carries state "
+            "from pass to pass, as one that shuffles a list in place does, start the script again "
+            "with Checkpoints(folder, replay_all=True). To go on regardless, pass "
+            "check_data=False. For a new run use another folder, and a new pool: this one now "
+            "holds the checkpoint's weights."
+        )

@@ -1,0 +1,1 @@
+"""Update rules: the ways from gradients to new weights, and the wrappers around them."""

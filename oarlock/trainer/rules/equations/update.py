@@ -1,0 +1,260 @@
+"""The update by a Python function: compiled if it can be, and on the host if not."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from oarlock.proto import ParameterConfig
+from oarlock.proto.shapes import Shape
+from oarlock.trainer.rules.base import Arrays, Compiled, Computed, Fetch, Program, RowRule, Update
+from oarlock.trainer.rules.equations import function
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.equations.host import HostArray, host_copy
+from oarlock.trainer.rules.equations.jax_names import with_recorded_jax
+from oarlock.trainer.rules.equations.lowering import run_tape
+from oarlock.trainer.rules.equations.purity import discards_new_value, outside_values
+from oarlock.trainer.rules.equations.recording import Recording
+from oarlock.trainer.rules.equations.sparsity import row_rule
+from oarlock.trainer.rules.equations.step_numbers import Formula, StepRecording, with_followed_math
+from oarlock.trainer.rules.equations.tape import Info, Node, Tape
+
+MOST_PROGRAMS = 16
+_RECENT_STEPS = 64
+
+
+@dataclass(frozen=True)
+class TapeProgram:
+    """One tape for each parameter, on `arrays` arguments and then the first `shared` numbers.
+
+    Any further arrays of a parameter's state stay as they are, and need not be passed.
+    """
+
+    tapes: tuple[Tape, ...]
+    arrays: int
+    shared: int = 0
+
+    def __call__(
+        self, values: Arrays, gradients: Arrays, state: Any, numbers: Any, arrays: Any
+    ) -> tuple[Arrays, Any]:
+        numbers, arrays = iter(numbers), iter(arrays)
+        common = list(islice(numbers, self.shared))
+        new_values, new_state = [], []
+        for tape, value, gradient, slots in zip(self.tapes, values, gradients, state, strict=True):
+            arguments = [value, gradient, *slots][: self.arrays]
+            results = run_tape(tape, [*arguments, *common], numbers, arrays)
+            new_values.append(results[0])
+            new_state.append([*results[2 : self.arrays], *slots[self.arrays - 2 :]])
+        return new_values, new_state
+
+    @property
+    def ignores_state(self) -> bool:
+        return self.arrays == 2
+
+    def row_rule(self, at: int) -> RowRule:
+        return row_rule(self.tapes[at], self.arrays + self.shared, self.arrays)
+
+
+def zero_state(values: Arrays, count: int) -> list[Arrays]:
+    """`count` zero-filled arrays for each parameter."""
+    return [[jax.device_put(np.zeros(v.shape, np.float32)) for _ in range(count)] for v in values]
+
+
+def empty_tape(shapes: Sequence[Shape]) -> Node:
+    """The start of all tapes on arguments of these shapes."""
+    dtype = np.dtype(np.float32)
+    return Node(tuple(Info(shape, dtype, slot) for slot, shape in enumerate(shapes)))
+
+
+def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
+    """The plan that runs the recordings' tapes, on what they brought from outside."""
+    tapes = tuple([each.node.tape() for each in recordings])
+    arguments = len(recordings[0].node.infos) - len(tapes[0].steps) if tapes else shared
+    program = TapeProgram(tapes, arguments - shared, shared)
+    numbers = [float(number) for each in recordings for number in each.numbers]
+    arrays = [array for each in recordings for array in each.arrays]
+    cast = [array if array.dtype.kind == "b" else array.astype(np.float32) for array in arrays]
+    return Compiled(program, tuple(numbers), tuple(cast))
+
+
+@dataclass
+class Experience:
+    """What a trainer has learned of its equation, across all the models that it trains."""
+
+    starts: dict[Shape, Node] = field(default_factory=dict)
+    needs_host: bool = False
+
+
+@dataclass
+class _Known:
+    """The plans of a pure equation, while the values that it reads from outside are these."""
+
+    outside: list[Any] | None
+    recordings: int = 0
+    constant: Compiled | None = None
+    formulas: list[Formula] = field(default_factory=list)
+    # A step is guessed before it is planned, and should be worked out once.
+    recent: dict[int, Compiled] = field(default_factory=dict)
+
+    def plan(self, step: int) -> Compiled | None:
+        if known := self.constant or self.recent.get(step):
+            return known
+        for formula in self.formulas:
+            if (plan := formula.at(step)) is not None:
+                self.recent[step] = plan
+                if len(self.recent) > _RECENT_STEPS:
+                    del self.recent[next(iter(self.recent))]
+                return plan
+        return None
+
+
+class FunctionUpdate(Update):
+    """Calls the equation exactly once per parameter and batch, unless no call could show."""
+
+    def __init__(
+        self,
+        configs: Sequence[ParameterConfig],
+        shapes: Sequence[Shape],
+        equation: CustomizeUpdateEquation,
+        experience: Experience,
+    ) -> None:
+        # The equation may be handed these, and must not change the model's own.
+        super().__init__([ParameterConfig.FromString(each.SerializeToString()) for each in configs])
+        self.reads_config = function.takes(equation, "config")
+        self._equation = equation
+        self._experience = experience
+        width = 2 + equation.local_params_count
+        self._starts = [
+            experience.starts.setdefault(shape, empty_tape([shape] * width)) for shape in shapes
+        ]
+        self._programs: set[Program] = set()
+        self._known = _Known(None)
+
+    def initial_state(self, values: Arrays) -> Any:
+        return zero_state(values, self._equation.local_params_count)
+
+    def state_dict(self) -> dict[str, Any]:
+        # The host rounds differently, so an exact resume must run where the run did.
+        return {"needs_host": self._experience.needs_host}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._experience.needs_host = state.get("needs_host", False)
+
+    def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
+        equation = self._equation
+        if self._experience.needs_host and step > 1:
+            arguments = [_host_arguments(fetch, at) for at in range(len(self.configs))]
+            for arrays, config in zip(arguments, self.configs, strict=True):
+                function.call(equation, equation.callback, arrays, config, step)
+            return _computed(arguments)
+
+        outside = outside_values(equation.callback)
+        if outside is None or outside != self._known.outside:
+            self._known = _Known(outside)
+        elif (known := self._known.plan(step)) is not None:
+            return known
+
+        recordings = [
+            Recording(start, partial(_host_arguments, fetch, at))
+            for at, start in enumerate(self._starts)
+        ]
+        try:
+            plan = self._record(recordings, step, fetch)
+        finally:
+            for recording in recordings:
+                recording.fetch = None
+        if outside is not None and isinstance(plan, Compiled):
+            self._learn(plan, step)
+        return plan
+
+    def guess(self, step: int, latest: Compiled) -> Compiled:
+        plan = self._known.plan(step)
+        # A burst runs one program, whatever its plans say.
+        return plan if plan is not None and plan.program == latest.program else latest
+
+    def _learn(self, plan: Compiled, step: int) -> None:
+        """Keep what spares the next calls of a pure equation, whose plan at this step is given."""
+        known = self._known
+        known.recordings += 1
+        if not function.takes(self._equation, "step"):
+            known.constant = plan
+        # Not at the first recording: a handler may be changing a rate at every batch.
+        elif 1 < known.recordings <= MOST_PROGRAMS and not plan.arrays:
+            formula, recordings = Formula(step), list(map(StepRecording, self._starts))
+            try:
+                self._call(with_followed_math(self._equation.callback), recordings, formula.step)
+                same = compiled(recordings) == plan
+            except Exception:
+                same = False
+            if same and formula.accept(recordings, plan):
+                known.formulas.append(formula)
+
+    def _call(self, callback: Any, recordings: Sequence[Recording], step: Any) -> None:
+        callback = with_recorded_jax(callback)
+        for recording, config in zip(recordings, self.configs, strict=True):
+            function.call(self._equation, callback, recording.arguments(), config, step)
+            recording.finish()
+
+    def _record(
+        self, recordings: Sequence[Recording], step: int, fetch: Fetch
+    ) -> Compiled | Computed:
+        self._call(self._equation.callback, recordings, step)
+        if step == 1 and recordings:
+            self._require_a_write(recordings, fetch)
+
+        reason = next((each.reason for each in recordings if each.reason), None)
+        if reason is None:
+            plan = compiled(recordings)
+            self._programs.add(plan.program)
+            if len(self._programs) <= MOST_PROGRAMS:
+                return plan
+            reason = f"has taken more than {MOST_PROGRAMS} different courses, each a new compile"
+        width = 2 + self._equation.local_params_count
+        computed = _computed([each.go_to_host(reason)[:width] for each in recordings])
+        if not self._experience.needs_host:
+            self._experience.needs_host = True
+            warnings.warn(
+                f"The update equation {self._equation._name} runs on the host, because it "
+                f"{reason}. The results are the same, but each batch takes longer.",
+                stacklevel=_level_of_caller(),
+            )
+        return computed
+
+    def _require_a_write(self, recordings: Sequence[Recording], fetch: Fetch) -> None:
+        written: set[int] = set()
+        slots = [0, *range(2, 2 + self._equation.local_params_count)]
+        for at, recording in enumerate(recordings):
+            written |= recording.node.tape().written | recording.written_on_host
+            if recording.real is not None:
+                before = _host_arguments(fetch, at)
+                written |= {n for n in slots if before[n].tobytes() != recording.real[n].tobytes()}
+        # Writing state alone is fine, as when gradients are gathered over several batches.
+        if 0 not in written and (
+            written.isdisjoint(slots)
+            or discards_new_value(self._equation.callback, self._equation._value_name)
+        ):
+            raise function.does_nothing(self._equation)
+
+
+def _host_arguments(fetch: Fetch, at: int) -> list[HostArray]:
+    values, gradients, state = fetch()
+    return [host_copy(each) for each in (values[at], gradients[at], *state[at])]
+
+
+def _computed(arguments: Sequence[Sequence[Any]]) -> Computed:
+    # The equation may have kept its arrays, and device_put may share memory.
+    values = [jax.device_put(np.array(arrays[0])) for arrays in arguments]
+    return Computed(values, [[np.array(each) for each in arrays[2:]] for arrays in arguments])
+
+
+def _level_of_caller() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("oarlock."):
+        frame, level = frame.f_back, level + 1
+    return level

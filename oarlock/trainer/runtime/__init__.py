@@ -1,0 +1,1 @@
+"""Running steps: on which devices, how far ahead, and what stops them."""
