@@ -68,6 +68,7 @@ class ParameterConfig(google.protobuf.message.Message):
     IS_SHARED_FIELD_NUMBER: builtins.int
     PARAMETER_BLOCK_SIZE_FIELD_NUMBER: builtins.int
     INITIAL_VALUES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
     name: builtins.str
     size: builtins.int
     learning_rate: builtins.float
@@ -92,6 +93,8 @@ class ParameterConfig(google.protobuf.message.Message):
     parameter_block_size: builtins.int
     initial_values: builtins.bytes
     """The values to start from, as little-endian float32 in row-major order."""
+    dtype: builtins.str
+    """NumPy's name for the type of its values."""
     @property
     def dims(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -124,9 +127,10 @@ class ParameterConfig(google.protobuf.message.Message):
         is_shared: builtins.bool | None = ...,
         parameter_block_size: builtins.int | None = ...,
         initial_values: builtins.bytes | None = ...,
+        dtype: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["decay_rate", b"decay_rate", "decay_rate_l1", b"decay_rate_l1", "device", b"device", "format", b"format", "gradient_clipping_threshold", b"gradient_clipping_threshold", "initial_mean", b"initial_mean", "initial_smart", b"initial_smart", "initial_std", b"initial_std", "initial_strategy", b"initial_strategy", "initial_values", b"initial_values", "is_shared", b"is_shared", "is_sparse", b"is_sparse", "is_static", b"is_static", "learning_rate", b"learning_rate", "momentum", b"momentum", "name", b"name", "need_compact", b"need_compact", "num_batches_regularization", b"num_batches_regularization", "para_id", b"para_id", "parameter_block_size", b"parameter_block_size", "size", b"size", "sparse_remote_update", b"sparse_remote_update", "sparse_update", b"sparse_update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["decay_rate", b"decay_rate", "decay_rate_l1", b"decay_rate_l1", "device", b"device", "dims", b"dims", "format", b"format", "gradient_clipping_threshold", b"gradient_clipping_threshold", "initial_mean", b"initial_mean", "initial_smart", b"initial_smart", "initial_std", b"initial_std", "initial_strategy", b"initial_strategy", "initial_values", b"initial_values", "is_shared", b"is_shared", "is_sparse", b"is_sparse", "is_static", b"is_static", "learning_rate", b"learning_rate", "momentum", b"momentum", "name", b"name", "need_compact", b"need_compact", "num_batches_regularization", b"num_batches_regularization", "para_id", b"para_id", "parameter_block_size", b"parameter_block_size", "size", b"size", "sparse_remote_update", b"sparse_remote_update", "sparse_update", b"sparse_update", "update_hooks", b"update_hooks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["decay_rate", b"decay_rate", "decay_rate_l1", b"decay_rate_l1", "device", b"device", "dtype", b"dtype", "format", b"format", "gradient_clipping_threshold", b"gradient_clipping_threshold", "initial_mean", b"initial_mean", "initial_smart", b"initial_smart", "initial_std", b"initial_std", "initial_strategy", b"initial_strategy", "initial_values", b"initial_values", "is_shared", b"is_shared", "is_sparse", b"is_sparse", "is_static", b"is_static", "learning_rate", b"learning_rate", "momentum", b"momentum", "name", b"name", "need_compact", b"need_compact", "num_batches_regularization", b"num_batches_regularization", "para_id", b"para_id", "parameter_block_size", b"parameter_block_size", "size", b"size", "sparse_remote_update", b"sparse_remote_update", "sparse_update", b"sparse_update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["decay_rate", b"decay_rate", "decay_rate_l1", b"decay_rate_l1", "device", b"device", "dims", b"dims", "dtype", b"dtype", "format", b"format", "gradient_clipping_threshold", b"gradient_clipping_threshold", "initial_mean", b"initial_mean", "initial_smart", b"initial_smart", "initial_std", b"initial_std", "initial_strategy", b"initial_strategy", "initial_values", b"initial_values", "is_shared", b"is_shared", "is_sparse", b"is_sparse", "is_static", b"is_static", "learning_rate", b"learning_rate", "momentum", b"momentum", "name", b"name", "need_compact", b"need_compact", "num_batches_regularization", b"num_batches_regularization", "para_id", b"para_id", "parameter_block_size", b"parameter_block_size", "size", b"size", "sparse_remote_update", b"sparse_remote_update", "sparse_update", b"sparse_update", "update_hooks", b"update_hooks"]) -> None: ...
 
 global___ParameterConfig = ParameterConfig
 

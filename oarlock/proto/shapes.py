@@ -1,6 +1,10 @@
-"""The shape that a ParameterConfig gives its array."""
+"""The shape and the dtype that a ParameterConfig gives its array."""
 
 import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 from oarlock.base.errors import ConfigError
 from oarlock.proto.parameter_config_pb2 import ParameterConfig
@@ -17,6 +21,16 @@ def parameter_shape(config: ParameterConfig) -> Shape:
             f"{math.prod(shape)} values."
         )
     return shape
+
+
+def parameter_dtype(config: ParameterConfig) -> np.dtype[Any]:
+    """The type that the model declares for the parameter's values."""
+    try:
+        return np.dtype(getattr(ml_dtypes, config.dtype, config.dtype))
+    except TypeError:
+        raise ConfigError(
+            f"Parameter {config.name!r} has the dtype {config.dtype!r}, which NumPy does not know."
+        ) from None
 
 
 def same_layout(first: Shape, second: Shape) -> bool:

@@ -21,6 +21,7 @@ from oarlock.parameters.store import Store
 from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
+from oarlock.topology.compiler.freezing import patterns_of, with_frozen
 from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
@@ -30,7 +31,6 @@ from oarlock.trainer.devices.team import ManyProcesses
 from oarlock.trainer.devices.team_keeper import TeamKeeper
 from oarlock.trainer.devices.team_loop import TeamLoop
 from oarlock.trainer.events import TestResult
-from oarlock.trainer.freezing import patterns_of, without_frozen
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
 from oarlock.trainer.loop import Handler, Loop
 from oarlock.trainer.optimizer.base import BuiltInUpdate, MakesUpdate, Optimizer, is_plain
@@ -107,7 +107,7 @@ class SGDTrainer(ITrainer):
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
             seed=whole_number("seed", seed, least=0, most=2**32 - 1),
             precision=one_of("precision", precision, ("float32", "bfloat16")),
-            freeze=patterns_of(freeze),
+            freeze=patterns_of("freeze", freeze),
         )
         self._accumulate = whole_number("accumulate", accumulate)
         self._ema = None if ema is None else number("ema", ema, least=0, below=1)
@@ -256,7 +256,7 @@ class SGDTrainer(ITrainer):
         return by_model[model.key]
 
     def _start(self, model: Model, store: Store) -> Progress:
-        graph, shapes = without_frozen(model.graph, self._settings.freeze), store.shapes()
+        graph, shapes = with_frozen(model.graph, self._settings.freeze), store.shapes()
         update = self._make_update(
             [graph.parameters[name] for name in graph.trainable],
             [shapes[name] for name in graph.trainable],

@@ -31,6 +31,7 @@ def run_layers(
     training: bool,
     key: jax.Array | None,
     dtype: Any = jnp.float32,
+    step: Any = 0,
 ) -> Outcome:
     """Run `layers`, which come in running order and include all that they read."""
     vertices = {name: graph.vertices[name] for name in layers}
@@ -42,7 +43,8 @@ def run_layers(
     whole = {name: each.shape for name, each in arrays.items() if not isinstance(each, TableRows)}
     check_parameters(graph, [name for name in used if name in whole or name not in arrays], whole)
 
-    return run_vertices(vertices, {}, Context(arrays, training, num_samples, key, dtype), fed)
+    context = Context(arrays, training, num_samples, key, dtype, step, graph.frozen)
+    return run_vertices(vertices, {}, context, fed)
 
 
 def _parameter(given: Any) -> Any:

@@ -38,7 +38,10 @@ class Graph:
         parameters: The parameters that some layer uses.
         state: The names of those that a layer sets itself.
         trainable: The names of those that are neither state nor static.
+        frozen: The names of those that a trainer has frozen. See `freezing.with_frozen`.
     """
+
+    frozen: frozenset[str] = frozenset()
 
     def __init__(self, config: TopologyLike, data_types: DataTypes | None = None) -> None:
         self.config = ModelConfig()

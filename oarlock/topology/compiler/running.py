@@ -35,13 +35,15 @@ class Outcome:
 
 
 class Context(NamedTuple):
-    """What all layers of a pass share. `arrays` are the parameters by name."""
+    """What all layers of a pass share. `arrays` are the parameters, and `frozen` names some."""
 
     arrays: Mapping[str, Any]
     training: bool
     num_samples: int
     key: jax.Array | None
     dtype: Any = jnp.float32
+    step: Any = 0
+    frozen: frozenset[str] = frozenset()
 
     def at_step(self, step: jax.Array) -> "Context":
         """With random numbers of that step's own."""
@@ -63,7 +65,8 @@ def run_vertices(
             continue
         inputs = [Value(fed[name])] if fed and name in fed else []
         inputs.extend(_output(outcome.values[source], extra) for source, extra in vertex.sources)
-        run = Run(name, *settings)
+        frozen = frozenset(slot for slot, each in vertex.slots.items() if each in context.frozen)
+        run = Run(name, *settings, step=context.step, frozen=frozen)
         with jax.named_scope(name):
             _run_layer(vertex, inputs, context.arrays, run, outcome)
     return outcome

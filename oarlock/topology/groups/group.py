@@ -90,6 +90,14 @@ class Group(LayerKind):
         return ""
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
-        context = Context(weights, run.training, run.num_samples, run.key_if_given(), run.dtype)
+        context = Context(
+            weights,
+            run.training,
+            run.num_samples,
+            run.key_if_given(),
+            run.dtype,
+            run.step,
+            run.frozen,
+        )
         outputs: dict[str, Any] = self._runner.run(inputs, context)
         return Value(jnp.zeros((run.num_samples, 0), jnp.float32), extras=outputs)

@@ -41,6 +41,8 @@ class Run:
         training: Whether this is a training pass.
         num_samples: The number of samples in the batch.
         dtype: The type for costly products: float32, or bfloat16.
+        step: The number of the training step, as a traced int32. It is 0 where there is none.
+        frozen: The slots of the layer's weights that the trainer has frozen.
     """
 
     def __init__(
@@ -52,11 +54,16 @@ class Run:
         dtype: Any = jnp.float32,
         _room: Room | None = None,
         _has_bags: bool = False,
+        *,
+        step: Any = 0,
+        frozen: frozenset[str] = frozenset(),
     ) -> None:
         self._room = (_room or Room()) if training else None
         self._has_bags = _has_bags
         self.training = training
         self.dtype = dtype
+        self.step = step
+        self.frozen = frozen
         self.num_samples = num_samples
         self.updates: dict[str, jax.Array] = {}
         self._layer = layer

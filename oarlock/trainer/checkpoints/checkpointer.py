@@ -15,6 +15,7 @@ from oarlock.base.files import as_path
 from oarlock.parameters.checkpoints import Saved, checkpoint_files, list_checkpoints, read_newest
 from oarlock.parameters.store import Store
 from oarlock.proto import ModelConfig
+from oarlock.topology.migrations import migrated
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
@@ -210,7 +211,7 @@ class Checkpointer:
 
     def _difference(self, saved: Saved) -> str | None:
         ours, theirs = self._model.graph.config, ModelConfig.FromString(saved.topology)
-        if ours != theirs:
+        if ours != (theirs := migrated(theirs, ours)):
             return f"its topology differs from this one{_where(ours, theirs)}"
         settings = {"accumulate": 1, "ema": None, **saved.run["settings"]}
         for name, value in self._settings.items():

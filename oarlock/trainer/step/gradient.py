@@ -12,9 +12,9 @@ import numpy as np
 from oarlock.base.errors import ConfigError
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler.compiled import Outcome, objective, run_layers
+from oarlock.topology.compiler.freezing import with_frozen
 from oarlock.topology.compiler.lookups import TableRows
 from oarlock.trainer.devices.one import Placement
-from oarlock.trainer.freezing import without_frozen
 from oarlock.trainer.metrics import Numbers
 from oarlock.trainer.rules.base import Arrays, Program, ignores_state, reads_objective
 from oarlock.trainer.runtime.model import Model
@@ -87,7 +87,7 @@ class Step:
         self, model: Model, settings: Settings, update_reads_config: bool, placement: Placement
     ) -> None:
         self.placement = placement
-        self.graph = graph = without_frozen(model.graph, settings.freeze)
+        self.graph = graph = with_frozen(model.graph, settings.freeze)
         self.trained = graph.trainable
         self.changed = (*graph.trainable, *graph.state)
         changed = set(self.changed)
@@ -159,7 +159,14 @@ class Step:
         key = jax.random.fold_in(jax.random.key(self.settings.seed), step)
         dtype = jnp.dtype(self.settings.precision)
         return run_layers(
-            graph, graph.vertices, params, fields, training=True, key=key, dtype=dtype
+            graph,
+            graph.vertices,
+            params,
+            fields,
+            training=True,
+            key=key,
+            dtype=dtype,
+            step=jnp.int32(step),
         )
 
     def layer_state(self, outcome: Outcome, changed: Arrays) -> Arrays:

@@ -1,0 +1,19 @@
+"""Bringing what a release stored up to what the same script builds today."""
+
+from collections.abc import Callable
+
+from oarlock.proto import ModelConfig
+
+Migration = Callable[[ModelConfig, ModelConfig], None]
+"""`f(stored, current)` edits `stored`, wherever it differs from `current` by the release alone."""
+
+_MIGRATIONS: list[Migration] = []
+
+
+def migrated(stored: ModelConfig, current: ModelConfig) -> ModelConfig:
+    """A copy of `stored` that equals `current` if the same script built both."""
+    result = ModelConfig()
+    result.CopyFrom(stored)
+    for migrate in _MIGRATIONS:
+        migrate(result, current)
+    return result
