@@ -51,8 +51,10 @@ def run(options: argparse.Namespace) -> int:
 def _devices(options: argparse.Namespace) -> Any:
     import jax
 
+    from oarlock.backend.device import is_cpu
+
     numbers, devices = gpu_numbers(options), jax.devices()
-    if jax.default_backend() == "cpu":
+    if is_cpu():
         return None
     if numbers and max(numbers) >= len(devices):
         raise ArgumentError(f"-gpu names GPU {max(numbers)}, but JAX has {len(devices)}.")

@@ -3,13 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.device import is_cpu
+
 _GOLDEN_RATIO = 0x9E3779B1
 _EVEN_STRIDE = 0x632BE5AC
 
 
 def first_places(ids: jax.Array) -> jax.Array:
     """For each id, the first position that holds the same one."""
-    return by_hashing(ids) if jax.default_backend() == "cpu" else by_sorting(ids)
+    return by_hashing(ids) if is_cpu() else by_sorting(ids)
 
 
 def by_sorting(ids: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from oarlock.backend.device import is_cpu
 from oarlock.proto.shapes import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,7 +36,7 @@ def suits_cpu_kernels(batch: jax.Array) -> bool:
     """Whether an array with the samples first is better off with them last."""
     mesh = jax.typeof(batch).sharding.mesh
     return (
-        jax.default_backend() == "cpu"
+        is_cpu()
         and len(batch) >= FEWEST_SAMPLES
         # Where the sharding is part of the types, each reshape and gradient would have to state it.
         and not (mesh.explicit_axes or mesh.manual_axes)
@@ -50,12 +51,12 @@ def is_split(*arrays: jax.Array) -> bool:
 def is_on_one_cpu(*arrays: jax.Array) -> bool:
     """Whether a loop over the rows of `arrays` finds them all on one CPU device."""
     meshes = (jax.typeof(each).sharding.mesh for each in arrays)
-    return jax.default_backend() == "cpu" and all(mesh.empty for mesh in meshes)
+    return is_cpu() and all(mesh.empty for mesh in meshes)
 
 
 def apart(function: F) -> F:
     """On the CPU, `function` of arrays as a stage. Elsewhere, itself."""
-    if jax.default_backend() != "cpu":
+    if not is_cpu():
         return function
     return cast(F, partial(stage(lambda _, *arrays: function(*arrays)), None))
 

@@ -2,9 +2,9 @@
 
 import sys
 
-import jax
 import numpy as np
 
+from oarlock.backend.device import is_cpu, platform
 from oarlock.base.checks import whole_number
 from oarlock.base.ranks import is_root, world_size
 
@@ -25,7 +25,7 @@ def notify(line: str) -> None:
 
 def device_notice(wants_gpu: bool) -> str | None:
     """What to say if JAX's device is not of the type that was asked for."""
-    backend = jax.default_backend()
+    backend = platform()
     if wants_gpu and backend == "cpu":
         return "The GPU was asked for, but JAX has none, so this runs on the CPU."
     if not wants_gpu and backend != "cpu":
@@ -47,7 +47,7 @@ def set_mode_gpu() -> None:
 
 def set_device(device_id: int) -> None:
     """JAX uses the first device that it sees. This says so if another is asked for."""
-    if whole_number("device_id", device_id, least=0) and jax.default_backend() != "cpu":
+    if whole_number("device_id", device_id, least=0) and not is_cpu():
         notify(f"This runs on JAX's first device. To choose, set CUDA_VISIBLE_DEVICES={device_id}.")
 
 

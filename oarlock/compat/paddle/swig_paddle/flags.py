@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import jax
-
+from oarlock.backend.device import platform
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
 
@@ -40,4 +39,4 @@ def initPaddle(*args: str) -> None:
 
 def isUsingGpu() -> bool:
     """Whether JAX computes on a GPU."""
-    return jax.default_backend() == "gpu"
+    return platform() == "gpu"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.cpu.convolution import Plan, plan_for
 from oarlock.backend.cpu.windows import Windows
+from oarlock.backend.device import is_cpu
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.proto.model_config_pb2 import ConvConfig
@@ -168,7 +169,7 @@ class Filters:
             jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry
         )
         # On the CPU, the gradient of a grouped convolution is several times slower than its parts'.
-        if jax.default_backend() == "cpu" and 1 < self.groups <= _MOST_SEPARATE_GROUPS:
+        if is_cpu() and 1 < self.groups <= _MOST_SEPARATE_GROUPS:
             parts = zip(jnp.split(x, self.groups, axis=1), jnp.split(w, self.groups), strict=True)
             return jnp.concatenate([convolve(*part) for part in parts], axis=1)
         return convolve(x, w, feature_group_count=self.groups)

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from oarlock.backend.cpu.products import summed_outer
 from oarlock.backend.cpu.rows import rows_or_zeros
 from oarlock.backend.cpu.stages import apart
+from oarlock.backend.device import is_cpu
 from oarlock.topology.inputs.ragged import Level, along
 
 State = tuple[jax.Array, ...]
@@ -51,7 +52,7 @@ def schedule(level: Level, *, reverse: bool = False) -> Schedule:
     lengths = jnp.asarray(level.lengths, jnp.int32)
     lanes = min(len(lengths), -(-level.capacity // level.longest))
     # On an accelerator a turn costs the same however wide it is, so fewer turns are better.
-    if lanes == len(lengths) or jax.default_backend() != "cpu":
+    if lanes == len(lengths) or not is_cpu():
         lanes, bound, turns = len(lengths), level.longest, lengths.max()
         lane, first = jnp.arange(lanes), jnp.zeros_like(lengths)
     else:
