@@ -1,7 +1,7 @@
 """Running layers in order: a whole model's, or those of one step of a recurrent group."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,11 +27,14 @@ class Outcome:
         values: The output of each layer that ran.
         costs: Each cost layer's sum and normaliser, before its `coeff`.
         state: The next values of the state parameters that changed.
+        written: The values that layers assigned to other parameters, as `nnx.WeightNorm` does. The
+            gradient is that of the values before, and the update starts from these.
     """
 
     values: dict[str, Value]
     costs: dict[str, tuple[jax.Array, jax.Array | float]]
     state: dict[str, jax.Array]
+    written: dict[str, jax.Array] = field(default_factory=dict)
 
 
 class Context(NamedTuple):
@@ -112,6 +115,8 @@ def _run_layer(
             raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
         parameter = vertex.slots[slot]
         outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+    for slot, written in run.written.items():
+        outcome.written[vertex.slots[slot]] = written.reshape(arrays[vertex.slots[slot]].shape)
 
 
 def _check_output(kind: LayerKind, value: Value) -> None:

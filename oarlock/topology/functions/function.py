@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from oarlock.backend.rewrite import is_safe_in_loop, used_inputs
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
 from oarlock.proto.shapes import Shape
+from oarlock.topology.functions.parts import Parts
 from oarlock.topology.functions.trees import Tree
 
 PROBED_ROWS = 24
@@ -35,21 +36,34 @@ class Padded(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What a function is called with. `params` and `state` are the user's own pytrees."""
+    """What a function is called with. `params` and `state` are the user's own pytrees.
+
+    `frozen` has the names of those of their leaves that the trainer has frozen.
+    """
 
     params: Any
     state: Any
     inputs: Any
     training: bool
     key: jax.Array
+    frozen: frozenset[str] = frozenset()
+
+
+class Written(NamedTuple):
+    """In place of the next state, where a call has also assigned to the parameters `names`."""
+
+    state: Any
+    params: Any
+    names: Collection[str]
 
 
 class Result(NamedTuple):
-    """What a function returned, checked. `state` is in the pool's form."""
+    """What a function returned, checked. `state` and `written` are in the pool's form."""
 
     output: Any
     metrics: dict[str, Any]
     state: dict[str, Any]
+    written: dict[str, Any]
 
 
 class Probe(NamedTuple):
@@ -130,13 +144,24 @@ class Function:
     state: Tree
     is_cost: bool
     give_back: Callable[[Any, Any], Any]
+    parts: Parts = field(default_factory=Parts)
 
     def __call__(
-        self, training: bool, weights: Mapping[str, Any], inputs: Any, key: jax.Array
+        self,
+        training: bool,
+        weights: Mapping[str, Any],
+        inputs: Any,
+        key: jax.Array,
+        *,
+        frozen: frozenset[str] = frozenset(),
     ) -> Result:
         rows = len(jax.tree.leaves(inputs)[0])
         given = Given(self.params.build(weights), self.state.build(weights), inputs, training, key)
-        output, state = self.call(given)
+        output, state = self.call(given._replace(frozen=frozen))
+        written = {}
+        if isinstance(state, Written):
+            params = self.params.stored(state.params, self.subject)
+            state, written = state.state, {name: params[name] for name in state.names}
         metrics = {}
         if self.is_cost:
             if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping):
@@ -144,7 +169,7 @@ class Function:
                 metrics = {k: self._column(f"metric {k!r}", named[k], rows) for k in named}
             output = self._column("cost", output, rows)
         kept = self.state.stored(state, self.subject) if training and state is not None else {}
-        return Result(output, metrics, kept)
+        return Result(output, metrics, kept, written)
 
     def probe(self, inputs: Any) -> Probe:
         """Trace it in training mode on the shapes `inputs`, which computes nothing."""

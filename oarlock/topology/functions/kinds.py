@@ -65,7 +65,7 @@ class Custom(LayerKind):
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         function, given = self.code.function, self.arguments(inputs)
         key = run.key() if run.training and self.code.draws else run.key_if_given()
-        call = partial(function, run.training)
+        call = partial(function, run.training, frozen=run.frozen)
         if run.dtype != jnp.float32:
             call = partial(with_products_in, run.dtype, call)
         result = call(dict(weights), given, jax.random.key(0) if key is None else key)
@@ -76,6 +76,7 @@ class Custom(LayerKind):
             )
         for slot, value in result.state.items():
             run.update(slot, value)
+        run.written.update(jax.lax.stop_gradient(result.written))
         checked_shape(function, result.output, len(jax.tree.leaves(given)[0]))
         return self.value(result.output, result.metrics, inputs)
 

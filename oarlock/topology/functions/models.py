@@ -1,5 +1,6 @@
 """A whole model as one function of its parameters and a batch."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ from oarlock.topology.functions.function import (
     shaped,
 )
 from oarlock.topology.functions.kinds import code_layer, rows_like
+from oarlock.topology.functions.parts import Parts
 from oarlock.topology.functions.topology import Topology
 from oarlock.topology.functions.trees import Initial, take_apart
 from oarlock.topology.kinds.data import data
@@ -62,6 +64,7 @@ class Model:
 
     params: Any
     state: Any
+    parts: Parts = dataclasses.field(default_factory=Parts, kw_only=True)
 
     first_argument = "params"
 
@@ -90,7 +93,10 @@ class Model:
 def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topology:
     """The topology of a model of any library."""
     fields, passes_state = _data_layers(inputs), model.passes_state
-    arguments = (model.first_argument, "batch"), ("key", "training", *["state"] * passes_state)
+    arguments = (
+        (model.first_argument, "batch"),
+        ("key", "training", *["state", "frozen"] * passes_state),
+    )
     callee = Callee(loss, "loss", *arguments)
     if passes_state:
         callee.require_state()
@@ -104,7 +110,7 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
         returned, state = model.call(callee, given._replace(inputs=_filled(given.inputs, shapes)))
         return callee.with_state(returned) if passes_state else (returned, state)
 
-    function = Function(callee.subject, call, params, state, True, model.joined)
+    function = Function(callee.subject, call, params, state, True, model.joined, model.parts)
     predictions = []
     if predict is not None:
         predictions = builder.predictions(model, Callee(predict, "predict", *arguments), function)

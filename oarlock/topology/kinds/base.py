@@ -66,6 +66,7 @@ class Run:
         self.frozen = frozen
         self.num_samples = num_samples
         self.updates: dict[str, jax.Array] = {}
+        self.written: dict[str, jax.Array] = {}
         self._layer = layer
         self._key = key
         self._draws = 0

@@ -46,7 +46,7 @@ def custom(
     if not inputs:
         raise ArgumentError("layer.custom needs at least one input.")
     positional = ["params"] * has_params + [f"input{at}" for at in range(len(inputs))]
-    offered = ["key", "training", "valid"] + ["state"] * has_state
+    offered = ["key", "training", "valid"] + ["state", "frozen"] * has_state
     callee = Callee(function, "The function of layer.custom", positional, offered)
     if has_state:
         callee.require_state()
