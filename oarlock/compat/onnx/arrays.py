@@ -150,10 +150,10 @@ def _convolution(site: Site) -> Tensor:
 def _batch_norm(site: Site) -> Tensor:
     shape = site.shape or (1,)
     x, channels = site.input(0, shape), math.prod(shape[:1])
-    if site.conf.HasField("use_global_stats") and not site.conf.use_global_stats:
-        return Tensor(by_batch_statistics(site, x, shape), shape)
     (count,) = site.values("count")
     moments = (site.values(slot) * (count and 1 / count) for slot in ("means", "variances"))
+    if site.kind.tests_on_the_batch:
+        return Tensor(by_batch_statistics(site, x, shape, *moments), shape)
     plain = np.ones(channels), np.zeros(channels)
     y = site.op("BatchNormalization", x, *plain, *moments, epsilon=site.conf.epsilon)
     return Tensor(y, shape)

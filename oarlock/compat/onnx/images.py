@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.compat.onnx.builder import Site, Tensor, translates
 from oarlock.proto.shapes import Shape
@@ -85,9 +86,10 @@ def _batch_norm(site: Site) -> Tensor:
     if shape[0] != channels:
         shape = (channels, math.prod(shape) // channels)
     x = site.input(0, shape)
-    if conf.HasField("use_global_stats") and not (conf.use_global_stats or conf.frozen_statistics):
+    if site.kind.tests_on_the_batch and not conf.frozen_statistics:
         each = (channels, *[1] * len(shape[1:]))
-        y = site.op("Mul", by_batch_statistics(site, x, shape), site.weight("w0", each))
+        y = by_batch_statistics(site, x, shape, site.values("w1"), site.values("w2"))
+        y = site.op("Mul", y, site.weight("w0", each))
         return Tensor(site.biased(y, each), shape)
     scale, mean, variance = (site.weight(slot, (channels,)) for slot in ("w0", "w1", "w2"))
     bias = site.weight(BIAS, (channels,)) if site.has(BIAS) else np.zeros(channels)
@@ -95,11 +97,20 @@ def _batch_norm(site: Site) -> Tensor:
     return Tensor(y, shape)
 
 
-def by_batch_statistics(site: Site, x: str, shape: Shape) -> str:
-    """`x` normalized by the mean and the variance of each channel in the batch itself."""
-    axes = [0, *range(2, len(shape) + 1)]
-    centred = site.op("Sub", x, site.op("ReduceMean", x, axes=axes))
-    variance = site.op("ReduceMean", site.op("Mul", centred, centred), axes=axes)
+def by_batch_statistics(
+    site: Site, x: str, shape: Shape, moving_mean: NDArray[Any], moving_variance: NDArray[Any]
+) -> str:
+    """`x` normalized by each channel's statistics in the batch, or a single row by the moving."""
+
+    def averaged(values: str, moving: NDArray[Any]) -> str:
+        own = site.op("ReduceMean", values, axes=[0, *range(2, len(shape) + 1)])
+        if not site.kind.is_single(1):
+            return own
+        single = site.op("Equal", site.op("Shape", x, end=1), 1)
+        return site.op("Where", single, moving.reshape(shape), own)
+
+    centred = site.op("Sub", x, averaged(x, moving_mean))
+    variance = averaged(site.op("Mul", centred, centred), moving_variance)
     return site.op("Div", centred, site.op("Sqrt", site.op("Add", variance, site.conf.epsilon)))
 
 

@@ -86,8 +86,9 @@ class Run:
         return None if self._key is None else self.key()
 
     def update(self, slot: str, value: jax.Array) -> None:
-        """Give a state weight its next value. Only a training step keeps it."""
-        self.updates[slot] = jax.lax.stop_gradient(value)
+        """Give a state weight its next value. A training step keeps it, unless it is frozen."""
+        if slot not in self.frozen:
+            self.updates[slot] = jax.lax.stop_gradient(value)
 
 
 class LayerKind(Consumer):

@@ -7,7 +7,7 @@ from oarlock.compat.caffe.layers.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import TEST, FillerParameter
 from oarlock.topology import layer
 from oarlock.topology.kinds.base import BIAS
-from oarlock.topology.kinds.sequence.streams import CARRIED, SUMS
+from oarlock.topology.kinds.sequence.streams import CARRIED, SUMS, summed_norm_layer
 
 
 def _filler(given: Any, default: float) -> FillerParameter:
@@ -61,11 +61,13 @@ def _batch_norm(site: Site) -> Tensor:
     if any(spec.lr_mult for spec in message.param):
         raise site.error("has statistics that no solver may change. Give each param lr_mult: 0.")
     stored = message.phase == TEST if message.HasField("phase") else None
-    node = layer.summed_batch_norm(
+    node = summed_norm_layer(
         x.node,
+        name=None,
         moving_average_fraction=given.moving_average_fraction,
         epsilon=given.eps,
         use_global_stats=given.use_global_stats if given.HasField("use_global_stats") else stored,
+        as_caffe=True,
     )
     channels = math.prod(x.shape[1:2])
     for slot, size in zip(SUMS, (channels, channels, 1), strict=True):

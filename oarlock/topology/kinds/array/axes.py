@@ -58,6 +58,9 @@ class Reshape(ArrayKind):
             self.refuse_sequences()
         return output
 
+    def output_rows(self, given: Sequence[int]) -> int:
+        return given[0] * self.inputs[0].size // self.output.size
+
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         x: jax.Array = inputs[0].data
         if x.size % self.output.size:
@@ -98,6 +101,10 @@ class SliceAxis(ArrayKind):
             )
         return _with_length(spec, self.axis, stop - start)
 
+    def output_rows(self, given: Sequence[int]) -> int:
+        taken = self.settings.stop - self.settings.start
+        return given[0] if self.axis else given[0] // self.parts * taken
+
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         x = inputs[0].data
         unit, rest = divmod(x.shape[self.axis], self.parts)
@@ -127,6 +134,9 @@ class ConcatAxis(ArrayKind):
             shapes = ", ".join(str(each.shape) for each in specs)
             raise self.error(f"needs inputs that differ on axis {axis} alone, but has {shapes}.")
         return _with_length(specs[0], axis, sum((0, *each.shape)[axis] for each in specs))
+
+    def output_rows(self, given: Sequence[int]) -> int:
+        return given[0] if self.axis else sum(given)
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         return jnp.concatenate([each.data for each in inputs], self.axis)
@@ -180,6 +190,9 @@ class ReduceAxes(ArrayKind):
         functions: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "mean": jnp.mean}
         self.reduce, self.axis = self.chosen(functions), self.checked_axis(0)
         return Spec(self.real_input(0).shape[: max(self.axis - 1, 0)])
+
+    def output_rows(self, given: Sequence[int]) -> int:
+        return given[0] if self.axis else 1
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         x = inputs[0].data

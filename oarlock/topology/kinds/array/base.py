@@ -45,6 +45,10 @@ class ArrayKind(LayerKind):
     def settings(self) -> ArrayConfig:
         return self.conf.array_conf
 
+    def output_rows(self, given: Sequence[int]) -> int:
+        """How many rows it makes of inputs that have so many."""
+        return given[0]
+
     def checked_axis(self, least: int = 1) -> int:
         """The `axis` setting as an axis of the first input's batch, counted from the front."""
         count, axis = len(self.inputs[0].shape) + 1, self.settings.axis

@@ -14,6 +14,7 @@ from oarlock.topology.builder.node import Layer, finish, one_layer, start
 from oarlock.topology.compiler.values import Spec, Value, with_samples_last
 from oarlock.topology.kinds.base import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.image.geometry import image_for_builder, image_input, y_and_x
+from oarlock.topology.kinds.moving_statistics import MovingStatisticsKind
 
 __all__ = ["batch_norm", "img_cmrnorm"]
 
@@ -37,8 +38,14 @@ def batch_norm(
     """Normalize each channel of an image, or each column of a flat input; then scale and shift.
 
     Training uses the batch's statistics, and testing their moving averages. `use_global_stats=True`
-    always uses the averages and never changes them; False always uses the batch's. The parameters
-    are `w0` (scale), `w1` (moving mean), `w2` (moving variance) and `wbias`.
+    uses the averages in both modes and never changes them, as does a layer whose averages the
+    trainer has frozen. False uses the batch's statistics in both modes. A single row has no
+    statistics of its own, so it always gets the averages, and leaves them alone.
+
+    The parameters are `w0` (scale), `w1` (moving mean), `w2` (moving variance) and `wbias`.
+
+    Example:
+        hidden = layer.batch_norm(layer.fc(x, 64, bias_attr=False), act="relu")
     """
     # Paddle names one parameter for each input, so it lists this input three times.
     inputs = [one_layer(input)] * 3
@@ -53,13 +60,14 @@ def batch_norm(
         "moving_average_fraction", moving_average_fraction, least=0, most=1
     )
     conf.epsilon = number("epsilon", epsilon, above=0)
+    conf.single_row_uses_averages = True
     if use_global_stats is not None:
         conf.use_global_stats = conf.frozen_statistics = bool(use_global_stats)
     return finish(conf, inputs, "batch_norm", {_SCALE: param_attr}, bias_attr)
 
 
 @layer_kind("batch_norm", "cudnn_batch_norm")
-class BatchNorm(LayerKind):
+class BatchNorm(MovingStatisticsKind):
     """y = scale * (x - mean) / sqrt(variance + epsilon) + bias. Both variances are biased."""
 
     def setup(self) -> Spec:
@@ -92,21 +100,26 @@ class BatchNorm(LayerKind):
             x = input.data.reshape(count, self.channels, pixels)
         per_channel = {slot: jnp.expand_dims(each[0], others) for slot, each in weights.items()}
         scale, mean, variance = (per_channel[slot] for slot in (_SCALE, _MEAN, _VARIANCE))
-        never_global = conf.HasField("use_global_stats") and not conf.use_global_stats
-        from_batch = (run.training or never_global) and not conf.frozen_statistics
+        learns = self.learns_statistics(run.frozen)
+        from_batch = (run.training and learns) or self.tests_on_the_batch
+        from_batch &= not (conf.frozen_statistics or (not input.levels and self.is_single(count)))
+        # How many rows of a sequence are real is known only when it runs.
+        single = self.is_single(input.valid.sum()) if input.levels else False
         if from_batch and samples_last and run.training:
             y, mean, variance = normalize(conf.epsilon, x, scale)
         else:
             if from_batch:
-                mean = _mean(x, others, input)
+                own_mean = _mean(x, others, input)
                 # Centring first keeps the variance accurate where the mean is large.
-                variance = _mean(jnp.square(x - mean), others, input)
+                own_variance = _mean(jnp.square(x - own_mean), others, input)
+                mean = jnp.where(single, mean, own_mean)
+                variance = jnp.where(single, variance, own_variance)
             y = (x - mean) * (scale * jax.lax.rsqrt(variance + conf.epsilon))
-        if from_batch:
-            kept = conf.moving_average_fraction
+        if from_batch and learns:
+            kept, moves = conf.moving_average_fraction, input.valid[0] & jnp.logical_not(single)
             for slot, statistic in ((_MEAN, mean), (_VARIANCE, variance)):
                 moved = kept * weights[slot] + (1 - kept) * statistic.reshape(1, -1)
-                run.update(slot, jnp.where(input.valid[0], moved, weights[slot]))
+                run.update(slot, jnp.where(moves, moved, weights[slot]))
         if BIAS in per_channel:
             y += per_channel[BIAS]
         return Value.from_samples_last(y) if samples_last else Value(y.reshape(count, *shape))

@@ -1,7 +1,7 @@
 """Layers whose state runs on from batch to batch: summed statistics, and an LSTM over streams."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from oarlock.topology.builder.node import Layer, finish, layers, one_layer, star
 from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.array.base import ArrayKind, with_settings
 from oarlock.topology.kinds.base import BIAS, Run, Weight, layer_kind
+from oarlock.topology.kinds.moving_statistics import MovingStatisticsKind
 
 __all__ = ["stream_lstm", "summed_batch_norm"]
 
@@ -34,17 +35,32 @@ def summed_batch_norm(
 
     Its parameters are decayed sums that start at 0: `means`, unbiased `variances`, and `count`.
     """
+    return summed_norm_layer(input, name, moving_average_fraction, epsilon, use_global_stats)
+
+
+def summed_norm_layer(
+    input: Layer,
+    name: str | None,
+    moving_average_fraction: float,
+    epsilon: float,
+    use_global_stats: bool | None,
+    *,
+    as_caffe: bool = False,
+) -> Layer:
+    """`summed_batch_norm`. With `as_caffe`, even a single row is normalized by itself."""
     inputs = [one_layer(input)]
     conf = start("summed_batch_norm", name, inputs)
     conf.moving_average_fraction = number("moving_average_fraction", moving_average_fraction)
     conf.epsilon = number("epsilon", epsilon, least=0)
+    if not as_caffe:
+        conf.single_row_uses_averages = True
     if use_global_stats is not None:
         conf.use_global_stats = bool(use_global_stats)
     return finish(conf, inputs, "summed_batch_norm")
 
 
 @layer_kind("summed_batch_norm")
-class SummedBatchNorm(ArrayKind):
+class SummedBatchNorm(ArrayKind, MovingStatisticsKind):
     """y = (x - mean) / sqrt(variance + epsilon)."""
 
     def setup(self) -> Spec:
@@ -56,12 +72,17 @@ class SummedBatchNorm(ArrayKind):
             self.weights[slot] = Weight((1, size, 1), is_state=True)
         return Spec(shape)
 
+    def learns_statistics(self, frozen: Collection[str]) -> bool:
+        return not self.conf.use_global_stats and super().learns_statistics(frozen)
+
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
         conf, turned = self.conf, inputs[0].samples_last
         given = inputs[0].data if turned is None else turned
         x = given.reshape(len(given) if turned is None else 1, self.channels, -1)
         means, variances, count = (weights[slot] for slot in SUMS)
-        if conf.use_global_stats if conf.HasField("use_global_stats") else not run.training:
+        learns = self.learns_statistics(run.frozen)
+        from_batch = (run.training and learns) or self.tests_on_the_batch
+        if not from_batch or self.is_single(len(inputs[0].data)):
             share = jnp.where(count == 0, 0, 1 / count)
             mean, variance = means * share, variances * share
         else:
@@ -69,7 +90,7 @@ class SummedBatchNorm(ArrayKind):
             variance = jnp.square(x - mean).mean(axis=(0, 2), keepdims=True)
             values = x.size // self.channels
             unbiased = variance * (values / max(values - 1, 1))
-            for slot, latest in zip(SUMS, (mean, unbiased, 1), strict=True):
+            for slot, latest in zip(SUMS, (mean, unbiased, 1), strict=True) if learns else ():
                 run.update(slot, conf.moving_average_fraction * weights[slot] + latest)
         y = ((x - mean) * jax.lax.rsqrt(variance + conf.epsilon)).reshape(given.shape)
         return Value(y) if turned is None else Value.from_samples_last(y)
