@@ -729,6 +729,7 @@ class EvaluatorConfig(google.protobuf.message.Message):
     BACKGROUND_ID_FIELD_NUMBER: builtins.int
     EVALUATE_DIFFICULT_FIELD_NUMBER: builtins.int
     AP_TYPE_FIELD_NUMBER: builtins.int
+    SKLEARN_RULES_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: builtins.str
     chunk_scheme: builtins.str
@@ -744,6 +745,8 @@ class EvaluatorConfig(google.protobuf.message.Message):
     background_id: builtins.int
     evaluate_difficult: builtins.bool
     ap_type: builtins.str
+    sklearn_rules: builtins.bool
+    """Averages, ties and undefined figures follow scikit-learn, where Paddle has rules of its own."""
     @property
     def input_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -768,9 +771,10 @@ class EvaluatorConfig(google.protobuf.message.Message):
         background_id: builtins.int | None = ...,
         evaluate_difficult: builtins.bool | None = ...,
         ap_type: builtins.str | None = ...,
+        sklearn_rules: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ap_type", b"ap_type", "background_id", b"background_id", "chunk_scheme", b"chunk_scheme", "classification_threshold", b"classification_threshold", "delimited", b"delimited", "dict_file", b"dict_file", "evaluate_difficult", b"evaluate_difficult", "name", b"name", "num_chunk_types", b"num_chunk_types", "num_results", b"num_results", "overlap_threshold", b"overlap_threshold", "positive_label", b"positive_label", "result_file", b"result_file", "top_k", b"top_k", "type", b"type"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ap_type", b"ap_type", "background_id", b"background_id", "chunk_scheme", b"chunk_scheme", "classification_threshold", b"classification_threshold", "delimited", b"delimited", "dict_file", b"dict_file", "evaluate_difficult", b"evaluate_difficult", "excluded_chunk_types", b"excluded_chunk_types", "input_layers", b"input_layers", "name", b"name", "num_chunk_types", b"num_chunk_types", "num_results", b"num_results", "overlap_threshold", b"overlap_threshold", "positive_label", b"positive_label", "result_file", b"result_file", "top_k", b"top_k", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ap_type", b"ap_type", "background_id", b"background_id", "chunk_scheme", b"chunk_scheme", "classification_threshold", b"classification_threshold", "delimited", b"delimited", "dict_file", b"dict_file", "evaluate_difficult", b"evaluate_difficult", "name", b"name", "num_chunk_types", b"num_chunk_types", "num_results", b"num_results", "overlap_threshold", b"overlap_threshold", "positive_label", b"positive_label", "result_file", b"result_file", "sklearn_rules", b"sklearn_rules", "top_k", b"top_k", "type", b"type"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ap_type", b"ap_type", "background_id", b"background_id", "chunk_scheme", b"chunk_scheme", "classification_threshold", b"classification_threshold", "delimited", b"delimited", "dict_file", b"dict_file", "evaluate_difficult", b"evaluate_difficult", "excluded_chunk_types", b"excluded_chunk_types", "input_layers", b"input_layers", "name", b"name", "num_chunk_types", b"num_chunk_types", "num_results", b"num_results", "overlap_threshold", b"overlap_threshold", "positive_label", b"positive_label", "result_file", b"result_file", "sklearn_rules", b"sklearn_rules", "top_k", b"top_k", "type", b"type"]) -> None: ...
 
 global___EvaluatorConfig = EvaluatorConfig
 
