@@ -12,6 +12,7 @@ from oarlock.topology.files import load, save
 from oarlock.topology.functions.adapters import from_equinox, from_linen, from_nnx
 from oarlock.topology.functions.models import from_function
 from oarlock.topology.functions.topology import Topology
+from oarlock.topology.functions.weighting import weighted
 from oarlock.topology.groups.hypotheses import Hypothesis
 from oarlock.topology.kinds.base import CostKind, LayerKind, Run, Weight, layer_kind
 
@@ -42,4 +43,5 @@ __all__ = [
     "parse_network",
     "save",
     "summary",
+    "weighted",
 ]

@@ -107,7 +107,8 @@ def test_every_activation_has_a_case():
 
 def test_every_metric_kind_has_a_case():
     covered = {conf.type for case in METRIC_CASES for conf in case.config().evaluators}
-    assert METRIC_KINDS.keys() - covered == set()
+    # This one comes with a user's function, and is checked in functions/.
+    assert METRIC_KINDS.keys() - covered == {"weighted_mean"}
 
 
 @pytest.mark.parametrize(("module", "cases"), [(layer, CASES), (evaluator, METRIC_CASES)])

@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNameError, choices
@@ -55,10 +56,18 @@ def objective(graph: Graph, outcome: Outcome, *, mean: bool = True) -> jax.Array
     """What training minimises: every cost times its `coeff`, as a mean or as a sum."""
     require_cost(graph)
     first, *rest = (
-        graph.costs[name].conf.coeff * (total / normaliser if mean else total)
+        graph.costs[name].conf.coeff * (mean_of(total, normaliser) if mean else total)
         for name, (total, normaliser) in outcome.costs.items()
     )
     return sum(rest, first)
+
+
+def mean_of(total: jax.Array, normaliser: jax.Array | float) -> jax.Array:
+    """A cost's mean. Where the normaliser is 0 it is 0, and so is its gradient."""
+    if isinstance(normaliser, int | float) and normaliser:
+        return total / normaliser
+    is_empty = normaliser == 0
+    return jnp.where(is_empty, 0, total / jnp.where(is_empty, 1, normaliser))
 
 
 def reported_scale(cost: CostKind) -> float:
@@ -139,18 +148,20 @@ class CompiledModel:
         outputs: str | Sequence[str] | None = None,
         training: bool = False,
         key: jax.Array | None = None,
+        step: ArrayLike = 0,
     ) -> dict[str, Any]:
         """The values of the layers named in `outputs`, by default the topology's outputs.
 
         Only the layers and fields that they need are used. Dropout in training needs a `key`.
         A sequence comes as a pytree, whose `unpack()` gives one array for each sample.
+        `step` goes to those of your functions that take it.
         """
         graph = self._graph
         names = [outputs] if isinstance(outputs, str) else outputs or graph.outputs
         if not (isinstance(names, Collection) and all(isinstance(each, str) for each in names)):
             raise ArgumentError(f"outputs must be the names of layers, got {describe(outputs)}.")
         layers = graph.needed_for(names)
-        outcome = run_layers(graph, layers, params, batch, training=training, key=key)
+        outcome = run_layers(graph, layers, params, batch, training=training, key=key, step=step)
         return {name: outcome.values[name].result() for name in names}
 
     def pack(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
@@ -188,15 +199,28 @@ class CompiledModel:
         key: jax.Array | None = None,
         *,
         with_state: Literal[False] = False,
+        step: ArrayLike = 0,
     ) -> tuple[jax.Array, Arrays]: ...
 
     @overload
     def value_and_grad(
-        self, params: Fed, batch: Fed, key: jax.Array | None = None, *, with_state: Literal[True]
+        self,
+        params: Fed,
+        batch: Fed,
+        key: jax.Array | None = None,
+        *,
+        with_state: Literal[True],
+        step: ArrayLike = 0,
     ) -> tuple[tuple[jax.Array, Arrays], Arrays]: ...
 
     def value_and_grad(
-        self, params: Fed, batch: Fed, key: jax.Array | None = None, *, with_state: bool = False
+        self,
+        params: Fed,
+        batch: Fed,
+        key: jax.Array | None = None,
+        *,
+        with_state: bool = False,
+        step: ArrayLike = 0,
     ) -> tuple[Any, Arrays]:
         """`(cost, gradients)` in training mode, for the cost's mean over the samples.
 
@@ -209,9 +233,11 @@ class CompiledModel:
 
         def differentiable(trained: Fed) -> tuple[jax.Array, tuple[Any, Arrays]]:
             merged = {**params, **trained}
-            outcome = run_layers(graph, graph.vertices, merged, batch, training=True, key=key)
+            outcome = run_layers(
+                graph, graph.vertices, merged, batch, training=True, key=key, step=step
+            )
             reported = sum(
-                reported_scale(graph.costs[name]) * total / normaliser
+                mean_of(reported_scale(graph.costs[name]) * total, normaliser)
                 for name, (total, normaliser) in outcome.costs.items()
             )
             return objective(graph, outcome), (reported, outcome.state)

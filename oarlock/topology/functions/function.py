@@ -15,6 +15,7 @@ from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.parts import Parts
 from oarlock.topology.functions.trees import Tree
+from oarlock.topology.functions.weighting import Weighted, as_real
 
 PROBED_ROWS = 24
 """The size of the batch that a function is first traced on. It can be split in many ways."""
@@ -47,6 +48,7 @@ class Given(NamedTuple):
     training: bool
     key: jax.Array
     frozen: frozenset[str] = frozenset()
+    step: Any = 0
 
 
 class Written(NamedTuple):
@@ -58,7 +60,10 @@ class Written(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a function returned, checked. `state` and `written` are in the pool's form."""
+    """What a function returned, checked. `state` and `written` are in the pool's form.
+
+    A cost and each metric are one column, or if they are weighted the two of `Weighted.by_row`.
+    """
 
     output: Any
     metrics: dict[str, Any]
@@ -99,12 +104,24 @@ class Callee:
         try:
             taken = {*signature.bind_partial(*positional).arguments, *fixed}
             self.keywords = [k for k in offered if k in signature.parameters and k not in taken]
+            if "step" in self.keywords and not self._means_step(signature.parameters["step"]):
+                self.keywords.remove("step")
             signature.bind(*positional, **dict.fromkeys(self.keywords))
         except TypeError:
             raise ArgumentError(
                 f"{role} must take ({', '.join(positional)}), and may take {', '.join(offered)} by "
                 f"name, but its arguments are {signature}."
             ) from None
+
+    def _means_step(self, argument: inspect.Parameter) -> bool:
+        """An argument such as `step=1e-3` is a setting, and not the number of the training step."""
+        default = argument.default
+        if type(default) is int and default:
+            raise ConfigError(
+                f"{self.subject} has the argument step={default}, which may be a setting or the "
+                "training step. For a setting, rename it. For the step, leave out the default."
+            )
+        return default is None or default is argument.empty or _is_zero(default)
 
     def __call__(self, *positional: Any, **offered: Any) -> Any:
         return self._function(*positional, **{name: offered[name] for name in self.keywords})
@@ -127,6 +144,10 @@ class Callee:
         return returned
 
 
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int | float) and not value
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """It is equal to itself alone, since no one can tell whether two closures compute the same.
@@ -136,6 +157,7 @@ class Function:
         call: Gives the user's result, and the next state or else None.
         is_cost: The result is a cost for each row, or those and a dict of metrics.
         give_back: Makes what the user gets after training, from the params and the state.
+        has_padding: Its rows are the steps of sequences, and the last of them are padding.
     """
 
     subject: str
@@ -145,6 +167,7 @@ class Function:
     is_cost: bool
     give_back: Callable[[Any, Any], Any]
     parts: Parts = field(default_factory=Parts)
+    has_padding: bool = False
 
     def __call__(
         self,
@@ -152,12 +175,13 @@ class Function:
         weights: Mapping[str, Any],
         inputs: Any,
         key: jax.Array,
+        step: jax.Array,
         *,
         frozen: frozenset[str] = frozenset(),
     ) -> Result:
         rows = len(jax.tree.leaves(inputs)[0])
         given = Given(self.params.build(weights), self.state.build(weights), inputs, training, key)
-        output, state = self.call(given._replace(frozen=frozen))
+        output, state = self.call(given._replace(frozen=frozen, step=step))
         written = {}
         if isinstance(state, Written):
             params = self.params.stored(state.params, self.subject)
@@ -166,8 +190,8 @@ class Function:
         if self.is_cost:
             if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping):
                 output, named = output
-                metrics = {k: self._column(f"metric {k!r}", named[k], rows) for k in named}
-            output = self._column("cost", output, rows)
+                metrics = {name: self._metric(name, named[name], rows) for name in named}
+            output = self._columns("cost", output, rows)
         kept = self.state.stored(state, self.subject) if training and state is not None else {}
         return Result(output, metrics, kept, written)
 
@@ -175,7 +199,7 @@ class Function:
         """Trace it in training mode on the shapes `inputs`, which computes nothing."""
         shapes = {**self.params.shapes, **self.state.shapes}
         weights = {name: shaped(shape, jnp.float32) for name, shape in shapes.items()}
-        arguments = weights, inputs, jax.eval_shape(jax.random.key, 0)
+        arguments = weights, inputs, jax.eval_shape(jax.random.key, 0), shaped((), jnp.int32)
         try:
             traced, result = jax.make_jaxpr(partial(self, True), return_shape=True)(*arguments)
         except Exception as error:
@@ -186,20 +210,39 @@ class Function:
                 )
             raise
         used = used_inputs(traced, [True] * len(jax.tree.leaves(result)))
-        _, reads, draws = jax.tree.unflatten(jax.tree.structure(arguments), used)
+        _, reads, draws, _ = jax.tree.unflatten(jax.tree.structure(arguments), used)
         return Probe(result, reads, draws, is_safe_in_loop(traced))
 
-    def _column(self, what: str, value: Any, rows: int) -> jax.Array:
+    def _metric(self, name: str, value: Any, rows: int) -> jax.Array:
+        if isinstance(value, int | float) or getattr(value, "shape", None) == ():
+            value = jnp.broadcast_to(value, (rows,))
+        return self._columns(f"metric {name!r}", value, rows)
+
+    def _columns(self, what: str, value: Any, rows: int) -> jax.Array:
+        if isinstance(value, Weighted):
+            if self.has_padding and value.values.shape[:1] != (rows,):
+                raise ConfigError(
+                    f"{self.subject} gives its {what} in shape {value.values.shape}, but on "
+                    f"sequences the first axis must be the rows, {rows} here, so that padding can "
+                    "be left out."
+                )
+            return value.by_row(rows)
         shape = getattr(value, "shape", None)
         if shape in ((rows,), (rows, 1)) and not jnp.iscomplexobj(value):
-            return jnp.asarray(value, jnp.float32).reshape(rows, 1)
+            return as_real(value).reshape(rows, 1)
         found = "a single number" if shape == () else describe(value)
         if shape == ():
-            way_out = "Leave out the mean: oarlock takes it, and so weighs a short batch rightly."
+            way_out = (
+                "Leave out the mean: oarlock takes it, and so weighs a short batch rightly. For a "
+                "mean over tokens or pixels, return topology.weighted(values, weights)."
+            )
         elif shape is None:
             way_out = 'To report metrics, return (costs, {"name": values}).'
         else:
-            way_out = "Sum or average over the other axes, and look for unwanted broadcasting."
+            way_out = (
+                "Look for unwanted broadcasting. Sum or average over the other axes, or return "
+                "topology.weighted(values, weights)."
+            )
         raise ConfigError(
             f"{self.subject} must give its {what} as one real number for each sample, shape "
             f"({rows},) here, but gave {found}. {way_out}"

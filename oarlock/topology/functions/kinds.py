@@ -17,11 +17,14 @@ from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
 from oarlock.topology.builder.node import Evaluator, Layer, finish, spec_of, start
 from oarlock.topology.compiler.values import Spec, Value
-from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, shaped
+from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, Result, shaped
 from oarlock.topology.functions.trees import Initial
 from oarlock.topology.inputs.ragged import SparseRows
 from oarlock.topology.kinds.base import CostKind, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.data import AS_FED, Data
+
+_WEIGHTS = ""
+"""Where a weighted cost's value keeps its weights, among its metrics. No metric has this name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,8 @@ class Custom(LayerKind):
             for group in ("params", "state"):
                 for slot, shape in options[group].items():
                     self.weights[slot] = Weight(tuple(map(int, shape)), is_state=group == "state")
-            self.extras = {name: Spec((1,)) for name in options["metrics"]}
+            weighted = options.get("weighted_metrics", ())
+            self.extras = {name: Spec((1 + (name in weighted),)) for name in options["metrics"]}
             return Spec(tuple(map(int, options["shape"])))
         except (KeyError, TypeError, ValueError, AttributeError):
             raise self.error("has options that do not give the shapes of a function.") from None
@@ -68,17 +72,34 @@ class Custom(LayerKind):
         call = partial(function, run.training, frozen=run.frozen)
         if run.dtype != jnp.float32:
             call = partial(with_products_in, run.dtype, call)
-        result = call(dict(weights), given, jax.random.key(0) if key is None else key)
-        if result.metrics.keys() != self.extras.keys():
-            raise ConfigError(
-                f"{function.subject} must always give the same metrics, but gave "
-                f"{list(self.extras)} at first and {list(result.metrics)} now."
-            )
+        key = jax.random.key(0) if key is None else key
+        result = call(dict(weights), given, key, jnp.asarray(run.step, jnp.int32))
+        self._check_form(result)
         for slot, value in result.state.items():
             run.update(slot, value)
         run.written.update(jax.lax.stop_gradient(result.written))
         checked_shape(function, result.output, len(jax.tree.leaves(given)[0]))
         return self.value(result.output, result.metrics, inputs)
+
+    def _check_form(self, result: Result) -> None:
+        function = self.code.function
+        if result.metrics.keys() != self.extras.keys():
+            raise ConfigError(
+                f"{function.subject} must always give the same metrics, but gave "
+                f"{list(self.extras)} at first and {list(result.metrics)} now."
+            )
+        changed = [
+            f"metric {name!r}"
+            for name, columns in result.metrics.items()
+            if columns.shape[1:] != self.extras[name].shape
+        ]
+        if function.is_cost and _is_weighted(result.output) != isinstance(self, WeightedCost):
+            changed.append("cost")
+        if changed:
+            raise ConfigError(
+                f"{function.subject} must give its {changed[0]} with topology.weighted always or "
+                "never, but does so only at times."
+            )
 
     def arguments(self, inputs: Sequence[Value]) -> Any:
         """The inputs, as the function takes them."""
@@ -86,12 +107,30 @@ class Custom(LayerKind):
 
     def value(self, output: Any, metrics: Mapping[str, Any], inputs: Sequence[Value]) -> Value:
         """The function's output, as other layers take it."""
-        return Value(jnp.asarray(output, jnp.float32), extras=metrics)
+        return Value(
+            output if self.code.function.is_cost else jnp.asarray(output, jnp.float32),
+            extras=metrics,
+        )
+
+
+class WeightedCost(Custom, CostKind):
+    """A cost whose normaliser is the sum of its weights. Its rows are their weighted sums."""
+
+    def value(self, output: Any, metrics: Mapping[str, Any], inputs: Sequence[Value]) -> Value:
+        return Value(output[:, :1], extras={**metrics, _WEIGHTS: output[:, 1]})
+
+    def total(self, value: Value, run: Run) -> tuple[jax.Array, jax.Array]:
+        return value.data.sum(), jnp.where(value.valid, value.extras[_WEIGHTS], 0).sum()
 
 
 @layer_kind("custom_cost")
 class CustomCost(Custom, CostKind):
-    """The same, giving each row's cost."""
+    """A function of rows that gives each row's cost."""
+
+
+@layer_kind("weighted_custom_cost")
+class WeightedCustomCost(WeightedCost, CustomCost):
+    """A function of rows that gives its cost with `topology.weighted`."""
 
 
 @layer_kind("function")
@@ -116,7 +155,12 @@ class WholeModel(Custom):
 
 @layer_kind("function_cost")
 class WholeModelCost(WholeModel, CostKind):
-    """The same, giving each sample's cost. Its slots are named as its parameters are."""
+    """A loss that gives each sample's cost. Its slots are named as its parameters are."""
+
+
+@layer_kind("weighted_function_cost")
+class WeightedWholeModelCost(WeightedCost, WholeModelCost):
+    """A loss that gives its cost with `topology.weighted`."""
 
 
 def code_layer(
@@ -126,9 +170,13 @@ def code_layer(
     probe: Probe,
     initial: Initial,
     attrs: Mapping[str, Param],
+    reported_as: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Layer:
-    """The layer of a function, with an evaluator for each of its metrics."""
+    """The layer of a function, with an evaluator for each of its metrics.
+
+    `reported_as` has the evaluators' names, where those differ from the metrics' own.
+    """
     for entry, source in zip(conf.inputs, inputs, strict=True):
         if _dtype_as_fed(source):
             entry.input_layer_argument = AS_FED
@@ -141,11 +189,18 @@ def code_layer(
         "state": function.state.shapes,
         "metrics": metrics,
     }
+    if function.is_cost and _is_weighted(probe.result.output):
+        conf.type, described["shape"] = f"weighted_{conf.type}", (1,)
+    if weighted := [name for name in metrics if _is_weighted(probe.result.metrics[name])]:
+        described["weighted_metrics"] = weighted
     conf.options = json.dumps(described | options)
     made = finish(conf, inputs, conf.type, attrs)
     assert isinstance(made._kind, Custom)
     made._kind.code, made._kind.initial = Code(function, probe.draws, probe.safe_in_loop), initial
-    made._evaluators = [_mean_of(made, name) for name in metrics]
+    made._evaluators = [
+        _evaluator(made, name, (reported_as or {}).get(name, name), name in weighted)
+        for name in metrics
+    ]
     return made
 
 
@@ -167,11 +222,16 @@ def checked_shape(function: Function, output: Any, rows: int) -> Shape:
     return shape[1:]
 
 
-def _mean_of(cost: Layer, metric: str) -> Evaluator:
+def _is_weighted(columns: Any) -> bool:
+    return bool(columns.shape[1] == 2)
+
+
+def _evaluator(cost: Layer, metric: str, name: str, is_weighted: bool) -> Evaluator:
     """An evaluator reads whole layers, so one picks the metric from the cost's extra outputs."""
     conf = start("addto", None, [cost])
     conf.inputs[0].input_layer_argument = metric
-    return Evaluator(EvaluatorConfig(name=metric, type="sum"), [finish(conf, [cost], "metric")])
+    mean = EvaluatorConfig(name=name, type="weighted_mean" if is_weighted else "sum")
+    return Evaluator(mean, [finish(conf, [cost], "metric")])
 
 
 def _dtype_as_fed(source: Layer) -> str | None:

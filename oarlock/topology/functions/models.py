@@ -1,6 +1,7 @@
 """A whole model as one function of its parameters and a batch."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,12 +33,13 @@ from oarlock.topology.functions.trees import Initial, take_apart
 from oarlock.topology.kinds.data import data
 
 Inputs = Mapping[str, InputType]
+Losses = Callable[..., Any] | Mapping[str, Callable[..., Any]]
 
 _PROBED_STEPS = 16
 
 
 def from_function(
-    loss: Callable[..., Any],
+    loss: Losses,
     params: Any,
     inputs: Inputs,
     *,
@@ -48,12 +50,21 @@ def from_function(
 
     Args:
         loss: `loss(params, batch)` gives a cost for each sample, or those and a dict of metrics
-            with a value for each sample. Arguments named `key` and `training` are filled in.
+            with a value for each sample or one for the batch. Any of them may be `weighted`.
+            Arguments named `key`, `training` and `step` are filled in. A dict of such functions
+            gives a cost of each name, for a trainer's `Objective`s.
         params: A pytree of the arrays to train, at their initial values.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(params, batch)` gives what `infer` returns: an array, or a dict of them.
         state: A pytree that is kept and not trained. Both functions get it as `state`, and `loss`
             returns `(result, next_state)`.
+
+    Example:
+        def loss(params, batch):
+            return (batch["x"] @ params["w"] - batch["y"]) ** 2
+
+        inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        model = from_function(loss, {"w": np.zeros(3)}, inputs)
     """
     return from_model(Model(params, state), loss, predict, inputs)
 
@@ -95,28 +106,45 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
     fields, passes_state = _data_layers(inputs), model.passes_state
     arguments = (
         (model.first_argument, "batch"),
-        ("key", "training", *["state", "frozen"] * passes_state),
+        ("key", "training", "step", *["state", "frozen"] * passes_state),
     )
-    callee = Callee(loss, "loss", *arguments)
-    if passes_state:
+    callees = {
+        name: Callee(each, f"loss[{name!r}]" if each is not loss else "loss", *arguments)
+        for name, each in _named_losses(loss, fields).items()
+    }
+    for callee in callees.values() if passes_state else ():
         callee.require_state()
     params, state, initial = take_apart(model.params, model.state, model.name, model.state_name)
     # The closures below outlive this call in caches, which must not hold the initial arrays.
     model = replace(model, params=None, state=None)
-    builder = _Builder(fields, initial)
+    builder = _Builder(fields, initial, [*callees] if isinstance(loss, Mapping) else [])
     shapes = builder.batch()
 
-    def call(given: Given) -> tuple[Any, Any]:
-        returned, state = model.call(callee, given._replace(inputs=_filled(given.inputs, shapes)))
-        return callee.with_state(returned) if passes_state else (returned, state)
+    def wrapped(callee: Callee) -> Function:
+        def call(given: Given) -> tuple[Any, Any]:
+            batch = _filled(given.inputs, shapes)
+            returned, state = model.call(callee, given._replace(inputs=batch))
+            return callee.with_state(returned) if passes_state else (returned, state)
 
-    function = Function(callee.subject, call, params, state, True, model.joined, model.parts)
+        return Function(callee.subject, call, params, state, True, model.joined, model.parts)
+
+    functions = {name: wrapped(callee) for name, callee in callees.items()}
     predictions = []
     if predict is not None:
-        predictions = builder.predictions(model, Callee(predict, "predict", *arguments), function)
-    probe = function.probe(shapes)
-    cost = builder.layer("function_cost", builder.free_name("cost"), function, probe, fields)
-    topology = parse_network(cost, predictions)
+        first = next(iter(functions.values()))
+        predictions = builder.predictions(model, Callee(predict, "predict", *arguments), first)
+    probes = {name: function.probe(shapes) for name, function in functions.items()}
+    if isinstance(loss, Mapping):
+        costs = [
+            builder.layer(
+                "function_cost", name, functions[name], probes[name], fields, reported_as=renamed
+            )
+            for name, renamed in _metric_names(probes).items()
+        ]
+    else:
+        name = builder.free_name("cost")
+        costs = [builder.layer("function_cost", name, functions["cost"], probes["cost"], fields)]
+    topology = parse_network(costs, predictions)
     assert isinstance(topology, Topology)
     return topology
 
@@ -124,10 +152,10 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
 class _Builder:
     """Makes the layers that share a model's fields and parameters."""
 
-    def __init__(self, fields: Mapping[str, Layer], initial: Initial) -> None:
+    def __init__(self, fields: Mapping[str, Layer], initial: Initial, losses: list[str]) -> None:
         self._fields = fields
         self._initial = initial
-        self._names = list(fields)
+        self._names = [*fields, *losses]
 
     def batch(self, steps: int = _PROBED_STEPS) -> dict[str, Any]:
         mask = shaped((PROBED_ROWS, steps), bool)
@@ -170,7 +198,8 @@ class _Builder:
         for name in probe.result.output:
             if self.free_name(name) != name:
                 raise ConfigError(
-                    f"{callee.subject} returns {name!r}, which is also an input's name. Rename one."
+                    f"{callee.subject} returns {name!r}, which is also "
+                    f"{'an input' if name in self._fields else 'a loss'}'s name. Rename one."
                 )
             function = picking(name)
             layers.append(self._prediction(name, function, function.probe(shapes)))
@@ -196,6 +225,28 @@ class _Builder:
         return self.layer(
             "function", name, function, probe, reads, steps=sequences[0], shape=shape[2:]
         )
+
+
+def _named_losses(loss: Any, fields: Mapping[str, Layer]) -> Mapping[str, Any]:
+    if not isinstance(loss, Mapping):
+        return {"cost": loss}
+    if not (loss and all(isinstance(name, str) and name and callable(loss[name]) for name in loss)):
+        raise ArgumentError(
+            'loss must be a function, or a dict of them by name, as in {"critic": f}, got '
+            f"{describe(loss)}."
+        )
+    if taken := [name for name in loss if name in fields]:
+        raise ArgumentError(f"The loss {taken[0]!r} has the name of an input. Rename one.")
+    return loss
+
+
+def _metric_names(probes: Mapping[str, Probe]) -> dict[str, dict[str, str]]:
+    """For each loss, "loss.metric" for those of its metrics whose names would be ambiguous."""
+    uses = Counter([*probes, *(name for each in probes.values() for name in each.result.metrics)])
+    return {
+        loss: {name: f"{loss}.{name}" for name in probe.result.metrics if uses[name] > 1}
+        for loss, probe in probes.items()
+    }
 
 
 def _filled(batch: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:

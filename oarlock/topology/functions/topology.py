@@ -60,8 +60,9 @@ class Topology:
         return f"<Topology of {len(self.config.layers)} layers, with code for {list(self._code)}>"
 
     def _only_layer(self) -> str:
-        whole = [conf.name for conf in self.config.layers if conf.type == "function_cost"]
-        if len(found := whole or list(self._code)) > 1:
+        losses = [each.name for each in self.config.layers if each.type.endswith("function_cost")]
+        # The losses of one model have the same parameters and state.
+        if len(found := losses[:1] or list(self._code)) > 1:
             raise ArgumentError(f"The layers {found} all run functions. Choose one with layer=.")
         return found[0]
 

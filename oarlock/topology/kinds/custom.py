@@ -30,14 +30,15 @@ def custom(
 ) -> Layer:
     """A layer that computes `function(params, *inputs)`, or with no `params` `function(*inputs)`.
 
-    Each input and the result have one row a sample, or a step of a sequence. Arguments named `key`
-    and `training` are filled in, and so is `valid`, which says which rows are not padding.
+    Each input and the result have one row a sample, or a step of a sequence. Arguments named `key`,
+    `training` and `step` are filled in, and so is `valid`, which says which rows are not padding.
 
     Args:
         params: A pytree of the arrays to train, at their initial values.
         state: A pytree that is kept and not trained. The function gets it as `state`, and returns
             `(result, next_state)`.
-        cost: The result is each row's cost, or those and a dict of metrics.
+        cost: The result is each row's cost, or those and a dict of metrics. Any of them may be
+            `topology.weighted`.
         param_attr: For all of `params`, or by path, as in `{"gate.w": attr.Param(l2_rate=0.1)}`.
     """
     inputs, has_params, has_state = layers(input), params is not None, state is not None
@@ -46,7 +47,7 @@ def custom(
     if not inputs:
         raise ArgumentError("layer.custom needs at least one input.")
     positional = ["params"] * has_params + [f"input{at}" for at in range(len(inputs))]
-    offered = ["key", "training", "valid"] + ["state", "frozen"] * has_state
+    offered = ["key", "training", "step", "valid"] + ["state", "frozen"] * has_state
     callee = Callee(function, "The function of layer.custom", positional, offered)
     if has_state:
         callee.require_state()
@@ -61,8 +62,9 @@ def custom(
         returned = callee(*[given.params] * has_params, *arrays, valid=valid, **given._asdict())
         return callee.with_state(returned) if has_state else (returned, None)
 
+    has_padding = bool(spec_of(inputs[0]).steps)
     trained, kept, initial = take_apart(params, state, parameter_name, state_name)
-    wrapped = Function(callee.subject, call, trained, kept, cost, joined)
+    wrapped = Function(callee.subject, call, trained, kept, cost, joined, has_padding=has_padding)
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
     probe = wrapped.probe([*shapes, shaped((PROBED_ROWS,), bool)])
     if getattr(probe.result.output, "dtype", None) == "complex64":

@@ -9,6 +9,7 @@ from oarlock.topology.metrics.error_rates import ClassificationError, SequenceEr
 from oarlock.topology.metrics.precision_recall import PrecisionRecall
 from oarlock.topology.metrics.printer import TextPrinter
 from oarlock.topology.metrics.sums import LastColumnSum, Sum
+from oarlock.topology.metrics.weighted_mean import WeightedMean
 
 __all__ = ["METRIC_KINDS", "MetricKind", "metric_kind_of"]
 
@@ -21,6 +22,7 @@ METRIC_KINDS: dict[str, type[MetricKind]] = {
     "seq_classification_error": SequenceError,
     "seq_text_printer": TextPrinter,
     "sum": Sum,
+    "weighted_mean": WeightedMean,
 }
 
 

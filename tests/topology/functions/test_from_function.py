@@ -242,7 +242,7 @@ def with_leaf(leaf):
     [
         (giving(jnp.mean), "gave a single number. Leave out the mean"),
         (giving(lambda costs: costs[:, None] - costs), "unwanted broadcasting"),
-        (giving(lambda costs: (costs, {"top": costs.max()})), "its metric 'top' as one real"),
+        (giving(lambda costs: (costs, {"top": costs[:2]})), "its metric 'top' as one real"),
         (giving(lambda costs: (costs, costs)), "To report metrics"),
         (with_state(lambda costs, state: costs), r"must return \(result, next_state\)"),
         (with_state(lambda costs, state: (costs, [state])), "in the structure"),
