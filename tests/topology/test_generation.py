@@ -1,6 +1,6 @@
-"""Generators: Paddle's own results, and the rules of its beam search."""
+"""Generators: Paddle's own results, and the rules of both beam searches."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import jax
 import numpy as np
@@ -60,7 +60,7 @@ def generator(source, beam, longest):
     return layer.beam_search(step, inputs, 0, END, beam, longest, name="g")
 
 
-def plain_search(v, source, beam, longest, results, log=True):
+def plain_search(v, source, beam, longest, results, log=True, paddle=False):
     """The hypotheses, or None if two paths were too close for float32 to tell their order."""
     live, finished, floor = [(0.0, [], source[-1])], [], 0.0
     while True:
@@ -79,6 +79,8 @@ def plain_search(v, source, beam, longest, results, log=True):
         if not others:
             break
         live = sorted(others, key=lambda path: -path[0])[:beam]
+        if not paddle:
+            continue
         finished = [path for path in finished if path[0] >= live[-1][0]]
         floor = min([floor, *(path[0] for path in finished)])
         if len(finished) >= beam and floor >= live[0][0]:
@@ -96,14 +98,22 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("beam", "longest", "results", "log"),
-    [(1, 6, 1, True), (3, 9, 8, True), (7, 4, 5, True), (2, 5, 2, False)],
+    ("beam", "longest", "results", "log", "paddle"),
+    [
+        (1, 6, 1, True, False),
+        (3, 9, 2, True, False),
+        (3, 9, 8, True, True),
+        (7, 4, 5, True, True),
+        (2, 5, 2, False, True),
+    ],
 )
-def test_search_follows_the_rules_on_random_models(beam, longest, results, log):
+def test_search_follows_the_rules_on_random_models(beam, longest, results, log, paddle):
     config = parse_network(generator(dense("source", 3, 1), beam, longest))
     # Only more results than the beam holds can show at which step a search stopped.
     config.sub_models[1].generator.num_results_per_sample = results
     config.sub_models[1].generator.log_prob = log
+    if paddle:
+        config.sub_models[1].generator.ClearField("keeps_best_finished")
     model = topology.compile(config)
     forward, lengths = jax.jit(model.forward), []
     for seed in range(25):
@@ -112,12 +122,44 @@ def test_search_follows_the_rules_on_random_models(beam, longest, results, log):
         sources = [np.float32(random.normal(size=(count, 3))) for count in (2, 5, 1, 3)]
         found = forward(params, model.pack({"source": sources}))["g"].unpack()
         for hypotheses, source in zip(found, sources, strict=True):
-            expected = plain_search(params, np.float64(source), beam, longest, results, log)
+            expected = plain_search(params, np.float64(source), beam, longest, results, log, paddle)
             if expected is not None:
                 assert_same(hypotheses, expected)
                 lengths.append(len(hypotheses[0].tokens))
     assert len(lengths) >= 90
-    assert {1, longest} <= set(lengths) or not log
+    assert {1, longest} <= set(lengths) or not (log and paddle)
+
+
+@pytest.mark.parametrize("results", [1, 5, 40])
+def test_a_beam_with_room_for_every_path_gives_the_likeliest_of_all(results):
+    """Each sample is a Markov chain of its own, as a flat table of [last word, next word]."""
+    words, longest = 3, 4
+
+    def follow(table, word):
+        return layer.linear_comb(word, table)
+
+    inputs = [
+        layer.StaticInput(dense("table", words**2)),
+        layer.GeneratedInput(words, "eye", words),
+    ]
+    model = topology.compile(
+        parse_network(layer.beam_search(follow, inputs, 0, END, 40, longest, results, "g"))
+    )
+    tables = np.random.default_rng(0).dirichlet(np.ones(words), (200, words))
+    batch = {"table": np.float32(tables.reshape(200, -1))}
+    found = jax.jit(model.forward)({"eye": np.eye(words)}, batch)["g"].unpack()
+    sentences = [
+        tokens
+        for length in range(1, longest + 1)
+        for tokens in product(range(words), repeat=length)
+        if END not in tokens[:-1] and (tokens[-1] == END or length == longest)
+    ]
+    for hypotheses, table in zip(found, tables, strict=True):
+        scores = {each: np.log(table[(0, *each[:-1]), each]).sum() for each in sentences}
+        best = sorted(scores.values(), reverse=True)[:results]
+        assert len({tuple(each.tokens) for each in hypotheses}) == len(best)
+        np.testing.assert_allclose([each.score for each in hypotheses], best, atol=2e-5)
+        np.testing.assert_allclose([scores[tuple(e.tokens)] for e in hypotheses], best, atol=2e-5)
 
 
 def test_each_sub_sequence_gets_its_own_beams():

@@ -177,8 +177,13 @@ def beam_search(
     """Generate sequences, from `bos_id` until `eos_id` or `max_length` words. Beam 1 is greedy.
 
     `step` is as in `recurrent_group`, and returns the next word's probabilities or raw scores.
-    With the same `name`, both use the same weights. `infer` gives each sample's hypotheses, by
-    default up to `beam_size` of them. Other layers see the ids of the best one.
+    With the same `name`, both use the same weights. `infer` gives each sample's hypotheses: the
+    likeliest of the paths that finished, by default `beam_size` of them. Other layers see the ids
+    of the best one.
+
+    Example:
+        inputs = [layer.StaticInput(encoded), layer.GeneratedInput(1000, "words", 64)]
+        sentences = layer.beam_search(step, inputs, bos_id=0, eos_id=1, beam_size=4, name="decoder")
     """
     given = _as_list(input)
     generated = [each for each in given if isinstance(each, GeneratedInput)]
@@ -194,6 +199,7 @@ def beam_search(
         beam_size=beam_size,
         max_num_frames=whole_number("max_length", max_length, most=_MOST),
         num_results_per_sample=whole_number("num_results_per_sample", results, most=beam_size),
+        keeps_best_finished=True,
     )
     bos_id = whole_number("bos_id", bos_id, 0, words.size - 1)
     # These layers have names, so that they shift none of the numbers of the step's own.

@@ -1,4 +1,4 @@
-"""Generating sequences from a step, greedily or by Paddle's beam search.
+"""Generating sequences from a step, greedily or by beam search.
 
 Each sample has `beam` rows side by side, one for each path that may be live.
 """
@@ -44,6 +44,7 @@ class _State(NamedTuple):
     Attributes:
         best: The best of the finished paths.
         finished: [samples, longest, beam]: the scores of all finished paths, and else -inf.
+        floor: The lowest of them so far. Only Paddle's rules read these two.
         broken: Whether a sample has met a NaN.
     """
 
@@ -157,18 +158,27 @@ class Search:
 
     def _pruned(self, state: _State, longer: _Paths) -> tuple[_State, jax.Array]:
         """The state after these extensions, and the places among them of its live paths."""
-        beam = self._beam
         ends = (longer.tokens[:, :, state.time] == self._end) | (state.time + 1 >= self._longest)
         others = longer._replace(exists=longer.exists & ~ends)
         ended = longer._replace(exists=longer.exists & ends)
-        places = others.ranking(beam)
+        places = others.ranking(self._beam)
         live = others.take(places)
-        goes_on = live.exists.any(axis=1)
-        worst = jnp.where(live.exists, live.scores, jnp.inf).min(axis=1)
-        worst = jnp.where(goes_on, worst, -jnp.inf)
-
         best = _Paths(*(jnp.concatenate(each, 1) for each in zip(state.best, ended, strict=True)))
         best = best.take(best.ranking(self._settings.num_results_per_sample))
+        state = state._replace(live=live, best=best)
+        if self._settings.keeps_best_finished:
+            # A longer path is never likelier, so no live one can overtake these results.
+            done = best.exists[:, -1] & (best.scores[:, -1] >= live.scores[:, 0])
+            done &= self._settings.log_prob
+        else:
+            state, done = self._by_paddles_rules(state, ended)
+        return state._replace(live=live._replace(exists=live.exists & ~done[:, None])), places
+
+    def _by_paddles_rules(self, state: _State, ended: _Paths) -> tuple[_State, jax.Array]:
+        """Delete the finished paths that are below all live ones, and say which samples stop."""
+        beam, live, best = self._beam, state.live, state.best
+        worst = jnp.where(live.exists, live.scores, jnp.inf).min(axis=1)
+        worst = jnp.where(live.exists.any(axis=1), worst, -jnp.inf)
         best = best._replace(exists=best.exists & ~(best.scores < worst[:, None]))
 
         # Before the last step, a path has at most one extension that ends.
@@ -180,8 +190,7 @@ class Search:
         remain = finished > -jnp.inf
         floor = jnp.minimum(state.floor, jnp.where(remain, finished, jnp.inf).min(axis=(1, 2)))
         done = (remain.sum(axis=(1, 2)) >= beam) & (floor >= live.scores[:, 0])
-        live = live._replace(exists=live.exists & ~done[:, None])
-        return state._replace(live=live, best=best, finished=finished, floor=floor), places
+        return state._replace(best=best, finished=finished, floor=floor), done
 
     def _result(self, state: _State) -> Generated:
         """A sample that met a NaN has one hypothesis, of score NaN and an id that is no word."""
