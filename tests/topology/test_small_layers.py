@@ -172,7 +172,7 @@ def test_cosines_of_huge_tiny_and_zero_vectors():
     y = np.float32([[1e30], [1e-30], [0]]) * np.float32([3, 4, 0, 0])
     out = layer.cos_sim(Y, dense("axis", 4), name="out")
     found = output_of(out, {"y": y, "axis": np.eye(4)[[0, 1, 0]]})
-    np.testing.assert_allclose(found, [[0.6], [0.8], [np.nan]], rtol=1e-6)
+    np.testing.assert_allclose(found, [[0.6], [0.8], [0]], rtol=1e-6)
 
 
 def test_a_batch_of_empty_sequences_makes_no_nan():

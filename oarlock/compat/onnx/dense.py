@@ -83,18 +83,28 @@ def _interpolation(site: Site) -> Tensor:
     return _flat(site, site.sum([site.op("Mul", w, a), site.op("Mul", site.op("Sub", 1.0, w), b)]))
 
 
+def _is_zero(site: Site, rows: str) -> str:
+    return site.op("Equal", site.op("ReduceL1", rows, axes=[1]), 0.0)
+
+
+def _divided(site: Site, rows: str, norms: str, is_zero: str) -> str:
+    return site.op("Div", rows, site.op("Where", is_zero, 1.0, norms))
+
+
 @translates("sum_to_one_norm")
 def _sum_to_one(site: Site) -> Tensor:
     x = site.rows()
-    return _flat(site, site.op("Div", x, site.op("ReduceSum", x, [1])))
+    is_zero = _is_zero(site, x)
+    return _flat(site, _divided(site, x, site.op("ReduceSum", x, [1]), is_zero))
 
 
 @translates("row_l2_norm")
 def _unit_length(site: Site) -> Tensor:
     x = site.rows()
+    is_zero = _is_zero(site, x)
     # Without this, the squares of large or tiny values would leave the range of float32.
-    x = site.op("Div", x, site.op("ReduceMax", site.op("Abs", x), axes=[1]))
-    return _flat(site, site.op("Div", x, site.op("ReduceL2", x, axes=[1])))
+    x = _divided(site, x, site.op("ReduceMax", site.op("Abs", x), axes=[1]), is_zero)
+    return _flat(site, _divided(site, x, site.op("ReduceL2", x, axes=[1]), is_zero))
 
 
 @translates("featmap_expand")

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from oarlock import ConfigError
+from oarlock import ConfigError, parameters
 from oarlock.compat.onnx import export
 from oarlock.compat.onnx.builder import TRANSLATIONS
 from oarlock.parameters import ParameterPool
-from oarlock.topology import layer
+from oarlock.topology import layer, parse_network
 from oarlock.topology.compiler.activations import ACTIVATIONS
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.kinds.base import KINDS
@@ -87,6 +87,28 @@ def test_each_case_matches_its_reference_or_is_refused_by_name(tmp_path):
             activations |= {kind.conf.active_type or "linear" for kind in kinds}
     assert types >= {KINDS[name] for name in TRANSLATIONS}
     assert activations == set(ACTIVATIONS)
+
+
+@pytest.mark.parametrize(
+    ("norm", "wanted"),
+    [(layer.row_l2_norm, [0.6, 0.8]), (layer.sum_to_one_norm, [3 / 7, 4 / 7])],
+)
+def test_a_zero_row_stays_zero_and_a_nan_shows(norm, wanted, tmp_path):
+    path, x = tmp_path / "norm.onnx", np.float32([[0, 0], [3, 4], [0, np.nan]])
+    export(parse_network(norm(dense("x", 2), "out")), ParameterPool({}), path)
+    found = run_file(path, {"x": x})["out"]
+    np.testing.assert_allclose(found, [[0, 0], wanted, [np.nan] * 2], 1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_batch_norm_that_tests_on_the_batch_gives_a_single_row_its_averages(rows, tmp_path):
+    path, x = tmp_path / "norm.onnx", np.float32([[3, 4], [5, 0]])[:rows]
+    config = parse_network(layer.batch_norm(dense("x", 2), name="out", use_global_stats=False))
+    pool = parameters.create(config)
+    pool["_out.w1"], pool["_out.w2"] = [[1, 2]], [[4, 0.25]]
+    export(config, pool, path)
+    wanted = [[1, 4]] if rows == 1 else [[-1, 1], [1, -1]]
+    np.testing.assert_allclose(run_file(path, {"x": x})["out"], wanted, 1e-4)
 
 
 def pair(random, least, most):

@@ -61,7 +61,8 @@ class Power(Scaling):
 
     def compute(self, *rows: jax.Array, **weights: jax.Array) -> jax.Array:
         w, x = rows
-        return x**w
+        # The gradient of 0 ** 0 would be 0 * inf.
+        return jnp.where((x == 0) & (w == 0), 1, x) ** w
 
 
 def interpolation(input: Sequence[Layer], weight: Layer, name: str | None = None) -> Layer:
@@ -141,7 +142,7 @@ def clip(input: Layer, min: float, max: float, name: str | None = None) -> Layer
 
 @layer_kind("clip")
 class Clip(Formula):
-    """The slope at a bound is 1, where jnp.clip's is a half."""
+    """The gradient at a bound is 1, where jnp.clip's is a half."""
 
     def shape(self, *specs: Spec) -> Shape:
         bounds = self.conf.inputs[0].clip_conf
@@ -197,7 +198,7 @@ class ParametricRelu(Formula):
 
 
 def sum_to_one_norm(input: Layer, name: str | None = None) -> Layer:
-    """Each row divided by its sum."""
+    """Each row divided by its sum. A row of zeros stays zero, and gets no gradient."""
     return plain_layer("sum_to_one_norm", name, {"input": input})
 
 
@@ -208,11 +209,13 @@ class SumToOne(Formula):
     singular = True
 
     def compute(self, *rows: jax.Array, **weights: jax.Array) -> jax.Array:
-        return rows[0] / rows[0].sum(axis=1, keepdims=True)
+        (x,) = rows
+        is_zero = (x == 0).all(axis=1, keepdims=True)
+        return jnp.where(is_zero, 0, x / jnp.where(is_zero, 1, x.sum(axis=1, keepdims=True)))
 
 
 def row_l2_norm(input: Layer, name: str | None = None) -> Layer:
-    """Each row divided by its Euclidean length."""
+    """Each row divided by its Euclidean length. A row of zeros stays zero, and gets no gradient."""
     return plain_layer("row_l2_norm", name, {"input": input})
 
 
@@ -220,14 +223,18 @@ def row_l2_norm(input: Layer, name: str | None = None) -> Layer:
 class UnitLength(Formula):
     """x / |x|, with no epsilon."""
 
-    singular = True
-
     def compute(self, *rows: jax.Array, **weights: jax.Array) -> jax.Array:
         return unit(rows[0])
 
 
 def unit(x: jax.Array) -> jax.Array:
-    """`x` at length 1 along its last axis. A zero vector gives NaN."""
+    """`x` at length 1 along its last axis. A zero vector stays zero.
+
+    Its gradient is zero too. An epsilon under the length would make it 1 / epsilon instead.
+    """
+    largest = jax.lax.stop_gradient(jnp.abs(x).max(axis=-1, keepdims=True))
+    is_zero = largest == 0
     # Without this, the squares of large or tiny values would leave the range of float32.
-    x = x / jax.lax.stop_gradient(jnp.abs(x).max(axis=-1, keepdims=True))
-    return x / jnp.sqrt(jnp.square(x).sum(axis=-1, keepdims=True))
+    x = x / jnp.where(is_zero, 1, largest)
+    squares = jnp.where(is_zero, 1, jnp.square(x).sum(axis=-1, keepdims=True))
+    return jnp.where(is_zero, 0, x / jnp.sqrt(squares))

@@ -51,7 +51,7 @@ class Formula(LayerKind):
     As in Paddle, most have no activation and no bias.
 
     Attributes:
-        singular: It has no finite value or slope at zero.
+        singular: Its value or gradient is not finite for some finite rows.
     """
 
     applies_activation = False

@@ -75,7 +75,7 @@ class Distance(DotProduct):
 
 
 def cos_sim(a: Layer, b: Layer, scale: float = 1, size: int = 1, name: str | None = None) -> Layer:
-    """`scale` times the cosine between `a` and `b`. A zero vector gives NaN.
+    """`scale` times the cosine between `a` and `b`. A zero vector gives 0, with no gradient.
 
     With a `size` above 1, a row of `b` is that many vectors, and each gives one cosine. If only `a`
     is a sequence, each of its steps is compared with that sample's `b`.
@@ -90,7 +90,6 @@ class Cosine(Formula):
     """cos_scale times the cosine of a with each of the `size` vectors in b, with no epsilon."""
 
     arity = 2
-    singular = True
 
     def __init__(self, conf: LayerConfig, inputs: Sequence[Spec]) -> None:
         if len(inputs) == 2 and inputs[0].steps and not inputs[1].steps:
