@@ -159,14 +159,14 @@ class Plan:
         matrix = matrix.reshape(source.groups, target.shape[1], source.shape[1])
         if transposed:
             source, target, matrix = target, source, matrix.swapaxes(1, 2)
-        # Sums of bfloat16 would round at every term.
+        # Sums of bfloat16 would round at every term, and a bfloat16 result would round the bias.
         wide = jnp.result_type(x, w, jnp.float32)
         plan = Plan(source, target)
         if room and not plan.is_direct and not source.is_the_image:
             plan = replace(plan, keeps_copies=room.take(math.prod(source.shape) * x.shape[-1]))
         arrays = [None if each is None else each.astype(wide) for each in (x, matrix, bias)]
         y: jax.Array = _trained(plan, *arrays) if room else _forward(plan, *arrays)[0]
-        return y.astype(jnp.result_type(x, w))
+        return y
 
 
 def plan_for(

@@ -1,4 +1,7 @@
-"""Mixed precision: costly layers work in a smaller type, and all that lies between is float32."""
+"""Running a user's own kind wholly in bfloat16, as its `low_precision` asks.
+
+The built-in kinds round their products alone, with `Run.product`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

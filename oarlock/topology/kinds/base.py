@@ -85,6 +85,18 @@ class Run:
         """As `key`, for a layer that cannot tell whether it will need one."""
         return None if self._key is None else self.key()
 
+    def product(self, multiply: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+        """`multiply(*operands)` in the run's `dtype`, given back in the first operand's type.
+
+        Add a bias afterwards, so that precision="bfloat16" rounds the product alone.
+
+        Example:
+            run.product(jnp.matmul, inputs[0].rows, weights["w0"]) + weights["wbias"]
+        """
+        if self.dtype == jnp.float32:
+            return multiply(*operands)
+        return multiply(*(each.astype(self.dtype) for each in operands)).astype(operands[0].dtype)
+
     def update(self, slot: str, value: jax.Array) -> None:
         """Give a state weight its next value. A training step keeps it, unless it is frozen."""
         if slot not in self.frozen:
@@ -105,8 +117,8 @@ class LayerKind(Consumer):
         extras: The specs of further outputs, filled by `setup`.
         lookups: For each weight that only `tables.look_up` or a sparse `tables.times` reads, the
             number of the input that picks its rows. The step may then supply those rows alone.
-        low_precision: With precision="bfloat16", its weights and real inputs come in that type,
-            and its result is made float32 again.
+        low_precision: With precision="bfloat16", all its weights and real inputs come in that
+            type, and its result is made float32 again. `Run.product` rounds a product alone.
     """
 
     applies_activation: ClassVar[bool] = True

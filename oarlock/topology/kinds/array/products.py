@@ -57,7 +57,6 @@ class InnerProduct(_Biased):
     """y = x @ w.T + b."""
 
     applies_activation = True
-    low_precision = True
 
     def setup(self) -> Spec:
         self.expect_inputs(1)
@@ -69,7 +68,8 @@ class InnerProduct(_Biased):
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         w = weights["w0"] if self.settings.transposed else weights["w0"].T
-        return self.finished(inputs[0].data.reshape(-1, self.width) @ w, weights)
+        x = inputs[0].data.reshape(-1, self.width)
+        return self.finished(run.product(jnp.matmul, x, w), weights)
 
 
 def embed_array(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,6 @@ class ConvND(_Windows):
     """Cross-correlation with zero padding, or its adjoint."""
 
     applies_activation = True
-    low_precision = True
 
     def setup(self) -> Spec:
         extent, s = self.extent(window=1, stride=1, padding=0, dilation=1), self.settings
@@ -119,15 +119,15 @@ class ConvND(_Windows):
             w = jnp.flip(by_group.reshape(s.size, -1, *s.window), tuple(range(2, w.ndim)))
             pads = [span - 1 - pad for span, pad in zip(self.spans, pads, strict=True)]
             stride, spacing = spacing, stride
-        y = jax.lax.conv_general_dilated(
-            inputs[0].data,
-            w,
-            stride,
-            [(pad, pad) for pad in pads],
+        convolve = partial(
+            jax.lax.conv_general_dilated,
+            window_strides=stride,
+            padding=[(pad, pad) for pad in pads],
             lhs_dilation=spacing,
             rhs_dilation=tuple(s.dilation),
             feature_group_count=s.groups,
         )
+        y = run.product(convolve, inputs[0].data, w)
         return y + weights[BIAS].reshape(1, s.size, *ones) if BIAS in weights else y
 
 

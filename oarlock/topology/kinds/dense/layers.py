@@ -49,8 +49,6 @@ def fc(
 class FullyConnected(LayerKind):
     """y = sum of x_i @ w_i, plus b, with w_i of shape [x_i.size, size]."""
 
-    low_precision = True
-
     def setup(self) -> Spec:
         self.expect_inputs(1, math.inf)
         size = self.conf.size
@@ -69,9 +67,11 @@ class FullyConnected(LayerKind):
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
         def product(x: Value, w: jax.Array, is_dense: bool) -> jax.Array:
+            if not is_dense:
+                return times(x.data, w)
             # With the CPU's kernels for images or bags, training has given up forward mode already.
             tuned = run.training and (run._has_bags or x.samples_last is not None)
-            return product_of(x.rows, w) if tuned and is_dense else times(x.data, w)
+            return run.product(product_of if tuned else jnp.matmul, x.rows, w)
 
         first, *rest = (
             product(x, weights[f"w{at}"], not self.inputs[at].sparse) for at, x in enumerate(inputs)

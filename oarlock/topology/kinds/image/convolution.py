@@ -224,7 +224,6 @@ class Convolution(LayerKind):
     """Each input under its own filters, summed, plus a bias."""
 
     filtering: ClassVar[type[Filters]] = Filters
-    low_precision = True
 
     def setup(self) -> Spec:
         self.expect_inputs(1, math.inf)
@@ -252,9 +251,10 @@ class Convolution(LayerKind):
             if plan and tuned:
                 x = with_samples_last(inputs[at], each.image)
                 added = None if at or bias is None else bias[..., None]
-                terms.append(plan.apply(x, w, added, transposed=each.transposed, room=run._room))
+                apply = partial(plan.apply, bias=added, transposed=each.transposed, room=run._room)
+                terms.append(run.product(apply, x, w))
             else:
-                terms.append(each.apply(inputs[at].data, w))
+                terms.append(run.product(each.apply, inputs[at].data, w))
         y = sum(terms[1:], terms[0])
         if tuned:
             return Value.from_samples_last(y)

@@ -90,9 +90,7 @@ class MultiHeadAttention(LayerKind):
         (asked,) = key.levels
 
         def project(rows: jax.Array, matrix: str, bias: str = "") -> jax.Array:
-            product = (rows.astype(run.dtype) @ weights[matrix].astype(run.dtype)).astype(
-                rows.dtype
-            )
+            product = run.product(jnp.matmul, rows, weights[matrix])
             return product + weights[bias] if bias in weights else product
 
         def by_head(level: Level, rows: jax.Array) -> jax.Array:
