@@ -104,6 +104,7 @@ class BuiltInUpdate(Update):
         self._optimizer = optimizer
         self._given, self._left = self._settings(), self._settings()
         self._width = len(_array_parameters(type(optimizer)._rule))
+        self._dtypes = [np.dtype(np.float32)] * len(configs)
         self._recorded: dict[tuple[Any, ...], Compiled] = {}
         self._last: tuple[dict[str, float], Compiled] | None = None
         # The optimizer's attributes, if with those the last plan is that of every step.
@@ -114,10 +115,13 @@ class BuiltInUpdate(Update):
         return self._optimizer.learning_rate
 
     def initial_state(self, values: Arrays) -> Any:
+        """Later plans are for the dtypes of `values`."""
+        if (dtypes := [each.dtype for each in values]) != self._dtypes:
+            self._dtypes, self._recorded, self._last = dtypes, {}, None
         if self._optimizer._uses_state:
             return zero_state(values, self._width - 2)
         # A handler may yet switch the state on. Until then, NumPy's zeros take no memory.
-        return [[np.zeros(v.shape, np.float32) for _ in range(self._width - 2)] for v in values]
+        return [[np.zeros(v.shape, v.dtype) for _ in range(self._width - 2)] for v in values]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -169,8 +173,11 @@ class BuiltInUpdate(Update):
     def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
         # Every rule works by element, so one tape serves all shapes.
         width = self._width if self._optimizer._uses_state else 2
-        recording = Recording(empty_tape([(2,)] * width + [()] * len(names)), fetch=None)
-        arguments, unused = recording.arguments(), [None] * (self._width - width)
-        numbers = dict(zip(names, arguments[width:], strict=True))
-        type(self._optimizer)._rule(*arguments[:width], *unused, **numbers, **branches)
-        return compiled([recording] * len(self.configs), shared=len(names))
+        recordings = {}
+        for dtype in set(self._dtypes):
+            start = empty_tape([(2,)] * width, dtype, numbers=len(names))
+            recordings[dtype] = Recording(start, fetch=None)
+            arguments, unused = recordings[dtype].arguments(), [None] * (self._width - width)
+            numbers = dict(zip(names, arguments[width:], strict=True))
+            type(self._optimizer)._rule(*arguments[:width], *unused, **numbers, **branches)
+        return compiled([recordings[dtype] for dtype in self._dtypes], shared=len(names))

@@ -14,6 +14,12 @@ def _decayed(gradient: Any, value: Any, c: dict[str, Any]) -> Any:
     return gradient + c["decay"] * value if c["decays"] else gradient
 
 
+def _squared(array: Any, factor: Any = None) -> Any:
+    """`factor * array * conj(array)`, which is real. The state that sums these is read as real."""
+    scaled = array if factor is None else factor * array
+    return (scaled * array.conj()).real
+
+
 @dataclass(eq=False)
 class Momentum(Optimizer):
     """`v = momentum * v + g`, then `w -= lr * v`. With momentum 0 it is plain SGD, with no `v`.
@@ -71,8 +77,8 @@ class _Moments(Optimizer):
 
 def _adam_direction(gradient: Any, mean: Any, square: Any, c: dict[str, Any]) -> Any:
     mean[...] = c["beta1"] * mean + c["rest1"] * gradient
-    square[...] = c["beta2"] * square + c["rest2"] * gradient * gradient
-    return c["debias1"] * mean / (np.sqrt(c["debias2"] * square) + c["epsilon"])
+    square[...] = c["beta2"] * square + _squared(gradient, c["rest2"])
+    return c["debias1"] * mean / (np.sqrt(c["debias2"] * square.real) + c["epsilon"])
 
 
 @dataclass(eq=False)
@@ -110,8 +116,8 @@ class Adamax(_Moments):
     def _rule(value: Any, gradient: Any, mean: Any, peak: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
         mean[...] = c["beta1"] * mean + c["rest1"] * gradient
-        np.maximum(c["beta2"] * peak, np.abs(gradient) + c["epsilon"], out=peak)
-        value -= c["rate"] * c["debias1"] * mean / peak
+        np.maximum(c["beta2"] * peak.real, np.abs(gradient) + c["epsilon"], out=peak.real)
+        value -= c["rate"] * c["debias1"] * mean / peak.real
 
 
 @dataclass(eq=False)
@@ -129,8 +135,8 @@ class AdaGrad(Optimizer):
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
-        square += gradient * gradient
-        value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
+        square += _squared(gradient)
+        value -= c["rate"] * gradient / (np.sqrt(square.real) + c["epsilon"])
 
 
 @dataclass(eq=False)
@@ -147,7 +153,7 @@ class _RunningSquare(Optimizer):
 
 
 def _add_square(running: Any, latest: Any, c: dict[str, Any]) -> None:
-    running[...] = c["rho"] * running + c["rest"] * latest * latest
+    running[...] = c["rho"] * running + _squared(latest, c["rest"])
 
 
 @dataclass(eq=False)
@@ -158,7 +164,7 @@ class RMSProp(_RunningSquare):
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
         _add_square(square, gradient, c)
-        value -= c["rate"] * gradient / (np.sqrt(square) + c["epsilon"])
+        value -= c["rate"] * gradient / (np.sqrt(square.real) + c["epsilon"])
 
 
 @dataclass(eq=False)
@@ -175,6 +181,6 @@ class AdaDelta(_RunningSquare):
     def _rule(value: Any, gradient: Any, square: Any, moved: Any, **c: Any) -> None:
         gradient = _decayed(gradient, value, c)
         _add_square(square, gradient, c)
-        change = gradient * np.sqrt((moved + c["epsilon"]) / (square + c["epsilon"]))
+        change = gradient * np.sqrt((moved.real + c["epsilon"]) / (square.real + c["epsilon"]))
         _add_square(moved, change, c)
         value -= c["rate"] * change

@@ -511,3 +511,137 @@ def side_effects_around_a_branch():
             value += random.normal(0, 0.01, value.shape)
 
     return rule
+
+
+@compiled
+def the_copy_module_keeps_memory_order(value, gradient):
+    for duplicate in (copy.copy, copy.deepcopy):
+        turned = duplicate(gradient.T)
+        turned.reshape(-1)[:] = 0  # of a copy, unless `turned` is in C order
+        value -= 0.05 * turned.T
+
+
+@compiled
+def an_outside_array_changes_its_memory_order(value, gradient, *, step):
+    ones = np.ones(value.shape[::-1], np.float32, order="CF"[step % 2])
+    turned = gradient.T * ones
+    turned.reshape(-1)[:] *= 0.5
+    value -= 0.1 * turned.T
+
+
+@compiled
+def written_for_complex_parameters_too(value, gradient, square):
+    square += (gradient * gradient.conj()).real + np.real(np.conj(value)) ** 2
+    value -= 0.1 * gradient / np.sqrt(square + 1)
+
+
+@on_host_factory("object's id")
+def state_by_id():
+    velocities = {}
+
+    def rule(value, gradient):
+        velocities[id(value)] = 0.5 * velocities.get(id(value), 0) + gradient
+        value -= 0.05 * velocities[id(value)]
+
+    return rule
+
+
+class _Counter:
+    def __init__(self):
+        self.counts = collections.Counter()
+
+    def add(self, array):
+        self.counts[id(array)] += 1
+        return self.counts[id(array)]
+
+
+@on_host_factory("object's id")
+def count_by_id_in_a_helper_object():
+    helpers = {"counter": _Counter()}
+
+    def rule(value, gradient, state):
+        value -= 0.1 * gradient / helpers["counter"].add(state)
+
+    return rule
+
+
+@on_host_factory("keeps an array")
+def keeps_the_old_value_and_returns_a_new_one():
+    previous = {}
+
+    def rule(value, gradient, *, name):
+        moved = value - previous.get(name, value)
+        previous[name] = value
+        return value - 0.05 * gradient + 0.5 * moved
+
+    return rule
+
+
+@on_host_factory("keeps an array")
+def kept_values_stay_live_and_kept_gradients_do_not():
+    values, gradients = {}, {}
+
+    def rule(value, gradient, *, name):
+        first = gradients.setdefault(name, gradient)
+        total = sum(np.abs(each).sum() for key, each in values.items() if key != name)
+        values.setdefault(name, value)
+        value -= 0.2 * (gradient + 0.1 * first) / (1 + total)
+
+    return rule
+
+
+@on_host_factory("shuffles")
+def shuffles_the_gradient():
+    random, legacy = np.random.default_rng(0), np.random.RandomState(0)
+
+    def rule(value, gradient):
+        random.shuffle(gradient, axis=1)
+        legacy.shuffle(gradient)
+        value -= 0.05 * gradient
+
+    return rule
+
+
+@on_host_factory("shuffles")
+def shuffles_under_another_name():
+    mix = np.random.default_rng(0).shuffle
+    return lambda value, gradient: mix(gradient) or value - 0.05 * gradient
+
+
+@on_host_factory("fill an array")
+def noise_into_its_state():
+    random = np.random.default_rng(0)
+
+    def rule(value, gradient, noise):
+        random.standard_normal(dtype=np.float32, out=noise)
+        value -= 0.1 * gradient + 0.01 * noise
+
+    return rule
+
+
+@on_host("exact type")
+def looks_at_the_exact_type(value, gradient):
+    value -= (0.1 if type(gradient) is np.ndarray else 0) * gradient
+
+
+@on_host("on integers")
+def last_digit_of_a_large_integer(value, gradient):
+    large = (np.sign(gradient) * 2.0**30).astype(np.int64)
+    value -= 0.05 * gradient * ((large + 1) - large)
+
+
+@on_host("on integers")
+def integer_division_by_zero(value, gradient):
+    with np.errstate(divide="ignore"):
+        value -= 0.05 * gradient * (2 // np.sum(gradient > 1e9) + 1)
+
+
+@on_host("cannot hold")
+def large_integer_from_outside(value, gradient):
+    value -= 0.05 * gradient * ((gradient > 0) + 2**30 - 2**30)
+
+
+@on_host("normal range")
+def array_of_epsilons_below_float32(value, gradient):
+    gradient[0, 0] = 0
+    value -= 0.01 * gradient / (np.abs(gradient) + np.full(value.shape, 1e-60))

@@ -268,7 +268,8 @@ def test_built_in_rules_work_while_numpy_raises_its_errors():
 
 def test_random_numbers_into_a_stand_in_are_refused_and_not_written_elsewhere():
     def rule(value, gradient, noise):
-        np.random.default_rng(0).standard_normal(dtype=np.float32, out=noise)
+        hidden = getattr(np.random.default_rng(0), "standard_" + "normal")
+        hidden(dtype=np.float32, out=noise)
 
     with pytest.raises(ValueError, match="output array"):
         SGDTrainer(rule).train(regression_samples(), *regression())

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.proto import ParameterConfig
@@ -94,12 +92,12 @@ def call(
     arrays: Sequence[Any],
     config: ParameterConfig,
     step: int,
-) -> None:
-    """Call `function` on value, gradient and state, and write what it returns into them."""
+) -> list[Any]:
+    """Call `function` on value, gradient and state. Gives the arrays that it returned, if any."""
     filled = {"step": step, "name": config.name, "config": config}
     result = function(*arrays, **{name: filled[name] for name in equation._keywords})
     if result is None:
-        return
+        return []
     targets = [arrays[0], *arrays[2:]]
     results = list(result) if type(result) is list or isinstance(result, tuple) else [result]
     if len(results) not in (1, len(targets)):
@@ -111,9 +109,7 @@ def call(
                 f"returned {describe(each)} for parameter {config.name!r}, whose shape is "
                 f"{target.shape}. Return the new value, or edit it in place and return nothing."
             )
-    # One result may be a view of the target of another.
-    for copy, target in zip([np.copy(each) for each in results], targets, strict=False):
-        target[...] = copy
+    return results
 
 
 def does_nothing(equation: CustomizeUpdateEquation) -> ArgumentError:

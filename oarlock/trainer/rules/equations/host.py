@@ -45,9 +45,44 @@ for _name, _ufunc in IN_PLACE_UFUNCS.items():
     setattr(HostArray, f"__i{_name}__", _in_place(_ufunc))
 
 
-def host_copy(array: Any) -> HostArray:
+class HostArguments:
+    """The arrays that an equation gets on the host: value, gradient and state, by parameter.
+
+    As in a loop over NumPy arrays, the value and the state are the same objects at every batch, so
+    that an equation may keep them or their `id`. Each gradient is a new array.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, list[Any]] = {}
+
+    def load(self, at: int, sources: Sequence[Any], kind: type = HostArray) -> list[Any]:
+        """The arrays of the parameter at this position, filled from `sources`."""
+        arrays = self._arrays.setdefault(at, [None] * len(sources))
+        for slot, source in enumerate(sources):
+            old: Any = arrays[slot]
+            usable = type(arrays[slot]) is kind and (old.shape, old.dtype) == (
+                source.shape,
+                source.dtype,
+            )
+            if slot == 1 or not usable or not old.flags.writeable:
+                arrays[slot] = host_copy(source).view(kind)
+            else:
+                old[...] = source
+        return arrays
+
+    def replace(self, at: int, arrays: list[Any]) -> None:
+        """Go on with these, since the equation returned some in place of those that it got."""
+        self._arrays[at] = arrays
+
+
+def host_copy(array: Any, dtype: Any = None) -> HostArray:
     """A copy for an equation to edit."""
-    return np.array(array, np.float32, order="C").view(HostArray)
+    return np.array(array, dtype, order="C").view(HostArray)
+
+
+def result_slots(count: int) -> list[int]:
+    """Which arguments the first `count` results are for: the value, and then the state."""
+    return [0, *range(2, count + 1)][:count]
 
 
 class Replay:

@@ -114,11 +114,11 @@ def _assign_where(target: Any, mask: Any, value: Any) -> Any:
 
 _UFUNC_NAMES = """
     absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
-    bitwise_xor cbrt ceil copysign cos cosh divide equal exp exp2 expm1 fabs floor floor_divide fmax
-    fmin fmod greater greater_equal heaviside hypot invert isfinite isinf isnan less less_equal log
-    log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
-    multiply negative not_equal positive reciprocal remainder rint sign signbit sin sinh sqrt square
-    subtract tan tanh trunc
+    bitwise_xor cbrt ceil conjugate copysign cos cosh divide equal exp exp2 expm1 fabs floor
+    floor_divide fmax fmin fmod greater greater_equal heaviside hypot invert isfinite isinf isnan
+    less less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor
+    maximum minimum multiply negative not_equal positive reciprocal remainder rint sign signbit sin
+    sinh sqrt square subtract tan tanh trunc
 """
 
 _ANY_NUMBER = 1000
@@ -197,6 +197,8 @@ ASSIGN = Operation(
 # x[mask] has no fixed shape. It is compiled as all of x, and may only flow back under that mask.
 SELECT = Operation("indexing with a mask", operator.getitem, lambda x, mask: x, 2)
 ASSIGN_WHERE = Operation("assignment with a mask", operator.setitem, _assign_where, 3, writes=True)
+REAL = Operation("the real part", np.real, jnp.real, rearranges=True)
+IMAG = Operation("the imaginary part", np.imag, jnp.imag, rearranges=True)
 CONSTANT = Operation("an array from outside", lambda x: x, lambda x: x)
 
 OPERAND_KEYWORDS = frozenset(

@@ -16,7 +16,9 @@ from oarlock.trainer.rules.equations.operations import (
     CLIP,
     COPY,
     FLATTEN,
+    IMAG,
     OPERATIONS,
+    REAL,
     Operation,
     jax_operation,
 )
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 _MASKED_SIZE = "asks for the size of a masked selection"
 _REAL_ARRAY = "needs a real array, as np.asarray and other libraries do"
-_IGNORE_VALUES = (np.shape, np.ndim, np.size, np.result_type)
+_IGNORE_VALUES = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 
 
 class Proxy:
@@ -93,6 +95,36 @@ class Proxy:
     def T(self) -> Any:
         return self.transpose()
 
+    @property
+    def real(self) -> Any:
+        return self._part("real", REAL) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        return self._part("imag", IMAG)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
+    def _part(self, name: str, operation: Operation) -> Any:
+        if self.dtype.kind == "c" and self.info.type is not jax.Array:
+            result = self.recording.record(operation, (self,))
+            if result is not NotImplemented:
+                return result
+        return getattr(self.on_host(f"uses .{name}, which has no compiled form"), name)
+
+    def conjugate(self) -> Any:
+        if self.dtype.kind != "c":
+            return self
+        return self._method("conjugate", OPERATIONS[np.conjugate])
+
+    conj = conjugate
+
     def __len__(self) -> int:
         return self.shape[0] if self.shape else len(self.on_host("takes the length of a number"))
 
@@ -123,6 +155,8 @@ class Proxy:
     ) -> Any:
         if function in _IGNORE_VALUES:
             return call_without_values(function, args, kwargs)
+        if function in (np.real, np.imag):
+            return getattr(self, function.__name__)
         return self._call(function, args, kwargs)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,17 +202,22 @@ class Proxy:
             return self._method("astype", jax_operation(jax.numpy.astype), wanted)
         elif wanted == self.dtype and not copy:
             return self
-        elif wanted == np.float64 and self.dtype == np.float32:
-            self.on_host("asks for float64, and the compiled step has float32 alone")
+        elif self._is_too_wide(wanted):
+            self.on_host(f"asks for {wanted}, and the parameter is {self.recording.node.dtype}")
         if self.recording.real is not None:
             return _real(self).astype(dtype, *args, copy=copy, **kwargs)
         return self._method("astype", ASTYPE, wanted)
 
+    def _is_too_wide(self, wanted: np.dtype[Any]) -> bool:
+        inexact = wanted.kind in "fc" and self.dtype.kind in "fc"
+        return inexact and np.finfo(wanted).bits > np.finfo(self.recording.precision).bits
+
     def __copy__(self) -> Any:
-        return self.copy()
+        # The copy module keeps an array's memory order, as np.copy does and the method does not.
+        return np.copy(self) if self.info.type is np.ndarray else self.copy()
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.copy()
+        return self.__copy__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.on_host(_REAL_ARRAY), dtype, copy=copy)

@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.base.errors import StaleEventError
 from oarlock.trainer.rules.equations import operations
-from oarlock.trainer.rules.equations.host import Replay
+from oarlock.trainer.rules.equations.host import Replay, host_copy, result_slots
 from oarlock.trainer.rules.equations.inference import CannotCompile, check_selections, infer
 from oarlock.trainer.rules.equations.masks import mask_number
 from oarlock.trainer.rules.equations.operations import Operation
@@ -21,6 +21,7 @@ from oarlock.trainer.rules.equations.tape import (
     Ref,
     outside_array,
     outside_number,
+    real_dtype,
     ref,
 )
 
@@ -28,6 +29,7 @@ NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 # A fixed exponent becomes a product or a root, which is many times faster than a power.
 _FIXED_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 2, 3, 4})
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_WHOLE_FLOAT32 = 2**24
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -40,6 +42,7 @@ class Recording:
         real: On the host, the array of each slot. None until then.
         reason: What the equation did that needed the host.
         written_on_host: The slots whose memory was assigned to since.
+        precision: The real dtype that the compiled step computes in.
     """
 
     def __init__(self, start: Node, fetch: Callable[[], Sequence[Any]] | None) -> None:
@@ -51,6 +54,8 @@ class Recording:
         self.reason: str | None = None
         self.written_on_host: set[int] = set()
         self.fetch = fetch
+        self.precision = real_dtype(start.dtype)
+        self._returned: dict[int, Any] = {}
         self._start = start
         self._proxies: list[weakref.ref[Proxy]] = []
         self._constants: set[int] = set()
@@ -62,11 +67,35 @@ class Recording:
         """The stand-ins to call the equation with."""
         return [self._proxy(slot) for slot in range(len(self._start.infos))]
 
-    def finish(self) -> None:
-        """End the call. A stand-in that the equation kept must get real values now."""
-        self._trial = None
-        if any(proxy() is not None for proxy in self._proxies):
+    def finish(self, results: list[Any]) -> None:
+        """End the call, and take over what it returned, which leaves `results` empty.
+
+        A stand-in that the equation kept must get real values now. A result does not change it,
+        since on NumPy arrays a returned value is another array.
+        """
+        slots = result_slots(len(results))
+        same = [self._is_argument(*pair) for pair in zip(results, slots, strict=True)]
+        # One result may be a view of the target of another.
+        copies: list[Any] = [np.copy(each) for each in results]
+        results.clear()
+        live = (each() for each in self._proxies)
+        if any(each is not None and not any(each is copy for copy in copies) for each in live):
             self.go_to_host("keeps an array for after the call")
+        for slot, copy, is_argument in zip(slots, copies, same, strict=True):
+            if self.real is None or is_argument:
+                self._proxy(slot)[...] = copy
+            else:
+                self._returned[slot] = host_copy(copy, self.node.dtype)
+                self.written_on_host.add(slot)
+        self._trial = None
+
+    def outcome(self, reason: str | None) -> list[Any]:
+        """The real value, gradient and state after the call."""
+        arguments = self.go_to_host(reason)[: len(self._start.infos)]
+        return [self._returned.get(slot, each) for slot, each in enumerate(arguments)]
+
+    def _is_argument(self, array: Any, slot: int) -> bool:
+        return type(array) is Proxy and array.recording is self and array.ref.slot == slot
 
     def go_to_host(self, reason: str | None) -> list[Any]:
         """The real array of each slot."""
@@ -141,7 +170,9 @@ class Recording:
             self._own(args[0])
         for number in numbers:
             if not is_normal(number):
-                _check_range(number, operation)
+                _check_range(number, operation, self.precision)
+            elif type(number) is not float and abs(number) > _WHOLE_FLOAT32:
+                self._check_whole(number, args)
         key = (operation, encoded, named, None if out is None else self._own(out), self._mask)
         self.numbers += numbers
         self.node = self.node.children.get(key) or self._grow(Call(*key))
@@ -164,7 +195,7 @@ class Recording:
                 )
             elif name in operations.OPERAND_KEYWORDS or (name == "where" and masked_write):
                 named.append((name, self._operand(arg, numbers)))
-            elif name in operations.OPTION_KEYWORDS or (name == "dtype" and _is_plain_dtype(arg)):
+            elif name in operations.OPTION_KEYWORDS or (name == "dtype" and self._has(arg)):
                 named.append((name, _option(arg, operation)))
             else:
                 shown = "..." if type(arg) is Proxy else f"{arg!r:.40}"
@@ -201,11 +232,13 @@ class Recording:
             raise CannotCompile(f"computes with a {type(value).__name__}")
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise CannotCompile(f"computes with a {type(value).__name__}")
-        array = np.array(value)
-        if self.real is not None or array.dtype.kind not in "bif":
+        array = _copy_in_order(value)
+        if self.real is not None or array.dtype.kind not in "bif" + self.node.dtype.kind:
             raise CannotCompile(f"computes with a {type(value).__name__} of {array.dtype}")
+        _check_array(array, self.precision)
         self.arrays.append(array)
-        key = (operations.CONSTANT, (outside_array(array.shape, array.dtype),), (), None, None)
+        place = outside_array(array.shape, array.dtype, array.strides)
+        key = (operations.CONSTANT, (place,), (), None, None)
         self.node = self.node.children.get(key) or self._grow(Call(*key))
         slot = len(self.node.infos) - 1
         self._constants.add(slot)
@@ -219,11 +252,21 @@ class Recording:
             raise CannotCompile("has NumPy raise floating-point errors")
         if self._trial is None:
             # Zeros take no memory until they are written.
-            made_up = [np.zeros(info.shape, np.float32) for info in self._start.infos]
+            made_up = [np.zeros(info.shape, info.dtype) for info in self._start.infos]
             self._trial = Replay(made_up, self.numbers, self.arrays)
         child = Node((*node.infos, infer(node, call, self._trial, self._live())), call, node)
         node.children[call] = child
         return child
+
+    def _has(self, dtype: Any) -> bool:
+        """Whether the compiled step computes in this dtype."""
+        return dtype is None or np.dtype(dtype) in (self.node.dtype, np.bool)
+
+    def _check_whole(self, number: Any, args: Sequence[Any]) -> None:
+        """A large integer is rounded beside floats in NumPy too, but not beside integers."""
+        floats = any(type(each) is Proxy and each.dtype.kind in "fc" for each in args)
+        if isinstance(number, int | np.integer) and not floats:
+            _check_array(np.array(number), self.precision)
 
     def _live(self) -> set[int]:
         """The slots that the equation can still reach."""
@@ -241,14 +284,41 @@ def is_normal(number: Any) -> bool:
     return _SMALLEST <= abs(float(number)) <= _LARGEST or not number
 
 
-def _check_range(number: Any, operation: Operation) -> None:
+def _check_range(number: Any, operation: Operation, precision: np.dtype[Any]) -> None:
     """The compiled step makes tiny numbers zero, so that an epsilon would no longer guard."""
+    limits = np.finfo(precision)
     with np.errstate(all="ignore"):
-        size = abs(float(np.float32(number) if type(number) in (int, float) else number))
+        size = abs(float(precision.type(number) if type(number) in (int, float) else number))
     # A factor that has decayed to nothing is harmless.
-    vanishes = 0 < size < _SMALLEST and operation.name not in ("np.multiply", "jax's multiply")
-    if vanishes or _LARGEST < size < np.inf:
-        raise CannotCompile(f"uses the number {number:g}, which is outside float32's normal range")
+    factor = operation.name in ("np.multiply", "jax's multiply")
+    if (0 < size < float(limits.tiny) and not factor) or float(limits.max) < size < np.inf:
+        raise CannotCompile(
+            f"uses the number {number:g}, which is outside {precision}'s normal range"
+        )
+
+
+def _check_array(array: Any, precision: np.dtype[Any]) -> None:
+    """Rounding an array from outside must keep its integers, and leave no number 0 or infinite."""
+    if array.dtype.kind == "b" or not array.size:
+        return
+    limits, sizes = np.finfo(precision), np.abs(array)
+    if array.dtype.kind in "iuO":
+        if np.max(sizes) > 2 ** (limits.nmant + 1):
+            raise CannotCompile(f"uses integers that {precision} cannot hold")
+    elif sizes.dtype.itemsize > precision.itemsize and not (
+        limits.tiny <= sizes.min() and sizes.max() <= limits.max
+    ):
+        lost = ((sizes > 0) & (sizes < limits.tiny)) | ((sizes > limits.max) & (sizes < np.inf))
+        if lost.any():
+            raise CannotCompile(f"uses an array with numbers outside {precision}'s normal range")
+
+
+def _copy_in_order(value: Any) -> Any:
+    """A copy whose axes lie in memory in the same order. One that is broadcast stays so."""
+    if not isinstance(value, np.ndarray) or all(value.strides):
+        return np.array(value)
+    distinct = value[tuple(slice(None if stride else 1) for stride in value.strides)]
+    return np.broadcast_to(np.array(distinct), value.shape)
 
 
 def _joined(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -256,10 +326,6 @@ def _joined(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str,
     if len(args) not in (1, 2) or type(args[0]) not in (list, tuple):
         raise CannotCompile("joins arrays that are not in a list or a tuple")
     return args[0], kwargs if len(args) == 1 else {"axis": args[1], **kwargs}
-
-
-def _is_plain_dtype(dtype: Any) -> bool:
-    return dtype is None or np.dtype(dtype) in (np.float32, np.bool)
 
 
 def _is_value(arg: Any) -> bool:

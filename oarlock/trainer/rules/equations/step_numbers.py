@@ -177,8 +177,8 @@ class StepRecording(Recording):
             arg = arg.value
         return super()._operand(arg, numbers)
 
-    def finish(self) -> None:
-        super().finish()
+    def finish(self, results: list[Any]) -> None:
+        super().finish(results)
         # Whether two masks are the same one is decided by the numbers that they were made with.
         if self.places and any(call.mask is not None for call in self.node.calls()):
             raise TypeError("A mask may depend on the step.")

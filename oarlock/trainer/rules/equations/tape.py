@@ -43,9 +43,15 @@ def outside_number(kind: type) -> Outside:
 
 
 @cache
-def outside_array(shape: Shape, dtype: np.dtype[Any]) -> Outside:
-    """An array's place."""
-    return Outside(True, (shape, dtype))
+def outside_array(shape: Shape, dtype: np.dtype[Any], strides: tuple[int, ...]) -> Outside:
+    """An array's place. Its memory order decides that of results, and so which are views."""
+    return Outside(True, (shape, dtype, strides))
+
+
+@cache
+def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The precision that a parameter of this dtype is computed in: float32 for complex64."""
+    return np.finfo(dtype).dtype
 
 
 class Index(NamedTuple):
@@ -123,10 +129,12 @@ class Tape:
 
     Attributes:
         written: The slots that own the memory which it changed.
+        dtype: The parameter's.
     """
 
     steps: tuple[Step, ...]
     written: frozenset[int]
+    dtype: np.dtype[Any]
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -146,6 +154,11 @@ class Node:
     children: dict[tuple[Any, ...], "Node"] = field(default_factory=dict)
     _tape: Tape | None = None
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the parameter, which is the first argument."""
+        return self.infos[0].dtype
+
     def calls(self) -> list[Call]:
         """Every call from the start."""
         return [call for call, _ in self._history()][::-1]
@@ -153,8 +166,8 @@ class Node:
     def tape(self) -> Tape:
         """The tape that ends here.
 
-        All numbers are float32 in the compiled step, so a rate that changes from an int to a float
-        or to a np.float64 still gives an equal tape.
+        The compiled step has all numbers in the parameter's precision, so a rate that changes from
+        an int to a float or to a np.float64 still gives an equal tape.
         """
         if self._tape is None:
             steps = [
@@ -164,7 +177,7 @@ class Node:
             ]
             targets = (step.call.target for step in steps)
             written = frozenset(self.infos[each.slot].root for each in targets if each)
-            self._tape = Tape(tuple(reversed(steps)), written)
+            self._tape = Tape(tuple(reversed(steps)), written, self.dtype)
         return self._tape
 
     def _history(self) -> Iterator[tuple[Call, int]]:

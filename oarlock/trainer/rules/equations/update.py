@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -16,14 +16,15 @@ from oarlock.proto.shapes import Shape
 from oarlock.trainer.rules.base import Arrays, Compiled, Computed, Fetch, Program, RowRule, Update
 from oarlock.trainer.rules.equations import function
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
-from oarlock.trainer.rules.equations.host import HostArray, host_copy
+from oarlock.trainer.rules.equations.host import HostArguments, HostArray, host_copy, result_slots
 from oarlock.trainer.rules.equations.jax_names import with_recorded_jax
-from oarlock.trainer.rules.equations.lowering import run_tape
+from oarlock.trainer.rules.equations.lowering import run_tape, stand_in_dtype
 from oarlock.trainer.rules.equations.purity import discards_new_value, outside_values
+from oarlock.trainer.rules.equations.real_arrays import Need, need_of_real_arrays
 from oarlock.trainer.rules.equations.recording import Recording
 from oarlock.trainer.rules.equations.sparsity import row_rule
 from oarlock.trainer.rules.equations.step_numbers import Formula, StepRecording, with_followed_math
-from oarlock.trainer.rules.equations.tape import Info, Node, Tape
+from oarlock.trainer.rules.equations.tape import Info, Node, Tape, real_dtype
 
 MOST_PROGRAMS = 16
 _RECENT_STEPS = 64
@@ -62,14 +63,15 @@ class TapeProgram:
 
 
 def zero_state(values: Arrays, count: int) -> list[Arrays]:
-    """`count` zero-filled arrays for each parameter."""
-    return [[jax.device_put(np.zeros(v.shape, np.float32)) for _ in range(count)] for v in values]
+    """`count` zero-filled arrays for each parameter, of its shape and dtype."""
+    return [[jax.device_put(np.zeros(v.shape, v.dtype)) for _ in range(count)] for v in values]
 
 
-def empty_tape(shapes: Sequence[Shape]) -> Node:
-    """The start of all tapes on arguments of these shapes."""
-    dtype = np.dtype(np.float32)
-    return Node(tuple(Info(shape, dtype, slot) for slot, shape in enumerate(shapes)))
+def empty_tape(shapes: Sequence[Shape], dtype: Any = np.float32, numbers: int = 0) -> Node:
+    """The start of all tapes on arguments of these shapes and this dtype, and then real numbers."""
+    dtype = np.dtype(dtype)
+    arguments = [*((shape, dtype) for shape in shapes), *[((), real_dtype(dtype))] * numbers]
+    return Node(tuple(Info(*each, slot) for slot, each in enumerate(arguments)))
 
 
 def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
@@ -78,16 +80,19 @@ def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
     arguments = len(recordings[0].node.infos) - len(tapes[0].steps) if tapes else shared
     program = TapeProgram(tapes, arguments - shared, shared)
     numbers = [float(number) for each in recordings for number in each.numbers]
-    arrays = [array for each in recordings for array in each.arrays]
-    cast = [array if array.dtype.kind == "b" else array.astype(np.float32) for array in arrays]
-    return Compiled(program, tuple(numbers), tuple(cast))
+    arrays = [
+        array.astype(stand_in_dtype(array.dtype.kind, each.precision), copy=False)
+        for each in recordings
+        for array in each.arrays
+    ]
+    return Compiled(program, tuple(numbers), tuple(arrays))
 
 
 @dataclass
 class Experience:
     """What a trainer has learned of its equation, across all the models that it trains."""
 
-    starts: dict[Shape, Node] = field(default_factory=dict)
+    starts: dict[tuple[Shape, np.dtype[Any]], Node] = field(default_factory=dict)
     needs_host: bool = False
 
 
@@ -129,15 +134,29 @@ class FunctionUpdate(Update):
         self.reads_config = function.takes(equation, "config")
         self._equation = equation
         self._experience = experience
-        width = 2 + equation.local_params_count
-        self._starts = [
-            experience.starts.setdefault(shape, empty_tape([shape] * width)) for shape in shapes
-        ]
+        self._shapes = shapes
+        self._starts = self._empty_tapes([np.dtype(np.float32)] * len(shapes))
+        self._host = HostArguments()
         self._programs: set[Program] = set()
         self._known = _Known(None)
 
     def initial_state(self, values: Arrays) -> Any:
+        """Later plans are for the dtypes of `values`."""
+        starts = self._empty_tapes([each.dtype for each in values])
+        if starts != self._starts:
+            self._starts, self._known = starts, _Known(None)
         return zero_state(values, self._equation.local_params_count)
+
+    def _empty_tapes(self, dtypes: Sequence[np.dtype[Any]]) -> list[Node]:
+        width, starts = 2 + self._equation.local_params_count, self._experience.starts
+        return [
+            starts.setdefault((shape, dtype), empty_tape([shape] * width, dtype))
+            for shape, dtype in zip(self._shapes, dtypes, strict=True)
+        ]
+
+    @cached_property
+    def _need(self) -> Need | None:
+        return need_of_real_arrays(self._equation.callback)
 
     def state_dict(self) -> dict[str, Any]:
         # The host rounds differently, so an exact resume must run where the run did.
@@ -148,11 +167,8 @@ class FunctionUpdate(Update):
 
     def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
         equation = self._equation
-        if self._experience.needs_host and step > 1:
-            arguments = [_host_arguments(fetch, at) for at in range(len(self.configs))]
-            for arrays, config in zip(arguments, self.configs, strict=True):
-                function.call(equation, equation.callback, arrays, config, step)
-            return _computed(arguments)
+        if self._need or (self._experience.needs_host and step > 1):
+            return self._on_host(step, fetch)
 
         outside = outside_values(equation.callback)
         if outside is None or outside != self._known.outside:
@@ -161,7 +177,7 @@ class FunctionUpdate(Update):
             return known
 
         recordings = [
-            Recording(start, partial(_host_arguments, fetch, at))
+            Recording(start, partial(self._host_arguments, fetch, at))
             for at, start in enumerate(self._starts)
         ]
         try:
@@ -198,8 +214,8 @@ class FunctionUpdate(Update):
     def _call(self, callback: Any, recordings: Sequence[Recording], step: Any) -> None:
         callback = with_recorded_jax(callback)
         for recording, config in zip(recordings, self.configs, strict=True):
-            function.call(self._equation, callback, recording.arguments(), config, step)
-            recording.finish()
+            results = function.call(self._equation, callback, recording.arguments(), config, step)
+            recording.finish(results)
 
     def _record(
         self, recordings: Sequence[Recording], step: int, fetch: Fetch
@@ -215,8 +231,13 @@ class FunctionUpdate(Update):
             if len(self._programs) <= MOST_PROGRAMS:
                 return plan
             reason = f"has taken more than {MOST_PROGRAMS} different courses, each a new compile"
-        width = 2 + self._equation.local_params_count
-        computed = _computed([each.go_to_host(reason)[:width] for each in recordings])
+        outcomes = [each.outcome(reason) for each in recordings]
+        for at, arrays in enumerate(outcomes):
+            self._host.replace(at, arrays)
+        self._stay_on_host(reason)
+        return _computed(outcomes)
+
+    def _stay_on_host(self, reason: str) -> None:
         if not self._experience.needs_host:
             self._experience.needs_host = True
             warnings.warn(
@@ -224,27 +245,54 @@ class FunctionUpdate(Update):
                 f"{reason}. The results are the same, but each batch takes longer.",
                 stacklevel=_level_of_caller(),
             )
-        return computed
+
+    def _on_host(self, step: int, fetch: Fetch) -> Computed:
+        """Call the equation on real arrays."""
+        equation, need, returned = self._equation, self._need, False
+        arguments = [self._host_arguments(fetch, at) for at in range(len(self.configs))]
+        for arrays, config in zip(arguments, self.configs, strict=True):
+            results = function.call(equation, equation.callback, arrays, config, step)
+            returned = returned or bool(results)
+            # One result may be a view of the target of another.
+            copies = [host_copy(each, arrays[0].dtype) for each in results]
+            for slot, result, copy in zip(result_slots(len(results)), results, copies, strict=True):
+                if result is arrays[slot] or (need and need.identity):
+                    arrays[slot][...] = copy
+                else:
+                    # The equation may have kept the old array, to compare the next one with.
+                    arrays[slot] = copy
+        if need:
+            # A write that changed nothing cannot be seen here, so only a sure mistake is refused.
+            if step == 1 and arguments and not returned and self._discards_new_value():
+                pairs = zip(fetch()[0], arguments, strict=True)
+                if all(np.array_equal(before, after[0]) for before, after in pairs):
+                    raise function.does_nothing(equation)
+            self._stay_on_host(need.reason)
+        return _computed(arguments)
+
+    def _host_arguments(self, fetch: Fetch, at: int) -> list[Any]:
+        kind = np.ndarray if self._need and self._need.exact_type else HostArray
+        return self._host.load(at, _fetched(fetch, at), kind)
 
     def _require_a_write(self, recordings: Sequence[Recording], fetch: Fetch) -> None:
         written: set[int] = set()
-        slots = [0, *range(2, 2 + self._equation.local_params_count)]
+        slots = result_slots(1 + self._equation.local_params_count)
         for at, recording in enumerate(recordings):
             written |= recording.node.tape().written | recording.written_on_host
             if recording.real is not None:
-                before = _host_arguments(fetch, at)
+                before = [np.asarray(each) for each in _fetched(fetch, at)]
                 written |= {n for n in slots if before[n].tobytes() != recording.real[n].tobytes()}
         # Writing state alone is fine, as when gradients are gathered over several batches.
-        if 0 not in written and (
-            written.isdisjoint(slots)
-            or discards_new_value(self._equation.callback, self._equation._value_name)
-        ):
+        if 0 not in written and (written.isdisjoint(slots) or self._discards_new_value()):
             raise function.does_nothing(self._equation)
 
+    def _discards_new_value(self) -> bool:
+        return discards_new_value(self._equation.callback, self._equation._value_name)
 
-def _host_arguments(fetch: Fetch, at: int) -> list[HostArray]:
+
+def _fetched(fetch: Fetch, at: int) -> list[Any]:
     values, gradients, state = fetch()
-    return [host_copy(each) for each in (values[at], gradients[at], *state[at])]
+    return [values[at], gradients[at], *state[at]]
 
 
 def _computed(arguments: Sequence[Sequence[Any]]) -> Computed:
