@@ -14,6 +14,7 @@ from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.compiler.lookups import TableRows
 from oarlock.topology.compiler.running import Context, run_vertices
 from oarlock.topology.compiler.running import Outcome as Outcome
+from oarlock.topology.functions.topology import unpinned
 from oarlock.topology.inputs.batching import check_lengths, stack_fields
 from oarlock.topology.inputs.fields import Unfit, field_for
 from oarlock.topology.inputs.ragged import Packed, SparseRows
@@ -138,7 +139,7 @@ class CompiledModel:
     """
 
     def __init__(self, config: TopologyLike, data_types: DataTypes | None = None) -> None:
-        self._graph = Graph(config, data_types)
+        self._graph = Graph(unpinned(config), data_types)
 
     def forward(
         self,

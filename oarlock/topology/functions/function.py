@@ -20,6 +20,9 @@ from oarlock.topology.functions.weighting import Weighted, as_real
 PROBED_ROWS = 24
 """The size of the batch that a function is first traced on. It can be split in many ways."""
 
+PROBED_STEPS = 16
+"""The length of that batch's sequences."""
+
 
 def shaped(shape: Shape, dtype: Any) -> Any:
     """A stand-in for an array, to trace a function on."""
@@ -75,10 +78,14 @@ class Probe(NamedTuple):
     """What tracing a function showed.
 
     Attributes:
+        inputs: The shapes that it was given.
+        traced: Its jaxpr.
         result: Its result, as shapes.
         reads: Its inputs, with a boolean for each array: whether the output depends on it.
     """
 
+    inputs: Any
+    traced: Any
     result: Result
     reads: Any
     draws: bool
@@ -195,13 +202,17 @@ class Function:
         kept = self.state.stored(state, self.subject) if training and state is not None else {}
         return Result(output, metrics, kept, written)
 
-    def probe(self, inputs: Any) -> Probe:
-        """Trace it in training mode on the shapes `inputs`, which computes nothing."""
+    def arguments(self, inputs: Any) -> tuple[Any, ...]:
+        """The shapes of a call's arguments after `training`."""
         shapes = {**self.params.shapes, **self.state.shapes}
         weights = {name: shaped(shape, jnp.float32) for name, shape in shapes.items()}
-        arguments = weights, inputs, jax.eval_shape(jax.random.key, 0), shaped((), jnp.int32)
+        return weights, inputs, jax.eval_shape(jax.random.key, 0), shaped((), jnp.int32)
+
+    def probe(self, inputs: Any, training: bool = True) -> Probe:
+        """Trace it on the shapes `inputs`, which computes nothing."""
+        arguments = self.arguments(inputs)
         try:
-            traced, result = jax.make_jaxpr(partial(self, True), return_shape=True)(*arguments)
+            traced, result = jax.make_jaxpr(partial(self, training), return_shape=True)(*arguments)
         except Exception as error:
             if not isinstance(error, OarlockError):
                 error.add_note(
@@ -211,7 +222,7 @@ class Function:
             raise
         used = used_inputs(traced, [True] * len(jax.tree.leaves(result)))
         _, reads, draws, _ = jax.tree.unflatten(jax.tree.structure(arguments), used)
-        return Probe(result, reads, draws, is_safe_in_loop(traced))
+        return Probe(inputs, traced, result, reads, draws, is_safe_in_loop(traced))
 
     def _metric(self, name: str, value: Any, rows: int) -> jax.Array:
         if isinstance(value, int | float) or getattr(value, "shape", None) == ():

@@ -18,6 +18,7 @@ from oarlock.topology.attr import Param
 from oarlock.topology.builder.node import Evaluator, Layer, finish, spec_of, start
 from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, Result, shaped
+from oarlock.topology.functions.pins import Pin
 from oarlock.topology.functions.trees import Initial
 from oarlock.topology.inputs.ragged import SparseRows
 from oarlock.topology.kinds.base import CostKind, LayerKind, Run, Weight, layer_kind
@@ -29,11 +30,32 @@ _WEIGHTS = ""
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """A layer's function, and what its trace showed. Equal configs with other code differ."""
+    """A layer's function, and what its trace showed. Equal configs with other code differ.
+
+    Attributes:
+        pin: Holds the function to the values that it closed over when it was first used. With
+            None it sees those of the moment.
+    """
 
     function: Function
     draws: bool
     safe_in_loop: bool
+    pin: Pin | None
+
+    def refreshed(self) -> "Code":
+        """Itself, or a new Code if the function now computes something else."""
+        pin = self.pin
+        # A prediction is pinned by its first use, which may come long after training.
+        if pin is None or not (pin.is_set or True in pin.modes):
+            return self
+        if pin.is_set:
+            if not pin.has_changed():
+                return self
+            pin = Pin(self.function, pin.inputs, pin.modes)
+        probe = pin.set()
+        if pin is self.pin and (probe.draws, probe.safe_in_loop) == (self.draws, self.safe_in_loop):
+            return self
+        return Code(self.function, probe.draws, probe.safe_in_loop, pin)
 
 
 @layer_kind("custom")
@@ -70,6 +92,8 @@ class Custom(LayerKind):
         function, given = self.code.function, self.arguments(inputs)
         key = run.key() if run.training and self.code.draws else run.key_if_given()
         call = partial(function, run.training, frozen=run.frozen)
+        if self.code.pin:
+            call = partial(self.code.pin.call, run.training, call)
         if run.dtype != jnp.float32:
             call = partial(with_products_in, run.dtype, call)
         key = jax.random.key(0) if key is None else key
@@ -196,7 +220,10 @@ def code_layer(
     conf.options = json.dumps(described | options)
     made = finish(conf, inputs, conf.type, attrs)
     assert isinstance(made._kind, Custom)
-    made._kind.code, made._kind.initial = Code(function, probe.draws, probe.safe_in_loop), initial
+    is_prediction = type(made._kind) is WholeModel
+    pin = Pin(function, probe.inputs, [False] if is_prediction else [True, False])
+    made._kind.code = Code(function, probe.draws, probe.safe_in_loop, pin)
+    made._kind.initial = initial
     made._evaluators = [
         _evaluator(made, name, (reported_as or {}).get(name, name), name in weighted)
         for name in metrics

@@ -19,6 +19,7 @@ from oarlock.topology.data_type import InputType
 from oarlock.topology.functions import trees
 from oarlock.topology.functions.function import (
     PROBED_ROWS,
+    PROBED_STEPS,
     Callee,
     Function,
     Given,
@@ -34,8 +35,6 @@ from oarlock.topology.kinds.data import data
 
 Inputs = Mapping[str, InputType]
 Losses = Callable[..., Any] | Mapping[str, Callable[..., Any]]
-
-_PROBED_STEPS = 16
 
 
 def from_function(
@@ -157,7 +156,7 @@ class _Builder:
         self._initial = initial
         self._names = [*fields, *losses]
 
-    def batch(self, steps: int = _PROBED_STEPS) -> dict[str, Any]:
+    def batch(self, steps: int = PROBED_STEPS) -> dict[str, Any]:
         mask = shaped((PROBED_ROWS, steps), bool)
         return {
             name: Padded(rows_like(field, PROBED_ROWS, steps), mask)
@@ -176,6 +175,7 @@ class _Builder:
         inputs = [self._fields[each] for each in reads]
         attrs = {slot: Param(slot) for slot in self._initial}
         conf = start(type, name, inputs)
+        probe = probe._replace(inputs={each: probe.inputs[each] for each in reads})
         return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
 
     def predictions(self, model: Model, callee: Callee, loss: Function) -> list[Layer]:
@@ -212,8 +212,8 @@ class _Builder:
         shape = getattr(probe.result.output, "shape", ())
         if (
             not sequences
-            or shape[1:2] != (_PROBED_STEPS,)
-            or function.probe(self.batch(_PROBED_STEPS // 2)).result.output.shape == shape
+            or shape[1:2] != (PROBED_STEPS,)
+            or function.probe(self.batch(PROBED_STEPS // 2)).result.output.shape == shape
         ):
             return self.layer("function", name, function, probe, reads)
         if len(sequences) > 1:
@@ -257,7 +257,7 @@ def _filled(batch: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, An
     def zeros(like: Any) -> Any:
         if not isinstance(like, Padded):
             return jnp.zeros((rows, *like.shape[1:]), like.dtype)
-        leading = rows, steps[0] if steps else _PROBED_STEPS
+        leading = rows, steps[0] if steps else PROBED_STEPS
         return Padded(*(jnp.zeros(leading + each.shape[2:], each.dtype) for each in like))
 
     return {name: batch[name] if name in batch else zeros(like) for name, like in shapes.items()}

@@ -1,8 +1,10 @@
 """A config together with the functions that it names."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from oarlock.base.checks import describe
@@ -12,6 +14,8 @@ from oarlock.proto.shapes import same_layout
 from oarlock.topology.compiler.vertex import bound_slots
 from oarlock.topology.functions.kinds import Code
 from oarlock.topology.functions.trees import Initial
+
+T = TypeVar("T")
 
 
 class Topology:
@@ -65,6 +69,24 @@ class Topology:
         if len(found := losses[:1] or list(self._code)) > 1:
             raise ArgumentError(f"The layers {found} all run functions. Choose one with layer=.")
         return found[0]
+
+
+def refresh_code(topology: object) -> None:
+    """Have a topology's functions see the values that they close over as those are now.
+
+    A function whose trace has changed gets a new Code, and so compiled steps of its own. The
+    earlier Code stays as it is for whoever holds it. Call this before `code_of`.
+    """
+    if isinstance(topology, Topology) and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        topology._code = {name: code.refreshed() for name, code in topology._code.items()}
+
+
+def unpinned(topology: T) -> T | Topology:
+    """The same model, whose functions see the values of the moment at each call."""
+    if not isinstance(topology, Topology):
+        return topology
+    code = {name: replace(each, pin=None) for name, each in topology._code.items()}
+    return Topology(topology.config, code, topology.initial_values)
 
 
 def code_of(topology: object) -> Mapping[str, Code]:

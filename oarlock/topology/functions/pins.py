@@ -1,0 +1,152 @@
+"""Keeping a function's meaning the same for every shape and mode that it is compiled for.
+
+A trace freezes the values that a function closes over. A short batch or a test is traced later,
+when those may have changed. So the function is traced once on reference shapes, and again on those
+shapes whenever it is compiled: if the two traces agree, nothing that it reads has changed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oarlock.base.errors import ConfigError
+from oarlock.topology.functions.function import PROBED_ROWS, PROBED_STEPS, Function, Probe, Result
+from oarlock.topology.functions.traces import Constant, Site, Trace, with_constants
+
+# JAX keeps the traces of an inner `jit` or `scan`, and with them old values, unless this changes.
+_generation: Any = jax.make_user_context()  # type: ignore[no-untyped-call]
+
+
+class _Reference(NamedTuple):
+    """One mode's trace, and that of its backward pass if the user's own code takes part in that."""
+
+    forward: Trace
+    backward: Trace | None
+
+    def changes(self, later: "_Reference") -> list[Site] | None:
+        changes = self.forward.changes(later.forward)
+        if self.backward is None:
+            return changes
+        # A gradient rule is traced after the call has returned, when no constant can be put back.
+        agrees = later.backward is not None and self.backward.changes(later.backward) == []
+        return [] if agrees and changes == [] else None
+
+
+class Pin:
+    """A function's reference traces, which are made when it is first needed.
+
+    Attributes:
+        inputs: The reference shapes.
+        modes: The values of `training` in which the function's result is used.
+    """
+
+    def __init__(self, function: Function, inputs: Any, modes: Sequence[bool]) -> None:
+        self._function = function
+        self.inputs = inputs
+        self.modes = modes
+        self._references: dict[bool, _Reference] = {}
+        self._settings: tuple[bool, Any] = False, None
+
+    @property
+    def is_set(self) -> bool:
+        """Whether the traces have been made."""
+        return bool(self._references)
+
+    def set(self) -> Probe:
+        """Make the traces now, and give what that of the first mode shows."""
+        config: Any = jax.config
+        self._settings = config.jax_enable_x64, config.jax_default_matmul_precision
+        with _generation(object()):
+            probe, first = self._reference(self.modes[0])
+            references = {self.modes[0]: first}
+            for training in self.modes[1:]:
+                # A function that fails in test mode may still train. A test will show its error.
+                with suppress(Exception):
+                    references[training] = self._reference(training)[1]
+        self._references = references
+        return probe
+
+    def has_changed(self) -> bool:
+        """Whether the function now computes something else."""
+        with _generation(object()):
+            return any(
+                pinned.changes(self._reference(training)[1]) != []
+                for training, pinned in self._references.items()
+            )
+
+    def call(self, training: bool, call: Callable[..., Result], *arguments: Any) -> Result:
+        """`call(*arguments)`, which runs the function, with the values that it had when pinned."""
+        if training not in self.modes or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return call(*arguments)
+        is_new = not self.is_set
+        if is_new:
+            self.set()
+        with _generation(object()):
+            if is_new or (pinned := self._references.get(training)) is None:
+                return call(*arguments)
+            now = self._reference(training)[1]
+            if (changes := pinned.changes(now)) == []:
+                return call(*arguments)
+            traced, shapes = jax.make_jaxpr(call, return_shape=True)(*arguments)
+        actual = Trace(traced)
+        if changes is None or not all(
+            self._can_restore(site, pinned.forward, now.forward, actual) for site in changes
+        ):
+            raise ConfigError(
+                f"{self._function.subject} reads a value from outside, such as a global, that has "
+                "changed since the function was first compiled. It must now be compiled for "
+                "another batch shape or mode, and only those batches would see the change. Pass "
+                "the value as a field of the samples, keep it in state=, or compute it from an "
+                "argument named step. To start anew with the new value, make a new trainer."
+            )
+        values = {site: pinned.forward.constants[site].value for site in changes}
+        results = with_constants(traced, values)(*jax.tree.leaves(arguments))
+        result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return result
+
+    def _can_restore(self, site: Site, pinned: Trace, now: Trace, actual: Trace) -> bool:
+        """Whether the constant has a clear counterpart in `actual`, and is free of the shapes."""
+        if now.count(site[0]) != actual.count(site[0]):
+            return False
+        old, new = pinned.constants[site], now.constants[site]
+        if not (old.is_intact and new.equals(actual.constants[site])):
+            return False
+        # These would hide a dependence on the shapes, as in `scale / len(x)` or `min(k, len(x))`.
+        lengths = PROBED_ROWS, PROBED_STEPS
+        return not (_is_among(new, [0, np.inf, -np.inf]) or _is_among(old, lengths))
+
+    def _reference(self, training: bool) -> tuple[Probe, _Reference]:
+        with self._pinned_settings():
+            probe = self._function.probe(self.inputs, training)
+            forward, backward = Trace(probe.traced), None
+            if training and forward.has_own_gradients:
+                # Not all that a function computes need have a gradient.
+                with suppress(Exception):
+                    gradient = jax.make_jaxpr(partial(_gradients, self._function))
+                    backward = Trace(gradient(*self._function.arguments(self.inputs)))
+        return probe, _Reference(forward, backward)
+
+    @contextmanager
+    def _pinned_settings(self) -> Iterator[None]:
+        """These change a trace too, but for every batch alike."""
+        with jax.enable_x64(self._settings[0]), jax.default_matmul_precision(self._settings[1]):
+            yield
+
+
+def _gradients(function: Function, weights: Any, inputs: Any, *rest: Any) -> Any:
+    def total(weights: Any, inputs: Any) -> jax.Array:
+        return jnp.real(function(True, weights, inputs, *rest).output).astype(float).sum()
+
+    found = jax.tree.leaves(jax.grad(total, (0, 1), allow_int=True)(weights, inputs))
+    return [each for each in found if each.dtype != jax.dtypes.float0]
+
+
+def _is_among(constant: Constant, numbers: Sequence[float]) -> bool:
+    value = constant.value
+    is_key = jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    return not is_key and bool(np.isin(np.asarray(value), numbers).all())
