@@ -15,6 +15,7 @@ from oarlock.proto.model_config_pb2 import MemoryConfig, SubModelConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_UNIFORM
 from oarlock.proto.starts import FROM_CODE
 from oarlock.topology.attr import Param
+from oarlock.topology.builder.decoders import tie_decoders
 from oarlock.topology.builder.node import Evaluator, Layer
 from oarlock.topology.compiler.graph import Graph, repeated_name, unique_names
 from oarlock.topology.compiler.vertex import bind_slot, bound_slots
@@ -63,6 +64,7 @@ def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig | Any:
             raise _escaped(layer)
     root = _add_layers(model, layers, names, uses)
     model.parameters.extend(_parameter_config(name, each) for name, each in uses.items())
+    tie_decoders(model, layers)
     model.input_layer_names.extend(names[each] for each in layers if each._kind.conf.type == "data")
     model.output_layer_names.extend(names[layer] for layer in output_layers)
     _add_evaluators(model, [node for node in nodes if isinstance(node, Evaluator)], names)

@@ -32,6 +32,7 @@ class Layer:
     _generated_name: str | None = None
     _order: int = field(default_factory=lambda: next(_creation))
     _scope: str = ""
+    _crf_costs: list["Layer"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         record([self])

@@ -141,7 +141,7 @@ def recurrent_group(
     outputs = [one_layer(each, "What the step returns") for each in _as_list(result)]
     if not outputs:
         raise ArgumentError("The step returned no layers.")
-    body = _body(made, arguments, links, outputs)
+    body = _body(step, made, arguments, links, outputs)
 
     specs = [spec_of(each) for each in links.values()]
     gathered = [gathered_spec(each._kind, specs) for each in outputs]
@@ -211,7 +211,7 @@ def beam_search(
         chances = _chances(one_layer(_call(step, arguments), "What the step returns"), words.size)
         word = max_id(chances, _WORD)
         end = eos(word, eos_id, "__end__")
-    body = _body(made, arguments, {}, [word], also=[end])
+    body = _body(step, made, arguments, {}, [word], also=[end])
     if not (body.statics or any(each._boot_layer for each in body.memories)):
         raise ConfigError(
             "beam_search needs a StaticInput or a memory with a boot_layer, to tell it the samples."
@@ -244,6 +244,7 @@ def _chances(output: Layer, words: int) -> Layer:
 
 
 def _body(
+    step: Callable[..., object],
     made: Sequence[Layer],
     arguments: Sequence[Layer],
     links: Mapping[Layer, Layer],
@@ -272,7 +273,7 @@ def _body(
     constants = [spec_of(each) for each in (*statics, *memories)]
     for each, source in memories.items():
         check_memory(spec_of(each), source._kind, constants)
-    return Body(layers, links, statics, memories, outputs)
+    return Body(step, layers, links, statics, memories, outputs)
 
 
 def _made_for_the_outside(made: Sequence[Layer]) -> set[Layer]:

@@ -1,6 +1,6 @@
 """A recurrent group while a model is being built."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from oarlock.proto import LayerConfig
@@ -41,6 +41,7 @@ class Body:
     """What a step function made.
 
     Attributes:
+        step: That function.
         layers: Those inside the group, each after its inputs.
         links: For each that stands for one step of an outer layer, that layer.
         statics: The outer layers that every step sees whole.
@@ -48,6 +49,7 @@ class Body:
         generator: For a group that generates, its settings and its eos layer.
     """
 
+    step: Callable[..., object]
     layers: Sequence[Layer]
     links: Mapping[Layer, Layer]
     statics: Sequence[Layer]

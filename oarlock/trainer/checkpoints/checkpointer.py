@@ -19,6 +19,7 @@ from oarlock.topology.migrations import migrated
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.retired import without_retired_parameters
 from oarlock.trainer.data.cursor import Phase, Position, Trace
 from oarlock.trainer.data.generators import random_state
 from oarlock.trainer.data.replay import Source, replay_earlier_passes
@@ -198,7 +199,7 @@ class Checkpointer:
         checkpoints = list_checkpoints(self._folder.path)
         if not checkpoints:
             return None
-        saved = read_newest(self._folder.path)
+        saved = without_retired_parameters(read_newest(self._folder.path), self._model.graph.config)
         self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
         if difference := self._difference(saved):
             raise CheckpointError(f"Cannot resume from {saved.path}: {difference}. {_WAY_OUT}")

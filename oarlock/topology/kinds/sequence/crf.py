@@ -46,7 +46,16 @@ def crf(
     conf.coeff = number("coeff", coeff)
     if conf.coeff != 1:
         conf.coeff_scales_value = True
-    return finish(conf, inputs, "crf_layer", {"w0": param_attr})
+    cost = finish(conf, inputs, "crf_layer", {"w0": param_attr})
+    before_dropout(input)._crf_costs.append(cost)
+    return cost
+
+
+def before_dropout(scores: Layer) -> Layer:
+    """The layer whose values `scores` has in test mode."""
+    while scores._prefix == "dropout":
+        (scores,) = scores._inputs
+    return scores
 
 
 def crf_decoding(
@@ -56,10 +65,16 @@ def crf_decoding(
     param_attr: Param | None = None,
     name: str | None = None,
 ) -> Layer:
-    """The best sequence of labels. Give it and `crf` the same `attr.Param(name=...)`.
+    """The best sequence of labels, under the transitions that the `crf` of the same scores trains.
+
+    To pair it with a `crf` of other scores, or in a program that builds no `crf`, give both the
+    same `attr.Param(name=...)`. With `attr.Param(is_static=True)` it has transitions of its own.
 
     With a `label`, it gives 1 for each wrong step and 0 for each other, and evaluators that need
     ids still get the path.
+
+    Example:
+        model = parse_network(layer.crf(scores, tags), layer.crf_decoding(scores, name="path"))
     """
     inputs = [one_layer(input), *([] if label is None else [one_layer(label, "label")])]
     conf = start("crf_decoding", name, inputs)
