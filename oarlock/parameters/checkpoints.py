@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors.numpy import save
 
 from oarlock.base.errors import FileFormatError, MissingFileError
 from oarlock.base.files import file_errors, read_bytes
-from oarlock.parameters.files import read_weights, row_major
+from oarlock.parameters.files import read_weights, weights_bytes
 
 FORMAT_VERSION = 1
 FILES = _MANIFEST, _WEIGHTS, _ARRAYS, _TOPOLOGY = (
@@ -50,8 +49,8 @@ def checkpoint_files(
 ) -> dict[str, bytes]:
     """The content of each file. The manifest has the others' checksums, and its own."""
     files = {
-        _WEIGHTS: save(row_major(weights)),
-        _ARRAYS: save(row_major(arrays)),
+        _WEIGHTS: weights_bytes(weights),
+        _ARRAYS: weights_bytes(arrays),
         _TOPOLOGY: topology,
     }
     manifest: dict[str, Any] = {

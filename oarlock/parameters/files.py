@@ -1,46 +1,81 @@
-"""Weights as safetensors files."""
+"""Weights as safetensors files.
+
+Format 1 is plain safetensors. Format 1.1 is written only for a dtype that not every
+version of that library knows. A complex array is then stored with a last axis for its real and
+imaginary parts, and a float or an integer of 8 bits or fewer as bytes. The metadata names those.
+"""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from oarlock.base.errors import ArgumentError, FileAccessError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
 from oarlock.parameters.formats.common import check_room, type_name
 
-FORMAT_VERSION = "1"
+FORMATS = _PLAIN, _ENCODED = "1", "1.1"
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+_PARTS = {"complex64": np.dtype(np.float32), "complex128": np.dtype(np.float64)}
 
 
 def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
     """Write arrays atomically. safetensors sorts them, so the order is noted too."""
-    # The library would write some of these, to a file that it then cannot read.
-    for name, array in arrays.items():
-        if name == "__metadata__":
-            raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
-        if array.dtype.kind not in "biu" and array.dtype.name not in _FLOAT_TYPES:
-            raise ArgumentError(
-                f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
-                f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
-            )
-    metadata = {"oarlock.format": FORMAT_VERSION, "oarlock.order": json.dumps(list(arrays))}
+    stored, metadata = _encoded(arrays)
+    metadata["oarlock.order"] = json.dumps(list(arrays))
     with atomic_path(path) as temporary:
         try:
-            save_file(row_major(arrays), temporary, metadata)
+            save_file(stored, temporary, {"oarlock.format": _PLAIN, **metadata})
         except SafetensorError as error:
             raise FileAccessError(f"Cannot write {path}: {error}.") from error
 
 
-def row_major(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """safetensors copies an array's memory as it lies, whatever its strides."""
-    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
+def weights_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """The content of a file that `read_weights` reads, in sorted order."""
+    stored, metadata = _encoded(arrays)
+    return save(stored, metadata or None)
+
+
+def _encoded(arrays: Mapping[str, NDArray[Any]]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    """The arrays as the library takes them, and the metadata that tells how to get them back."""
+    stored, dtypes = {}, {}
+    for name, given in arrays.items():
+        if name == "__metadata__":
+            raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
+        # safetensors copies an array's memory as it lies, whatever its strides.
+        array = np.asarray(given, order="C")
+        if array.dtype.kind in "biu" or array.dtype.name in _FLOAT_TYPES:
+            stored[name] = array
+        elif (stand_in := _stand_in(array.dtype.name)) is not None:
+            dtypes[name] = array.dtype.name
+            native = array.astype(array.dtype.newbyteorder("="), copy=False)
+            stored[name] = native[..., None].view(stand_in)
+        else:
+            # The library would write some of these, to a file that it then cannot read.
+            raise ArgumentError(
+                f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
+                f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
+            )
+    metadata = {"oarlock.format": _ENCODED, "oarlock.dtypes": json.dumps(dtypes)}
+    return stored, metadata if dtypes else {}
+
+
+def _stand_in(dtype: str) -> np.dtype[Any] | None:
+    is_byte = dtype.startswith(("float", "int", "uint")) and hasattr(ml_dtypes, dtype)
+    return np.dtype(np.uint8) if is_byte else _PARTS.get(dtype)
+
+
+def _decoded(array: NDArray[Any], name: str) -> NDArray[Any]:
+    if (stand_in := _stand_in(name)) is None or array.dtype != stand_in:
+        raise ValueError(f"{array.dtype} does not stand for {name}")
+    return array.view(getattr(ml_dtypes, name, name)).squeeze(-1)
 
 
 def read_weights(path: Path) -> dict[str, NDArray[Any]]:
@@ -60,11 +95,16 @@ def read_weights(path: Path) -> dict[str, NDArray[Any]]:
             raise FileFormatError(
                 f"{path} is not a whole safetensors file of types that NumPy holds ({error})."
             ) from error
-    if (version := metadata.get("oarlock.format", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := metadata.get("oarlock.format", _PLAIN)) not in FORMATS:
         raise FileFormatError(
-            f"{path} has weight format {version}, and this version of oarlock reads format "
-            f"{FORMAT_VERSION}. Upgrade oarlock to read it."
+            f"{path} has weight format {version}, and this version of oarlock reads formats "
+            f"{' and '.join(FORMATS)}. Upgrade oarlock to read it."
         )
+    try:
+        dtypes = json.loads(metadata["oarlock.dtypes"]) if version == _ENCODED else {}
+        arrays |= {name: _decoded(arrays[name], dtype) for name, dtype in dtypes.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise FileFormatError(f"{path} has a damaged list of its arrays' dtypes.") from error
     try:
         rank = {name: at for at, name in enumerate(json.loads(metadata.get("oarlock.order", "[]")))}
     except (ValueError, TypeError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from oarlock.base.memory import shortfall
 from oarlock.parameters.pool import ParameterPool, pool_that_owns
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
-from oarlock.proto.shapes import parameter_shape
+from oarlock.proto.shapes import parameter_dtype, parameter_shape
 from oarlock.proto.starts import FROM_CODE, WithInitialValues
 
 # Far enough below float32's largest value that no draw can overflow.
@@ -32,7 +33,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
     if not topologies:
         raise ArgumentError("parameters.create needs at least one topology.")
     configs: dict[str, ParameterConfig] = {}
-    given: dict[str, NDArray[np.float32]] = {}
+    given: dict[str, NDArray[Any]] = {}
     for topology in topologies:
         if isinstance(topology, WithInitialValues):
             given |= {k: v for k, v in topology.initial_values.items() if k not in configs}
@@ -54,7 +55,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
         {
             name: np.array(given[name], order="C")
             if name in given
-            else _initial_values(config, seed)
+            else _initial_values(config, seed).astype(parameter_dtype(config), copy=False)
             for name, config in configs.items()
         }
     )
@@ -71,7 +72,8 @@ def _check_size(configs: Mapping[str, ParameterConfig]) -> None:
         return
     largest = max(configs.values(), key=lambda config: config.size)
     total = sum(config.size for config in configs.values())
-    if problem := shortfall(4 * (total + largest.size)):
+    sizes = [each.size * parameter_dtype(each).itemsize for each in configs.values()]
+    if problem := shortfall(sum(sizes) + max(sizes)):
         raise ConfigError(
             f"The model has {total:,} weights, and creating them {problem}. Its largest parameter "
             f"is {largest.name!r}, of shape {parameter_shape(largest)}. Make that layer smaller."

@@ -35,7 +35,7 @@ def listing(arrays: Iterable[tuple[str, NDArray[Any] | None]]) -> tuple[list[tup
 
 
 def _figures(array: NDArray[Any]) -> list[str]:
-    """Those of the finite values, then the number of the others."""
+    """Those of the finite values, or if complex their magnitudes, then the number of others."""
     if type_name(array) == "bytes":
         return []
     count, total, low, high = 0, 0.0, math.inf, -math.inf
@@ -53,5 +53,6 @@ def _finite_parts(array: NDArray[Any]) -> Iterator[NDArray[np.float64]]:
     """In pieces, since a large table would not fit in memory again as float64."""
     flat = array.reshape(-1)
     for at in range(0, flat.size, _CHUNK):
-        part = flat[at : at + _CHUNK].astype(np.float64)
+        part = flat[at : at + _CHUNK]
+        part = (abs(part) if part.dtype.kind == "c" else part).astype(np.float64)
         yield part[np.isfinite(part)]

@@ -115,7 +115,7 @@ def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(path):
     [
         ({"w": W}, "weights.pickle", "Use .safetensors"),
         ({"__metadata__": W}, "weights.safetensors", "reserves the name"),
-        ({"w": W.astype(jnp.float8_e4m3fn)}, "weights.safetensors", "'w' is float8_e4m3fn"),
+        ({"w": np.array([b"a"])}, "weights.safetensors", "'w' is bytes"),
     ],
 )
 def test_what_could_not_be_read_back_is_not_written(tmp_path, arrays, name, message):

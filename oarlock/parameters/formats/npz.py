@@ -26,7 +26,7 @@ from oarlock.parameters.formats.common import (
 
 MAGIC = (b"PK\3\4", b"PK\5\6")
 
-_TYPES = ["float16", "float32", "float64", "bool", "bytes"]
+_TYPES = ["float16", "float32", "float64", "complex64", "complex128", "bool", "bytes"]
 _TYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _END = struct.Struct("<4s6xH10x")
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0}
@@ -79,8 +79,8 @@ def _read_member(
     file = io.BytesIO(content)
     read_header = _HEADER_READERS.get(npy.read_magic(file), npy.read_array_header_2_0)
     shape, fortran, dtype = read_header(file)
-    if dtype.kind not in "biufS":
-        raise FileFormatError(f"Array {name!r} in {path} holds {dtype}, not real numbers.")
+    if dtype.kind not in "biufcS":
+        raise FileFormatError(f"Array {name!r} in {path} holds {dtype}, not numbers.")
     values = np.frombuffer(content, dtype, offset=file.tell())
     if values.size != math.prod(shape):
         raise FileFormatError(f"Array {name!r} in {path} does not fill its shape {shape}.")
