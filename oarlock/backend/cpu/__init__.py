@@ -1,5 +1,5 @@
 """Kernels that are tuned for the CPU. Those for images take [channels, height, width, samples].
 
-With the samples last, every loop is over whole vectors, however few the channels are. Moving pixels
-is then copying rows by a table, and all the arithmetic of a convolution is one matrix product.
+With the samples last, every loop is over whole vectors, however few the channels are. Then im2col
+is a gather of rows, and all the arithmetic of a convolution is one matrix product.
 """

@@ -1,6 +1,6 @@
-"""A convolution in three moves: copy rows, multiply by a matrix, add rows up.
+"""A convolution as im2col, a matrix product, and col2im.
 
-The gradient for the input, and so a transposed convolution, is the same three moves backwards.
+The backward pass for the input, and so a transposed convolution, is those three in reverse.
 """
 
 import math
@@ -22,23 +22,23 @@ from oarlock.backend.cpu.stages import (
 )
 from oarlock.backend.cpu.windows import NONE, Table, Windows, image_table, inverse, take
 
-# Beyond these, the copies take too much memory, or their sum too long to compile.
+# Beyond these, im2col takes too much memory, or col2im too long to compile.
 _MOST_COPIED_VALUES = 1 << 25
 _MOST_OVERLAPS = 49
 # Copying a value takes as long as about this many multiplications in a matrix product.
 _COST_OF_A_COPY = 16
-# Up to so many terms a value, one loop over the image is quicker than copies and a product.
+# Up to so many terms a value, one loop over the image is quicker than im2col and a product.
 _MOST_DIRECT_TERMS = 32
 # Rows of a matrix that lie a multiple of this many values apart evict each other from the cache.
 _CACHE_PERIOD = 512
 
 Saved = tuple[jax.Array, jax.Array, jax.Array | None]
-"""The input or its copies, the matrix and any bias."""
+"""What the backward pass needs: the input or its im2col, the matrix and any bias."""
 
 
 @dataclass(frozen=True)
-class _Copies:
-    """One side of the matrix product: [groups, its rows, pixels, samples], copied from an image.
+class _Patches:
+    """One side of the matrix product: [groups, its rows, pixels, samples], an image's im2col.
 
     Attributes:
         rows, columns: The windows that are laid out.
@@ -65,8 +65,8 @@ class _Copies:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        copies = self.channels // self.groups * self.rows.window * self.columns.window
-        return self.groups, copies, self.heights[1] * self.columns.count + self.spare
+        depth = self.channels // self.groups * self.rows.window * self.columns.window
+        return self.groups, depth, self.heights[1] * self.columns.count + self.spare
 
     @property
     def is_the_image(self) -> bool:
@@ -88,27 +88,27 @@ def _whole(length: int) -> Windows:
 
 
 @stage_on_rows
-def _spread_rows(copies: _Copies, rows: jax.Array) -> jax.Array:
-    return take(rows, copies.table(), copies.channels)
+def _im2col_rows(patches: _Patches, rows: jax.Array) -> jax.Array:
+    return take(rows, patches.table(), patches.channels)
 
 
 @stage_on_rows
-def _collect_rows(copies: _Copies, rows: jax.Array) -> jax.Array:
-    uses = inverse(copies.table(), math.prod(copies.image[1:]))
-    return reduce(jnp.add, (take(rows, each, copies.channels) for each in uses))
+def _col2im_rows(patches: _Patches, rows: jax.Array) -> jax.Array:
+    uses = inverse(patches.table(), math.prod(patches.image[1:]))
+    return reduce(jnp.add, (take(rows, each, patches.channels) for each in uses))
 
 
-def _spread(copies: _Copies, image: jax.Array) -> jax.Array:
-    if copies.is_the_image:
-        return image.reshape(*copies.shape, -1)
-    return _spread_rows(copies, copies.shape, image)
+def _im2col(patches: _Patches, image: jax.Array) -> jax.Array:
+    if patches.is_the_image:
+        return image.reshape(*patches.shape, -1)
+    return _im2col_rows(patches, patches.shape, image)
 
 
-def _collect(copies: _Copies, array: jax.Array) -> jax.Array:
-    """For each pixel of the image, the sum of its copies."""
-    if copies.is_the_image:
-        return array.reshape(*copies.image, -1)
-    return _collect_rows(copies, copies.image, array)
+def _col2im(patches: _Patches, array: jax.Array) -> jax.Array:
+    """For each pixel of the image, the sum of its entries in the patches."""
+    if patches.is_the_image:
+        return array.reshape(*patches.image, -1)
+    return _col2im_rows(patches, patches.image, array)
 
 
 @dataclass(frozen=True)
@@ -116,16 +116,16 @@ class Plan:
     """How one convolution is computed, for one batch size.
 
     Attributes:
-        keeps_copies: The gradient uses the copies of the input, where it would make them again.
+        keeps_patches: The backward pass reuses the input's im2col, instead of repeating it.
     """
 
-    source: _Copies
-    target: _Copies
-    keeps_copies: bool = False
+    source: _Patches
+    target: _Patches
+    keeps_patches: bool = False
 
     @property
     def is_direct(self) -> bool:
-        """Whether the result is summed term by term, so that only its gradients make copies."""
+        """Whether the result is summed term by term, with im2col for the backward pass alone."""
         source = self.source
         few_terms = source.shape[1] <= _MOST_DIRECT_TERMS
         return (
@@ -152,7 +152,7 @@ class Plan:
     ) -> jax.Array:
         """`w` is [filters, channels / groups, height, width], also where it is `transposed`.
 
-        Only training has `room`. Its gradient is written out, which rules out forward mode.
+        Only training has `room`. Its backward pass is written out, which rules out forward mode.
         """
         source, target = self.source, self.target
         matrix = w.swapaxes(1, 2) if target.backwards else w
@@ -163,7 +163,7 @@ class Plan:
         wide = jnp.result_type(x, w, jnp.float32)
         plan = Plan(source, target)
         if room and not plan.is_direct and not source.is_the_image:
-            plan = replace(plan, keeps_copies=room.take(math.prod(source.shape) * x.shape[-1]))
+            plan = replace(plan, keeps_patches=room.take(math.prod(source.shape) * x.shape[-1]))
         arrays = [None if each is None else each.astype(wide) for each in (x, matrix, bias)]
         y: jax.Array = _trained(plan, *arrays) if room else _forward(plan, *arrays)[0]
         return y
@@ -176,7 +176,7 @@ def plan_for(
     overlaps = math.prod(-(-each.window // each.stride) for each in (rows, columns))
     if not suits_cpu_kernels(batch) or overlaps > _MOST_OVERLAPS:
         return None
-    inputs, outputs = partial(_Copies, groups, channels), partial(_Copies, groups, filters)
+    inputs, outputs = partial(_Patches, groups, channels), partial(_Patches, groups, filters)
     plans = [Plan(inputs(rows, columns), outputs(_whole(rows.count), _whole(columns.count)))]
     if rows.stride == 1:
         # Windows along the width before the product, and along the height after it: a 3 x 3 filter
@@ -191,14 +191,14 @@ def plan_for(
     return plan
 
 
-def _needs_spare_pixel(copies: _Copies, samples: int) -> bool:
-    _, depth, pixels = copies.shape
+def _needs_spare_pixel(patches: _Patches, samples: int) -> bool:
+    _, depth, pixels = patches.shape
     return min(depth, pixels) >= 32 and pixels * samples % _CACHE_PERIOD == 0
 
 
 @stage
-def _product(_: None, matrix: jax.Array, copies: jax.Array) -> jax.Array:
-    return jnp.einsum("gok,gkpn->gopn", matrix, copies)
+def _product(_: None, matrix: jax.Array, patches: jax.Array) -> jax.Array:
+    return jnp.einsum("gok,gkpn->gopn", matrix, patches)
 
 
 @stage
@@ -231,28 +231,28 @@ def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 def _forward(plan: Plan, x: Any, matrix: Any, bias: Any) -> tuple[jax.Array, Saved]:
     if plan.is_direct:
         return _directly(plan, x, matrix, bias), (x, matrix, bias)
-    copies = _spread(plan.source, x)
-    y = _biased(_collect(plan.target, _product(None, matrix, copies)), bias)
-    return y, (copies if plan.keeps_copies else x, matrix, bias)
+    patches = _im2col(plan.source, x)
+    y = _biased(_col2im(plan.target, _product(None, matrix, patches)), bias)
+    return y, (patches if plan.keeps_patches else x, matrix, bias)
 
 
 @stage
-def _matrix_gradient(plan: Plan, x: jax.Array, d_copies: jax.Array) -> jax.Array:
-    """As a stage, it does not copy `x` again until that is needed."""
-    copies = x if plan.keeps_copies else _spread(plan.source, x)
+def _matrix_gradient(plan: Plan, x: jax.Array, d_patches: jax.Array) -> jax.Array:
+    """As a stage, it does not repeat the im2col of `x` until that is needed."""
+    patches = x if plan.keeps_patches else _im2col(plan.source, x)
     # XLA repacks the second factor, so that is better the smaller one.
-    if copies.shape[1] < d_copies.shape[1]:
-        return _outer_product(None, d_copies, copies)
-    return _outer_product(None, copies, d_copies).swapaxes(1, 2)
+    if patches.shape[1] < d_patches.shape[1]:
+        return _outer_product(None, d_patches, patches)
+    return _outer_product(None, patches, d_patches).swapaxes(1, 2)
 
 
 def _backward(plan: Plan, saved: Saved, d_y: jax.Array) -> Saved:
     x, matrix, bias = saved
-    d_copies = _spread(plan.target, d_y)
-    d_x = _collect(plan.source, _product(None, matrix.swapaxes(1, 2), d_copies))
+    d_patches = _im2col(plan.target, d_y)
+    d_x = _col2im(plan.source, _product(None, matrix.swapaxes(1, 2), d_patches))
     if bias is not None:
         bias = d_y.sum([at for at, size in enumerate(bias.shape) if size == 1], keepdims=True)
-    return d_x, _matrix_gradient(plan, x, d_copies), bias
+    return d_x, _matrix_gradient(plan, x, d_patches), bias
 
 
 _trained = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))

@@ -1,4 +1,4 @@
-"""Batch normalization that keeps nothing but its input for the way back."""
+"""Batch normalization that keeps nothing but its input for the backward pass."""
 
 from typing import NamedTuple
 
@@ -46,9 +46,9 @@ def _gradients(
 ) -> tuple[jax.Array, jax.Array]:
     x, scale, mean, variance = saved
     shrink = jax.lax.rsqrt(variance + epsilon)
-    slope = _average(d_y * (x - mean)) * shrink
-    d_x = (d_y - _average(d_y) - (x - mean) * (shrink * slope)) * (scale * shrink)
-    return d_x, slope * x[0].size
+    d_scale = _average(d_y * (x - mean)) * shrink
+    d_x = (d_y - _average(d_y) - (x - mean) * (shrink * d_scale)) * (scale * shrink)
+    return d_x, d_scale * x[0].size
 
 
 normalize = jax.custom_vjp(_normalized, nondiff_argnums=(0,))

@@ -1,4 +1,4 @@
-"""Pooling whose way back reads, for each pixel, the few windows that hold it."""
+"""Pooling whose backward pass reads, for each pixel, the few windows that hold it."""
 
 import math
 from dataclasses import dataclass

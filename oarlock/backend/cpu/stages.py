@@ -17,7 +17,7 @@ FEWEST_SAMPLES = 8
 
 
 class Room:
-    """How many values a run of layers may still keep for its gradient, and not compute again.
+    """How many values a run of layers may still keep for the backward pass, and not compute again.
 
     Keeping them is quicker only while the step's memory stays in the cache.
     """

@@ -1,4 +1,4 @@
-"""Sliding windows, as tables of which row of an array is copied where."""
+"""Sliding windows, as the index tables that im2col and pooling gather rows by."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -24,7 +24,7 @@ def _power(x: jax.Array, exponent: float) -> jax.Array:
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
-    """jnp.clip would halve the slope at the bounds."""
+    """jnp.clip would halve the gradient at the bounds."""
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 

@@ -1,8 +1,8 @@
 """Running a step function along packed sequences, with little work spent on padding.
 
 The sequences are laid end to end in a few lanes, and the loop stops where the fullest lane does.
-JAX cannot differentiate a loop of unknown length, so the way back is written out here. That also
-lets each recurrent matrix get its gradient from one large product after the loop.
+JAX cannot differentiate a loop of unknown length, so the backward pass is written out here. That
+also lets each recurrent matrix get its gradient from one large product after the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -96,7 +96,7 @@ def walk(
 
 
 class _Mixer:
-    """The `mix` of one step. With `replay`, `x` holds the sums already, and only slopes are new."""
+    """The `mix` of one step. With `replay`, `x` holds the sums, and only their gradient is new."""
 
     def __init__(self, x: jax.Array, matrices: State, *, replay: bool = False) -> None:
         self.x, self.matrices, self.replay = x, matrices, replay
@@ -108,7 +108,7 @@ class _Mixer:
         part, matrix = self.x[:, _columns(self.matrices, at)], self.matrices[at]
         self.factors.append(factor)
         if self.replay:
-            self.sums.append(_with_slope_of(part, part + factor @ matrix))
+            self.sums.append(_with_gradient_of(part, part + factor @ matrix))
         else:
             # Merged with the gates, this sum would keep their loop from being vectorised.
             self.sums.append(apart(jnp.add)(part, factor @ matrix))
@@ -125,11 +125,11 @@ def _columns(matrices: State, at: int) -> slice:
 
 
 @jax.custom_jvp
-def _with_slope_of(value: jax.Array, other: jax.Array) -> jax.Array:
+def _with_gradient_of(value: jax.Array, other: jax.Array) -> jax.Array:
     return value
 
 
-_with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+_with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _write(arrays: Any, rows: jax.Array, values: Any) -> Any:
@@ -154,7 +154,7 @@ def _zeros(rows: int, widths: Sequence[int], like: jax.Array) -> State:
 def _forward(
     step: Step, widths: Sequence[int], plan: Schedule, x: jax.Array, matrices: State, small: Any
 ) -> tuple[State, Any]:
-    """One array holds each row's input, then its sums, and on the way back its gradient."""
+    """One array holds each row's input, then its sums, and in the backward pass its gradient."""
 
     def turn(
         at: jax.Array, carry: tuple[State, State, jax.Array]
