@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from oarlock.base.rounds import Rounds
+
 _PASS: ContextVar[int | None] = ContextVar("oarlock_pass", default=None)
 
 
@@ -18,9 +20,10 @@ def current_pass() -> int | None:
 
 @contextmanager
 def reading_pass(number: int) -> Iterator[None]:
-    """Make `current_pass()` give `number` inside the block."""
+    """Make `current_pass()` give `number` inside the block, and count its rounds from the start."""
     token = _PASS.set(number)
     try:
-        yield
+        with Rounds({}).entered():
+            yield
     finally:
         _PASS.reset(token)

@@ -18,6 +18,11 @@ def announce_pass(loader: object) -> None:
                 part.set_epoch(number)
 
 
+def has_epochs(loader: object) -> bool:
+    """Whether `announce_pass` has anything to tell it."""
+    return any(has_method(part, "set_epoch") for part in _parts(loader))
+
+
 def makes_batches(loader: object) -> bool:
     """Whether it is a torch DataLoader that groups its samples."""
     return getattr(loader, "batch_sampler", None) is not None

@@ -1,13 +1,23 @@
 """What a reader is, and how one is checked, started and ended."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
-from oarlock.readers.foreign import announce_pass, by_index, is_indexed, makes_batches, mender_of
+from oarlock.base.passes import current_pass, reading_pass
+from oarlock.base.rounds import current_rounds
+from oarlock.readers.foreign import (
+    announce_pass,
+    by_index,
+    has_epochs,
+    is_indexed,
+    makes_batches,
+    mender_of,
+)
 
 T = TypeVar("T")
 
@@ -80,12 +90,39 @@ def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator
             f"{name} must return an iterator of samples, but returned {describe(items)}. "
             "Does it `return` where it should `yield`?"
         )
-    iterator = by_index(items) if is_indexed(items) else iter(items)
-    try:
-        yield ReadyBatches(iterator, mender_of(items)) if makes_batches(items) else iterator
-    finally:
+    with ExitStack() as stack:
+        if isinstance(reader, _Collection) and has_epochs(items):
+            stack.enter_context(_round_of_loader(items))
+        iterator = by_index(items) if is_indexed(items) else iter(items)
         if inspect.isgenerator(iterator):
-            iterator.close()
+            stack.callback(iterator.close)
+        yield ReadyBatches(iterator, mender_of(items)) if makes_batches(items) else iterator
+
+
+@contextmanager
+def side_by_side(sources: Sequence[Callable[[], Iterable[T]]]) -> Iterator[list[Iterator[T]]]:
+    """Start all `sources`. A random reader that several hold gives each the same numbers."""
+    rounds, streams = current_rounds(), []
+    with ExitStack() as stack:
+        for source in sources:
+            if len(sources) == 1 or not rounds.counts:
+                streams.append(stack.enter_context(reading(source)))
+                continue
+            branch = stack.enter_context(rounds.branch())
+            with branch.entered():
+                items = stack.enter_context(reading(source))
+            streams.append(branch.delivering(branch.reading(items)))
+        yield streams
+
+
+@contextmanager
+def _round_of_loader(loader: object) -> Iterator[None]:
+    """A loader that is read again within a pass is told an epoch that no pass is likely to have."""
+    with current_rounds().one(loader) as later:
+        if later:
+            with reading_pass(zlib.crc32(repr((current_pass(), later)).encode()) >> 1):
+                announce_pass(loader)
+        yield
 
 
 def _holds_items(items: object) -> bool:

@@ -33,7 +33,8 @@ def methods(reader):
 def check_seeks(reader, places=None):
     with reading_pass(3):
         whole = list(reader())
-        for n in places or range(len(whole) + 2):
+    for n in places or range(len(whole) + 2):
+        with reading_pass(3):
             np.testing.assert_equal(list(reader.starting_at(n)), whole[n:])
 
 

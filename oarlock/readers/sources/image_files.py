@@ -3,15 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import count
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError, FileFormatError, choices
 from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.sources.pixels import read_pixels, require_pillow
 from oarlock.readers.sources.tabular.columns import Sample, name_list
-from oarlock.readers.transforms.holding import generator_for_pass
 
 # HEIC and the like are listed so that they are refused by name, rather than skipped as strays.
 _IMAGE_NAME = re.compile(
@@ -39,16 +39,19 @@ class ImageFolder:
         self.files = tuple(file for files in images.values() for file in files)
         self._labels = [label for label, files in enumerate(images.values()) for _ in files]
         self._options = size, mode, background
-        self._seed, self._calls = seed, count()
+        self._draws = None if seed is None else Draws(seed)
         self.shape: tuple[int, ...] = read_pixels(self.files[0], *self._options).shape
 
     def __call__(self) -> Iterator[Sample]:
-        return self._one_pass(next(self._calls))
+        if self._draws is None:
+            return self._in_order(range(len(self.files)))
+        return self._shuffled(self._draws.next_round())
 
-    def _one_pass(self, call: int) -> Iterator[Sample]:
-        order: Sequence[int] = range(len(self.files))
-        if self._seed is not None:
-            order = generator_for_pass(self._seed, call).permutation(len(order)).tolist()
+    def _shuffled(self, this: AbstractContextManager[Draw]) -> Iterator[Sample]:
+        with this as draw:
+            yield from self._in_order(draw.generator().permutation(len(self.files)).tolist())
+
+    def _in_order(self, order: Sequence[int]) -> Iterator[Sample]:
         for at in order:
             pixels = read_pixels(self.files[at], *self._options)
             if pixels.shape != self.shape:
@@ -75,8 +78,8 @@ def image_folder(
 
     Each sub-folder is a class, numbered in sorted order unless `classes` gives another. Pixels
     are in channel, height, width order; `size` is (height, width), and `mode` "RGB" or "L" (grey).
-    `shuffle` gives each pass an order of its own, from `seed` and the pass alone. Transparent
-    pixels show the grey level `background`.
+    `shuffle` gives each pass and each further reading within one an order of its own, from
+    `seed`. Transparent pixels show the grey level `background`.
     """
     root = as_path(folder, "folder").absolute()
     mode = one_of("mode", mode, ("RGB", "L"))

@@ -1,13 +1,14 @@
 """Batches of samples of similar length."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count, islice
+from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any, TypeVar
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
+from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
-from oarlock.readers.transforms.holding import generator_for_pass
 from oarlock.readers.transforms.snapshots import snapshot
 
 T = TypeVar("T")
@@ -26,8 +27,8 @@ def bucket(
     """Group samples of similar length into batches, so that little work is spent on padding.
 
     `buf_size` samples at a time (by default 100 batches' worth) are sorted by length and cut into
-    batches, which come in random order. Only the very last batch may be short. The order depends
-    on `seed` and the pass, as in `shuffle`.
+    batches, which come in random order. Only the very last batch may be short. Each pass, and each
+    further reading within one, has an order of its own, which follows from `seed`.
 
     `key` is a function that gives a sample's length, or the name or position of the field to
     measure. By default it is the field that is longest in each sample, among those whose length
@@ -37,14 +38,13 @@ def bucket(
     batch_size = whole_number("batch_size", batch_size)
     wanted = _BATCHES_HELD * batch_size if buf_size is None else buf_size
     held = whole_number("buf_size", wanted, least=batch_size) // batch_size * batch_size
-    seed = whole_number("seed", seed, least=0)
+    draws = Draws(whole_number("seed", seed, least=0))
     if not (key is None or callable(key) or isinstance(key, str | int)):
         raise ArgumentError(f"key must be a function or a field, got {describe(key)}.")
-    calls = count()
 
-    def one_pass(call: int) -> Iterator[Batch[T]]:
-        random = generator_for_pass(seed, call)
-        with reading(source) as samples:
+    def one_round(this: AbstractContextManager[Draw]) -> Iterator[Batch[T]]:
+        with this as draw, reading(source) as samples:
+            random = draw.generator()
             while window := list(map(snapshot, islice(samples, held))):
                 lengths = _lengths(window, key)
                 order = random.permutation(len(window)).tolist()
@@ -56,7 +56,7 @@ def bucket(
                     yield Batch(window[at] for at in order[start : start + batch_size])
 
     def batches() -> Iterator[Batch[T]]:
-        return one_pass(next(calls))
+        return one_round(draws.next_round())
 
     return batches
 

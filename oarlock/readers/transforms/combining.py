@@ -1,14 +1,13 @@
 """Decorators that make one reader of several: end to end, or side by side."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any, TypeVar
 
 from oarlock.base.checks import flag
 from oarlock.base.errors import DataError
 from oarlock.readers.arguments import as_readers
-from oarlock.readers.protocol import Batch, Reader, ReaderLike, reading
+from oarlock.readers.protocol import Batch, Reader, ReaderLike, reading, side_by_side
 
 T = TypeVar("T")
 
@@ -42,8 +41,7 @@ def compose(*readers: ReaderLike[Any], check_alignment: bool = True) -> Reader[A
     check_alignment = flag("check_alignment", check_alignment)
 
     def composed() -> Iterator[Any]:
-        with ExitStack() as stack:
-            streams = [stack.enter_context(reading(source)) for source in sources]
+        with side_by_side(sources) as streams:
             if check_alignment:
                 rows: Iterator[tuple[Any, ...]] = zip_longest(*streams, fillvalue=_ENDED)
             else:

@@ -1,16 +1,15 @@
 """Decorators that hold samples back: in a batch, in a shuffle buffer, or for good."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import chain, count, islice
 from typing import TypeVar
 
-import numpy as np
-
 from oarlock.base.checks import flag, whole_number
-from oarlock.base.passes import current_pass
+from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.seeking import derived, from_item
-from oarlock.readers.transforms.sharding import current_split
+from oarlock.readers.transforms.sharding import current_split, note_shard
 from oarlock.readers.transforms.snapshots import snapshot
 
 T = TypeVar("T")
@@ -37,41 +36,39 @@ def batch(reader: ReaderLike[T], batch_size: int, drop_last: bool = False) -> Re
 def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
     """Shuffle through a sliding buffer of `buf_size` samples; one that holds them all is uniform.
 
-    The order depends on `seed`, the pass and the position alone. The pass is `current_pass()`, or
-    outside a trainer the number of earlier calls of the returned reader.
+    Each pass has an order of its own, and so has each further reading within a pass, as in an
+    endless loop. The orders follow from `seed`, and not from the samples.
+
+    Example:
+        >>> reader = readers.shuffle(range(5), 5, seed=1)
+        >>> list(reader()) == list(reader())
+        False
     """
     source = as_reader(reader)
     buf_size = whole_number("buf_size", buf_size)
-    seed = whole_number("seed", seed, least=0)
-    calls = count()
+    draws = Draws(whole_number("seed", seed, least=0))
 
-    def one_pass(call: int) -> Iterator[T]:
-        random = generator_for_pass(seed, call)
-        slots = chain.from_iterable(
-            random.integers(buf_size, size=_DRAWS_AT_ONCE).tolist() for _ in count()
-        )
-        with reading(source) as samples:
-            copies = map(snapshot, samples)
-            held = list(islice(copies, buf_size))
-            if len(held) == buf_size:
-                for sample, slot in zip(copies, slots, strict=False):
-                    leaving, held[slot] = held[slot], sample
-                    yield leaving
-        random.shuffle(held)
-        while held:
-            yield held.pop()
+    def one_round(this: AbstractContextManager[Draw]) -> Iterator[T]:
+        with this as draw:
+            random = draw.generator()
+            slots = chain.from_iterable(
+                random.integers(buf_size, size=_DRAWS_AT_ONCE).tolist() for _ in count()
+            )
+            with reading(source) as samples:
+                copies = map(snapshot, samples)
+                held = list(islice(copies, buf_size))
+                if len(held) == buf_size:
+                    for sample, slot in zip(copies, slots, strict=False):
+                        leaving, held[slot] = held[slot], sample
+                        yield leaving
+            random.shuffle(held)
+            while held:
+                yield held.pop()
 
     def shuffled() -> Iterator[T]:
-        return one_pass(next(calls))
+        return one_round(draws.next_round())
 
     return shuffled
-
-
-def generator_for_pass(seed: int, call: int) -> np.random.Generator:
-    """Random numbers for the current pass, or outside a trainer for a reader's `call`-th call."""
-    number = current_pass()
-    stream = np.random.SeedSequence(seed, spawn_key=[call if number is None else number])
-    return np.random.default_rng(stream)
 
 
 def cache(reader: ReaderLike[T]) -> Reader[T]:
@@ -83,7 +80,8 @@ def cache(reader: ReaderLike[T]) -> Reader[T]:
     def cached() -> Iterator[T]:
         nonlocal whole, is_shard
         if whole is not None:
-            current_split().seen |= is_shard
+            if is_shard:
+                note_shard()
             yield from map(snapshot, whole)
             return
         seen = []

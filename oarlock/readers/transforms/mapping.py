@@ -2,20 +2,20 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any, Self, TypeVar
-
-import numpy as np
 
 from oarlock.base.checks import flag, whole_number
 from oarlock.base.errors import ArgumentError
-from oarlock.base.passes import current_pass
+from oarlock.base.ranks import rank, world_size
+from oarlock.base.rounds import Rounds, current_rounds
 from oarlock.readers.arguments import as_readers, check_function
-from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
+from oarlock.readers.draws import Draw, Draws
+from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading, side_by_side
 from oarlock.readers.seeking import SeekingReader, derived, from_item
 from oarlock.readers.transforms.snapshots import snapshot
 from oarlock.readers.workers.prefetch import map_ahead, thread_workers
@@ -29,24 +29,29 @@ def map_readers(func: Callable[..., U], *readers: ReaderLike[Any], seed: int = 0
     """Call `func` with one sample from each reader, until the shortest ends.
 
     It gets copies, which it may edit in place and return. A further argument named `rng` gets a
-    NumPy generator that depends on `seed`, the pass and the position alone.
+    NumPy generator, with other numbers for each sample, pass and further reading within a pass.
+    They follow from `seed`, so a run repeats and resumes exactly.
+
+    Example:
+        >>> noisy = readers.map_readers(lambda x, rng: x + rng.normal(), [1.0, 2.0], seed=3)
+        >>> list(noisy()) == list(noisy())
+        False
     """
     call = _Call.checked("func", func, len(readers) or 1, seed, "map_readers(func, *readers)")
     sources = as_readers(readers, "map_readers")
-    calls = count()
+    draws = Draws(call.seed)
 
-    def mapped(number: int, first: int) -> Iterator[U]:
-        apply = call.for_pass(number, first)
-        with ExitStack() as stack:
-            streams = [
-                map(snapshot, stack.enter_context(reading(from_item(source, first))))
-                for source in sources
-            ]
+    def mapped(this: AbstractContextManager[Draw | None], first: int) -> Iterator[U]:
+        rounds = current_rounds()
+        shards = rounds.shards
+        with this as draw, side_by_side([from_item(each, first) for each in sources]) as streams:
+            apply = replace(call, draw=draw)
+            rows = zip(*(map(snapshot, each) for each in streams), strict=False)
             # The built-in map would take a StopIteration from `func` for the end of the pass.
-            for position, samples in enumerate(zip(*streams, strict=False)):
+            for position, samples in _numbered(rows, first, rounds, shards):
                 yield apply(position, *samples)
 
-    return derived(lambda first: mapped(next(calls), first), sources, call.settings)
+    return derived(lambda first: mapped(call.next_round(draws), first), sources, call.settings)
 
 
 def xmap_readers(
@@ -62,8 +67,12 @@ def xmap_readers(
     """Like `map_readers`, on `process_num` workers that are up to `buffer_size` samples ahead.
 
     The workers are threads, or with `processes` new interpreters that each get a copy of `mapper`
-    at the start of a pass. Without `order`, results come as they are finished, so a run cannot be
-    repeated exactly.
+    at the start of a pass. In those, every random generator is seeded anew for each sample.
+    Without `order`, results come as they are finished, so a run cannot be repeated exactly.
+
+    Example:
+        >>> list(readers.xmap_readers(lambda n: n * n, range(4), 2, processes=True)())
+        [0, 1, 4, 9]
     """
     call = _Call.checked("mapper", mapper, 1, seed, "xmap_readers(mapper, reader)")
     source = as_reader(reader)
@@ -72,23 +81,45 @@ def xmap_readers(
     order, processes = flag("order", order), flag("processes", processes)
     if processes and os.name != "posix":
         raise ArgumentError("processes=True needs Linux or macOS. Leave it out to use threads.")
-    calls = count()
+    draws = Draws(call.seed)
 
-    def mapped(number: int, first: int) -> Iterator[U]:
-        apply = call.for_pass(number, first)
-        if processes:
-            # Only worker processes need cloudpickle and POSIX signals.
-            from oarlock.readers.workers.processes import process_workers
+    def tasks(first: int) -> Iterator[tuple[int, Any]]:
+        rounds = current_rounds()
+        shards = rounds.shards
+        with reading(from_item(source, first)) as samples:
+            yield from _numbered(samples, first, rounds, shards)
 
-            hire = process_workers(apply, first)
-        else:
-            hire = thread_workers(apply)
-        yield from map_ahead(hire, from_item(source, first), workers, ahead, order)
+    def mapped(this: AbstractContextManager[Draw | None], first: int) -> Iterator[U]:
+        with this as draw:
+            apply = replace(call, draw=draw, place=current_rounds().new_place()).on_worker
+            if processes:
+                # Only worker processes need cloudpickle and POSIX signals.
+                from oarlock.readers.workers.processes import process_workers
+
+                hire = process_workers(apply, call.seed)
+            else:
+                hire = thread_workers(apply)
+            yield from map_ahead(hire, partial(tasks, first), workers, ahead, order)
 
     def start(first: int) -> Iterator[U]:
-        return mapped(next(calls), first)
+        # Any generator in a worker process may be drawn from, so those count as a random reader.
+        return mapped(draws.next_round() if processes else call.next_round(draws), first)
 
     return derived(start, [source], call.settings) if order else SeekingReader(start, None, False)
+
+
+def _numbered(
+    samples: Iterator[Any], first: int, rounds: Rounds, shards: int
+) -> Iterable[tuple[int, Any]]:
+    """The samples with their positions. A shard's have those of the whole, which no other has.
+
+    `shards` is how many `rounds` had started before the samples' reader.
+    """
+    if world_size() == 1:
+        return enumerate(samples, first)
+    head = list(islice(samples, 1))
+    start, stride = (rank(), world_size()) if rounds.shards > shards else (0, 1)
+    return zip(count(first * stride + start, stride), chain(head, samples), strict=False)
 
 
 @dataclass(frozen=True)
@@ -98,8 +129,8 @@ class _Call:
     function: Callable[..., Any]
     seed: int
     rng: inspect.Parameter | None
-    pass_number: int = 0
-    first: int = 0
+    draw: Draw | None = None
+    place: tuple[int, ...] = ()
 
     @classmethod
     def checked(
@@ -119,16 +150,19 @@ class _Call:
     def settings(self) -> str:
         return "map" if self.rng is None else f"map[seed {self.seed}]"
 
-    def for_pass(self, call: int, first: int) -> Self:
-        """Ready for the current pass, or outside a trainer for the reader's `call`-th call."""
-        number = current_pass()
-        return replace(self, pass_number=call if number is None else number, first=first)
+    def next_round(self, draws: Draws) -> AbstractContextManager[Draw | None]:
+        return nullcontext() if self.rng is None else draws.next_round()
+
+    def on_worker(self, position: int, sample: Any) -> Any:
+        """Workers take samples in any order, so readers that one starts count for it alone."""
+        rounds = Rounds({}, prefix=(*self.place, position)) if self.place else Rounds(None)
+        with rounds.entered():
+            return self(position, sample)
 
     def __call__(self, position: int, *samples: Any) -> Any:
-        if self.rng is None:
+        if self.rng is None or self.draw is None:
             return _keep_batch(samples[0], self.function(*samples))
-        key = [self.pass_number, self.first + position]
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+        rng = self.draw.generator(position)
         if self.rng.kind is self.rng.POSITIONAL_ONLY:
             return _keep_batch(samples[0], self.function(*samples, rng))
         return _keep_batch(samples[0], self.function(*samples, rng=rng))

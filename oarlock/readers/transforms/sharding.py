@@ -14,6 +14,7 @@ import numpy as np
 
 from oarlock.base.checks import flag
 from oarlock.base.ranks import rank, world_size
+from oarlock.base.rounds import current_rounds
 from oarlock.readers.protocol import Reader, ReaderLike, as_reader, reading
 
 T = TypeVar("T")
@@ -52,8 +53,7 @@ def shard(reader: ReaderLike[T], *, presplit: bool = False) -> Reader[T]:
     presplit = flag("presplit", presplit)
 
     def own_part() -> Iterator[T]:
-        split = current_split()
-        split.seen = True
+        split = note_shard()
         with reading(source) as samples:
             if presplit or world_size() == 1:
                 yield from samples
@@ -61,6 +61,14 @@ def shard(reader: ReaderLike[T], *, presplit: bool = False) -> Reader[T]:
                 yield from islice(_noting_head(samples, split), rank(), None, world_size())
 
     return own_part
+
+
+def note_shard() -> Split:
+    """Say that the samples being read are this process's own part. Gives the pass's split."""
+    split = current_split()
+    split.seen = True
+    current_rounds().note_shard()
+    return split
 
 
 def current_split() -> Split:

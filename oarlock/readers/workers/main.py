@@ -14,6 +14,7 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import DataError
 from oarlock.base.passes import reading_pass
 from oarlock.readers.workers.channel import Channel
+from oarlock.readers.workers.seeding import Reseeder
 from oarlock.readers.workers.wire import Codec
 
 PARENTS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -34,17 +35,24 @@ def main(descriptor: int) -> None:
 def _serve(channel: Channel, codec: Codec) -> None:
     setup = channel.receive()
     try:
-        apply, number = codec.unpack(setup)
+        apply, number, seeds, generators = codec.unpack(setup)
     except BaseException as error:
         channel.send(_failure(codec, error))
         return
     del setup
+    reseeder = seeds and Reseeder(seeds, generators)
     channel.send(codec.pack((None, None)))
     with nullcontext() if number is None else reading_pass(number):
         while True:
             task = channel.receive()
             try:
-                answer = _success(codec, apply(*codec.unpack(task)))
+                if reseeder:
+                    reseeder.find()
+                position, sample = codec.unpack(task)
+                if reseeder:
+                    reseeder.seed(position)
+                answer = _success(codec, apply(position, sample))
+                del sample
             except BaseException as error:
                 answer = _failure(codec, error)
             # Once it has answered, this process may be killed at any moment.

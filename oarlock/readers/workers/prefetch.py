@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import OarlockError
+from oarlock.base.rounds import Branch, current_rounds
 from oarlock.readers.protocol import Reader, ReaderLike, as_reader, reading
 from oarlock.readers.seeking import derived, from_item
 from oarlock.readers.transforms.snapshots import snapshot
@@ -53,10 +54,10 @@ def buffered(reader: ReaderLike[T], size: int) -> Reader[T]:
     size = whole_number("size", size)
 
     def prefetched(first: int) -> Iterator[T]:
-        with Crew() as crew:
-            results, room = SimpleQueue[Any](), crew.queue()
-            crew.start(partial(_feed, crew, from_item(source, first), size, room, results, results))
-            yield from _in_order(results, room)
+        with current_rounds().branch() as rounds, Crew() as crew:
+            results, room, rest = SimpleQueue[Any](), crew.queue(), from_item(source, first)
+            crew.start(partial(_feed, crew, rounds, rest, size, room, results, results))
+            yield from rounds.delivering(_in_order(results, room))
 
     return derived(prefetched, [source])
 
@@ -80,18 +81,22 @@ class _OnThread:
 def map_ahead(
     hire: Hire, source: Callable[[], Iterable[Any]], workers: int, ahead: int, order: bool
 ) -> Iterator[Any]:
-    """One pass of that many `workers` over `source`, with `ahead` samples under way."""
-    with Crew() as crew:
+    """One pass of that many `workers` over `source`, with `ahead` samples under way.
+
+    `source` gives each sample in a pair, after the position that a worker is told.
+    """
+    with current_rounds().branch() as rounds, Crew() as crew:
         results, tasks, room = SimpleQueue[Any](), crew.queue(), crew.queue()
         for _ in range(workers):
             crew.start(partial(_work, crew, hire, tasks, results))
         # The source keeps to one thread of its own: a database connection, say, insists on that.
-        crew.start(partial(_feed, crew, source, ahead, room, tasks, results))
-        yield from (_in_order if order else _as_finished)(results, room)
+        crew.start(partial(_feed, crew, rounds, source, ahead, room, tasks, results))
+        yield from rounds.delivering((_in_order if order else _as_finished)(results, room))
 
 
 def _feed(
     crew: Crew,
+    rounds: Branch,
     source: Callable[[], Iterable[Any]],
     ahead: int,
     room: SimpleQueue[None],
@@ -101,10 +106,10 @@ def _feed(
     """Put (position, sample) into `out`. Past the first `ahead`, each takes a token from `room`."""
     position, end = 0, _End()
     try:
-        with reading(source) as samples:
+        with rounds.entered(), reading(source) as samples:
             for sample in samples:
                 out.put((position, snapshot(sample)))
-                position += 1
+                rounds.position = position = position + 1
                 if position >= ahead:
                     room.get()
                 if crew.stopped:
@@ -120,9 +125,9 @@ def _work(crew: Crew, hire: Hire, tasks: SimpleQueue[Any], results: SimpleQueue[
     try:
         with hire(crew) as worker:
             while (task := _next_task(crew, worker, tasks)) is not None:
-                position, sample = task
+                position, numbered = task
                 try:
-                    result = _STOPPED if crew.stopped else worker.map(position, sample)
+                    result = _STOPPED if crew.stopped else worker.map(*numbered)
                 except WorkerError:
                     raise
                 except BaseException as error:

@@ -17,9 +17,11 @@ from typing import Any
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.base.passes import current_pass
+from oarlock.base.rounds import current_rounds
 from oarlock.readers.workers.channel import Channel
 from oarlock.readers.workers.main import PARENTS_SIGNALS
 from oarlock.readers.workers.prefetch import Hire, WorkerError
+from oarlock.readers.workers.seeding import draw_from, seeds_for
 from oarlock.readers.workers.threads import POLL_S, Crew
 from oarlock.readers.workers.wire import Codec
 
@@ -40,16 +42,25 @@ class WorkerTraceback(Exception):
     """The cause of an error from a worker process, which shows where it was raised there."""
 
 
-def process_workers(apply: Callable[[int, Any], Any], first: int) -> Hire:
-    """Workers with a copy of `apply` as it is now, for a pass that starts at sample `first`."""
-    codec = Codec()
+def process_workers(apply: Callable[[int, Any], Any], seed: int) -> Hire:
+    """Workers with a copy of `apply` as it is now. Their random numbers depend on `seed`."""
+    codec, rounds = Codec(), current_rounds()
+    seeds = seeds_for(seed, rounds) if rounds.fresh else None
+    generators: list[Any] = []
     try:
-        setup = codec.pack((apply, current_pass()))
+        # The list is filled while `apply` is packed, and so before its own turn comes.
+        setup = codec.pack(
+            (apply, current_pass(), seeds, generators), generators if seeds else None
+        )
     except Exception as error:
         raise ArgumentError(
             f"The mapper of xmap_readers cannot be copied to worker processes ({error}). Open "
             "files, locks and connections inside the mapper, or use threads."
         ) from error
+    if rounds.generators is None:
+        # Outside a trainer, nothing else tells the next start from this one.
+        for generator in generators:
+            draw_from(generator)
 
     @contextmanager
     def hire(crew: Crew) -> Iterator[_Process]:
@@ -58,7 +69,7 @@ def process_workers(apply: Callable[[int, Any], Any], first: int) -> Hire:
             with theirs:
                 child = _spawn(theirs.fileno())
             try:
-                worker = _Process(child, ours, Codec(codec), crew, first)
+                worker = _Process(child, ours, Codec(codec), crew)
                 worker.ask(setup)
                 yield worker
                 if not worker.busy:
@@ -96,24 +107,22 @@ class _Process:
         end: socket.socket,
         codec: Codec,
         crew: Crew,
-        first: int,
     ) -> None:
         end.settimeout(POLL_S)
         self._child, self._end, self._codec = child, end, codec
-        self._crew, self._first = crew, first
+        self._crew = crew
         self._doing = "starting"
         self.busy = False
 
     def map(self, position: int, sample: Any) -> Any:
-        number = self._first + position
         try:
             task = self._codec.pack((position, sample))
         except Exception as error:
             raise DataError(
-                f"Sample {number} of xmap_readers is {describe(sample)}, which cannot be sent to "
+                f"Sample {position} of xmap_readers is {describe(sample)}, which cannot be sent to "
                 f"a worker process ({error}). Yield arrays, paths and plain values, or use threads."
             ) from error
-        self._doing = f"mapping sample {number}"
+        self._doing = f"mapping sample {position}"
         return self.ask(task)
 
     def ask(self, message: bytes) -> Any:

@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 
+from oarlock.readers.workers.seeding import generator_types, global_generators
+
 _Key: TypeAlias = tuple[int, int]
 
 
@@ -29,10 +31,14 @@ class Codec:
         self.classes: dict[_Key, type] = dict(like.classes) if like else {}
         self.keys: dict[int, _Key] = dict(like.keys) if like else {}
 
-    def pack(self, value: object) -> bytes:
-        """The bytes of `value`, which the other end must get."""
+    def pack(self, value: object, generators: list[Any] | None = None) -> bytes:
+        """The bytes of `value`, which the other end must get.
+
+        The random generators in it are added to `generators`, if that is given. A global one, as
+        in `from random import random`, then becomes the other end's global one.
+        """
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, self)
+        pickler = _Pickler(buffer, self, generators)
         pickler.dump(value)
         new = {(os.getpid(), id(each)): each for each in pickler.sent_whole}
         pickler.dump(new)
@@ -86,14 +92,19 @@ class Codec:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, codec: Codec) -> None:
+    def __init__(self, file: io.BytesIO, codec: Codec, generators: list[Any] | None) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
-        self._keys = codec.keys
+        self._keys, self._generators = codec.keys, generators
         self.sent_whole: list[type] = []
 
     def reducer_override(self, value: object) -> Any:
         if id(value) in self._keys:
             return _known_class, (self._keys[id(value)],)
+        if self._generators is not None and isinstance(value, generator_types()):
+            for name, each in global_generators().items():
+                if value is each and name != "torch":
+                    return _global_generator, (name,)
+            self._generators.append(value)
         if isinstance(value, CodeType):
             # cloudpickle may drop the file's name, which the worker's traceback should show.
             return marshal.loads, (marshal.dumps(value),)
@@ -112,6 +123,10 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == (__name__, _known_class.__name__):
             return self._classes.__getitem__
         return super().find_class(module, name)
+
+
+def _global_generator(name: str) -> Any:
+    return global_generators()[name]
 
 
 def _known_class(key: _Key) -> type:

@@ -37,6 +37,9 @@ class Trace:
         exhausted: Reading ahead had come to the end of the pass.
         bookmark: The loader's own state before the latest batch for which it was taken, and the
             number of batches, the number of items and the checksum up to there.
+        fresh_rounds: False if the pass was begun by a version whose rounds all drew alike. It is
+            then finished in that way.
+        starts: How many random readers had been started.
     """
 
     checksum: int = 0
@@ -51,6 +54,8 @@ class Trace:
     warm: bool = False
     exhausted: bool = False
     bookmark: Any = None
+    fresh_rounds: bool = False
+    starts: int = 0
 
     def add(self, fed: HostBatch) -> None:
         """Count one more batch."""

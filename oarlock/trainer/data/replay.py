@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.passes import reading_pass
+from oarlock.base.ranks import world_size
+from oarlock.base.rounds import OUTSIDE, Rounds
 from oarlock.readers.foreign import generators_of, has_workers_waiting, is_torch_loader
 from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
@@ -28,6 +30,7 @@ class _Open(NamedTuple):
     loader: object
     batches: Iterator[HostBatch]
     bookmarks: Bookmarks
+    rounds: Rounds
 
 
 @contextmanager
@@ -36,19 +39,26 @@ def pass_batches(
 ) -> Iterator[Iterator[HostBatch]]:
     """The batches of a pass from `position` on. Those before it are skipped and checked."""
     trace = position.trace
-    with reading_pass(position.reader_pass), ExitStack() as stack:
+    # Handlers run inside this block. No replay would repeat what they read, so it is no round.
+    with reading_pass(position.reader_pass), OUTSIDE.entered(), ExitStack() as stack:
         if trace is None:
-            yield feeder.batches(stack.enter_context(reading(reader, _READER)), _source(position))
+            rounds = Rounds(random_state())
+            with rounds.entered():
+                items = stack.enter_context(reading(reader, _READER))
+            yield rounds.reading(feeder.batches(items, _source(position)))
             return
         if not position.batches:
+            trace.fresh_rounds = True
             trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
             opened = stack.enter_context(_opened(position, trace, reader, feeder))
             yield _noted(position, trace, opened)
             return
 
         _expect(position, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
-        opened = _from_bookmark(position, trace, reader, feeder, stack) or _replayed(
-            position, trace, reader, feeder, stack
+        opened = (
+            _from_bookmark(position, trace, reader, feeder, stack)
+            or _by_seeking(position, trace, reader, feeder, stack)
+            or _replayed(position, trace, reader, feeder, stack)
         )
         if position.phase is not Phase.TRAINING:
             _expect(position, next(opened.batches, None) is None)
@@ -71,8 +81,10 @@ def pass_batches(
 def replay_earlier_passes(position: Position, first_state: Any, reader: Source) -> None:
     """Read the passes before `position` in full, for a reader that carries state between them."""
     set_random_state(first_state)
+    fresh = position.trace is None or position.trace.fresh_rounds
     for number in range(position.reader_pass - position.pass_id, position.reader_pass):
-        with reading_pass(number), reading(reader, _READER) as items:
+        rounds = Rounds(random_state(), fresh=fresh)
+        with reading_pass(number), rounds.entered(), reading(reader, _READER) as items:
             deque(items, maxlen=0)
 
 
@@ -95,7 +107,25 @@ def _opened(
     bookmark: Any = None,
 ) -> Iterator[_Open]:
     """Start reading, from `bookmark` if there is one. `skipped` items count as read."""
-    bookmarks = Bookmarks(bookmark)
+    bookmarks, rounds = Bookmarks(bookmark), _rounds(trace)
+    with ExitStack() as stack:
+        with rounds.entered():
+            loader = _loader(position, trace, reader, bookmarks)
+            # Calling the reader may have imported torch.
+            rounds.generators = trace.random_at_start
+            items = stack.enter_context(reading(lambda: loader, _READER))
+            bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)
+        batches = feeder.batches(items, _source(position), skipped)
+        yield _Open(loader, rounds.reading(batches), bookmarks, rounds)
+
+
+def _rounds(trace: Trace) -> Rounds:
+    """For one reading of the pass from its start."""
+    return Rounds(trace.random_at_start, fresh=trace.fresh_rounds)
+
+
+def _loader(position: Position, trace: Trace, reader: Source, bookmarks: Bookmarks) -> Any:
+    """Call the reader, and put the generators where they were at the start of the pass."""
     bookmarks.offer(reader, lasts=True)
     loader = reader()
     position.generators = generators_of(loader)
@@ -109,9 +139,7 @@ def _opened(
         trace.random_at_start = random_state(position.generators) | trace.random_at_start
         trace.warm = has_workers_waiting(loader)
     bookmarks.offer(loader, lasts=True)
-    with reading(lambda: loader, _READER) as items:
-        bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)
-        yield _Open(loader, feeder.batches(items, _source(position), skipped), bookmarks)
+    return loader
 
 
 def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
@@ -120,6 +148,7 @@ def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[HostBatc
     for fed in opened.batches:
         if bookmark is not None:
             position.bookmarks[fed.end] = bookmark
+        trace.starts = opened.rounds.starts
         yield fed
         bookmark = opened.bookmarks.take_if_due()
     trace.exhausted = True
@@ -144,6 +173,7 @@ def _from_bookmark(
         ):
             seen.add(fed)
         exact = seen.checksum == trace.checksum and not drawn_since(before)
+        exact = exact and _missed_no_round(trace, opened)
         if exact:
             stack.push(attempt.pop_all())
         else:
@@ -152,21 +182,45 @@ def _from_bookmark(
     return opened if exact else None
 
 
+def _by_seeking(
+    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+) -> _Open | None:
+    """The pass after its last trained batch, if the reader can seek there."""
+    if not _can_seek(position, trace, reader, feeder):
+        return None
+    set_random_state(trace.random_at_start)
+    offset = trace.last_start
+    with ExitStack() as attempt:
+        rest = from_item(reader, offset)
+        opened = attempt.enter_context(_opened(position, trace, rest, feeder, offset))
+        # The last batch is read again, both to check it and because it sets the next one's shape.
+        last = next(opened.batches, None)
+        same = last is not None and checksum(last) == trace.last
+        # A reader of the user's may have skipped rounds of a random one. All processes must agree.
+        if world_size() == 1 and not _missed_no_round(trace, opened):
+            return None
+        if world_size() > 1 and not same and trace.starts > 1:
+            return None
+        _expect(position, same)
+        stack.push(attempt.pop_all())
+    return opened
+
+
+def _missed_no_round(trace: Trace, opened: _Open) -> bool:
+    """Whether a shortcut into the pass started every random reader that the run had started."""
+    return opened.rounds.starts == trace.starts
+
+
 def _replayed(
     position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open:
-    """The pass after its last trained batch, from its start or from where the reader can seek."""
-    seeks = _can_seek(position, trace, reader, feeder)
-    # The last batch is read again, both to check it and because it sets the next one's shape.
-    offset, skip = (trace.last_start, 1) if seeks else (0, position.batches)
+    """The pass after its last trained batch, read again from its start."""
     set_random_state(trace.random_at_start)
-    opened = stack.enter_context(
-        _opened(position, trace, from_item(reader, offset), feeder, offset)
-    )
+    opened = stack.enter_context(_opened(position, trace, reader, feeder))
     seen = Trace()
-    for fed in islice(opened.batches, skip):
+    for fed in islice(opened.batches, position.batches):
         seen.add(fed)
-    _expect(position, seen.last == trace.last if seeks else seen.checksum == trace.checksum)
+    _expect(position, seen.checksum == trace.checksum)
     return opened
 
 
@@ -175,7 +229,7 @@ def _can_seek(position: Position, trace: Trace, reader: Source, feeder: Feeder) 
     if position.batches < 2 or not has_method(reader, "starting_at"):
         return False
     set_random_state(trace.random_at_start)
-    with reading(reader, _READER) as items:
+    with _rounds(trace).entered(), reading(reader, _READER) as items:
         _expect(position, checksum(next(feeder.batches(items, _source(position)))) == trace.first)
     return not drawn_since(trace.random_at_start)
 
@@ -202,7 +256,8 @@ def _expect(position: Position, same: bool) -> None:
             f"The data of pass {position.pass_id} differs from what {position.origin} was trained "
             f"on in that pass's first {position.batches} batch(es). If the reader carries state "
             "from pass to pass, as one that shuffles a list in place does, start the script again "
-            "with Checkpoints(folder, replay_all=True). To go on regardless, pass "
+            "with Checkpoints(folder, replay_all=True). A mapper on threads must take its random "
+            "numbers from an argument `rng`. To go on regardless, pass "
             "check_data=False. For a new run use another folder, and a new pool: this one now "
             "holds the checkpoint's weights."
         )
