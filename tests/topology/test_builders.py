@@ -71,7 +71,9 @@ MISFITS = {
     ),
     "but it is dense, of size 3": lambda: layer.classification_cost(SCORES, dense("y", 3)),
     "has act='relu'": lambda: layer.classification_cost(layer.fc(X, 3, "relu"), LABEL),
-    "use cross_entropy_cost": lambda: layer.classification_cost(layer.addto(SCORES), LABEL),
+    "use cross_entropy_cost": lambda: layer.classification_cost(
+        layer.addto(layer.fc(X, 3, "softmax")), LABEL
+    ),
     "gives raw scores": lambda: layer.cross_entropy_cost(SCORES, LABEL),
     "The prediction comes first": lambda: layer.cross_entropy_cost(LABEL, SCORES),
     r"dense_vector\(1\)": lambda: layer.classification_cost(SCORES, LABEL, weight=X),

@@ -69,7 +69,7 @@ def test_metric_matches_the_reference_and_adds_up_over_batches(case):
     whole, *pieces = jax.jit(lambda each: list(map(statistics, each)))(
         [packed(graph.config, each) for each in (batch, *parts)]
     )
-    expected = pytest.approx(case.reference(widened(by_key(params, batch))), rel=1e-6)
+    expected = pytest.approx(case.reference(widened(by_key(params, batch))), rel=1e-6, nan_ok=True)
     assert metric.width is None or whole.shape == (metric.width,)
     joined = np.concatenate(pieces) if metric.width is None else np.float64(pieces).sum(axis=0)
     assert metric.results(name, np.float64(whole)) == expected

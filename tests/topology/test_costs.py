@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from oarlock import topology
+from oarlock import parameters, topology
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology import attr, data_type, layer, parse_network
 from tests.topology.catalogue.case import as_paddle, conf_of, dense, integer
@@ -169,3 +169,16 @@ MISFITS = {
 def test_a_misfit_is_refused_when_it_is_built(message):
     with pytest.raises((ArgumentError, ConfigError), match=message):
         MISFITS[message]()
+
+
+def test_the_classes_of_an_uneven_tree_have_probabilities_that_sum_to_one():
+    config = parse_network(layer.hsigmoid(dense("x", 2), integer("y", 6), name="out"))
+    batch = {"x": np.ones((6, 2), np.float32), "y": np.arange(6)}
+    costs = topology.compile(config).forward(dict(parameters.create(config)), batch)["out"]
+    assert np.exp(-np.float64(costs)).sum() == pytest.approx(1)
+
+
+def test_a_built_softmax_cost_has_no_cap():
+    config = parse_network(layer.softmax_cost(dense("x", 2), integer("y", 2), name="out"))
+    batch = {"x": np.float32([[200, 0]]), "y": np.array([1])}
+    assert topology.compile(config).forward({}, batch)["out"].item() == 200

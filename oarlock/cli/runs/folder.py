@@ -12,6 +12,7 @@ from oarlock.cli.runs.flags import Settings
 from oarlock.parameters import ParameterPool
 from oarlock.parameters.checkpoints import list_checkpoints, read_newest
 from oarlock.proto import ModelConfig
+from oarlock.topology.migrations import migrated
 
 FORMAT_VERSION = 1
 RECORD, MODEL, WEIGHTS, LOG = "run.json", "model.pbtxt", "weights.safetensors", "log.csv"
@@ -71,7 +72,9 @@ def record_to_resume(folder: Path, config: ModelConfig) -> Record | None:
         if not folder.is_dir():
             raise ArgumentError(f"--out must be a folder, but {folder} is a file.")
     record, resumes = read_record(folder), bool(list_checkpoints(folder))
-    other_model = (folder / MODEL).exists() and topology.load(folder / MODEL) != config
+    other_model = (folder / MODEL).exists() and migrated(
+        topology.load(folder / MODEL), config
+    ) != config
     if record is None and resumes:
         problem = f"checkpoints, but no {RECORD} to say how they were trained"
     elif other_model and (resumes or record is None):

@@ -197,11 +197,17 @@ class Translation:
             if each.size == 1
         ]
         config = parse_network(self._nodes, figures)
+        for conf in config.evaluators:
+            conf.ClearField("sklearn_rules")
         config.output_layer_names[:] = [
             str((each.by_sample or each.node).name) for each in outputs.values()
         ]
         made_up = {each.name: tuple(each.dims) for each in config.parameters}
         for conf in config.layers:
+            if conf.type == "softmax_cost":
+                conf.ClearField("unclipped_activation")
+            elif conf.type == "sigmoid_cost":
+                conf.options = '{"any_targets": true}'
             slots = bound_slots(conf)
             conf.ClearField("named_parameters")
             for slot, made in slots.items():

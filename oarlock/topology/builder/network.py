@@ -17,6 +17,7 @@ from oarlock.proto.starts import FROM_CODE
 from oarlock.topology.attr import Param
 from oarlock.topology.builder.decoders import tie_decoders
 from oarlock.topology.builder.node import Evaluator, Layer
+from oarlock.topology.builder.scales import default_threshold, uses_threshold
 from oarlock.topology.compiler.graph import Graph, repeated_name, unique_names
 from oarlock.topology.compiler.vertex import bind_slot, bound_slots
 from oarlock.topology.functions.kinds import Custom
@@ -319,3 +320,5 @@ def _add_evaluators(
         conf.CopyFrom(each._conf)
         conf.name = each._conf.name or next(generated)
         conf.input_layers.extend(names[source] for source in each._inputs)
+        if uses_threshold(each) and not conf.HasField("classification_threshold"):
+            conf.classification_threshold = default_threshold(each, names)

@@ -1,6 +1,7 @@
 """What follows a layer's own work: its activation, dropout and error clipping."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
+from oarlock.topology.compiler.saturation import with_residual
 from oarlock.topology.compiler.values import Value, as_rows
 from oarlock.topology.inputs.ragged import Level, along
 from oarlock.topology.kinds.base import LayerKind, Run
@@ -60,6 +62,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "reciprocal": jnp.reciprocal,
 }
 ACTIVATION_NAMES = (*ACTIVATIONS, "sequence_softmax")
+_SATURATING = ("sigmoid", "softmax", "tanh", "stanh")
 _NOT_ALWAYS_FINITE = ("exponential", "log", "sqrt", "reciprocal")
 
 
@@ -118,13 +121,23 @@ def check_drop_rate(kind: LayerKind) -> None:
 
 def apply_epilogue(kind: LayerKind, value: Value, run: Run) -> Value:
     """Finish the output of `kind.forward`."""
-    conf = kind.conf
     if not kind.applies_activation:
         return value
+    conf, before = kind.conf, copy(run)
+    result = _finished(conf, value, run)
+    if result.data is value.data:
+        return value
+    if not (value.residual or conf.active_type in _SATURATING):
+        return result
+    return with_residual(result, lambda x: _finished(conf, x, copy(before)).data, [value])
+
+
+def _finished(conf: LayerConfig, value: Value, run: Run) -> Value:
     name = conf.active_type or "linear"
     if name == "sequence_softmax":
         value = replace(value, data=_sequence_softmax(value.data, value.levels[-1]), logits=None)
     elif name != "linear":
+        value = replace(value, residual_of=None)
         if value.levels and name in _NOT_ALWAYS_FINITE:
             value = value.map_rows(value.levels[-1].ones_if_empty)
         logits = (name, value.data) if name in ("softmax", "sigmoid") else None

@@ -1,6 +1,7 @@
 """Running layers in order: a whole model's, or those of one step of a recurrent group."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from oarlock.base.errors import DataError
 from oarlock.topology.compiler.activations import apply_epilogue
 from oarlock.topology.compiler.lookups import TableRows, is_bag
 from oarlock.topology.compiler.precision import forward_in_precision
+from oarlock.topology.compiler.saturation import with_layer_residual
 from oarlock.topology.compiler.values import Value
 from oarlock.topology.compiler.vertex import Vertex
 from oarlock.topology.inputs.ragged import along
@@ -96,10 +98,12 @@ def _run_layer(
         is_part = isinstance(array, TableRows)
         weights[slot] = array if is_part else array.reshape(kind.weights[slot].shape)
 
+    before = copy(run)
     result = forward_in_precision(kind, weights, inputs, run)
     value = result if isinstance(result, Value) else Value(result)
     if not isinstance(kind, Data):
         _check_output(kind, value)
+        value = with_layer_residual(value, kind, weights, inputs, before)
         if kind.rowwise and inputs:
             value = replace(value, levels=inputs[0].levels)
         if value.levels and not (kind.rowwise and not any(spec.sparse for spec in kind.inputs)):

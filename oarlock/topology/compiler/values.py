@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,18 @@ class Spec:
         return math.prod(self.shape)
 
 
+class Residual(NamedTuple):
+    """What saturation hid of a value. See `saturation`.
+
+    Attributes:
+        compute: Gives it in the value's shape, or None if there turns out to be none.
+        depth: How many layers that goes back through.
+    """
+
+    compute: Callable[[], jax.Array | None]
+    depth: int
+
+
 @dataclass(frozen=True)
 class Value:
     """A layer's output for one batch.
@@ -64,6 +77,7 @@ class Value:
         levels: How the rows form sequences.
         twins: A `data` and the same numbers with the samples last. See `samples_last`.
         sums: Each sequence's sum of rows, where that alone has the gradient. See `Graph.bags`.
+        residual_of: A `data` and its residual. See `residual`.
     """
 
     data: Any
@@ -73,6 +87,7 @@ class Value:
     levels: Levels = ()
     twins: tuple[jax.Array, jax.Array] | None = field(default=None, repr=False)
     sums: jax.Array | None = field(default=None, repr=False)
+    residual_of: tuple[jax.Array, Residual] | None = field(default=None, repr=False)
 
     @staticmethod
     def from_samples_last(array: jax.Array) -> "Value":
@@ -84,6 +99,12 @@ class Value:
     def samples_last(self) -> jax.Array | None:
         """`data` as [..., samples], if it was computed so. A copy with other `data` has None."""
         return self.twins[1] if self.twins and self.twins[0] is self.data else None
+
+    @property
+    def residual(self) -> Residual | None:
+        """That of `data`, if it may have saturated. A copy with other `data` has None."""
+        pair = self.residual_of
+        return pair[1] if pair and pair[0] is self.data else None
 
     @property
     def rows(self) -> jax.Array:
@@ -108,9 +129,11 @@ class Value:
         return Packed(data, self.levels) if self.levels else data
 
     def map_rows(self, function: Any) -> "Value":
-        """With `function` applied to the data and the logits."""
+        """With `function` applied to the data, the logits and the residual."""
+        data, residual = function(self.data), self.residual
         logits = self.logits and (self.logits[0], function(self.logits[1]))
-        return replace(self, data=function(self.data), logits=logits)
+        moved = residual and (data, residual._replace(compute=partial(_mapped, function, residual)))
+        return replace(self, data=data, logits=logits, residual_of=moved)
 
     def map_elements(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
         """As `map_rows`, for a function of single numbers, so the samples may stay last."""
@@ -143,6 +166,11 @@ def with_samples_last(value: Value, shape: Shape) -> jax.Array:
 def as_rows(array: jax.Array) -> jax.Array:
     """Flatten each row."""
     return array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
+def _mapped(function: Callable[[jax.Array], jax.Array], residual: Residual) -> jax.Array | None:
+    found = residual.compute()
+    return None if found is None else function(found)
 
 
 def _same_lengths(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -75,9 +75,13 @@ def f1_score(precision: float, recall: float) -> float:
 
 
 class MeanMetric(MetricKind):
-    """One figure, whose statistics are a total and what to divide it by."""
+    """One figure, whose statistics are a total and what to divide it by.
+
+    The mean of nothing is NaN, or by Paddle's rules 0.
+    """
 
     width = 2
 
     def results(self, name: str, statistics: NDArray[np.float64]) -> dict[str, float]:
-        return {name: ratio(*statistics.tolist())}
+        total, whole = statistics.tolist()
+        return {name: np.nan if self.conf.sklearn_rules and not whole else ratio(total, whole)}

@@ -56,7 +56,8 @@ class Chunks(MetricKind):
         """The numbers of right, predicted and labelled chunks, and of ids out of range."""
         prediction, label = inputs
         level = whole_samples(prediction.levels)
-        ids = jnp.stack([predicted_ids(prediction, self.subject), label_ids(label, self.subject)])
+        predicted = predicted_ids(prediction, self.subject, exact=self.conf.sklearn_rules)
+        ids = jnp.stack([predicted, label_ids(label, self.subject)])
         tags, outside = SCHEMES[self.conf.chunk_scheme], self.conf.num_chunk_types
         types = jnp.where(level.valid[None], ids // len(tags), outside)
 

@@ -9,6 +9,7 @@ from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.inputs.ragged import whole_samples
 from oarlock.topology.kinds.costs.labels import (
     class_scores,
+    class_tie_breaks,
     guess_complaint,
     label_complaint,
     label_ids,
@@ -26,8 +27,9 @@ from oarlock.topology.metrics.base import (
 class ClassificationError(MeanMetric):
     """The weighted share of rows whose label is not among the `top_k` predictions.
 
-    Ties go to the lower class, as in argmax, and a NaN prediction is wrong. With dense labels it
-    is the share of columns on the wrong side of the threshold.
+    Ties go to the lower class, as in argmax, but among several best to the higher, as in
+    scikit-learn's `top_k_accuracy_score`. A NaN prediction is wrong. With dense labels it is the
+    share of columns on the wrong side of the threshold.
     """
 
     def complaint(self, inputs: Sequence[Spec]) -> str | None:
@@ -51,8 +53,12 @@ class ClassificationError(MeanMetric):
             return wrong.mean(axis=1, dtype=jnp.float32) + (valid[:, 0] - 1)
         scores = class_scores(prediction)
         own = pick(scores, label.data)
-        earlier = jnp.arange(scores.shape[1])[None] < label.rows
-        ahead = (scores > own) | ((scores == own) & earlier)
+        classes, exact = jnp.arange(scores.shape[1])[None], self.conf.sklearn_rules
+        wins_tie = classes > label.rows if exact and self.conf.top_k > 1 else classes < label.rows
+        if exact and (finer := class_tie_breaks(prediction)) is not None:
+            own_finer = pick(finer, label.data)
+            wins_tie = (finer > own_finer) | ((finer == own_finer) & wins_tie)
+        ahead = (scores > own) | ((scores == own) & wins_tie)
         unknown = (jnp.isnan(scores) | jnp.isnan(own)).any(axis=1)
         return ((ahead.sum(axis=1) >= self.conf.top_k) | unknown).astype(jnp.float32)
 
@@ -82,7 +88,7 @@ class SequenceError(ClassificationError):
     def statistics(self, inputs: Sequence[Value]) -> jax.Array:
         prediction, label = inputs[:2]
         if self._compares_ids:
-            ids = predicted_ids(prediction, self.subject)
+            ids = predicted_ids(prediction, self.subject, exact=self.conf.sklearn_rules)
             errors = ((ids != label_ids(label, self.subject)) | (ids < 0)).astype(jnp.float32)
         else:
             errors = self.errors(prediction, label)

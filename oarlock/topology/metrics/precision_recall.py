@@ -23,12 +23,18 @@ from oarlock.topology.metrics.base import (
     row_weights,
 )
 
+# Stands for no predictions of a class that counts all the same, as one in rows of weight 0 does.
+# No share is changed by it.
+_TRACE = 1e-36
+
 
 class PrecisionRecall(MetricKind):
     """From three weighted counts for each class: its hits, its predictions and its labels.
 
     With an integer label the best class is predicted, and with several labels a row every class
-    that reaches the threshold. As in Paddle, an empty denominator gives 1.
+    that reaches the threshold. An empty denominator gives 0, and with an integer label a class that
+    is neither predicted nor labelled is left out of the means. By Paddle's rules it gives 1, and
+    every class counts.
     """
 
     spellings: ClassVar[Mapping[str, str]] = {".recall": ".recal"}
@@ -40,6 +46,7 @@ class PrecisionRecall(MetricKind):
         self._classes = label.classes or prediction.classes or prediction.size
         chosen = self.conf.positive_label
         self._reported = slice(None) if chosen == -1 else slice(chosen, chosen + 1)
+        self._averages_present = chosen == -1 and not self._multi_label
         self.width = 3 * (self._classes if chosen == -1 else 1) + 1
         if self._multi_label:
             complaint = label_complaint(prediction, label, dense=True)
@@ -59,19 +66,34 @@ class PrecisionRecall(MetricKind):
             counts = [(each * weights[:, None]).sum(axis=0) for each in (said & has, said, has)]
             unknown = jnp.isnan(prediction.rows * valid).any(axis=1)
         else:
-            ids, labels = predicted_ids(prediction, self.subject), label_ids(label, self.subject)
+            ids = predicted_ids(prediction, self.subject, exact=self.conf.sklearn_rules)
+            labels = label_ids(label, self.subject)
             terms = (weights * (ids == labels), labels), (weights, ids), (weights, labels)
             counts = [jax.ops.segment_sum(amounts, at, classes) for amounts, at in terms]
             unknown = (jnp.minimum(ids, labels) < 0) | (jnp.maximum(ids, labels) >= classes)
+        if self.conf.sklearn_rules:
+            if self._averages_present:
+                real = prediction.valid.astype(jnp.float32)
+                counted = sum(jax.ops.segment_sum(real, at, classes) for at in (ids, labels)) > 0
+            else:
+                counted = (weights != 0).any()
+            counts[1] = jnp.where(counted & (counts[1] == 0), _TRACE, counts[1])
         faults = ((unknown | ~jnp.isfinite(weights)) & prediction.valid).sum(dtype=jnp.float32)
         return jnp.concatenate([*(each[self._reported] for each in counts), faults[None]])
 
     def results(self, name: str, statistics: NDArray[np.float64]) -> dict[str, float]:
-        counts = statistics[:-1].reshape(3, -1)
-        precision, recall, f1 = _scores(np.full_like(counts, np.nan) if statistics[-1] else counts)
+        counts, scores = statistics[:-1].reshape(3, -1), _paddles_scores
+        undefined = bool(statistics[-1])
+        if self.conf.sklearn_rules:
+            undefined |= not counts[2 if self._averages_present else slice(1, 3)].any()
+            counts = counts[:, counts.any(axis=0)] if self._averages_present else counts
+            scores = _scores
+        if undefined:
+            counts = np.full((3, 1), np.nan)
+        precision, recall, f1 = scores(counts)
         if self.conf.positive_label != -1:
             return {f"{name}.precision": precision, f"{name}.recal": recall, f"{name}.F1-score": f1}
-        micro = _scores(counts.sum(axis=1, keepdims=True) * (np.nan if statistics[-1] else 1))
+        micro = scores(counts.sum(axis=1, keepdims=True))
         figures = {
             "macro-average-precision": precision,
             "macro-average-recall": recall,
@@ -85,6 +107,14 @@ class PrecisionRecall(MetricKind):
 
 
 def _scores(counts: NDArray[np.float64]) -> tuple[float, float, float]:
+    """The means of the classes' precisions, recalls and F1 scores."""
+    totals = np.stack([counts[1], counts[2], counts[1:].mean(axis=0)])
+    shares = np.divide(counts[:1], totals, out=np.zeros_like(totals), where=totals != 0)
+    precision, recall, f1 = shares.mean(axis=1).tolist()
+    return precision, recall, f1
+
+
+def _paddles_scores(counts: NDArray[np.float64]) -> tuple[float, float, float]:
     """The means of the classes' precisions and recalls, and the F1 of those two."""
     hits, totals = counts[:1], counts[1:]
     shares = np.divide(hits, totals, out=np.ones_like(totals), where=totals != 0)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.inputs.ragged import SparseRows, poisoned
 from oarlock.topology.kinds.costs.labels import (
+    COUNTED,
+    HITS,
     weight_complaint,
 )
 from oarlock.topology.metrics.base import (
@@ -17,7 +19,10 @@ from oarlock.topology.metrics.base import (
 
 
 class Sum(MeanMetric):
-    """The sum of each row's values, as a weighted mean over the rows."""
+    """The sum of each row's values, as a weighted mean over the rows.
+
+    An `accuracy` layer's mean is over the positions that it counts, however they are batched.
+    """
 
     columns = slice(None)
 
@@ -29,6 +34,9 @@ class Sum(MeanMetric):
 
     def statistics(self, inputs: Sequence[Value]) -> jax.Array:
         x = inputs[0]
+        if self.conf.sklearn_rules and {HITS, COUNTED} <= x.extras.keys():
+            parts = (weighted_total(x.extras[at][:, 0], x, inputs[1:]) for at in (HITS, COUNTED))
+            return jnp.stack([each[0] for each in parts])
         if isinstance(x.data, SparseRows):
             first = self.columns.indices(x.data.width)[0]
             entries = jnp.where(x.data.columns >= first, x.data.values, 0)

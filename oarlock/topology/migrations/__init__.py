@@ -4,12 +4,23 @@ from collections.abc import Callable
 
 from oarlock.proto import ModelConfig
 from oarlock.topology.migrations.crf_transitions import share_crf_transitions
+from oarlock.topology.migrations.evaluator_rules import (
+    add_evaluator_rules,
+    follow_caffe_costs,
+    follow_logits,
+)
 from oarlock.topology.migrations.layer_switches import add_layer_switches
 
 Migration = Callable[[ModelConfig, ModelConfig], None]
 """`f(stored, current)` edits `stored`, wherever it differs from `current` by the release alone."""
 
-_MIGRATIONS: list[Migration] = [add_layer_switches, share_crf_transitions]
+_MIGRATIONS: list[Migration] = [
+    add_layer_switches,
+    share_crf_transitions,
+    add_evaluator_rules,
+    follow_logits,
+    follow_caffe_costs,
+]
 
 
 def migrated(stored: ModelConfig, current: ModelConfig) -> ModelConfig:

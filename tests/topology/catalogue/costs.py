@@ -127,7 +127,7 @@ def tree(name, classes, sizes, *, bias, **more):
     def per_sample(v, row):
         code, longest = int(v["y"][row]) + classes, len(f"{2 * classes - 1:b}") - 1
         length = len(f"{code:b}") - 1
-        total = (longest - length) * math.log(2)
+        total = (longest - length) * math.log(2) if "edit" in more else 0
         for j in range(length):
             node = (code >> (j + 1)) - 1
             z = v["wbias"][0, node] if bias else 0
@@ -203,5 +203,5 @@ CASES = [
         lambda v: [np.array([[sum(row)] for row in steps]) for steps in v["x"]],
     ),
     tree("hsigmoid-uneven-two-inputs", 6, [2, 3], bias=True),
-    tree("hsigmoid-even-paddle", 4, [2], bias=False, edit=as_paddle),
+    tree("hsigmoid-uneven-paddle", 5, [2], bias=False, edit=as_paddle),
 ]

@@ -51,7 +51,7 @@ def area(v):
         for low, _, other in (each for each in scored if not each[1]):
             won += w * other * (1 if high[-1] > low[-1] else 0.5 if high[-1] == low[-1] else 0)
             total += w * other
-    return {"m": won / total if total else 0}
+    return {"m": won / total if total else np.nan}
 
 
 def precision_recall(classes, positive=None, threshold=None):
@@ -64,18 +64,19 @@ def precision_recall(classes, positive=None, threshold=None):
                     (p[at] >= threshold, y[at] == 1) if threshold else (best(p) == at, y == at)
                 )
                 hits, said, had = hits + w * (says and has), said + w * says, had + w * has
-        return hits / said if said else 1, hits / had if had else 1
+        return hits / said if said else 0, hits / had if had else 0
 
     def reference(v):
         if positive is not None:
             p, r = scores(v, [positive])
             return {"m.precision": p, "m.recal": r, "m.F1-score": f1(p, r)}
-        p, r = np.mean([scores(v, [at]) for at in range(classes)], axis=0)
+        among = range(classes) if threshold else {*map(best, rows(v["x"])), *rows(v["y"])}
+        p, r, f = np.mean([(*(each := scores(v, [at])), f1(*each)) for at in among], axis=0)
         micro = scores(v, range(classes))
         figures = {
             "m.macro-average-precision": p,
             "m.macro-average-recall": r,
-            "m.macro-average-F1-score": f1(p, r),
+            "m.macro-average-F1-score": f,
             "m.micro-average-precision": micro[0],
         }
         if threshold:

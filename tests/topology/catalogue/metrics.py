@@ -9,13 +9,13 @@ from tests.topology.catalogue.case import MetricCase, dense, integer
 def weighted_share(v, errors):
     weights = v["weight"][:, 0] if "weight" in v else [1] * len(errors)
     wrong = sum(weight * error for weight, error in zip(weights, errors, strict=True))
-    return {"error": wrong / sum(weights) if sum(weights) else 0}
+    return {"error": wrong / sum(weights) if sum(weights) else np.nan}
 
 
 def outside_top(k):
     def reference(v):
-        # Python's sort is stable, so the lower class comes first in a tie.
-        ranked = [sorted(range(len(row)), key=lambda at: -row[at]) for row in v["x"]]
+        tie = 1 if k == 1 else -1
+        ranked = [sorted(range(len(row)), key=lambda at: (-row[at], tie * at)) for row in v["x"]]
         return weighted_share(
             v, [y not in best[:k] for best, y in zip(ranked, v["y"], strict=True)]
         )

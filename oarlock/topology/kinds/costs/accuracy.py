@@ -10,6 +10,7 @@ from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.array.base import array_layer
 from oarlock.topology.kinds.base import Run, layer_kind
 from oarlock.topology.kinds.costs.class_scores import ClassScores, shares
+from oarlock.topology.kinds.costs.labels import COUNTED, HITS
 
 __all__ = ["accuracy"]
 
@@ -42,18 +43,23 @@ class Accuracy(ClassScores):
         self.by_class, classes = self.chosen({"overall": False, "by_class": True}), self.layout[1]
         if not 1 <= self.settings.k <= classes:
             raise self.error(f"takes the best {self.settings.k} of {classes} classes.")
+        if self.settings.HasField("ignore_label") and not self.by_class:
+            self.extras = dict.fromkeys((HITS, COUNTED), Spec((1,)))
         return Spec((classes if self.by_class else 1,))
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array:
+    ) -> jax.Array | Value:
         found = self.positions(inputs)
         own = found.at_label(found.scores)
         up_to_label = jax.lax.cumsum(found.is_label.astype(jnp.int32), 2, reverse=True) > 0
         ahead = jnp.where(up_to_label, found.scores > own, found.scores >= own)
         hits = (ahead.sum(axis=2, keepdims=True) < self.settings.k) & ~jnp.isnan(own)
         if not self.by_class:
-            return shares((hits & found.counted) + found.fault, found.counted.sum(), run)
+            right = (hits & found.counted) + found.fault
+            terms = {HITS: right, COUNTED: found.counted.astype(jnp.float32)}
+            extras = {name: shares(terms[name], len(right), run) for name in self.extras}
+            return Value(shares(right, found.counted.sum(), run), extras=extras)
         occurs = found.is_label & found.counted
         counts = jnp.maximum(occurs.sum(axis=(0, 1, 3)), 1)
         return ((hits & occurs) + found.fault).sum(axis=(0, 1, 3))[None] / counts[None]

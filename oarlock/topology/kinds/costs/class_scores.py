@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from oarlock.topology.compiler.values import Value
 from oarlock.topology.kinds.array.base import ArrayKind, as_ids
 from oarlock.topology.kinds.base import Run
+from oarlock.topology.kinds.costs.labels import LabelRange, LabelReader
 
 
 class Positions(NamedTuple):
@@ -31,7 +32,7 @@ class Positions(NamedTuple):
         return jnp.where(self.is_label, values, 0).sum(axis=2, keepdims=True)
 
 
-class ClassScores(ArrayKind):
+class ClassScores(ArrayKind, LabelReader):
     """Its inputs are scores and labels."""
 
     def check_scores(self) -> None:
@@ -42,6 +43,9 @@ class ClassScores(ArrayKind):
         self.layout = math.prod(shape[:at]), shape[at], math.prod(shape[at + 1 :])
         self.labels_input(1, self.layout[0] * self.layout[2])
 
+    def label_range(self) -> LabelRange:
+        return LabelRange(self.subject, self.layout[1], ignored_label(self))
+
     def positions(self, inputs: Sequence[Value]) -> Positions:
         before, classes, after = self.layout
         scores = inputs[0].data.reshape(-1, *self.layout)
@@ -51,11 +55,15 @@ class ClassScores(ArrayKind):
         return Positions(scores, labels == jnp.arange(classes)[None, None, :, None], counted, fault)
 
 
+def ignored_label(kind: ArrayKind) -> int | None:
+    """The layer's `ignore_label`, if it has one."""
+    return kind.settings.ignore_label if kind.settings.HasField("ignore_label") else None
+
+
 def not_ignored(kind: ArrayKind, labels: jax.Array) -> jax.Array:
     """Which of these integers are not the layer's `ignore_label`."""
-    if kind.settings.HasField("ignore_label"):
-        return labels != kind.settings.ignore_label
-    return jnp.ones(labels.shape, bool)
+    ignored = ignored_label(kind)
+    return jnp.ones(labels.shape, bool) if ignored is None else labels != ignored
 
 
 def shares(terms: jax.Array, divisor: jax.Array | float, run: Run) -> jax.Array:

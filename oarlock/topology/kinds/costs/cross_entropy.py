@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
 from oarlock.topology.builder.node import Layer, finish
+from oarlock.topology.builder.scales import Scale, scale_of
 from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.evaluator import classification_error
 from oarlock.topology.kinds.base import layer_error, layer_kind
@@ -31,11 +32,13 @@ __all__ = [
 def _reads_logits(conf: LayerConfig, input: Layer, activations: Sequence[str], other: str) -> bool:
     """Whether `input` gives raw scores, rather than probabilities by one of `activations`.
 
-    Without an activation, only a layer with weights is sure to give scores: the sum of two
-    softmaxes, say, has no activation either.
+    Any layer with weights and no activation is taken to give scores, unless it is a function that
+    ends in the first of `activations`.
     """
-    act = input._kind.conf.active_type
+    act, scale = input._kind.conf.active_type, scale_of(input)
     if not act and input._kind.weights:
+        return scale.name.lower() != activations[0] or input._kind.conf.type != "custom"
+    if scale is Scale.RAW:
         return True
     if act not in activations:
         found = f"act={act!r}" if act else f"no activation ({input._kind.conf.type})"
@@ -79,7 +82,9 @@ def cross_entropy_cost(
 ) -> Layer:
     """`-log(p[label])` for an `input` of probabilities, however made. It adds no metric."""
     conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
-    if not input._kind.conf.active_type and input._kind.weights:
+    scale, kind = scale_of(input), input._kind
+    is_known = kind.conf.active_type or scale in (Scale.SIGMOID, Scale.SOFTMAX)
+    if scale is Scale.RAW or (kind.weights and not is_known):
         raise layer_error(
             conf, "needs probabilities, but its input gives raw scores. Use classification_cost."
         )

@@ -64,7 +64,7 @@ def hsigmoid(
 class HierarchicalSigmoid(CoeffIgnoringCost):
     """Class y of K is node y + K of a heap, whose inner nodes 1 to K - 1 have a row of each w_i.
 
-    As in Paddle, a leaf that is one level short of the deepest adds a constant log 2.
+    In a config of Paddle, a leaf that is one level short of the deepest adds a constant log 2.
     """
 
     def setup(self) -> Spec:
@@ -97,4 +97,6 @@ class HierarchicalSigmoid(CoeffIgnoringCost):
             logits += (weights[f"w{at}"][rows] * x.rows[:, None]).sum(axis=2)
         logits = clipped_logits(self.conf, jnp.where(parents > 0, logits, 0))
         costs = logistic_loss(logits, (path & 1).astype(jnp.float32))
+        if self.conf.unclipped_activation:
+            costs = jnp.where(parents > 0, costs, 0)
         return costs.sum(axis=1, keepdims=True) * nan_unless_in_range(ids, classes)

@@ -1,14 +1,51 @@
 """What costs and metrics share: checking labels and weights, and looking labels up."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from oarlock.base.errors import DataError
+from oarlock.topology.compiler.saturation import tie_breaks
 from oarlock.topology.compiler.values import Spec, Value, as_rows
 from oarlock.topology.inputs.ragged import SparseRows, poisoned
+
+# The extra outputs of an accuracy that ignores a label: each sample's right and counted positions.
+HITS, COUNTED = "accuracy_hits", "accuracy_counted"
+
+
+class LabelRange(NamedTuple):
+    """The labels that a layer can take: one of `classes`, or with none a share from 0 to 1."""
+
+    subject: str
+    classes: int | None
+    ignored: int | None
+
+    def holds(self, labels: Any) -> Any:
+        """Which of these are in range. A real number stands for the class that it truncates to."""
+        if self.classes is None:
+            return (labels >= 0) & (labels <= 1)
+        return (labels > -1) & (labels < self.classes)
+
+    def complaint(self, label: Any) -> str:
+        """About a label that is not, going on from its field's name."""
+        needed = "takes targets from 0 to 1"
+        if self.classes is not None:
+            needed = f"has {self.classes} scores, for the labels 0 to {self.classes - 1}"
+        ignores = "" if self.ignored is None else f", and ignores {self.ignored}"
+        subject = self.subject[0].lower() + self.subject[1:]
+        return f"has the label {label:g}, but {subject} {needed}{ignores}. Correct one of the two."
+
+
+class LabelReader(ABC):
+    """A layer whose second input is labels of any type, which the feeder then has to check."""
+
+    @abstractmethod
+    def label_range(self) -> LabelRange | None:
+        """What they must be, if anything."""
 
 
 def label_complaint(prediction: Spec, label: Spec, *, dense: bool) -> str | None:
@@ -61,6 +98,11 @@ def class_scores(prediction: Value) -> jax.Array:
     return as_rows(prediction.logits[1]) if prediction.logits else prediction.rows
 
 
+def class_tie_breaks(prediction: Value) -> jax.Array | None:
+    """Rows by which to rank the classes whose `class_scores` are equal, if anything tells."""
+    return None if prediction.logits else tie_breaks(prediction)
+
+
 def guess_complaint(prediction: Spec, label: Spec) -> str | None:
     """Why `predicted_ids` of `prediction` cannot be compared with `label`."""
     if label.declared and label.classes is None:
@@ -80,15 +122,20 @@ def guess_complaint(prediction: Spec, label: Spec) -> str | None:
     return None
 
 
-def predicted_ids(prediction: Value, subject: str) -> jax.Array:
-    """Each row's predicted class: its id, or its best score. It is negative for a NaN."""
+def predicted_ids(prediction: Value, subject: str, *, exact: bool) -> jax.Array:
+    """Each row's predicted class: its id, or its best score. It is negative for a NaN.
+
+    With `exact`, scores that are equal by saturation alone do not tie.
+    """
     if prediction.holds_ids:
         return prediction.rows[:, 0]
     scores = class_scores(prediction)
     if "ids" in prediction.extras:
         ids = as_rows(prediction.extras["ids"])[:, 0]
     elif scores.shape[1] > 1:
-        ids = scores.argmax(axis=1)
+        finer = class_tie_breaks(prediction) if exact else None
+        is_best = scores == scores.max(axis=1, keepdims=True)
+        ids = (scores if finer is None else jnp.where(is_best, finer, -jnp.inf)).argmax(axis=1)
     else:
         raise DataError(
             f"{subject} needs predicted classes, or a score for each class, but its prediction is "

@@ -14,7 +14,13 @@ from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.array.base import ArrayKind, as_ids, with_settings
 from oarlock.topology.kinds.base import CostKind, Run, layer_kind
 from oarlock.topology.kinds.costs.base import cost_config, logistic_loss
-from oarlock.topology.kinds.costs.class_scores import ClassScores, not_ignored, shares
+from oarlock.topology.kinds.costs.class_scores import (
+    ClassScores,
+    ignored_label,
+    not_ignored,
+    shares,
+)
+from oarlock.topology.kinds.costs.labels import LabelRange, LabelReader
 from oarlock.topology.kinds.dense.formulas import expect_one_size
 
 __all__ = [
@@ -73,12 +79,14 @@ def softmax_cost(
     those before the class axis ("batch_size"), or by nothing ("none").
     """
     settings = {"axis": axis, "ignore_label": ignore_label, "function": normalization}
-    return _cost("softmax_cost", name, [input, label], coeff, **settings)
+    cost = _cost("softmax_cost", name, [input, label], coeff, **settings)
+    cost._kind.conf.unclipped_activation = True
+    return cost
 
 
 @layer_kind("softmax_cost")
 class SoftmaxCost(ClassScores, _Normalized):
-    """A term's value is capped, and its gradient is not."""
+    """In a net of Caffe a term's value is capped, and its gradient is not."""
 
     def setup(self) -> Spec:
         self.check_scores()
@@ -88,8 +96,9 @@ class SoftmaxCost(ClassScores, _Normalized):
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         found = self.positions(inputs)
         terms = -found.at_label(jax.nn.log_softmax(found.scores, axis=2))
-        terms = _with_slope_of(jnp.minimum(terms, _LARGEST_TERM), terms) + found.fault
-        return self.normalized(terms, found.counted, len(terms) * self.layout[0], run)
+        if not self.conf.unclipped_activation:
+            terms = _with_slope_of(jnp.minimum(terms, _LARGEST_TERM), terms)
+        return self.normalized(terms + found.fault, found.counted, len(terms) * self.layout[0], run)
 
 
 def sigmoid_cost(
@@ -107,8 +116,8 @@ def sigmoid_cost(
 
 
 @layer_kind("sigmoid_cost")
-class SigmoidCost(_Normalized):
-    """The targets get no gradient."""
+class SigmoidCost(_Normalized, LabelReader):
+    """The targets get no gradient. A net of Caffe has the option `any_targets`."""
 
     def setup(self) -> Spec:
         self.expect_inputs(2)
@@ -116,6 +125,11 @@ class SigmoidCost(_Normalized):
         self.labels_input(1, self.real_input(0).size)
         self.check_normalization()
         return Spec((1,))
+
+    def label_range(self) -> LabelRange | None:
+        if self.options.get("any_targets"):
+            return None
+        return LabelRange(self.subject, None, ignored_label(self))
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
         targets = jax.lax.stop_gradient(inputs[1].rows)
