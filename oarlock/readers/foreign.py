@@ -34,6 +34,22 @@ def mender_of(loader: object) -> Callable[[Any], Any]:
     return _by_sample if getattr(loader, "collate_fn", None) is default else lambda batch: batch
 
 
+def samples_first(field: Any) -> Any:
+    """A list of tensors, one for each position in the samples' lists, as one with a row a sample.
+
+    That is how torch collates Python lists. Anything else is returned as it is.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not (isinstance(field, list | tuple) and field):
+        return field
+    parts: list[Any] = []
+    for each in field:
+        parts.append(part := samples_first(each))
+        if not (isinstance(part, torch.Tensor) and part.ndim and part.shape == parts[0].shape):
+            return field
+    return torch.stack(parts, 1)
+
+
 def is_indexed(dataset: object) -> bool:
     """Whether it has a length and numbered items, but no iterator, as torch's data sets do."""
     has_both = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -78,20 +94,11 @@ def has_workers_waiting(loader: object) -> bool:
 
 def _by_sample(batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return {name: _stacked(field) for name, field in batch.items()}
+        return {name: samples_first(field) for name, field in batch.items()}
     if isinstance(batch, list | tuple):
         # A list could be taken for the value of a model's only field.
-        return getattr(batch, "_make", tuple)(map(_stacked, batch))
+        return getattr(batch, "_make", tuple)(map(samples_first, batch))
     return batch
-
-
-def _stacked(field: Any) -> Any:
-    """torch collates the samples' Python lists into one tensor for each position in them."""
-    if not isinstance(field, list | tuple):
-        return field
-    torch, parts = sys.modules["torch"], [_stacked(each) for each in field]
-    alike = all(isinstance(each, torch.Tensor) and each.shape == parts[0].shape for each in parts)
-    return torch.stack(parts, 1) if parts and alike else field
 
 
 def _parts(loader: object) -> list[Any]:

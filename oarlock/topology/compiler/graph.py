@@ -33,6 +33,7 @@ class Graph:
         vertices: The layers by name, each after its inputs. A recurrent group is one layer, which
             uses the parameters of all those inside it.
         inputs: The data layers by name, in the order of a tuple sample's fields.
+        has_own_types: Whether the config gives the types of data layers, as none of Paddle does.
         costs: The cost layers by name.
         metrics: The evaluators by the name that they are reported under.
         parameters: The parameters that some layer uses.
@@ -49,6 +50,7 @@ class Graph:
         confs = _layers_by_name(self.config)
         declared = _parameters_by_name(self.config)
         self._wiring = wiring = Wiring(confs, self.config.sub_models, declared)
+        self.has_own_types = any(conf.HasField("input_type") for conf in confs.values())
         _declare_types({name: confs[name] for name in wiring.own_layers}, data_types)
 
         self.vertices: dict[str, Vertex] = wiring.vertices()

@@ -18,8 +18,10 @@ from oarlock.topology.inputs.fields import (
     Field,
     IntegerField,
     Unfit,
-    field_for,
 )
+from oarlock.topology.inputs.labels import checked_field
+from oarlock.trainer.data.collation import Collation, length_of
+from oarlock.trainer.data.tuple_order import TupleOrder
 
 Feeding = Mapping[str, int | str] | Sequence[str]
 
@@ -47,7 +49,8 @@ class Feeder:
         self._names = names = [name for name in graph.inputs if name in layers]
         self._rules = graph.length_rules(layers)
         self._all_names = list(graph.inputs)
-        self._fields = [field_for(graph.inputs[name]) for name in names]
+        self._fields = [checked_field(graph, name, layers) for name in names]
+        self._order, self._collation = TupleOrder(graph), Collation(self._fields)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
@@ -96,6 +99,7 @@ class Feeder:
         while True:
             count, batch = self._fill(columns, islice(items, min(size, sys.maxsize)), first, source)
             first, read = first + count, read + count
+            self._order.check(source)
             if count:
                 content = [column.emptied() for column in columns]
                 if not in_blocks % BLOCK_BATCHES:
@@ -122,7 +126,7 @@ class Feeder:
         This runs for every sample, so plain dicts and tuples skip the calls of the general way.
         """
         adds, keys, width = [column.add for column in columns], self._keys, len(columns)
-        in_order = tuple if self._positions is None else None
+        in_order = tuple if self._positions is None and not self._order.in_doubt else None
         if is_pair := width == 2:
             (add, add_last), (key, last_key) = adds, keys
         count = 0
@@ -151,17 +155,23 @@ class Feeder:
         return count, None
 
     def _take_batch(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
-        if type(batch) is list and batch and type(batch[0]) is list and len(self._names) > 1:
+        holds_samples = _holds_samples(batch, len(self._names))
+        is_list = holds_samples and type(batch) is list
+        if is_list and batch and type(batch[0]) is list and len(self._names) > 1:
             raise DataError(
                 f"In {source}, the batch from sample {first} is a list of lists, which may be "
                 "samples or fields. Yield a tuple of fields, or a list of tuples."
             )
-        if not _holds_samples(batch):
-            return self._take_ready(batch, first, source)
-        columns: list[Any] = [[] for _ in self._fields]
-        for row, sample in enumerate(batch):
-            self._take(sample, columns, row, first, source)
-        return columns, len(batch)
+        if holds_samples:
+            columns: list[Any] = [[] for _ in self._fields]
+            for row, sample in enumerate(batch):
+                self._take(sample, columns, row, first, source)
+            count = len(batch)
+        else:
+            columns, count = self._take_ready(batch, first, source)
+        if count:
+            self._order.check(source)
+        return columns, count
 
     def _take(self, sample: Any, columns: Sequence[Any], row: int, first: int, source: str) -> None:
         """Add a sample to those columns that do not yet have this `row`."""
@@ -179,10 +189,10 @@ class Feeder:
     def _take_ready(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
         where = f"In {source}, the batch from sample {first}"
         try:
-            columns = self._split(batch)
+            columns = self._collation.by_sample(self._split(batch, is_batch=True))
         except Unfit as problem:
             raise DataError(f"{where} {problem}") from None
-        lengths = dict(zip(self._names, map(_length, columns), strict=True))
+        lengths = dict(zip(self._names, map(length_of, columns), strict=True))
         count = lengths[self._names[0]]
         if count is None or set(lengths.values()) != {count}:
             raise DataError(
@@ -198,9 +208,10 @@ class Feeder:
         return arrays, count
 
     def _unfit(self, field: int, sample: int, source: str, problem: Unfit) -> DataError:
-        return DataError(f"In {source}, field {self._names[field]!r} of sample {sample} {problem}")
+        where = f"In {source}, field {self._names[field]!r} of sample {sample}"
+        return DataError(f"{where} {problem}{self._order.hint()}")
 
-    def _split(self, sample: Any) -> Sequence[Any]:
+    def _split(self, sample: Any, *, is_batch: bool = False) -> Sequence[Any]:
         """The value for each field."""
         if type(sample) is dict or isinstance(sample, Mapping):
             try:
@@ -210,7 +221,7 @@ class Feeder:
                     raise
                 raise Unfit(f"has no field {key!r}. It has {describe(list(sample))}.") from None
         if isinstance(sample, tuple | list):
-            return self._split_sequence(sample)
+            return self._split_sequence(sample, is_batch)
         if len(self._names) == 1:
             return [sample]
         raise Unfit(
@@ -223,7 +234,7 @@ class Feeder:
         field = self._fields[0]
         return not isinstance(field, DenseField | IntegerField) or all(map(_is_number, sample))
 
-    def _split_sequence(self, sample: Sequence[Any]) -> Sequence[Any]:
+    def _split_sequence(self, sample: Sequence[Any], is_batch: bool) -> Sequence[Any]:
         names, count = self._names, len(sample)
         if self._positions is not None:
             for name, position in zip(names, self._positions, strict=True):
@@ -236,6 +247,9 @@ class Feeder:
             return [getattr(sample, name) for name in names]
         if len(names) == 1 and type(sample) is list and self._is_bare(sample):
             return [sample]
+        if self._order.in_doubt and count in (len(names), len(self._all_names)):
+            given = names if count == len(names) else self._all_names
+            self._order.observe(sample, given, is_batch=is_batch)
         if count == len(names):
             return sample
         if count == len(self._all_names):
@@ -248,22 +262,19 @@ class Feeder:
         )
 
 
-def _holds_samples(item: Any) -> bool:
-    """A list of arrays is a ready batch, as torch's DataLoader gives. Any other holds samples."""
+def _holds_samples(item: Any, fields: int) -> bool:
+    """A list of arrays is a ready batch, as torch's DataLoader gives. Any other holds samples.
+
+    No sample of several fields is an array, so then one array is enough to tell.
+    """
     if type(item) is Batch:
         return True
-    return isinstance(item, list) and not (item and all(hasattr(each, "shape") for each in item))
+    enough = any if fields > 1 else all
+    return isinstance(item, list) and not (item and enough(hasattr(e, "shape") for e in item))
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
-
-
-def _length(column: Any) -> int | None:
-    try:
-        return None if isinstance(column, str | Mapping) else len(column)
-    except TypeError:
-        return None
 
 
 def _read_feeding(feeding: Feeding, names: Sequence[str]) -> dict[str, int | str]:
