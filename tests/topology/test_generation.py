@@ -101,7 +101,7 @@ def assert_same(found, expected):
     ("beam", "longest", "results", "log", "paddle"),
     [
         (1, 6, 1, True, False),
-        (3, 9, 2, True, False),
+        pytest.param(3, 9, 2, True, False, marks=pytest.mark.slow),
         (3, 9, 8, True, True),
         (7, 4, 5, True, True),
         (2, 5, 2, False, True),
@@ -130,13 +130,15 @@ def test_search_follows_the_rules_on_random_models(beam, longest, results, log, 
     assert {1, longest} <= set(lengths) or not (log and paddle)
 
 
-@pytest.mark.parametrize("results", [1, 5, 40])
+@pytest.mark.parametrize(
+    "results", [5, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 40))]
+)
 def test_a_beam_with_room_for_every_path_gives_the_likeliest_of_all(results):
     """Each sample is a Markov chain of its own, as a flat table of [last word, next word]."""
     words, longest = 3, 4
 
     def follow(table, word):
-        return layer.linear_comb(word, table)
+        return layer.sum_to_one_norm(layer.linear_comb(word, table))
 
     inputs = [
         layer.StaticInput(dense("table", words**2)),
@@ -160,6 +162,24 @@ def test_a_beam_with_room_for_every_path_gives_the_likeliest_of_all(results):
         assert len({tuple(each.tokens) for each in hypotheses}) == len(best)
         np.testing.assert_allclose([each.score for each in hypotheses], best, atol=2e-5)
         np.testing.assert_allclose([scores[tuple(e.tokens)] for e in hypotheses], best, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda scores: layer.dropout(scores, 0.5),
+        lambda scores: layer.custom(lambda p, x: jax.nn.softmax(p * x), scores, np.ones((1, 1))),
+    ],
+    ids=["scores-after-dropout", "function-with-softmax"],
+)
+def test_a_step_gets_exactly_one_softmax(finish):
+    def step(cue, word):
+        return finish(layer.fc(cue, 2, param_attr=attr.Param(initializer=np.eye(2))))
+
+    inputs = [layer.StaticInput(dense("cue", 2)), layer.GeneratedInput(2, "words", 1)]
+    model = parse_network(layer.beam_search(step, inputs, 0, END, 2, 1))
+    (found,) = infer(model, parameters.create(model), [{"cue": np.log([2, 6])}])
+    assert_same(found, [([1], np.log(0.75)), ([0], np.log(0.25))])
 
 
 def test_each_sub_sequence_gets_its_own_beams():

@@ -77,6 +77,17 @@ def scale_of(layer: Layer) -> Scale:
     return scales[layer]
 
 
+def gives_logits(layer: Layer, activation: str) -> bool:
+    """Whether a layer gives raw scores, which still need that activation.
+
+    Any layer with weights and no activation does, unless it is a function that ends in it.
+    """
+    kind, scale = layer._kind, scale_of(layer)
+    if not kind.conf.active_type and kind.weights:
+        return kind.conf.type != "custom" or scale is not _ACTIVATIONS.get(activation)
+    return scale is Scale.RAW
+
+
 def uses_threshold(evaluator: Evaluator) -> bool:
     """Whether it judges each value on its own, as it does against dense or sparse labels."""
     types = "classification_error", "seq_classification_error", "precision_recall"

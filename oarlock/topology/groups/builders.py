@@ -9,6 +9,7 @@ from oarlock.base.errors import ArgumentError, ConfigError, choices
 from oarlock.proto.model_config_pb2 import GeneratorConfig, MemoryConfig
 from oarlock.topology.attr import Param
 from oarlock.topology.builder.node import Layer, one_layer, record, recording, spec_of, start
+from oarlock.topology.builder.scales import gives_logits
 from oarlock.topology.compiler.activations import ACTIVATIONS
 from oarlock.topology.compiler.values import Spec, Steps
 from oarlock.topology.groups.nodes import Body, GroupLayer, MemoryLayer, Outlet, Port
@@ -238,7 +239,7 @@ def _chances(output: Layer, words: int) -> Layer:
             f"but returned {output}."
         )
     # The rule of classification_cost, so that a step means the same in training and here.
-    if not output._kind.conf.active_type and output._kind.weights:
+    if gives_logits(output, "softmax"):
         return addto(output, "softmax", "__chances__")
     return output
 

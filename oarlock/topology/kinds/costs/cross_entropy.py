@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from oarlock.base.checks import number
 from oarlock.proto import LayerConfig
 from oarlock.topology.builder.node import Layer, finish
-from oarlock.topology.builder.scales import Scale, scale_of
+from oarlock.topology.builder.scales import Scale, gives_logits, scale_of
 from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.evaluator import classification_error
 from oarlock.topology.kinds.base import layer_error, layer_kind
@@ -30,16 +30,12 @@ __all__ = [
 
 
 def _reads_logits(conf: LayerConfig, input: Layer, activations: Sequence[str], other: str) -> bool:
-    """Whether `input` gives raw scores, rather than probabilities by one of `activations`.
-
-    Any layer with weights and no activation is taken to give scores, unless it is a function that
-    ends in the first of `activations`.
-    """
-    act, scale = input._kind.conf.active_type, scale_of(input)
-    if not act and input._kind.weights:
-        return scale.name.lower() != activations[0] or input._kind.conf.type != "custom"
-    if scale is Scale.RAW:
+    """Whether `input` gives raw scores, rather than probabilities by one of `activations`."""
+    if gives_logits(input, activations[0]):
         return True
+    act = input._kind.conf.active_type
+    if not act and input._kind.weights:
+        return False
     if act not in activations:
         found = f"act={act!r}" if act else f"no activation ({input._kind.conf.type})"
         raise layer_error(
