@@ -26,7 +26,7 @@ def is_safe_in_loop(traced: Any) -> bool:
 
 def used_inputs(traced: Any, outputs: Sequence[bool]) -> list[bool]:
     """Which inputs the chosen outputs may depend on."""
-    jaxpr = _opened(traced)
+    jaxpr = opened(traced)
     live = {id(each) for each, chosen in zip(jaxpr.outvars, outputs, strict=True) if chosen}
     for equation in reversed(jaxpr.eqns):
         wanted = [id(each) in live for each in equation.outvars]
@@ -52,7 +52,7 @@ def _narrowed(part: Any, dtype: Any) -> Any:
     """A jaxpr, or any setting of an equation, with the products inside it replaced."""
     if type(part) is tuple:
         return tuple(_narrowed(each, dtype) for each in part)
-    if hasattr(part, "eqns") and _opened(part) is part:
+    if hasattr(part, "eqns") and opened(part) is part:
         return part.replace(eqns=[_narrowed_equation(each, dtype) for each in part.eqns])
     if hasattr(part, "eqns"):
         return part.replace(jaxpr=_narrowed(part.jaxpr, dtype))
@@ -76,13 +76,13 @@ def _narrowed_equation(equation: Any, dtype: Any) -> Any:
 
 
 def _equations(traced: Any) -> Iterator[Any]:
-    for equation in _opened(traced).eqns:
+    for equation in opened(traced).eqns:
         yield equation
         for inner in _core().jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
 
-def _opened(traced: Any) -> Any:
+def opened(traced: Any) -> Any:
     """Older versions of JAX wrap a jaxpr that has constants."""
     return traced if isinstance(traced, _core().Jaxpr) else traced.jaxpr
 

@@ -191,8 +191,7 @@ class Function:
         output, state = self.call(given._replace(frozen=frozen, step=step))
         written = {}
         if isinstance(state, Written):
-            params = self.params.stored(state.params, self.subject)
-            state, written = state.state, {name: params[name] for name in state.names}
+            state, written = state.state, self._written(state, weights)
         metrics = {}
         if self.is_cost:
             if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping):
@@ -201,6 +200,15 @@ class Function:
             output = self._columns("cost", output, rows)
         kept = self.state.stored(state, self.subject) if training and state is not None else {}
         return Result(output, metrics, kept, written)
+
+    def _written(self, written: Written, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """A half-precision value that is as it was keeps the further digits of its master."""
+        before = self.params.stored(self.params.build(weights), self.subject)
+        after = self.params.stored(written.params, self.subject)
+        return {
+            name: jnp.where(after[name] == before[name], weights[name], after[name])
+            for name in written.names
+        }
 
     def arguments(self, inputs: Any) -> tuple[Any, ...]:
         """The shapes of a call's arguments after `training`."""

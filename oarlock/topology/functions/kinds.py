@@ -17,6 +17,7 @@ from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Param
 from oarlock.topology.builder.node import Evaluator, Layer, finish, spec_of, start
 from oarlock.topology.compiler.values import Spec, Value
+from oarlock.topology.functions.frozen import note_prediction, with_frozen_state
 from oarlock.topology.functions.function import PROBED_ROWS, Function, Padded, Probe, Result, shaped
 from oarlock.topology.functions.pins import Pin
 from oarlock.topology.functions.trees import Initial
@@ -92,6 +93,8 @@ class Custom(LayerKind):
         function, given = self.code.function, self.arguments(inputs)
         key = run.key() if run.training and self.code.draws else run.key_if_given()
         call = partial(function, run.training, frozen=run.frozen)
+        if run.frozen:
+            call = partial(with_frozen_state, function, run.frozen, run.training)
         if self.code.pin:
             call = partial(self.code.pin.call, run.training, call)
         if run.dtype != jnp.float32:
@@ -100,7 +103,8 @@ class Custom(LayerKind):
         result = call(dict(weights), given, key, jnp.asarray(run.step, jnp.int32))
         self._check_form(result)
         for slot, value in result.state.items():
-            run.update(slot, value)
+            if slot not in run.frozen:
+                run.update(slot, value)
         run.written.update(jax.lax.stop_gradient(result.written))
         checked_shape(function, result.output, len(jax.tree.leaves(given)[0]))
         return self.value(result.output, result.metrics, inputs)
@@ -221,6 +225,8 @@ def code_layer(
     made = finish(conf, inputs, conf.type, attrs)
     assert isinstance(made._kind, Custom)
     is_prediction = type(made._kind) is WholeModel
+    if is_prediction:
+        note_prediction(function, probe)
     pin = Pin(function, probe.inputs, [False] if is_prediction else [True, False])
     made._kind.code = Code(function, probe.draws, probe.safe_in_loop, pin)
     made._kind.initial = initial

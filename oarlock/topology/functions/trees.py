@@ -68,6 +68,12 @@ class Tree:
         self._leaves = leaves
         self.shapes = {each.name: each.stored_shape for each in leaves if isinstance(each, _Leaf)}
 
+    @property
+    def keys(self) -> set[str]:
+        """The names of the leaves that are random keys."""
+        leaves = [each for each in self._leaves if isinstance(each, _Leaf)]
+        return {each.name for each in leaves if each.generator is not None}
+
     def build(self, arrays: Mapping[str, Any]) -> Any:
         """The pytree, in the shapes and dtypes in which it was given."""
         return self._structure.unflatten(

@@ -12,6 +12,7 @@ from flax import linen, nnx
 from flax.core import freeze
 
 from oarlock import OarlockError, infer, parameters, topology
+from oarlock.topology import data_type
 from oarlock.trainer import SGDTrainer
 from tests.topology.functions.loops import (
     BATCHES,
@@ -90,6 +91,41 @@ def test_a_frozen_part_of_an_nnx_model_still_draws_new_masks():
     assert after.body.layers[2].rngs.count[...] == 4
 
 
+class Sampler(nnx.Module):
+    def __init__(self):
+        self.scale, self.rngs = nnx.Param(jnp.ones(())), nnx.Rngs(0)
+
+    def __call__(self, x):
+        return x + self.scale * self.rngs.normal(x.shape)
+
+
+def test_nnx_streams_follow_the_key_outside_training():
+    def sample(net, batch):
+        return net(batch["y"])
+
+    model = topology.from_nnx(sample, Sampler(), INPUTS, predict=sample)
+    forward, pool = (
+        jax.jit(topology.compile(model).forward, static_argnames="outputs"),
+        dict(parameters.create(model)),
+    )
+    first, again, other = (
+        forward(pool, {"y": Y}, outputs="prediction", key=jax.random.key(seed))["prediction"]
+        for seed in (1, 1, 2)
+    )
+    assert (first == again).all() and (first != other).all()
+
+
+@pytest.mark.slow
+def test_a_transform_does_not_round_the_master_of_a_half_precision_parameter():
+    """Each step is too small to change a bfloat16, and nnx.remat assigns to all that it reads."""
+    net = nnx.Linear(
+        3, 1, param_dtype=jnp.bfloat16, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)
+    )
+    call = nnx.remat(lambda net, batch: net(batch["x"])[:, 0])
+    pool, _ = trained(topology.from_nnx(lambda net, b: call(net, b), net, INPUTS), optax.sgd(1e-3))
+    assert pool["bias"][0] == pytest.approx(1 - 6e-3, abs=1e-4)
+
+
 class LinenNet(linen.Module):
     @linen.compact
     def __call__(self, x, train):
@@ -121,6 +157,24 @@ def test_linen():
     assert list(parameters.create(topology.from_linen(loss, net, freeze(variables), INPUTS))) == [
         *pool
     ]
+
+
+@pytest.mark.slow
+def test_a_jitted_linen_module_draws_afresh_in_each_topology():
+    """Its first trace is made while the streams are still unknown, and must not be reused."""
+    dropout = linen.jit(linen.Dropout)(0.5, deterministic=False)
+    net = linen.Sequential([linen.Dense(64), dropout])
+    variables = net.init({"params": jax.random.key(0), "dropout": jax.random.key(1)}, X)
+    for _ in range(2):
+        model = topology.from_linen(lambda m, b: m(b["x"]).sum(1), net, variables, INPUTS)
+        assert len(set(trained(model, optax.sgd(0), SAMPLES[:4], 3)[1])) == 3
+
+
+def test_state_that_the_backward_pass_sets_is_refused():
+    net = linen.Dense(2, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    variables = jax.eval_shape(net.init, jax.random.key(0), X)
+    with pytest.raises(OarlockError, match="FP8"):
+        topology.from_linen(nnx_loss, net, variables, {"x": data_type.array(3)})
 
 
 class EquinoxNet(eqx.Module):
