@@ -6,7 +6,7 @@ each of the streams that are read side by side, counts in a `Branch`, so timing 
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -83,6 +83,14 @@ class Rounds:
         token = _ROUNDS.set(self)
         try:
             yield
+        finally:
+            _ROUNDS.reset(token)
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` with these rounds entered, which is quicker than a block."""
+        token = _ROUNDS.set(self)
+        try:
+            return function(*args)
         finally:
             _ROUNDS.reset(token)
 

@@ -273,6 +273,20 @@ def a_stop_in_one_process_stops_all():
 
 
 @scenario
+def random_shards_resume_in_a_later_round_and_equal_one_process():
+    def jitter(sample, rng):
+        return {**sample, "x": sample["x"] + rng.normal(0, 0.1, np.shape(sample["x"]))}
+
+    def twice(part):
+        once = readers.xmap_readers(jitter, part(readers.shuffle(SAMPLES[:12], 12)), 2)
+        return readers.chain(once, once)
+
+    stop = at_step(4, lambda event: throw(StopTraining()))
+    assert stopped_and_resumed("rounds", stop, twice(readers.shard)) == 4
+    models.assert_close(train(twice(readers.shard)), train(twice(lambda whole: whole)))
+
+
+@scenario
 def a_signal_to_one_process_stops_all():
     received = []
     before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))

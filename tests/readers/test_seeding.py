@@ -55,6 +55,7 @@ def test_no_generator_repeats_in_a_trainer_and_the_number_of_workers_does_not_ma
     assert read(0, 2) == first
 
 
+@pytest.mark.slow
 def test_no_generator_repeats_in_a_loop_that_builds_its_reader_anew(imported):
     own = with_own_generators()
     passes = [list(in_processes(lambda n: (*own(n), *imported()))()) for _ in range(2)]

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from oarlock.base.checks import flag, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.base.ranks import rank, world_size
-from oarlock.base.rounds import Rounds, current_rounds
+from oarlock.base.rounds import OUTSIDE, Rounds, current_rounds
 from oarlock.readers.arguments import as_readers, check_function
 from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading, side_by_side
@@ -155,9 +155,8 @@ class _Call:
 
     def on_worker(self, position: int, sample: Any) -> Any:
         """Workers take samples in any order, so readers that one starts count for it alone."""
-        rounds = Rounds({}, prefix=(*self.place, position)) if self.place else Rounds(None)
-        with rounds.entered():
-            return self(position, sample)
+        rounds = Rounds({}, prefix=(*self.place, position)) if self.place else OUTSIDE
+        return rounds.call(self, position, sample)
 
     def __call__(self, position: int, *samples: Any) -> Any:
         if self.rng is None or self.draw is None:

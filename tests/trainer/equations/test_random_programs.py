@@ -104,9 +104,17 @@ def test_each_operation(function):
     assert_lowers_like_numpy(program, list(np.random.default_rng(0).random((3, 3, 3), "f")))
 
 
-def test_a_maximum_keeps_a_nan_in_a_large_array():
+@pytest.mark.parametrize(
+    "largest",
+    [
+        np.max,
+        lambda x: np.linalg.norm(x.ravel(), np.inf),
+        lambda x: np.linalg.vector_norm(x, ord=-np.inf, axis=0),
+    ],
+)
+def test_a_maximum_keeps_a_nan_in_a_large_array(largest):
     def program(value):
-        value[0] = [value.max()][0]
+        value[0] = largest(value)
 
     array = np.ones((784, 128), "f")
     array[400, 3] = np.nan

@@ -34,9 +34,11 @@ def run_tape(
             slots.append(_View(slots[call.args[0].slot], call, real))
             continue
         result = compute(call, resolve, real)
-        if call.target is not None:
-            slots[call.target.slot].write(result)
-        slots.append(_Owner(result, kind, real))
+        if call.target is None:
+            slots.append(_Owner(result, kind, real))
+        else:
+            slots.append(slots[call.target.slot])
+            slots[-1].write(result)
     return [slot.read() for slot in slots[: len(arguments)]]
 
 

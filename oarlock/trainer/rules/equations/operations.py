@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -79,6 +79,19 @@ def _keeping_nan(reduce: Function) -> Function:
         return jnp.where(jnp.isnan(x).any(axis, keepdims=keepdims), jnp.nan, result)
 
     return call
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    return _norm_keeping_nan(jnp.linalg.norm, x, ord=ord, axis=axis, keepdims=keepdims)
+
+
+def _norm_keeping_nan(norm: Function, x: Any, **options: Any) -> Any:
+    """Some norms are a maximum or a minimum."""
+    result = norm(x, **options)
+    if options.get("ord") not in (1, -1, np.inf, -np.inf):
+        return result
+    has_nan = jnp.isnan(x).any(options.get("axis"), keepdims=options.get("keepdims", False))
+    return jnp.where(has_nan, jnp.nan, result)
 
 
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
@@ -168,8 +181,8 @@ def _table() -> dict[Function, Operation]:
     add(np.clip, _clip, 3, 0, elementwise=True)
     add(np.where, None, 3, 0, elementwise=True)
     add(np.matmul, None, 2, 0)
-    add(np.linalg.norm, jnp.linalg.norm, 1, 3)
-    add(np.linalg.vector_norm, jnp.linalg.vector_norm, 1, 0)
+    add(np.linalg.norm, _norm, 1, 3)
+    add(np.linalg.vector_norm, partial(_norm_keeping_nan, jnp.linalg.vector_norm), 1, 0)
     add(np.putmask, _put_mask, 3, 0, writes=True)
     add(np.copyto, lambda target, value: _assign(target, (), value), 2, 0, writes=True)
     return table
