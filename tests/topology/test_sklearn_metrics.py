@@ -146,7 +146,7 @@ INCREASING = {
     "mean of steps": lambda x: layer.pooling(sigmoid(twice(x)), "avg"),
     "group": lambda x: layer.last_seq(stepwise(x)),
     "custom identity": lambda x: custom(lambda p: 1.0 * p)(sigmoid(x)),
-    "custom sigmoid": custom(jax.jit(jax.nn.sigmoid)),
+    "custom sigmoid": custom(jax.checkpoint(jax.jit(jax.nn.sigmoid))),
     "custom softmax": custom(lambda x: jax.nn.softmax(jnp.hstack([0 * x, -x, x]))[:, 2:]),
 }
 
@@ -171,6 +171,7 @@ def test_auc_keeps_the_order_of_confident_scores_through_any_layer():
         assert dict(found) == pytest.approx(expected, abs=1e-9), shift
 
 
+@pytest.mark.slow
 def test_the_largest_of_confident_scores_is_found():
     """As in multiple-instance learning, where a bag has the probability of its best member."""
     random, y = np.random.default_rng(0), integer("y", 2)
@@ -199,6 +200,7 @@ def test_values_that_a_layer_makes_equal_stay_tied():
     assert measured(model, x=[20, 21, 22, 23], y=[0, 0, 1, 1])["auc"] == 0.5
 
 
+@pytest.mark.slow
 def test_training_reports_the_auc_of_confident_scores():
     y, results = integer("y", 2), []
     noisy = layer.custom(lambda x, key: jax.nn.sigmoid(x + 0 * jax.random.normal(key)), raw(1))

@@ -25,15 +25,18 @@ def target_first(size=1, cost=layer.square_error_cost):
     return parse_network(cost(tripled(dense("x", size)), y))
 
 
-def as_a_function():
+def as_a_function(predicts=True, weighs=False):
     def predict(w, batch):
         return w * batch["x"]
 
     def loss(w, batch):
-        return (predict(w, batch) - batch["y"]) ** 2
+        costs = (predict(w, batch) - batch["y"]) ** 2
+        return topology.weighted(costs, np.ones(costs.shape)) if weighs else costs
 
     inputs = {"y": data_type.array(1), "x": data_type.array(1)}
-    return topology.from_function(loss, np.float32(3), inputs, predict=predict)
+    return topology.from_function(
+        loss, np.float32(3), inputs, predict=predict if predicts else None
+    )
 
 
 MODELS = {
@@ -46,6 +49,8 @@ MODELS = {
         1, lambda out, y: layer.sum_cost(layer.l2_distance(out, y))
     ),
     "function": as_a_function,
+    "loss alone": lambda: as_a_function(predicts=False),
+    "weighted loss": lambda: as_a_function(weighs=True),
 }
 FORMS = {
     "tuples": (readers.np_array(XS, 3 * XS), 4),
@@ -92,6 +97,14 @@ def test_two_inputs_or_a_target_and_a_weight_are_in_no_doubt():
     out = layer.scaling(tripled(b), a)
     model = parse_network(layer.square_error_cost(out, y, weight))
     assert cost_of(model, [(2, 1, 10, 5)]) == 10
+
+
+def test_a_loss_whose_target_is_last_takes_tuples():
+    def loss(w, batch):
+        return (w * batch["z"] * batch["b"] - batch["a"]) ** 2
+
+    model = topology.from_function(loss, np.float32(3), dict.fromkeys("zba", data_type.array(())))
+    assert cost_of(model, [(2, 1, 5)]) == 1
 
 
 def test_a_paddle_config_keeps_the_order_that_it_states(tmp_path):

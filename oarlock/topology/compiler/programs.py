@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from oarlock.base.errors import DataError
 from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.compiler.targets import model_inputs
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.fields import Unfit, field_for
-from oarlock.topology.kinds.base import CostKind
 from oarlock.trainer.data.collation import Collation, length_of
 
 
@@ -24,15 +25,19 @@ class TupleOrder:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._own = graph, list(graph.inputs)
-        inputs = _model_inputs(graph) if graph.has_own_types else set()
-        self._usual = sorted(self._own, key=lambda name: name not in inputs)
-        self.in_doubt = self._usual != self._own
+        self.in_doubt = graph.has_own_types and len(self._own) > 1
         self._suspects: Sequence[str] = ()
+
+    @cached_property
+    def _usual(self) -> list[str]:
+        inputs = model_inputs(self._graph)
+        return sorted(self._own, key=lambda name: name not in inputs)
 
     def observe(self, values: Sequence[Any], names: Sequence[str], *, is_batch: bool) -> None:
         """Look at a tuple that is about to feed `names`: one sample, or a batch of each field."""
         usual = [name for name in self._usual if name in names]
         if usual == list(names):
+            self.in_doubt = self._usual != self._own
             return
         self._suspects, self.in_doubt = names, False
         with suppress(Unfit):
@@ -66,24 +71,3 @@ class TupleOrder:
 
     def _orders(self) -> tuple[list[str], list[str]]:
         return list(self._suspects), [name for name in self._usual if name in self._suspects]
-
-
-def _model_inputs(graph: Graph) -> set[str]:
-    """The layers that predictions come from, which a target or a sample's weight is not among."""
-    learned: set[str] = set()
-    roots: list[str] = []
-    for name, vertex in graph.vertices.items():
-        kind, sources = vertex.kind, [source for source, _ in vertex.sources]
-        is_cost = isinstance(kind, CostKind)
-        if kind.weights or not learned.isdisjoint(sources):
-            learned.add(name)
-        if kind.conf.type == "crf_decoding":
-            roots += sources[:1]
-        elif kind.conf.type == "hsigmoid":
-            roots += sources[:-1]
-        elif kind.weights and not is_cost:
-            roots += sources
-        elif is_cost and len(sources) > 1 and not kind.conf.type.startswith(("custom", "function")):
-            # A distance may be given its target first.
-            roots += sources[:1] if sources[0] in learned or name not in learned else []
-    return set(graph.needed_for(roots)) if graph.costs else set()
