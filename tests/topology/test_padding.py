@@ -22,7 +22,7 @@ def constant(weight, act=None):
 
 
 def test_empty_sequences_stay_clear_of_the_poles_of_activations_and_costs():
-    zeros = layer.slope_intercept(constant(0))
+    zeros = layer.clip(constant(0), 0, 1)
     steps = [constant(40, "exponential"), *(constant(0, f) for f in ("log", "sqrt", "reciprocal"))]
     costs = [
         layer.sum_cost(layer.fc(steps, 1)),

@@ -78,9 +78,8 @@ def cross_entropy_cost(
 ) -> Layer:
     """`-log(p[label])` for an `input` of probabilities, however made. It adds no metric."""
     conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
-    scale, kind = scale_of(input), input._kind
-    is_known = kind.conf.active_type or scale in (Scale.SIGMOID, Scale.SOFTMAX)
-    if scale is Scale.RAW or (kind.weights and not is_known):
+    is_plain = input._kind.weights and not input._kind.conf.active_type
+    if is_plain and scale_of(input) not in (Scale.SIGMOID, Scale.SOFTMAX):
         raise layer_error(
             conf, "needs probabilities, but its input gives raw scores. Use classification_cost."
         )
