@@ -16,6 +16,7 @@ from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.listing import NUMBER_COLUMNS, listing
 from oarlock.parameters.matching import UpdateReport, match
+from oarlock.parameters.packed import with_integers_unpacked
 from oarlock.parameters.store import DeviceStore, ForeignStore, FreedError, Store
 from oarlock.proto import ModelConfig
 
@@ -92,6 +93,7 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
             )
         source = store_of(other if isinstance(other, IParameterPool) else ParameterPool(other))
         shapes = self._store.shapes()
+        source = with_integers_unpacked(source, self._store)
         report = match(shapes, source.shapes(), getattr(other, "_repeats", ()))
         if strict and not report.complete:
             raise ConfigError(

@@ -1,13 +1,14 @@
 """The types of the fields in a sample.
 
 Each kind of item comes plain, as a sequence (a list of items), and as a sub-sequence (a list of
-lists of items). An `array` has any shape and dtype, and comes plain alone.
+lists of items). An `array` has any shape and dtype, and its first axis may have any length.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -42,10 +43,11 @@ ITEM_NAMES = {
 NESTING_NAMES = {0: "", 1: "_sequence", 2: "_sub_sequence"}
 ARRAY = 1000
 
-_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
+NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 _DTYPES = (
     *("bool", "int8", "int16", "uint8", "uint16", "float16", "bfloat16"),
-    *_NARROWED.values(),
+    *NARROWED.values(),
+    *NARROWED,
 )
 
 
@@ -58,10 +60,11 @@ class InputType:
     seq_type: int = 0
     shape: tuple[int, ...] = ()
     dtype: str = ""
+    _asked: str | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         if self.type == ARRAY:
-            return f"array({self.shape}, {self.dtype!r})"
+            return f"array({(None,) * self.seq_type + self.shape}, {self.dtype!r})"
         if self.type in ITEM_NAMES and self.seq_type in NESTING_NAMES:
             return f"{ITEM_NAMES[self.type]}{NESTING_NAMES[self.seq_type]}({self.dim})"
         return f"InputType(dim={self.dim}, type={self.type}, seq_type={self.seq_type})"
@@ -75,22 +78,51 @@ def _input_type(type: int, dim: int, seq_type: int) -> InputType:
     )
 
 
-def array(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> InputType:
+def array(shape: int | Sequence[int | None], dtype: DTypeLike | None = None) -> InputType:
     """An array of this shape for each sample, where `()` is a single number.
 
-    A dtype of 64 bits stands for that of 32, as in JAX. Functions of your own get the field in
-    its dtype, and built-in layers get it as float32.
+    Functions of your own get the field in its dtype, and built-in layers get it as float32.
+
+    Args:
+        shape: The first length may be None, for any length. The field is then a sequence, which a
+            loss gets as `(values, mask)`: padded with zeros, and true at the real steps.
+        dtype: By default float32, or float64 for a function whose parameters are float64. A dtype
+            of 64 bits stands for that of 32 unless JAX's x64 is on.
+
+    Example:
+        inputs = {"image": array((28, 28), "uint8"), "boxes": array((None, 4))}
     """
-    lengths = shape if isinstance(shape, Sequence) else [shape]
-    axes = tuple(whole_number(f"Each length in shape {describe(shape)}", each) for each in lengths)
+    lengths = list(shape) if isinstance(shape, Sequence) else [shape]
+    is_sequence = isinstance(shape, Sequence) and bool(lengths) and lengths[0] is None
+    if any(each is None for each in lengths[1:]):
+        raise ArgumentError(
+            f"Only the first length in shape {describe(shape)} may be None. Pad the other axes "
+            "yourself."
+        )
+    what = f"Each length in shape {describe(shape)}"
+    axes = tuple(whole_number(what, each) for each in lengths[is_sequence:])
     try:
-        name = jnp.dtype(dtype).name
+        name = "float32" if dtype is None else jnp.dtype(dtype).name
     except TypeError:
         name = ""
-    if (name := _NARROWED.get(name, name)) not in _DTYPES:
+    if name not in _DTYPES:
         raise ArgumentError(f"dtype must be one of {', '.join(_DTYPES)}, got {describe(dtype)}.")
-    size = whole_number(f"The size of shape {axes}", math.prod(axes), most=2**31 - 1)
-    return InputType(dim=size, type=ARRAY, shape=axes, dtype=name)
+    return InputType(
+        dim=whole_number(f"The size of shape {axes}", math.prod(axes), most=2**31 - 1),
+        type=ARRAY,
+        seq_type=int(is_sequence),
+        shape=axes,
+        dtype=jax.dtypes.canonicalize_dtype(name).name,
+        _asked="" if dtype is None else name,
+    )
+
+
+def resolved(input_type: InputType, default: str = "float32") -> InputType:
+    """With an array's dtype as JAX takes it now, and with `default` if none was given."""
+    if input_type._asked is None:
+        return input_type
+    dtype = jax.dtypes.canonicalize_dtype(input_type._asked or default)
+    return replace(input_type, dtype=dtype.name, _asked=None)
 
 
 def dense_vector(dim: int, seq_type: int = 0) -> InputType:

@@ -64,7 +64,7 @@ def test_other_shapes_and_fractions_are_refused():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: data_type.array((None, 3)), r"Each length in shape \(None, 3\)"),
+        (lambda: data_type.array((0, 3)), r"Each length in shape \(0, 3\)"),
         (lambda: data_type.array(3, str), "dtype must be one of"),
         (lambda: data_type.array(3, "real"), "dtype must be one of"),
         (lambda: layer.data("x", data_type.array(4), 2, 2), "no use for a height"),

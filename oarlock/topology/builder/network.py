@@ -11,6 +11,7 @@ import numpy as np
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.proto import LayerConfig, ModelConfig, ParameterConfig
+from oarlock.proto.dtypes import is_inexact
 from oarlock.proto.model_config_pb2 import MemoryConfig, SubModelConfig
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_UNIFORM
 from oarlock.proto.starts import FROM_CODE
@@ -85,6 +86,10 @@ def _with_code(model: ModelConfig, layers: Iterable[Layer]) -> ModelConfig | Top
     for config in model.parameters:
         if config.name in initial:
             config.initial_strategy = FROM_CODE
+            if (dtype := initial[config.name].dtype) != np.float32:
+                config.dtype = dtype.name
+            if not is_inexact(dtype):
+                config.is_static = True
     code = {name: kind.code for name, kind in kinds.items()}
     return Topology(model, code, initial) if code else model
 

@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNameError, choices
-from oarlock.proto.shapes import Shape, parameter_shape, same_layout
+from oarlock.proto import ParameterConfig
+from oarlock.proto.dtypes import is_packed_shape, master_dtype, unpacked
+from oarlock.proto.shapes import Shape, parameter_dtype, parameter_shape, same_layout
 from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.compiler.lookups import TableRows
 from oarlock.topology.compiler.running import Context, run_vertices
@@ -41,7 +43,9 @@ def run_layers(
     num_samples = len(next(iter(fed.values()))) if fed else 1
     _check_mapping(params)
     used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
-    arrays = {name: _parameter(params[name]) for name in used if name in params}
+    arrays = {
+        name: _parameter(params[name], graph.parameters[name]) for name in used if name in params
+    }
     whole = {name: each.shape for name, each in arrays.items() if not isinstance(each, TableRows)}
     check_parameters(graph, [name for name in used if name in whole or name not in arrays], whole)
 
@@ -49,8 +53,11 @@ def run_layers(
     return run_vertices(vertices, {}, context, fed)
 
 
-def _parameter(given: Any) -> Any:
-    return given if isinstance(given, TableRows) else jnp.asarray(given, jnp.float32)
+def _parameter(given: Any, config: ParameterConfig) -> Any:
+    """In the dtype in which it was given. Each layer casts what it reads, if it must."""
+    if isinstance(given, TableRows):
+        return given
+    return unpacked(jnp.asarray(given), parameter_shape(config), parameter_dtype(config))
 
 
 def objective(graph: Graph, outcome: Outcome, *, mean: bool = True) -> jax.Array:
@@ -88,8 +95,11 @@ def require_cost(graph: Graph) -> None:
 def check_parameters(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape]) -> None:
     """Refuse weights, given by their `shapes`, that lack or misshape one of `names`."""
     for name in names:
-        declared = parameter_shape(graph.parameters[name])
-        if name in shapes and same_layout(shapes[name], declared):
+        declared = parameter_shape(config := graph.parameters[name])
+        if name in shapes and (
+            same_layout(shapes[name], declared)
+            or is_packed_shape(shapes[name], declared, parameter_dtype(config))
+        ):
             continue
         layer = next(each for each, v in graph.vertices.items() if name in v.slots.values())
         found = f"has shape {shapes[name]}" if name in shapes else "is missing"
@@ -227,7 +237,8 @@ class CompiledModel:
 
         There is a gradient for each entry of `params`, and it is zero for a static one. With
         `with_state` the result is `((cost, state), gradients)`, where `state` holds the next values
-        of batch norm's moving statistics.
+        of batch norm's moving statistics. A complex parameter's gradient is that of `jax.grad`, so
+        descent follows its conjugate.
         """
         graph = self._graph
         _check_mapping(params)
@@ -244,7 +255,7 @@ class CompiledModel:
             return objective(graph, outcome), (reported, outcome.state)
 
         trained = {
-            name: jnp.asarray(params[name], jnp.float32)
+            name: jnp.asarray(params[name], master_dtype(parameter_dtype(graph.parameters[name])))
             for name in graph.trainable
             if name in params
         }

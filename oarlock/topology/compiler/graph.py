@@ -236,7 +236,7 @@ def _inputs(config: ModelConfig, kinds: Mapping[str, LayerKind]) -> dict[str, Da
 
 
 def _check_complex_inputs(inputs: Mapping[str, Data], vertices: Mapping[str, Vertex]) -> None:
-    fields = {(name, "") for name, data in inputs.items() if data.dtype == "complex64"}
+    fields = {(name, "") for name, data in inputs.items() if "complex" in (data.dtype or "")}
     for vertex in vertices.values():
         if read := fields.intersection(vertex.sources):
             raise vertex.kind.error(

@@ -96,7 +96,7 @@ def _run_layer(
     for slot, parameter in vertex.slots.items():
         array = outcome.state.get(parameter, arrays[parameter])
         is_part = isinstance(array, TableRows)
-        weights[slot] = array if is_part else array.reshape(kind.weights[slot].shape)
+        weights[slot] = array if is_part else _weight(kind, slot, parameter, array)
 
     before = copy(run)
     result = forward_in_precision(kind, weights, inputs, run)
@@ -118,9 +118,20 @@ def _run_layer(
         if slot not in kind.weights or not kind.weights[slot].is_state:
             raise kind.error(f"updates {slot!r}, which is not a Weight with is_state=True.")
         parameter = vertex.slots[slot]
-        outcome.state[parameter] = update.astype(jnp.float32).reshape(arrays[parameter].shape)
+        update = update if kind.keeps_dtypes else update.astype(jnp.float32)
+        outcome.state[parameter] = update.reshape(arrays[parameter].shape)
     for slot, written in run.written.items():
-        outcome.written[vertex.slots[slot]] = written.reshape(arrays[vertex.slots[slot]].shape)
+        before = arrays[vertex.slots[slot]]
+        outcome.written[vertex.slots[slot]] = written.astype(before.dtype).reshape(before.shape)
+
+
+def _weight(kind: LayerKind, slot: str, parameter: str, array: Any) -> Any:
+    array = array.reshape(kind.weights[slot].shape)
+    if kind.keeps_dtypes or array.dtype == jnp.float32:
+        return array
+    if jnp.iscomplexobj(array):
+        raise kind.error(f"needs real numbers, but parameter {parameter!r} is {array.dtype}.")
+    return array.astype(jnp.float32)
 
 
 def _check_output(kind: LayerKind, value: Value) -> None:

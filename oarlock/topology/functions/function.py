@@ -212,8 +212,11 @@ class Function:
 
     def arguments(self, inputs: Any) -> tuple[Any, ...]:
         """The shapes of a call's arguments after `training`."""
-        shapes = {**self.params.shapes, **self.state.shapes}
-        weights = {name: shaped(shape, jnp.float32) for name, shape in shapes.items()}
+        weights = {
+            name: shaped(shape, tree.dtypes[name])
+            for tree in (self.params, self.state)
+            for name, shape in tree.shapes.items()
+        }
         return weights, inputs, jax.eval_shape(jax.random.key, 0), shaped((), jnp.int32)
 
     def probe(self, inputs: Any, training: bool = True) -> Probe:

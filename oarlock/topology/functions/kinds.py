@@ -68,6 +68,7 @@ class Custom(LayerKind):
         initial: The values to start from, by slot. Only the builder sets them.
     """
 
+    keeps_dtypes = True
     code: Code
     initial: Initial
 
@@ -163,12 +164,17 @@ class WeightedCustomCost(WeightedCost, CustomCost):
 
 @layer_kind("function")
 class WholeModel(Custom):
-    """A function of a dict of fields. With the option `steps`, its output follows that input's."""
+    """A function of a dict of fields.
+
+    With the option `steps`, its output has that input's lengths, as must those in `same_lengths`.
+    """
 
     rowwise = False
 
     def setup(self) -> Spec:
         shape, self._follows = super().setup().shape, self.options.get("steps")
+        for at in self.options.get("same_lengths", ()):
+            self.pair_steps(self.options["steps"], at)
         return Spec(shape, steps=() if self._follows is None else self.inputs[self._follows].steps)
 
     def arguments(self, inputs: Sequence[Value]) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from oarlock.topology.attr import Param
 from oarlock.topology.builder.network import parse_network
 from oarlock.topology.builder.node import Layer, spec_of, start
 from oarlock.topology.compiler.graph import unique_names
-from oarlock.topology.data_type import InputType
+from oarlock.topology.data_type import InputType, resolved
 from oarlock.topology.functions import trees
 from oarlock.topology.functions.function import (
     PROBED_ROWS,
@@ -30,7 +30,7 @@ from oarlock.topology.functions.function import (
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.parts import Parts
 from oarlock.topology.functions.topology import Topology
-from oarlock.topology.functions.trees import Initial, take_apart
+from oarlock.topology.functions.trees import Initial, Tree, take_apart
 from oarlock.topology.kinds.data import data
 
 Inputs = Mapping[str, InputType]
@@ -102,20 +102,22 @@ class Model:
 
 def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topology:
     """The topology of a model of any library."""
-    fields, passes_state = _data_layers(inputs), model.passes_state
+    passes_state = model.passes_state
+    _check_inputs(inputs)
     arguments = (
         (model.first_argument, "batch"),
         ("key", "training", "step", *["state", "frozen"] * passes_state),
     )
     callees = {
         name: Callee(each, f"loss[{name!r}]" if each is not loss else "loss", *arguments)
-        for name, each in _named_losses(loss, fields).items()
+        for name, each in _named_losses(loss, inputs).items()
     }
     for callee in callees.values() if passes_state else ():
         callee.require_state()
     params, state, initial = take_apart(model.params, model.state, model.name, model.state_name)
     # The closures below outlive this call in caches, which must not hold the initial arrays.
     model = replace(model, params=None, state=None)
+    fields = _data_layers(inputs, params)
     builder = _Builder(fields, initial, [*callees] if isinstance(loss, Mapping) else [])
     shapes = builder.batch()
 
@@ -156,14 +158,16 @@ class _Builder:
         self._initial = initial
         self._names = [*fields, *losses]
 
-    def batch(self, steps: int = PROBED_STEPS) -> dict[str, Any]:
-        mask = shaped((PROBED_ROWS, steps), bool)
-        return {
-            name: Padded(rows_like(field, PROBED_ROWS, steps), mask)
-            if spec_of(field).steps
-            else rows_like(field, PROBED_ROWS)
-            for name, field in self._fields.items()
-        }
+    def batch(self, halved: Collection[str] = ()) -> dict[str, Any]:
+        """The shapes to trace on. The sequences that are `halved` have half as many steps."""
+        batch = {}
+        for name, field in self._fields.items():
+            if spec_of(field).steps:
+                leading = PROBED_ROWS, PROBED_STEPS // (1 + (name in halved))
+                batch[name] = Padded(rows_like(field, *leading), shaped(leading, bool))
+            else:
+                batch[name] = rows_like(field, PROBED_ROWS)
+        return batch
 
     def free_name(self, wanted: str) -> str:
         self._names = unique_names([*self._names, wanted])
@@ -213,21 +217,32 @@ class _Builder:
         if (
             not sequences
             or shape[1:2] != (PROBED_STEPS,)
-            or function.probe(self.batch(PROBED_STEPS // 2)).result.output.shape == shape
+            or function.probe(self.batch(fields)).result.output.shape == shape
         ):
             return self.layer("function", name, function, probe, reads)
         if len(sequences) > 1:
-            raise ConfigError(
-                f"{function.subject} gives a row for each step, but reads several sequences, "
-                f"{[reads[at] for at in sequences]}, so the length of its result is not known. "
-                "Pad those fields yourself, and declare them with data_type.array."
-            )
+            followed = self._followed(function, [reads[at] for at in sequences])
+            sequences = [reads.index(each) for each in followed]
+        paired = {"same_lengths": sequences[1:]} if sequences[1:] else {}
         return self.layer(
-            "function", name, function, probe, reads, steps=sequences[0], shape=shape[2:]
+            "function", name, function, probe, reads, steps=sequences[0], shape=shape[2:], **paired
         )
 
+    def _followed(self, function: Function, sequences: list[str]) -> list[str]:
+        """The sequence whose steps a result has, or those that the function pairs step by step."""
+        paired = []
+        for name in sequences:
+            try:
+                output = function.probe(self.batch([name])).result.output
+            except (TypeError, ValueError):
+                paired.append(name)
+            else:
+                if output.shape[1] == PROBED_STEPS // 2:
+                    return [name]
+        return paired or sequences
 
-def _named_losses(loss: Any, fields: Mapping[str, Layer]) -> Mapping[str, Any]:
+
+def _named_losses(loss: Any, fields: Inputs) -> Mapping[str, Any]:
     if not isinstance(loss, Mapping):
         return {"cost": loss}
     if not (loss and all(isinstance(name, str) and name and callable(loss[name]) for name in loss)):
@@ -268,13 +283,21 @@ def _widened(array: Any) -> Any:
     return array.astype(jnp.float32) if getattr(array, "dtype", None) == jnp.bfloat16 else array
 
 
-def _data_layers(inputs: Inputs) -> dict[str, Layer]:
+def _check_inputs(inputs: object) -> None:
     if not (isinstance(inputs, Mapping) and inputs):
         raise ArgumentError(
             'inputs must give the type of each field, as in {"x": data_type.array((28, 28))}, got '
             f"{describe(inputs)}."
         )
-    fields = {name: data(name, kind) for name, kind in inputs.items()}
+
+
+def _data_layers(inputs: Inputs, params: Tree) -> dict[str, Layer]:
+    is_double = any(each.name in ("float64", "complex128") for each in params.dtypes.values())
+    default = "float64" if is_double else "float32"
+    fields = {
+        name: data(name, resolved(kind, default) if isinstance(kind, InputType) else kind)
+        for name, kind in inputs.items()
+    }
     for name, field in fields.items():
         if len(spec_of(field).steps) > 1:
             raise ArgumentError(

@@ -10,6 +10,7 @@ import numpy as np
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
 from oarlock.proto import ModelConfig
+from oarlock.proto.dtypes import unpacked
 from oarlock.proto.shapes import same_layout
 from oarlock.topology.compiler.vertex import bound_slots
 from oarlock.topology.functions.kinds import Code
@@ -49,8 +50,10 @@ class Topology:
             )
         function, arrays = self._code[layer].function, {}
         slots = bound_slots(next(conf for conf in self.config.layers if conf.name == layer))
+        dtypes = {**function.params.dtypes, **function.state.dtypes}
         for slot, shape in {**function.params.shapes, **function.state.shapes}.items():
-            array = np.array(pool[name]) if (name := slots[slot]) in pool else None
+            name = slots[slot]
+            array = unpacked(np.array(pool[name]), shape, dtypes[slot]) if name in pool else None
             if array is None or not same_layout(array.shape, shape):
                 found = "is missing" if array is None else f"has shape {array.shape}"
                 raise ConfigError(

@@ -1,4 +1,4 @@
-"""A user's pytree as the named float32 arrays that a pool holds, and back."""
+"""A user's pytree as the named arrays that a pool holds, and back."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -12,21 +12,20 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.proto.dtypes import is_inexact
 from oarlock.proto.shapes import Shape
 
 Naming = Callable[[str], str]
 """From a leaf's path, such as "layers.0.kernel", to its name."""
 
-Initial = dict[str, NDArray[np.float32]]
+Initial = dict[str, NDArray[Any]]
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
 @dataclass(frozen=True)
 class _Leaf:
-    """An array that the pool holds. Its methods take NumPy's arrays and JAX's.
-
-    float32 cannot hold every wide integer, so those are split into 16-bit parts on a last axis.
+    """An array that the pool holds.
 
     Attributes:
         shape, dtype: For a random key, those of its data.
@@ -36,24 +35,33 @@ class _Leaf:
     name: str
     shape: Shape
     dtype: np.dtype[Any]
+    is_state: bool
     generator: Any = None
 
     @property
-    def _split(self) -> bool:
-        return self.dtype.kind in "iu" and self.dtype.itemsize > 2
-
-    @property
     def stored_shape(self) -> Shape:
-        return (*self.shape, self.dtype.itemsize // 2) if self._split else self.shape or (1,)
+        return self.shape or (1,)
 
-    def stored(self, value: Any) -> Any:
-        value = value.astype(self.dtype)
-        parts = value.reshape(-1).view(np.uint16) if self._split else value
-        return parts.astype(np.float32).reshape(self.stored_shape)
+    def takes(self, dtype: np.dtype[Any]) -> bool:
+        """Whether casting from `dtype` does no more than round."""
+        if dtype.kind == "c":
+            return self.dtype.kind == "c"
+        return is_inexact(self.dtype) or bool(np.can_cast(dtype, self.dtype))
 
     def restored(self, stored: Any) -> jax.Array:
-        value = stored.astype(np.uint16).view(self.dtype) if self._split else stored
-        array = jnp.asarray(value.astype(self.dtype).reshape(self.shape))
+        if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
+            raise ConfigError(
+                f"Parameter {self.name!r} is {self.dtype}, as the model was made under JAX's x64, "
+                'which is now off. Call jax.config.update("jax_enable_x64", True) first.'
+            )
+        array = jnp.asarray(stored)
+        # The first release kept booleans and small integers of the state as float32.
+        if not (self.takes(array.dtype) or (self.is_state and array.dtype == np.float32)):
+            raise ConfigError(
+                f"Parameter {self.name!r} is {array.dtype} in the weights given, but {self.dtype} "
+                "in the model. Were they made for another topology?"
+            )
+        array = array.astype(self.dtype).reshape(self.shape)
         if self.generator is None:
             return array
         key: jax.Array = jax.random.wrap_key_data(array, impl=self.generator)
@@ -67,6 +75,7 @@ class Tree:
         self._structure = structure
         self._leaves = leaves
         self.shapes = {each.name: each.stored_shape for each in leaves if isinstance(each, _Leaf)}
+        self.dtypes = {each.name: each.dtype for each in leaves if isinstance(each, _Leaf)}
 
     @property
     def keys(self) -> set[str]:
@@ -93,17 +102,17 @@ class Tree:
         for leaf, value in zip(self._leaves, values, strict=True):
             if isinstance(leaf, _Leaf):
                 array = jnp.asarray(jax.random.key_data(value) if _is_key(value) else value)
-                fits = _is_real(leaf.dtype) or array.dtype == leaf.dtype
-                if array.shape != leaf.shape or not fits or jnp.iscomplexobj(array):
+                fits = is_inexact(leaf.dtype) and leaf.takes(array.dtype)
+                if array.shape != leaf.shape or not (fits or array.dtype == leaf.dtype):
                     raise ConfigError(
                         f"{owner} returned {leaf.name!r} as {array.dtype} of shape {array.shape}, "
                         f"but it began as {leaf.dtype} of shape {leaf.shape}. State must keep both."
                     )
-                arrays[leaf.name] = leaf.stored(array)
+                arrays[leaf.name] = array.astype(leaf.dtype).reshape(leaf.stored_shape)
         return arrays
 
     def arranged(self, arrays: Mapping[str, jax.Array | None]) -> Any:
-        """The pytree of these float32 arrays, with None for every other leaf."""
+        """The pytree of these arrays, with None for every other leaf."""
         return self._structure.unflatten(
             array.reshape(each.shape)
             if isinstance(each, _Leaf) and (array := arrays.get(each.name)) is not None
@@ -135,7 +144,7 @@ def joined(params: Any, state: Any) -> Any:
 def take_apart(
     params: Any, state: Any, name: Naming, state_name: Naming
 ) -> tuple[Tree, Tree, Initial]:
-    """The structures of the parameters and of the state, and a copy of the numbers of both."""
+    """The structures of the parameters and of the state, and the numbers of both."""
     initial: Initial = {}
     trained = _tree(params, name, initial, trained=True)
     return trained, _tree(state, state_name, initial, trained=False), initial
@@ -152,13 +161,7 @@ def _tree(tree: Any, naming: Naming, initial: Initial, *, trained: bool) -> Tree
         leaf, array = _checked_leaf(name, value, trained)
         if name in initial:
             raise ArgumentError(f"Two leaves would both be named {name!r}. Rename one.")
-        with np.errstate(over="ignore"):
-            initial[name] = leaf.stored(array)
-        if not np.isfinite(initial[name]).all():
-            raise ArgumentError(
-                f"Leaf {name!r} is not finite in float32, which training would report as a "
-                "divergence. Use a finite value, or if it never changes, keep it in the function."
-            )
+        initial[name] = array.reshape(leaf.stored_shape)
         leaves.append(leaf)
     return Tree(structure, leaves)
 
@@ -176,24 +179,25 @@ def _is_held(value: Any, *, by_equinox: bool) -> bool:
 
 
 def _checked_leaf(name: str, value: Any, trained: bool) -> tuple[_Leaf, NDArray[Any]]:
+    """The leaf, and its values in an array that nothing can change."""
+    if trained and type(value) is int:
+        raise ArgumentError(
+            f"Parameter {name!r} is int, which has no gradient. Make it a float to train it, or "
+            f"np.int32({value}) to keep it as it is."
+        )
     generator = jax.random.key_impl(value) if _is_key(value) else None
-    array = np.asarray(value if generator is None else jax.random.key_data(value))
-    real = _is_real(array.dtype)
-    if not real and array.dtype.kind not in "biu":
-        raise ArgumentError(
-            f"Leaf {name!r} is {array.dtype}, which a pool cannot hold. Keep a complex array as "
-            "two real ones."
-        )
-    if trained and not real:
-        raise ArgumentError(
-            f"Parameter {name!r} is {getattr(value, 'dtype', type(value).__name__)}, which has no "
-            "gradient. Make it a float to train it; otherwise move it to state=, or keep it in the "
-            "function."
-        )
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
-    if not real and (array.astype(dtype) != array).any():
-        raise ArgumentError(f"Leaf {name!r} has values that JAX's {dtype} cannot hold.")
-    return _Leaf(name, array.shape, dtype, generator), array
+    given = np.asarray(value if generator is None else jax.random.key_data(value))
+    if not (given.dtype == bool or jnp.issubdtype(given.dtype, jnp.number)):
+        raise ArgumentError(f"Leaf {name!r} is {given.dtype}, but must hold numbers or booleans.")
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(given.dtype))
+    with np.errstate(over="ignore"):
+        array = given.astype(dtype, order="C", copy=not isinstance(value, jax.Array))
+    if dtype != given.dtype:
+        if not is_inexact(dtype) and (array != given).any():
+            raise ArgumentError(f"Leaf {name!r} has values that JAX's {dtype} cannot hold.")
+        if (np.isfinite(given) & ~np.isfinite(array)).any():
+            raise ArgumentError(f"Leaf {name!r} is not finite in {dtype}, to which JAX narrows it.")
+    return _Leaf(name, array.shape, dtype, not trained, generator), array
 
 
 def _in_equinox_module(tree: Any) -> list[bool]:
@@ -205,7 +209,3 @@ def _in_equinox_module(tree: Any) -> list[bool]:
 
 def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def _is_real(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating))

@@ -25,6 +25,7 @@ class Group(LayerKind):
     """
 
     rowwise = False
+    keeps_dtypes = True
     applies_activation = False
 
     def __init__(

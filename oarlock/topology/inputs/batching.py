@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.topology.compiler.values import Steps
-from oarlock.topology.inputs.fields import Field, SequenceField, Unfit
+from oarlock.topology.inputs.fields import ArraySequenceField, Field, SequenceField, Unfit
 from oarlock.topology.inputs.ragged import Level, Packed
 from oarlock.topology.kinds.consumer import LengthRule
 
@@ -19,28 +19,29 @@ Lengths = NDArray[np.int32]
 
 # Of the rows that padding every sequence to the longest would take, in eighths.
 _FILLS = (3, 5, 8)
+_FAR_SHORTER = 16
 
 
 def stack_fields(fields: Sequence[Field], columns: Sequence[Any], *, short: bool) -> list[Any]:
     """One array, or one pytree of arrays, for each field.
 
     A column is a list of what the field's `take` returned, the content of its Column, or an array
-    that is ready. All plain sequences share one shape, so that further fields do not multiply the
-    number of shapes. A `short` batch comes once a pass with other lengths each time, so it gets
+    that is ready. A `short` batch comes once a pass with other lengths each time, so it gets
     coarser shapes.
     """
-    lengths, plain = {}, []
+    lengths, plain = {}, {}
     field: Any
     for field, column in zip(fields, columns, strict=True):
         if field.depth:
             lengths[field] = field.lengths(column)
         if field.depth == 1:
-            plain.append(lengths[field])
-    shape = _sequence_shape(plain, short) if plain else (0, 0)
+            plain[field] = lengths[field]
+    shapes = _sequence_shapes(plain, short) if plain else {}
     arrays: list[Any] = []
     for field, column in zip(fields, columns, strict=True):
         try:
             if field.depth:
+                shape = shapes.get(field, (0, 0))
                 arrays.append(_packed(field, column, lengths[field], shape, short))
             else:
                 arrays.append(column if isinstance(column, np.ndarray) else field.stack(column))
@@ -63,6 +64,23 @@ def _packed(
         rows = _rounded_up(inner.sum(), outer.capacity, 4 if short else 2)
         levels = [outer, Level(inner, rows, _rounded_up(inner.max(), 16, 4))]
     return Packed(field.stack_steps(column, levels[-1].capacity), tuple(levels))
+
+
+def _sequence_shapes(lengths: Mapping[Field, Lengths], short: bool) -> dict[Field, tuple[int, int]]:
+    """Plain sequences share one shape, so that further fields do not multiply the shapes.
+
+    An array may be far longer than the other fields, as a recording is than its transcript. Those
+    then share a second shape.
+    """
+    groups = [list(lengths)]
+    if len(lengths) > 1 and any(isinstance(each, ArraySequenceField) for each in lengths):
+        longest = {field: _rounded_up(int(each.max()), 16, 2) for field, each in lengths.items()}
+        limit = max(longest.values()) // _FAR_SHORTER
+        groups = [[f for f in lengths if (longest[f] > limit) == long] for long in (True, False)]
+    shapes: dict[Field, tuple[int, int]] = {}
+    for group in filter(None, groups):
+        shapes |= dict.fromkeys(group, _sequence_shape([lengths[each] for each in group], short))
+    return shapes
 
 
 def _sequence_shape(lengths: Sequence[Lengths], short: bool) -> tuple[int, int]:

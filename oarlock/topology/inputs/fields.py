@@ -132,32 +132,38 @@ class ArrayField(ItemField):
     """[samples, *shape] in any dtype. A value that an integer dtype would change is refused."""
 
     def __init__(self, shape: Shape, dtype: str) -> None:
-        self._shape = shape
+        self.shape = shape
         self._dtype = np.dtype(dtype)
+        self.blank = np.ones(shape, self._dtype).tobytes()
 
     def take(self, value: Any) -> bytes:
         if type(value) is not np.ndarray or value.dtype != self._dtype:
-            needed = f"{self._dtype} of shape {self._shape}"
+            needed = f"{self._dtype} of shape {self.shape}"
             value = self._converted(_numbers(value, needed, self._dtype.kind))
-        if value.shape != self._shape and not same_layout(value.shape, self._shape):
-            batched = value.ndim > 0 and math.prod(value.shape[1:]) == math.prod(self._shape)
+        if value.shape != self.shape and not same_layout(value.shape, self.shape):
+            batched = value.ndim > 0 and math.prod(value.shape[1:]) == math.prod(self.shape)
             raise Unfit(
-                f"has shape {value.shape}, but its data layer needs {self._shape}."
+                f"has shape {value.shape}, but its data layer needs {self.shape}."
                 + (BATCHES_HINT if batched else "")
             )
         taken: bytes = value.tobytes()
         return taken
 
     def stack(self, taken: list[bytes]) -> NDArray[Any]:
-        return np.frombuffer(b"".join(taken), self._dtype).reshape(len(taken), *self._shape)
+        return np.frombuffer(b"".join(taken), self._dtype).reshape(-1, *self.shape)
 
     def take_all(self, column: Any) -> Any:
-        array = _plain_array(column, self._dtype.kind) if hasattr(column, "shape") else None
-        if array is not None and same_layout(array.shape[1:], self._shape):
-            # Going row by row finds the sample at fault.
+        whole = self.take_whole(column) if hasattr(column, "shape") else None
+        # Going row by row finds the sample at fault.
+        return super().take_all(column) if whole is None else whole
+
+    def take_whole(self, rows: Any) -> NDArray[Any] | None:
+        """A copy of all rows as one array, or None if they do not fit as they are."""
+        array = _plain_array(rows, self._dtype.kind)
+        if array is not None and same_layout(array.shape[1:], self.shape):
             with suppress(Unfit):
-                return self._converted(array).reshape(len(array), *self._shape)
-        return super().take_all(column)
+                return self._converted(array).reshape(len(array), *self.shape)
+        return None
 
     def _converted(self, given: NDArray[Any]) -> NDArray[Any]:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -336,6 +342,39 @@ class IdSequenceField(SequenceField):
         return padded
 
 
+class ArraySequenceField(SequenceField):
+    """An array whose first axis has any length, taken whole as its bytes."""
+
+    item: ArrayField
+
+    def take(self, value: Any) -> Any:
+        if not _is_list(value):
+            raise Unfit(
+                f"is {describe(value)}, but its data layer needs an array of shape "
+                f"{(None, *self.item.shape)}."
+            )
+        if (whole := self.item.take_whole(value)) is not None:
+            return whole.tobytes()
+        if isinstance(value, np.ndarray) and not same_layout(value.shape[1:], self.item.shape):
+            batched = value.ndim > 1 and value.shape[2:] == self.item.shape
+            if len(value):
+                raise Unfit(
+                    f"has shape {value.shape}, but its data layer needs "
+                    f"{(None, *self.item.shape)}.{BATCHES_HINT * batched}"
+                )
+        return b"".join(super().take(value))
+
+    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
+        sizes = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        return (sizes // len(self.item.blank)).astype(np.int32)
+
+    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
+        size = len(self.item.blank)
+        first = next((each[:size] for each in sequences if each), self.item.blank)
+        padding = first * (capacity - sum(map(len, sequences)) // size)
+        return self.item.stack([*sequences, padding])
+
+
 def field_for(data: Data) -> Field:
     """The field that feeds a data layer."""
     field = _field_for(data)
@@ -348,6 +387,8 @@ def _field_for(data: Data) -> Field:
     item: ItemField
     if data.dtype:
         item = ArrayField(spec.shape, data.dtype)
+        if spec.steps:
+            return ArraySequenceField(item, 1)
     elif spec.sparse:
         item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
     elif spec.classes is not None:

@@ -117,6 +117,7 @@ class LayerKind(Consumer):
         extras: The specs of further outputs, filled by `setup`.
         lookups: For each weight that only `tables.look_up` or a sparse `tables.times` reads, the
             number of the input that picks its rows. The step may then supply those rows alone.
+        keeps_dtypes: Its weights come in the dtypes that the pool has them in, not as float32.
         low_precision: With precision="bfloat16", all its weights and real inputs come in that
             type, and its result is made float32 again. `Run.product` rounds a product alone.
     """
@@ -124,6 +125,7 @@ class LayerKind(Consumer):
     applies_activation: ClassVar[bool] = True
     needs_batch_first: ClassVar[bool] = True
     low_precision: ClassVar[bool] = False
+    keeps_dtypes: ClassVar[bool] = False
 
     def __init__(self, conf: LayerConfig, inputs: Sequence[Spec]) -> None:
         self.conf = conf

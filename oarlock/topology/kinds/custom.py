@@ -67,7 +67,7 @@ def custom(
     wrapped = Function(callee.subject, call, trained, kept, cost, joined, has_padding=has_padding)
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
     probe = wrapped.probe([*shapes, shaped((PROBED_ROWS,), bool)])
-    if getattr(probe.result.output, "dtype", None) == "complex64":
+    if getattr(probe.result.output, "dtype", None) in ("complex64", "complex128"):
         raise ConfigError(
             f"{callee.subject} returns complex numbers, but layers pass on real ones."
         )

@@ -21,6 +21,7 @@ from oarlock.topology.data_type import (
     NESTING_NAMES,
     InputType,
     array,
+    resolved,
 )
 from oarlock.topology.inputs.ragged import Packed, SparseRows
 from oarlock.topology.kinds.base import LayerKind, Run, layer_error, layer_kind
@@ -56,6 +57,7 @@ def set_input_type(conf: LayerConfig, input_type: object) -> None:
             f"The type of data layer {conf.name!r} must come from data_type, such as "
             f"data_type.dense_vector(784), got {describe(input_type)}."
         )
+    input_type = resolved(input_type)
     if conf.HasField("input_type") and _input_type(conf) != input_type:
         raise layer_error(conf, f"is {_input_type(conf)}, but data_types gives {input_type}.")
     conf.input_type.type = input_type.type
@@ -71,7 +73,9 @@ def _input_type(conf: LayerConfig) -> InputType:
     stored = conf.input_type
     if stored.type == ARRAY:
         try:
-            return array(tuple(conf.shape), json.loads(conf.options)["dtype"])
+            return array(
+                (*[None] * stored.seq_type, *conf.shape), json.loads(conf.options)["dtype"]
+            )
         except (ValueError, KeyError, TypeError):
             raise layer_error(conf, "is an array, but has no valid shape and dtype.") from None
     return InputType(dim=stored.dim, type=stored.type, seq_type=stored.seq_type)
@@ -103,10 +107,10 @@ class Data(LayerKind):
         # Paddle configs often give a label the size 1, whatever the number of classes.
         if given.dim != conf.size and not (given.type == INTEGER and conf.size == 1):
             raise self.error(f"has size {conf.size}, but its type is {given}.")
-        if given.type == ARRAY:
-            self.dtype, self.extras[AS_FED] = given.dtype, Spec(given.shape)
-            return Spec(given.shape)
         steps = tuple(Steps(conf.name, level) for level in range(given.seq_type))
+        if given.type == ARRAY:
+            self.dtype, self.extras[AS_FED] = given.dtype, Spec(given.shape, steps=steps)
+            return self.extras[AS_FED]
         if given.type == DENSE:
             return Spec(self._dense_shape(), steps=steps)
         if conf.height * conf.width > 1:
@@ -143,7 +147,7 @@ class Data(LayerKind):
         if self.dtype:
             exact = self._array(data, self.dtype)
             plain = exact if jnp.iscomplexobj(exact) else exact.astype(jnp.float32)
-            return Value(plain, extras={AS_FED: exact})
+            return Value(plain, extras={AS_FED: exact}, levels=levels)
         return Value(data if sparse else self._dense(data), levels=levels)
 
     def _array(self, fed: jax.Array, dtype: str) -> jax.Array:

@@ -43,7 +43,7 @@ class Sum(MeanMetric):
             totals = jax.ops.segment_sum(entries, x.data.rows, x.data.count)
         else:
             rows = x.rows[:, self.columns]
-            totals = rows.astype(jnp.float32).sum(axis=1)
+            totals = rows.astype(jnp.promote_types(rows.dtype, jnp.float32)).sum(axis=1)
             if x.holds_ids:
                 totals = poisoned(totals, (rows >= -1).all(axis=1))
         return weighted_total(totals, x, inputs[1:])

@@ -10,11 +10,13 @@ from oarlock.topology.migrations.evaluator_rules import (
     follow_logits,
 )
 from oarlock.topology.migrations.layer_switches import add_layer_switches
+from oarlock.topology.migrations.leaf_dtypes import add_leaf_dtypes
 
 Migration = Callable[[ModelConfig, ModelConfig], None]
 """`f(stored, current)` edits `stored`, wherever it differs from `current` by the release alone."""
 
 _MIGRATIONS: list[Migration] = [
+    add_leaf_dtypes,
     add_layer_switches,
     share_crf_transitions,
     add_evaluator_rules,

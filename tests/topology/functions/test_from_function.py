@@ -250,7 +250,7 @@ def with_leaf(leaf):
         (with_state(lambda costs, state: (costs, state / 2), 1), "it began as int32"),
         (with_state(lambda *both: both, 2**40), "int32 cannot hold"),
         (with_leaf(0), "'extra' is int, which has no gradient"),
-        (with_leaf(np.ones(2, complex)), "'extra' is complex128"),
+        (with_leaf(np.array(["a"])), "'extra' is <U1"),
         (with_leaf(1e39), "'extra' is not finite"),
         (partial(from_function, squares, {"a.b": 1.0, "a": {"b": 1.0}}, INPUTS), "named 'a.b'"),
         (partial(from_function, squares, LINE, INPUTS, state=0), "no argument named state"),
