@@ -23,7 +23,10 @@ from oarlock.parameters.formats.common import check_room, type_name
 FORMATS = _PLAIN, _ENCODED = "1", "1.1"
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
-_PARTS = {"complex64": np.dtype(np.float32), "complex128": np.dtype(np.float64)}
+_PARTS: dict[str, np.dtype[Any]] = {
+    "complex64": np.dtype(np.float32),
+    "complex128": np.dtype(np.float64),
+}
 
 
 def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:

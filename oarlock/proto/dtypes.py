@@ -41,7 +41,7 @@ def master_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     """Whether it is a floating-point or a complex type, which alone have gradients."""
     try:
-        ml_dtypes.finfo(dtype)
+        ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     except ValueError:
         return False
     return True

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,9 @@ class Code:
         if pin.is_set:
             if not pin.has_changed():
                 return self
-            pin = Pin(self.function, pin.inputs, pin.modes)
+            pin = Pin(self.function, pin.inputs, pin.modes, pin.unfed)
+            if True not in pin.modes:
+                return replace(self, pin=pin)
         probe = pin.set()
         if pin is self.pin and (probe.draws, probe.safe_in_loop) == (self.draws, self.safe_in_loop):
             return self
@@ -230,10 +232,12 @@ def code_layer(
     conf.options = json.dumps(described | options)
     made = finish(conf, inputs, conf.type, attrs)
     assert isinstance(made._kind, Custom)
-    is_prediction = type(made._kind) is WholeModel
-    if is_prediction:
+    if type(made._kind) is WholeModel:
         note_prediction(function, probe)
-    pin = Pin(function, probe.inputs, [False] if is_prediction else [True, False])
+        fed = {each.name for each in inputs}
+        pin = Pin(function, probe.inputs, [False], [k for k in probe.inputs if k not in fed])
+    else:
+        pin = Pin(function, probe.inputs, [True, False])
     made._kind.code = Code(function, probe.draws, probe.safe_in_loop, pin)
     made._kind.initial = initial
     made._evaluators = [

@@ -179,7 +179,6 @@ class _Builder:
         inputs = [self._fields[each] for each in reads]
         attrs = {slot: Param(slot) for slot in self._initial}
         conf = start(type, name, inputs)
-        probe = probe._replace(inputs={each: probe.inputs[each] for each in reads})
         return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
 
     def predictions(self, model: Model, callee: Callee, loss: Function) -> list[Layer]:

@@ -43,12 +43,16 @@ class Pin:
     Attributes:
         inputs: The reference shapes.
         modes: The values of `training` in which the function's result is used.
+        unfed: The fields that a prediction did not read when it was made, and gets as zeros.
     """
 
-    def __init__(self, function: Function, inputs: Any, modes: Sequence[bool]) -> None:
+    def __init__(
+        self, function: Function, inputs: Any, modes: Sequence[bool], unfed: Sequence[str] = ()
+    ) -> None:
         self._function = function
         self.inputs = inputs
         self.modes = modes
+        self.unfed = unfed
         self._references: dict[bool, _Reference] = {}
         self._settings: tuple[bool, Any] = False, None
 
@@ -68,6 +72,11 @@ class Pin:
                 # A function that fails in test mode may still train. A test will show its error.
                 with suppress(Exception):
                     references[training] = self._reference(training)[1]
+        if read := [name for name in self.unfed if any(jax.tree.leaves(probe.reads[name]))]:
+            raise ConfigError(
+                f"{self._function.subject} now reads the field {read[0]!r}, which it did not when "
+                "the topology was made. Make the topology again."
+            )
         self._references = references
         return probe
 
@@ -99,7 +108,7 @@ class Pin:
         ):
             raise ConfigError(
                 f"{self._function.subject} reads a value from outside, such as a global, that has "
-                "changed since the function was first compiled. It must now be compiled for "
+                "changed since the function was first used. It must now be compiled for "
                 "another batch shape or mode, and only those batches would see the change. Pass "
                 "the value as a field of the samples, keep it in state=, or compute it from an "
                 "argument named step. To start anew with the new value, make a new trainer."

@@ -119,6 +119,14 @@ def test_a_prediction_is_pinned_by_its_first_use():
     assert np.array_equal(infer(model, pool, SAMPLES, batch_size=4), 2 * Y)
 
 
+def test_a_prediction_is_not_given_zeros_for_a_field_that_it_has_begun_to_read():
+    outside = {"field": "x"}
+    model = from_function(squares, W, INPUTS, predict=lambda w, b: b[outside["field"]])
+    outside["field"] = "y"
+    with pytest.raises(OarlockError, match="now reads the field 'y'"):
+        infer(model, parameters.create(model), SAMPLES)
+
+
 def test_a_compiled_model_is_a_plain_function():
     outside = {"scale": 1.0}
     scaled = layer.custom(lambda x: outside["scale"] * x, layer.data("x", INPUTS["x"]), name="y")
