@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from oarlock.trainer.runtime import model
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
@@ -32,9 +34,19 @@ def _repeat_no_work(tmp_path_factory):
     gc.set_threshold(100_000, 20, 20)
 
 
+@pytest.fixture
+def fresh_compiles(monkeypatch):
+    """The test shares no compiled step with another, as any that uses `monkeypatch`."""
+
+
 @pytest.fixture(autouse=True)
-def _compile_quickly(request, monkeypatch):
+def _compile_quickly(request):
     """Most tests spend their time compiling programs that run once, on a few numbers."""
     quick = request.node.get_closest_marker("optimized") is None
     jax.config.update("jax_disable_most_optimizations", quick)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))
+        # Trainers share compiled steps, which must not outlive a patch or the choice of passes.
+        if not quick or "monkeypatch" in request.fixturenames:
+            patch.setattr(model, "_models", model.Cache(16))
+        yield

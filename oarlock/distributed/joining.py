@@ -94,9 +94,9 @@ def give_up(error: BaseException, status: int) -> None:
     global _exit_status
     _exit_status = status
     if _connected:
-        from oarlock.distributed.agreement import TEAM
+        from oarlock.distributed.processes import WORLD
 
-        TEAM.part(error)
+        WORLD.part(error)
 
 
 def _enter(rank: int, size: int) -> None:
@@ -116,9 +116,9 @@ def _enter(rank: int, size: int) -> None:
 
 
 def _part(pid: int) -> None:
-    from oarlock.distributed.agreement import TEAM
+    from oarlock.distributed.processes import WORLD
 
-    if os.getpid() == pid and not TEAM.part(None):
+    if os.getpid() == pid and not WORLD.part(None):
         logging.shutdown()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):

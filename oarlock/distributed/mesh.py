@@ -1,7 +1,7 @@
 """The devices of a run, and how arrays lie on them.
 
 Between programs, each process holds its arrays on its own devices, whole, so that reading one
-never involves another process. Only the optimizer's state may be cut across processes.
+never involves another process. Only the optimizer's state may be sharded across processes.
 """
 
 import math
@@ -24,8 +24,8 @@ Devices = str | int | Sequence[Any]
 
 _OWN = "own"
 _ALL = ("processes", _OWN)
-# Cutting a smaller array saves less than the bookkeeping costs.
-LEAST_TO_CUT = 256
+# Sharding a smaller array saves less than the bookkeeping costs.
+LEAST_TO_SHARD = 256
 
 
 def choose_devices(devices: Devices) -> list[list[Any]]:
@@ -75,7 +75,7 @@ def _by_count(count: int) -> list[list[Any]]:
         hint = f" For CPU devices, set JAX_NUM_CPU_DEVICES={share} before Python starts."
         raise ArgumentError(
             f"devices={count}, but JAX has only {fewest * len(rows)}."
-            + hint * (jax.default_backend() == "cpu")
+            + hint * (jax.local_devices()[0].platform == "cpu")
         )
     return [row[:share] for row in rows]
 
@@ -92,15 +92,15 @@ def _lies_as(array: Any, sharding: Any) -> bool:
 
 
 class Layout:
-    """Shardings on the devices of `rows`. With `cuts`, weights and state are cut among them.
+    """Shardings on the devices of `rows`. With `shards`, weights and state are sharded.
 
     Attributes:
         whole, sample_sharding: Every device has all of an array, or some of its rows.
     """
 
-    def __init__(self, rows: Sequence[Sequence[Any]], *, cuts: bool) -> None:
+    def __init__(self, rows: Sequence[Sequence[Any]], *, shards: bool) -> None:
         self.processes = len(rows)
-        self._cuts = cuts
+        self._shards = shards
         self._own = rows[jax.process_index() if self.processes > 1 else 0]
         self._mesh = Mesh(np.array(rows), _ALL)
         self._own_mesh = Mesh(np.array([self._own]), _ALL)
@@ -129,7 +129,7 @@ class Layout:
         return placed if self.processes == 1 else self._regrouped(placed, sharding)
 
     def parted(self, array: Any, *, across: bool = False) -> Any:
-        """The inverse of `joined` for several processes. What is cut across them stays as it is."""
+        """The inverse of `joined` for several processes. Shards across them stay as they are."""
         own = self._shardings(array.shape, across)[1]
         if own is None:
             return array
@@ -146,11 +146,11 @@ class Layout:
         return jax.lax.with_sharding_constraint(array, self.sample_sharding)  # type: ignore[no-untyped-call]
 
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Start a program that spans processes, directly after a meeting."""
+        """Start a program that spans processes, directly after an all-gather of the group."""
         try:
             results = program(*arguments)
-            # On the CPU it shares connections with the next meeting, and XLA does not always keep
-            # two programs from using them at once.
+            # On the CPU it shares connections with the next all-gather, and XLA does not always
+            # keep two programs from using them at once.
             if self._own[0].platform == "cpu":
                 jax.block_until_ready(results)  # type: ignore[no-untyped-call]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -193,8 +193,8 @@ class Layout:
         return found
 
     def _spec(self, shape: tuple[int, ...], axes: Any, parts: int) -> Any:
-        """Cut the longest axis that divides, if there is one."""
+        """Shard the longest axis that divides, if there is one."""
         dividing = [at for at, length in enumerate(shape) if length % parts == 0]
-        if not (self._cuts and parts > 1 and dividing and math.prod(shape) >= LEAST_TO_CUT):
+        if not (self._shards and parts > 1 and dividing and math.prod(shape) >= LEAST_TO_SHARD):
             return None
         return spec_of(*[None] * max(dividing, key=shape.__getitem__), axes)

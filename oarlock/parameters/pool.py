@@ -12,6 +12,7 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, StaleEventError
 from oarlock.base.files import PathLike, as_path
 from oarlock.base.tables import html_table
+from oarlock.parameters.copies import note_assigned, watched
 from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.listing import NUMBER_COLUMNS, listing
@@ -73,7 +74,7 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         `.safetensors` is the native format. `topology` goes into a merged Paddle model.
         """
         with self._store.lock:
-            arrays = dict(self)
+            arrays = {name: self._store.read(name) for name in self}
         write_any(arrays, path, format, topology)
 
     def update(
@@ -120,7 +121,7 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         self._store.free([names] if isinstance(names, str) else list(names))
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._store.read(name)
+        return watched(self._store.owner, name, self._store.read(name))
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         self._store.write(name, _numbers(name, value))
@@ -192,6 +193,7 @@ def store_of(pool: object) -> Store:
 
 
 def _numbers(name: str, value: ArrayLike) -> NDArray[Any]:
+    note_assigned(name)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -199,14 +201,14 @@ def _numbers(name: str, value: ArrayLike) -> NDArray[Any]:
     # Caffe2 keeps such things as a vocabulary among its weights.
     if array is not None and array.dtype.kind in "OS" and _are_bytes(array):
         return array.astype(object)
-    # bfloat16 is floating to JAX alone.
-    if array is None or not (
-        array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)
-    ):
-        raise ArgumentError(
-            f"Parameter {name!r} needs an array of real numbers, got {describe(value)}."
-        )
+    # bfloat16 and int4 are numbers to JAX alone.
+    if array is None or not (array.dtype.kind == "b" or _is_number(array.dtype)):
+        raise ArgumentError(f"Parameter {name!r} needs an array of numbers, got {describe(value)}.")
     return array
+
+
+def _is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number)
 
 
 def _are_bytes(array: NDArray[Any]) -> bool:

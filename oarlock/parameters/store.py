@@ -1,12 +1,12 @@
 """Where a pool's arrays live, and how the compiled step takes and returns them.
 
-The step donates the arrays that it takes, so they are gone until it puts their successors back.
-Hold `lock` from `take` to `put`.
+A step donates its arrays, so they are gone until it puts their successors back. From `donate` to
+`put`, hold `lock`, or have `before_next_use` bring them back on demand.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,7 +16,16 @@ from numpy.typing import NDArray
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.loans import LentArray, lock, unlock
+from oarlock.proto.dtypes import is_inexact
 from oarlock.proto.shapes import Shape
+
+Arrays = dict[str, jax.Array]
+
+Conversions = Mapping[str, Callable[[Any], Any]]
+"""By name, what gives a NumPy or JAX array the form that it is trained in, or else returns it."""
+
+Place = Callable[[jax.Array], jax.Array]
+"""Moves an array to the devices that are to use it, unless it is there."""
 
 _STORES: weakref.WeakSet["DeviceStore"] = weakref.WeakSet()
 
@@ -51,7 +60,7 @@ class Store(Protocol):
         """A copy."""
 
     def lend(self, name: str) -> NDArray[Any]:
-        """An array whose edits count until the next step takes it."""
+        """An array whose edits count until it is next donated."""
 
     def write(self, name: str, value: NDArray[Any]) -> None:
         """Check `value` and copy it in."""
@@ -62,14 +71,28 @@ class Store(Protocol):
     def free(self, names: Sequence[str]) -> None:
         """Let go of the values. The names and shapes stay, and `write` gives them new ones."""
 
-    def peek(self, names: Sequence[str]) -> list[jax.Array]:
-        """The current values as float32, to read and not to donate."""
+    def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
+        """The current values on the device, in their own dtypes. They must not be donated."""
 
-    def take(self, names: Sequence[str]) -> list[jax.Array]:
-        """The current values as float32, for a step that will replace them."""
+    def donate(
+        self,
+        names: Sequence[str],
+        conversions: Conversions | None = None,
+        place: Place | None = None,
+    ) -> Arrays:
+        """The current values, for a step that may replace them. Their loans end.
 
-    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
+        What `conversions` make of some of them stays in the pool.
+        """
+
+    def put(self, arrays: Mapping[str, jax.Array]) -> None:
         """Keep a step's results, which may still be being computed."""
+
+    def recall(self) -> None:
+        """Bring back the arrays that a `place` has moved, for use on the default device."""
+
+    def make_current(self) -> None:
+        """Have a trainer that is ahead of the pool put its results in."""
 
     def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
         """Say that the values are behind. Until this is withdrawn with None, any use of them calls
@@ -80,14 +103,15 @@ class Store(Protocol):
 class DeviceStore:
     """Arrays that move to the device on first use and stay there.
 
-    An array that was lent for editing is the parameter's true value until a step takes it.
+    An array that was lent for editing is the parameter's true value until it is donated.
     """
 
     def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
         """Keep `arrays`, which nothing else may refer to."""
         self.lock = threading.RLock()
         self._values: dict[str, Any] = dict(arrays)
-        self._on_host = set(arrays)
+        # The device's copies of those arrays that JAX would narrow, as it does float64.
+        self._narrowed: Arrays = {}
         self._lent: set[str] = set()
         self._catch_up: Callable[[], None] | None = None
         _STORES.add(self)
@@ -111,8 +135,7 @@ class DeviceStore:
         with self.lock:
             self._find(name)
             if name not in self._lent:
-                self._values[name] = self.read(name).view(LentArray)
-                self._on_host.add(name)
+                self._replace(name, self.read(name).view(LentArray))
                 self._lent.add(name)
             lent: NDArray[Any] = self._values[name]
             return lent
@@ -124,8 +147,7 @@ class DeviceStore:
             if name not in self._lent:
                 unlock(array)
                 array[...] = current
-                self._values[name] = array
-                self._on_host.add(name)
+                self._replace(name, array)
                 self._lent.add(name)
 
     def write(self, name: str, value: NDArray[Any]) -> None:
@@ -135,8 +157,8 @@ class DeviceStore:
             if name in self._lent:
                 current[...] = value
             else:
-                self._values[name] = value.astype(current.dtype, order="C").reshape(current.shape)
-                self._on_host.add(name)
+                copy = value.astype(current.dtype, order="C").reshape(current.shape)
+                self._replace(name, copy)
 
     def check_write(self, name: str, value: NDArray[Any]) -> None:
         with self.lock:
@@ -148,49 +170,66 @@ class DeviceStore:
                 if name in self._lent:
                     lock(value)
                     self._lent.discard(name)
-                self._values[name] = _Freed(value.shape, value.dtype)
-                # This sends a step down the slow path, which refuses it.
-                self._on_host.add(name)
+                self._replace(name, _Freed(value.shape, value.dtype))
 
-    def peek(self, names: Sequence[str]) -> list[jax.Array]:
+    def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
         with self.lock:
-            self._make_current()
-            if not self._on_host:
-                return [self._values[name] for name in names]
-            for name in self._on_host.intersection(names) - self._lent:
-                if _held(name, self._values[name]).dtype == np.float32:
-                    self._move_to_device(name)
-            return [
-                _upload(self._values[name]) if name in self._on_host else self._values[name]
-                for name in names
-            ]
+            self.make_current()
+            return {name: self._on_device(name, place) for name in names}
 
-    def take(self, names: Sequence[str]) -> list[jax.Array]:
-        self._make_current()
-        if self._on_host:
-            for name in self._on_host.intersection(names):
-                self._move_to_device(name)
-        return [self._values[name] for name in names]
+    def donate(
+        self,
+        names: Sequence[str],
+        conversions: Conversions | None = None,
+        place: Place | None = None,
+    ) -> Arrays:
+        self.make_current()
+        for name in self._lent.intersection(names):
+            lent = self._values[name]
+            self._values[name] = np.array(lent, order="C")
+            lock(lent)
+            self._lent.discard(name)
+        for name, convert in (conversions or {}).items():
+            if (converted := convert(_held(name, self._values[name]))) is not self._values[name]:
+                self._replace(name, converted)
+        return {name: self._on_device(name, place) for name in names}
 
-    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
-        self._values.update(zip(names, values, strict=True))
+    def put(self, arrays: Mapping[str, jax.Array]) -> None:
+        self._values.update(arrays)
+
+    def recall(self) -> None:
+        with self.lock:
+            self.make_current()
+            for name, value in list(self._values.items()):
+                if getattr(self._narrowed.get(name, value), "committed", False):
+                    self._replace(name, self.read(name))
+
+    def make_current(self) -> None:
+        if self._catch_up is not None:
+            self._catch_up()
 
     def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
         self._catch_up = catch_up
 
-    def _make_current(self) -> None:
-        if self._catch_up is not None:
-            self._catch_up()
+    def _replace(self, name: str, value: Any) -> None:
+        self._values[name] = value
+        self._narrowed.pop(name, None)
 
-    def _move_to_device(self, name: str) -> None:
-        on_host = _held(name, self._values[name])
-        self._values[name] = _upload(on_host, is_private=name not in self._lent)
-        lock(on_host)
-        self._on_host.discard(name)
-        self._lent.discard(name)
+    def _on_device(self, name: str, place: Place | None) -> jax.Array:
+        """Arrays are placed one at a time, so that no device has to hold all of them whole."""
+        value = _held(name, self._values[name])
+        if name in self._lent:
+            return _placed(_upload(value), place)
+        home = self._values
+        if isinstance(value, np.ndarray):
+            if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+                home = self._narrowed
+            value = home[name] if home is self._narrowed and name in home else jax.device_put(value)
+        home[name] = placed = _placed(value, place)
+        return placed
 
     def _find(self, name: str) -> Any:
-        self._make_current()
+        self.make_current()
         if name not in self._values:
             raise UnknownNameError(
                 f"The pool has no parameter {name!r}. {choices(name, self._values)}"
@@ -235,25 +274,39 @@ class ForeignStore:
             f"{type(self._pool).__name__} keeps its own arrays, so oarlock cannot free them."
         )
 
-    def peek(self, names: Sequence[str]) -> list[jax.Array]:
-        return [_upload(self._read(name)) for name in names]
+    def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
+        return self.donate(names, None, place)
 
-    take = peek
+    def donate(
+        self,
+        names: Sequence[str],
+        conversions: Conversions | None = None,
+        place: Place | None = None,
+    ) -> Arrays:
+        arrays = {name: np.asarray(self._read(name)) for name in names}
+        arrays |= {name: convert(arrays[name]) for name, convert in (conversions or {}).items()}
+        return {name: _placed(_upload(each), place) for name, each in arrays.items()}
 
-    def put(self, names: Sequence[str], values: Iterable[jax.Array]) -> None:
+    def put(self, arrays: Mapping[str, jax.Array]) -> None:
         # All are fetched first, so that a pool which raises is not left between two steps.
-        targets = [self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY) for name in names]
-        for name, target in zip(names, targets, strict=True):
+        targets = {
+            name: self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY) for name in arrays
+        }
+        for name, target in targets.items():
             is_array = isinstance(target, np.ndarray) and target.flags.writeable
-            if not (is_array and target.dtype in (np.float32, np.float64)):
-                raise self._cannot_write(name)
-        for name, target, value in zip(names, targets, values, strict=True):
-            target[...] = value
-            if not self._writes_checked and not np.array_equal(
-                self._read(name), target, equal_nan=True
-            ):
-                raise self._cannot_write(name)
+            if not (is_array and np.can_cast(arrays[name].dtype, target.dtype)):
+                raise self._cannot_write(name, arrays[name].dtype)
+        for name, target in targets.items():
+            target[...] = arrays[name]
+            if not self._writes_checked and self.read(name).tobytes() != target.tobytes():
+                raise self._cannot_write(name, arrays[name].dtype)
         self._writes_checked = True
+
+    def recall(self) -> None:
+        """It keeps none on a device."""
+
+    def make_current(self) -> None:
+        """It is never behind."""
 
     def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
         if catch_up is not None:
@@ -262,11 +315,11 @@ class ForeignStore:
     def _read(self, name: str) -> NDArray[Any]:
         return self._pool.get_parameter(name, ParameterFlag.READ_ONLY)
 
-    def _cannot_write(self, name: str) -> ArgumentError:
+    def _cannot_write(self, name: str, dtype: np.dtype[Any]) -> ArgumentError:
         return ArgumentError(
             f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
             "flag, get_parameter must return the pool's own writable array, not a copy, and of "
-            "float32 or float64: small updates would be lost in less."
+            f"{dtype} or wider: small updates would be lost in less."
         )
 
 
@@ -294,7 +347,13 @@ def _check_write(name: str, current: Any, value: NDArray[Any]) -> None:
         )
     if (current.dtype.kind == "O") != (value.dtype.kind == "O"):
         raise ArgumentError(f"Parameter {name!r} cannot change between numbers and byte strings.")
-    if current.dtype.kind in "biu" and not _fits(value, current.dtype):
+    if value.dtype.kind == "c" and current.dtype.kind != "c":
+        raise ArgumentError(f"Parameter {name!r} is {current.dtype}, but the array is complex.")
+    if (
+        current.dtype.kind != "O"
+        and not is_inexact(current.dtype)
+        and not _fits(value, current.dtype)
+    ):
         raise ArgumentError(
             f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "
             "Make the pool from floating-point arrays."
@@ -306,8 +365,11 @@ def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return np.array_equal(value.astype(dtype), value)
 
 
-def _upload(value: NDArray[Any], *, is_private: bool = False) -> jax.Array:
+def _upload(value: NDArray[Any]) -> jax.Array:
     """On the CPU, device_put may share memory, so it gets a copy of an array that others hold."""
-    convert = np.asarray if is_private else np.array
-    uploaded: jax.Array = jax.device_put(convert(value, np.float32, order="C"))
+    uploaded: jax.Array = jax.device_put(np.array(value, order="C"))
     return uploaded
+
+
+def _placed(value: jax.Array, place: Place | None) -> jax.Array:
+    return value if place is None else place(value)

@@ -16,6 +16,7 @@ from oarlock.trainer.events import (
     TestResult,
 )
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.objective import Objective
 from oarlock.trainer.sgd import ITrainer, SGDTrainer
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "EndTraining",
     "ITrainer",
     "LazyParameterPool",
+    "Objective",
     "SGDTrainer",
     "StopTraining",
     "TestResult",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 from oarlock.base.errors import ArgumentError, StaleEventError
 from oarlock.parameters import IParameterPool, ParameterPool
@@ -12,8 +12,11 @@ from oarlock.readers.protocol import ReaderLike
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.metrics import Numbers, Report, Reporter
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
-from oarlock.trainer.progress import Progress
-from oarlock.trainer.runtime.stopwatch import Stopwatch, TimedReport
+from oarlock.trainer.runtime.stopwatch import Stopwatch
+from oarlock.trainer.session import Session
+
+Handler = Callable[[Any], object]
+"""A function of one event."""
 
 
 class StopTraining(Exception):
@@ -52,9 +55,7 @@ class Running(Protocol):
 
     pool: IParameterPool
     topology: TopologyLike
-    progress: Progress
-
-    def averaged(self) -> ParameterPool | None: ...
+    session: Session
 
     def test(self, reader: ReaderLike[Any] | None, announce: bool) -> "TestResult": ...
 
@@ -84,7 +85,7 @@ class BaseEvent:
     @property
     def averaged_parameters(self) -> ParameterPool:
         """The weights that tests use: with `ema` a copy of the averages, and else `parameters`."""
-        averaged = self._running().averaged()
+        averaged = self._running().session.averaged_pool()
         return self.parameters if averaged is None else averaged
 
     def test(
@@ -123,9 +124,9 @@ def deliver(
     return stop
 
 
-def progress_at(event: BaseEvent) -> Progress | None:
+def session_at(event: BaseEvent) -> Session | None:
     """That of the run which is announcing the event, if one is."""
-    return None if event._run is None else event._run.progress
+    return None if event._run is None else event._run.session
 
 
 @dataclass(eq=False)
@@ -170,19 +171,11 @@ class BeginIteration(BaseEvent):
     step: int
 
 
-class Reading(NamedTuple):
-    """How to read the reports of one `train()` call. `norms` names the gradients, if they come."""
-
-    reporter: Reporter
-    verify: Callable[[int], None]
-    norms: Sequence[str] | None
-
-
 @dataclass(eq=False)
 class CompleteTrainOneBatch(BaseEvent):
     """A batch's update is made. `step` counts from 1, across passes and `train()` calls.
 
-    Reading `cost`, `metrics` or the weights waits for the device. The figures are this batch's
+    Reading `cost`, `metrics` or the weights waits for the device. The first two are this batch's
     own, from before its update, and stay readable if the event is kept.
     """
 
@@ -190,43 +183,37 @@ class CompleteTrainOneBatch(BaseEvent):
     batch_id: int
     step: int
     num_samples: int
-    _report: Report | TimedReport = field(repr=False)
-    _reading: Reading = field(repr=False)
+    _report: Report = field(repr=False)
+    _reporter: Reporter = field(repr=False)
+    _fetch: Callable[[Report, int], Numbers] = field(repr=False)
     _rate: Rate | None = field(repr=False)
     _update: int = field(repr=False)
 
     @property
     def cost(self) -> float:
-        """The mean cost of the batch's samples."""
-        return self._reading.reporter.cost(self._numbers())
+        """The mean cost of the batch's samples. With several objectives, the first one's."""
+        return self._reporter.cost(self._fetch(self._report, self.step))
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The batch's metrics by name."""
-        return self._reading.reporter.metrics(self._numbers())
+        """The batch's metrics by name, with the cost of each objective."""
+        return self._reporter.metrics(self._fetch(self._report, self.step))
 
     @property
     def gradient_norms(self) -> dict[str, float] | None:
         """Each trained parameter's L2 norm before clipping, or None if the batch made no update."""
-        reporter, _, names = self._reading
-        if names is None:
+        if (names := self._report.transfer.norms) is None:
             raise ArgumentError(
                 "Gradient norms are only computed on request. Call "
                 "event.ask_for_gradient_norms() at BeginTraining."
             )
-        norms = self._numbers()[0][reporter.width : -1].tolist()
-        return dict(zip(names, norms, strict=True)) if len(norms) == len(names) else None
+        norms = self._fetch(self._report, self.step)[0][self._reporter.width : -1].tolist()
+        return dict(zip(names, norms, strict=True)) or None
 
     @property
     def learning_rate(self) -> float | None:
-        """The rate of this batch's update, if the rule is built in."""
+        """The rate of this batch's update, if the (first objective's) rule is built in."""
         return None if self._rate is None else rate_at(self._rate, self._update)
-
-    def _numbers(self) -> Numbers:
-        numbers = self._report.fetch()
-        if numbers[0][-1]:
-            self._reading.verify(self.step)
-        return numbers
 
 
 EndIteration = CompleteTrainOneBatch
@@ -234,7 +221,7 @@ EndIteration = CompleteTrainOneBatch
 
 @dataclass(eq=False)
 class TestResult(BaseEvent):
-    """Figures on test data, after a pass. `trainer.test` returns one too, with no pass or step."""
+    """The result of a test, after a pass. That of `trainer.test` has no pass and no step."""
 
     __test__: ClassVar[bool] = False  # The name would make pytest collect it in users' tests.
 
@@ -247,7 +234,7 @@ class TestResult(BaseEvent):
 
 @dataclass(eq=False)
 class EndPass(BaseEvent):
-    """After a whole pass and its test. The figures are those of its training batches."""
+    """After a whole pass and its test. Cost and metrics are those of its training batches."""
 
     cost: float
     metrics: dict[str, float]

@@ -6,19 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from oarlock.base.checks import describe
+from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.base.passes import reading_pass
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.readers.protocol import ReaderLike, as_reader, reading
 from oarlock.topology import Layer
-from oarlock.topology.compiler.compiled import check_parameters
+from oarlock.topology.compiler.compiled import Outcome, check_parameters
 from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.functions.kinds import WholeModelCost
 from oarlock.topology.groups.hypotheses import Beams
 from oarlock.topology.inputs.ragged import Packed
 from oarlock.trainer.data.feeder import Feeder, Feeding
+from oarlock.trainer.runtime.evaluation import Evaluation
 from oarlock.trainer.runtime.model import model_for
 
 Output = str | Layer
@@ -33,6 +34,7 @@ def infer(
     batch_size: int | None = 128,
     data_types: DataTypes | None = None,
     feeding: Feeding | None = None,
+    seed: int = 0,
 ) -> Any:
     """A layer's values in test mode, as an array with one row for each sample of `input`.
 
@@ -46,6 +48,7 @@ def infer(
             is the topology's output, or if that is a cost, the prediction that the cost reads.
         batch_size, data_types, feeding: As in `SGDTrainer.train`. A data layer whose type is not
             known is taken to be dense.
+        seed: With each batch's position, it picks the random numbers of a model that draws some.
     """
     model, store = model_for(topology, data_types), store_of(parameters)
     several = isinstance(output, list | tuple)
@@ -53,7 +56,12 @@ def infer(
     names = tuple(map(_name, wanted))
     if not names:
         raise ArgumentError("output is an empty list. Name at least one layer.")
-    evaluate = model.evaluation(names)
+    seed = whole_number("seed", seed, least=0, most=2**32 - 1)
+
+    def result(outcome: Outcome) -> list[Any]:
+        return [outcome.values[name].result() for name in names]
+
+    evaluate = model.compiled.get(names, lambda: Evaluation(model.graph, names, result))
     check_parameters(model.graph, evaluate.parameters, store.shapes())
     feeder = Feeder(model.graph, evaluate.layers, batch_size, feeding)
 
@@ -61,8 +69,11 @@ def infer(
     reader = (lambda: input) if hasattr(input, "__next__") else as_reader(input, "input")
     results: list[Any] = []
     with reading_pass(0), reading(reader, "input") as items:  # type: ignore[arg-type]
-        for fed in feeder.batches(items, "the input"):
-            results.append(evaluate(store, fed.arrays))
+        for position, batch in enumerate(feeder.batches(items, "the input")):
+            with store.lock:
+                results.append(
+                    evaluate(store.get(evaluate.parameters), batch.arrays, seed, position)
+                )
             # Fetching the batch before lets the device work while the next one is read.
             if len(results) > 1:
                 results[-2] = jax.device_get(results[-2])

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.base.errors import ArgumentError
-from oarlock.parameters import IParameterPool, ParameterPool
-from oarlock.parameters.pool import store_of
+from oarlock.parameters import IParameterPool
+from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike, as_reader
+from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
-from oarlock.trainer.data.cursor import Phase, Position
+from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.data.global_batch import GlobalBatchFeeder
 from oarlock.trainer.data.read_ahead import ReadAhead
 from oarlock.trainer.data.replay import Source, check_data, pass_batches
 from oarlock.trainer.events import (
@@ -25,104 +27,102 @@ from oarlock.trainer.events import (
     CompleteTrainOneBatch,
     EndPass,
     EndTraining,
-    Reading,
+    Handler,
     StopTraining,
     TestResult,
     deliver,
 )
 from oarlock.trainer.metrics import MetricTotals
-from oarlock.trainer.progress import Progress
-from oarlock.trainer.runtime.executor import Stepper
-from oarlock.trainer.runtime.model import Model
-from oarlock.trainer.runtime.signals import Interrupted, InterruptGuard
-from oarlock.trainer.runtime.stopwatch import Stopwatch, TimedReport
-from oarlock.trainer.runtime.window_stepper import WindowStepper
-
-Handler = Callable[[Any], object]
+from oarlock.trainer.runtime.agreement import agree_on_event
+from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.placement import MeshPlacement
+from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
+from oarlock.trainer.runtime.stopwatch import Stopwatch
+from oarlock.trainer.session import Session
 
 
 @dataclass
 class Loop:
-    """One call of `train()`, with its arguments checked."""
+    """One process's call of `train()`, with its arguments checked."""
 
-    model: Model
-    progress: Progress
+    session: Session
     pool: IParameterPool
+    topology: TopologyLike
     feeder: Feeder
     reader: Source
     test_reader: Source | None
     handlers: Sequence[Handler]
     read_ahead: int
-    keeper: Checkpointer | None
-    topology: TopologyLike
+    checkpointer: Checkpointer | None
 
     def __post_init__(self) -> None:
-        self._placement = self.progress.step.placement
-        self._store = self._placement.holding(store_of(self.pool))
-        self._guard = self._make_guard()
-        kind = Stepper if self.progress.window is None else WindowStepper
-        self._stepper = kind(self.progress, self._store, self._guard)
-        self.progress.step = self.progress.step.with_norms(False)
+        placement = self.session.options.placement
+        self._clock, self._store, self._group = (
+            self.session.clock,
+            self.session.store,
+            placement.group,
+        )
+        self._guard = SignalGuard(self._group, saves_first=self.checkpointer is not None)
+        self._executor = Executor(self.session, self._guard)
+        self._split: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if isinstance(placement, MeshPlacement) and self._group.size > 1:
+            self.feeder = GlobalBatchFeeder(self.feeder, placement.dealers, self._guard)
+            self._split = new_split
+        self._copies = CopyWatch(self._store.owner)
         self._watch: Stopwatch | None = None
         self._exits = ExitStack()
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
-        self._position: Position | None = None
+        self._cursor: Cursor | None = None
         self._ahead = ReadAhead(iter(()), self._guard)
 
     def run(self, num_passes: int) -> None:
         """Train until the passes are done, or a handler or a signal stops it."""
-        with self._exits:
+        group = self._group
+        with group.together(), self._exits, self._copies.installed():
+            group.require_same("the first event", {"the number of steps so far": self._clock.steps})
+            has_handlers = any(group.all_gather("the first event", bool(self.handlers)))
+            self._must_agree = has_handlers and group.size > 1
             self._run_to_the_end(num_passes)
 
     def at_exit(self, callback: Callable[[], object]) -> None:
         """Call this when `run` ends, in any way."""
         self._exits.callback(callback)
 
-    def averaged(self) -> ParameterPool | None:
-        """A copy of the averaged weights, if there are any."""
-        weights = self.progress.averaged(self._store)
-        return None if weights is None else weights.pool()
-
     def test(self, reader: ReaderLike[Any] | None, announce: bool) -> TestResult:
         """Measure a reader for a handler."""
         source = self.test_reader if reader is None else as_reader(reader)
         if source is None:
             raise ArgumentError("There is no reader to test on. Give one, or a test_data_reader.")
-        result = self._tested(source, f"the test data at step {self.progress.steps}", by_user=True)
+        result = self._tested(source, f"the test data at step {self._clock.steps}", by_user=True)
         if announce:
             self._next_events.append(result)
         return result
 
     def report_gradient_norms(self) -> None:
         """Use the step that reports them."""
-        self.progress.step = self.progress.step.with_norms(True)
+        self._executor.planner.reports_norms = True
 
     def stopwatch(self) -> Stopwatch:
         """The call's one stopwatch, started by a handler."""
         if self._watch is None:
-            self._watch = Stopwatch("handlers")
+            self._watch = self._executor.watch = Stopwatch("handlers")
             self.at_exit(self._watch.close)
         return self._watch
-
-    def _make_guard(self) -> InterruptGuard:
-        return InterruptGuard(saves_first=self.keeper is not None)
 
     def _timing(self, part: str) -> AbstractContextManager[None]:
         return self._watch.timing(part) if self._watch else nullcontext()
 
     def _tested(self, reader: Source, source: str, *, by_user: bool = False) -> TestResult:
-        self._stepper.finish()
-        weights = self.progress.averaged(self._store) or self._store
+        self._executor.finish()
         with self._timing("test"):
-            figures = self._placement.measure(
-                self.model, weights, self.feeder, reader, source, by_user=by_user
-            )
-        return TestResult(*figures, self._pass_id, self.progress.steps)
+            summary = self.session.test().measure(self.feeder, reader, source, by_user=by_user)
+        return TestResult(*summary, self._pass_id, self._clock.steps)
 
     def _run_to_the_end(self, num_passes: int) -> None:
         try:
-            with self._guard.installed(), self.progress.update.in_use():
+            # No process may end, by a signal or an error, while the root is still writing.
+            with self._guard.installed(), self._group.together():
                 stopped = self._run_and_save(num_passes)
         except Exception:
             # A caller that catches this error must not thereby outlive the signal.
@@ -132,15 +132,17 @@ class Loop:
             raise
         self._guard.pass_on()
         with suppress(StopTraining):
-            self._announce(EndTraining(self.progress.steps, stopped))
+            self._announce(EndTraining(self._clock.steps, stopped))
 
     def _run_and_save(self, num_passes: int) -> bool:
         """Returns whether the run was stopped early."""
         with ExitStack() as stack:
-            if keeper := self.keeper:
-                keeper.open()
-                stack.callback(lambda: keeper.close(wait=not self._guard.hurried))
-            stack.callback(self._stepper.settle)
+            for rule in self.session.rules:
+                stack.enter_context(rule.in_use())
+            if checkpointer := self.checkpointer:
+                checkpointer.open()
+                stack.callback(lambda: checkpointer.close(wait=not self._guard.hurried))
+            stack.callback(self._executor.settle)
             try:
                 self._run_passes(num_passes)
             except (StopTraining, Interrupted):
@@ -149,60 +151,67 @@ class Loop:
         return False
 
     def _run_passes(self, num_passes: int) -> None:
-        resumed = self.keeper.restore() if self.keeper else None
-        self._announce(BeginTraining(num_passes, self.progress.steps))
-        if self.keeper:
-            self.keeper.check_states()
+        checkpointer, clock = self.checkpointer, self._clock
+        resumed = checkpointer.restore() if checkpointer else None
+        self._announce(BeginTraining(num_passes, clock.steps))
+        if checkpointer:
+            checkpointer.check_states()
             if resumed:
-                self._resume(self.keeper, resumed, num_passes)
+                with self._split():
+                    self._resume(checkpointer, resumed, num_passes)
         for pass_id in range(resumed.pass_id + 1 if resumed else 0, num_passes):
             self._guard.check()
-            self._position, self._pass_id = None, pass_id
-            self._announce(BeginPass(pass_id, self.progress.steps))
-            position = Position(pass_id, self.progress.passes, MetricTotals(self.model.reporter))
-            if self.keeper:
-                self.keeper.follow(position)
-            self._run_pass(position)
+            self._cursor, self._pass_id = None, pass_id
+            self._announce(BeginPass(pass_id, clock.steps))
+            cursor = Cursor(pass_id, clock.passes, MetricTotals(self.session.reporter))
+            if checkpointer:
+                checkpointer.follow(cursor)
+            self._run_pass(cursor)
 
-    def _resume(self, keeper: Checkpointer, position: Position, num_passes: int) -> None:
+    def _resume(self, checkpointer: Checkpointer, cursor: Cursor, num_passes: int) -> None:
         """Finish the checkpoint's pass, if it is unfinished and among those asked for."""
-        goes_on = position.phase is not Phase.ENDED and position.pass_id < num_passes
-        self._pass_id = position.pass_id
+        goes_on = cursor.phase is not Phase.ENDED and cursor.pass_id < num_passes
+        self._pass_id = cursor.pass_id
         if goes_on:
-            self._announce(BeginPass(position.pass_id, self.progress.steps - position.batches))
+            self._announce(BeginPass(cursor.pass_id, self._clock.steps - cursor.batches))
         # The checkpoint already holds what handlers did at these events the first time.
-        keeper.restore(last_time=not position.begun)
+        checkpointer.restore(last_time=not cursor.begun)
         with self._guard.waiting():
-            keeper.catch_up(position, self.reader)
+            checkpointer.catch_up(cursor, self.reader)
             if not goes_on:
-                check_data(position, self.reader, self.feeder)
+                check_data(cursor, self.reader, self.feeder)
         if goes_on:
-            self._run_pass(position)
+            self._run_pass(cursor)
 
-    def _run_pass(self, position: Position) -> None:
-        progress, pass_id = self.progress, position.pass_id
-        self._stepper.begin_pass(pass_id, position.batches)
-        with ExitStack() as stack:
+    def _run_pass(self, cursor: Cursor) -> None:
+        pass_id = cursor.pass_id
+        self._executor.begin_pass(pass_id, cursor.batches)
+        with self._split(), ExitStack() as stack:
             with self._timing("reader"), self._guard.waiting():
-                batches = stack.enter_context(pass_batches(position, self.reader, self.feeder))
-            self._position, self._ahead = position, ReadAhead(batches, self._guard)
-            self._train_on(self._ahead, position)
-        self._stepper.end_pass()
-        if self.test_reader is not None and position.phase is Phase.TRAINING:
+                batches = stack.enter_context(pass_batches(cursor, self.reader, self.feeder))
+            self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard)
+            self._train_on(self._ahead, cursor)
+        self.session.single_samples.end_pass()
+        self._executor.end_pass()
+        if self.test_reader is not None and cursor.phase is Phase.TRAINING:
             with self._guard.waiting():
                 tested = self._tested(self.test_reader, f"the test data after pass {pass_id}")
-            position.phase = Phase.TESTED
+            cursor.phase = Phase.TESTED
             self._announce(tested)
-        position.phase = Phase.ENDED
-        self._announce(EndPass(*position.tally.figures(), pass_id, progress.steps))
+        cursor.phase = Phase.ENDED
+        self._announce(EndPass(*cursor.totals.summary(), pass_id, self._clock.steps))
         self._save()
 
-    def _train_on(self, ahead: ReadAhead, position: Position) -> None:
-        progress, stepper, pass_id = self.progress, self._stepper, position.pass_id
-        step, update, watch = progress.step, progress.update, self._watch
-        norms = step.trained if step.settings.gradient_norms else None
-        reading = Reading(self.model.reporter, stepper.verify, norms)
-        fill = watch.timing("reader")(ahead.fill) if watch else ahead.fill
+    def _train_on(self, ahead: ReadAhead, cursor: Cursor) -> None:
+        session, executor, clock, pass_id = (
+            self.session,
+            self._executor,
+            self._clock,
+            cursor.pass_id,
+        )
+        rules, singles = [each.unwrapped for each in session.rules], session.single_samples
+        every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
+        fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
         upcoming = ahead.upcoming
         while True:
             if not upcoming:
@@ -210,46 +219,68 @@ class Loop:
             self._guard.check()
             if not upcoming:
                 break
-            batch_id, repeated, position.begun = position.batches, position.begun, True
+            if singles.layers:
+                singles.note_batch(upcoming[0].size, self.feeder.batch_size)
+            batch_id, repeated, cursor.begun = cursor.batches, cursor.begun, True
             try:
-                self._announce(BeginIteration(pass_id, batch_id, progress.steps + 1))
+                self._announce(BeginIteration(pass_id, batch_id, clock.steps + 1))
             finally:
-                if repeated and self.keeper:
-                    self.keeper.restore(last_time=True)
-            update.note_batch(progress.steps + 1, upcoming[0].size, position.reader_pass)
-            rate, number = update.learning_rate, progress.updates + 1
-            report = stepper.advance(upcoming)
-            if progress.passes <= position.reader_pass:
-                progress.passes = position.reader_pass + 1
-            fed = upcoming.popleft()
-            position.count(fed, report)
+                if repeated and self.checkpointer:
+                    self.checkpointer.restore(last_time=True)
+            for rule in rules:
+                rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
+            rate, update = rules[0].learning_rate, clock.updates // every + 1
+            report = executor.advance(upcoming)
+            if clock.passes <= cursor.reader_pass:
+                clock.passes = cursor.reader_pass + 1
+            batch = upcoming.popleft()
+            cursor.count(batch, report)
             # Reading goes on while the device works, and before a handler waits for the device.
-            if wanted := stepper.batches_wanted():
+            if wanted := executor.batches_wanted():
                 fill(min(wanted, self.read_ahead))
-                stepper.run_ahead(upcoming)
-            numbers = pass_id, batch_id, progress.steps, fed.size
-            shown = TimedReport(report, watch) if watch else report
-            self._announce(CompleteTrainOneBatch(*numbers, shown, reading, rate, number))
-            if self.keeper and self.keeper.is_due():
+                executor.run_ahead(upcoming)
+            numbers = pass_id, batch_id, clock.steps, batch.size
+            self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
+            if self.checkpointer and self.checkpointer.is_due():
                 self._save()
         if ahead.fault is not None:
             self._save()
             raise ahead.fault
 
     def _save(self) -> None:
-        if self.keeper and self._position:
-            self._stepper.finish()
+        if self.checkpointer and self._cursor:
+            self._executor.finish()
             with self._timing("checkpoint"):
-                self.keeper.save(self._position, len(self._ahead.upcoming))
+                self.checkpointer.save(self._cursor, len(self._ahead.upcoming))
 
     def _announce(self, event: BaseEvent) -> None:
-        """Deliver the event, and any that its handlers have asked for, before a stop."""
+        """Deliver the event. What a handler does in one process holds for all."""
+        if not self._must_agree:
+            if self.handlers and self._deliver(event):
+                raise StopTraining
+            return
+        names, tag = list(self.session.graph.parameters), f"the event {type(event).__name__}"
+        with new_split():
+            stops = agree_on_event(
+                self._group, self._store, names, tag, lambda: self._deliver(event)
+            )
+        if isinstance(event, BeginTraining):
+            # The norms are part of the program, and often only the root has the log that asks.
+            asked = self._executor.planner.reports_norms
+            if any(self._group.all_gather("the first event", asked)):
+                self.report_gradient_norms()
+        if stops:
+            raise StopTraining
+
+    def _deliver(self, event: BaseEvent) -> bool:
+        """Also any events that its handlers ask for. Returns whether one has asked to stop."""
         if self._watch:
             self._watch.switch("handlers")
+        self._copies.active = True
         stop = deliver(event, self, self.handlers)
         while self._next_events:
             stop = deliver(self._next_events.popleft(), self, self.handlers) or stop
+        self._copies.finish()
         if self._watch:
             self._watch.switch("step")
-        if stop is not None:
-            raise stop
+        return stop is not None

@@ -1,14 +1,14 @@
-"""Costs and metrics, from one batch's numbers on the device to a whole pass's figures."""
+"""Costs and metrics, from one batch's numbers on the device to a whole pass's totals."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock.base.errors import UnknownNameError, choices
+from oarlock.base.errors import ConfigError, UnknownNameError, choices
 from oarlock.topology.compiler.compiled import Outcome, reported_scale
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.metrics import MetricKind
@@ -18,12 +18,12 @@ _PENDING_REPORTS = 32
 
 
 class Metrics(dict[str, float]):
-    """Figures by evaluator name. The only evaluator of its type is also found under that type."""
+    """Values by evaluator name. The only evaluator of its type is also found under that type."""
 
     def __init__(
-        self, figures: Iterable[tuple[str, float]] = (), aliases: Mapping[str, str] | None = None
+        self, values: Iterable[tuple[str, float]] = (), aliases: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(figures)
+        super().__init__(values)
         self._aliases = aliases or {}
 
     def __missing__(self, name: str) -> float:
@@ -32,7 +32,7 @@ class Metrics(dict[str, float]):
         raise UnknownNameError(f"There is no metric {name!r}. {choices(name, self)}")
 
 
-class Figures(NamedTuple):
+class Summary(NamedTuple):
     """The cost and metrics of some samples, each weighted by sample and not by batch."""
 
     cost: float
@@ -43,14 +43,20 @@ class Figures(NamedTuple):
 Numbers = tuple[Any, list[Any]]
 """A vector that adds up over batches, and a matrix for each metric that has no fixed width.
 
-A training step appends a flag to the vector, which is up if it or one near it was not finite.
+A training step appends to the vector any gradient norms, and a flag that is up if it or a step
+near it was not finite.
 """
 
 
-class Reports:
-    """What one dispatch reported, fetched from the device at most once."""
+class Transfer:
+    """What one dispatch reported, fetched from the device at most once.
 
-    def __init__(self, numbers: Numbers) -> None:
+    Attributes:
+        norms: The parameters whose gradient norms it has, or None if none were asked for.
+    """
+
+    def __init__(self, numbers: Numbers, norms: Sequence[str] | None = None) -> None:
+        self.norms = norms
         self._numbers = numbers
 
     def fetch(self) -> Numbers:
@@ -62,65 +68,103 @@ class Reports:
 
 
 class Report(NamedTuple):
-    """One batch's report: a row of a burst's reports, or with no row all of a single step's."""
+    """One batch's numbers: a row of a burst's transfer, or with no row all of a single step's."""
 
-    reports: Reports
+    transfer: Transfer
     row: int | None = None
 
     def fetch(self) -> Numbers:
         """The numbers, which waits for the device."""
-        sums, matrices = self.reports.fetch()
+        sums, matrices = self.transfer.fetch()
         return sums if self.row is None else sums[self.row], matrices
 
 
+def metric_statistics(graph: Graph, names: Iterable[str], outcome: Outcome) -> dict[str, Any]:
+    """What these evaluators make of one batch, inside the compiled function."""
+    statistics = {}
+    for name in names:
+        metric = graph.metrics[name]
+        inputs = metric.paired([outcome.values[each] for each in metric.conf.input_layers])
+        statistics[name] = jax.lax.stop_gradient(metric.statistics(inputs))
+    return statistics
+
+
 class Reporter:
-    """Makes and reads reports. The vector has each cost's sum and normaliser, then the statistics
-    of each metric, so that one transfer fetches it all.
+    """Makes and reads reports, whose vector one transfer fetches.
+
+    The vector has each cost's sum and normaliser, and then the statistics of each evaluator.
+
+    Args:
+        objectives: The costs of a trainer's objectives. Each is then a metric, the first is the
+            cost, and other costs are left out with the evaluators that read them. With none, the
+            cost is the sum of all.
+
+    Attributes:
+        costs, evaluators: The names of those that it reports.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, objectives: Sequence[str] = ()) -> None:
         self._graph = graph
-        self._scales = [(2 * at, reported_scale(c)) for at, c in enumerate(graph.costs.values())]
-        self._costs_width = 2 * len(graph.costs)
-        self.width = self._costs_width + sum(each.width or 0 for each in graph.metrics.values())
-        self._types = Counter(metric.conf.type for metric in graph.metrics.values())
+        self._by_objective = bool(objectives)
+        self.costs = tuple(dict.fromkeys(objectives or graph.costs))
+        others = graph.costs.keys() - self.costs
+        self._metrics = {
+            name: each
+            for name, each in graph.metrics.items()
+            if not others or others.isdisjoint(graph.needed_for(each.conf.input_layers))
+        }
+        self.evaluators = tuple(self._metrics)
+        if repeated := self._metrics.keys() & objectives:
+            raise ConfigError(
+                f"A metric and an objective's cost are both named {min(repeated)!r}. Rename one."
+            )
+        self._scales = [(2 * at, reported_scale(graph.costs[n])) for at, n in enumerate(self.costs)]
+        self._summed = self._scales[:1] if objectives else self._scales
+        self.costs_width = 2 * len(self.costs)
+        self.width = self.costs_width + sum(each.width or 0 for each in self._metrics.values())
+        self._types = Counter(metric.conf.type for metric in self._metrics.values())
 
-    def pack(self, outcome: Outcome) -> Numbers:
-        """The report of a batch, inside the compiled function."""
-        parts: list[Any] = [part for name in self._graph.costs for part in outcome.costs[name]]
+    def report(self, outcome: Outcome) -> Numbers:
+        """The report of a forward pass, inside the compiled function."""
+        return self.pack(outcome.costs, metric_statistics(self._graph, self.evaluators, outcome))
+
+    def pack(self, costs: Mapping[str, Any], metrics: Mapping[str, Any], *more: Any) -> Numbers:
+        """The report of these sums and statistics, followed by `more` numbers.
+
+        The update that ends a pass's last window has no batch, and so no `metrics`.
+        """
+        parts: list[Any] = [part for name in self.costs for part in costs[name]]
         matrices: list[Any] = []
-        for metric in self._graph.metrics.values():
-            inputs = metric.paired([outcome.values[name] for name in metric.conf.input_layers])
-            statistics = jax.lax.stop_gradient(metric.statistics(inputs))
-            (matrices if metric.width is None else parts).append(statistics)
-        return jnp.concatenate([jnp.asarray(part, jnp.float32).ravel() for part in parts]), matrices
+        for name, metric in self._metrics.items():
+            if name in metrics:
+                (matrices if metric.width is None else parts).append(metrics[name])
+        return jnp.concatenate([jnp.asarray(it, float).ravel() for it in (*parts, *more)]), matrices
 
     def cost(self, report: Numbers) -> float:
-        """The sum of the costs' means."""
-        numbers, cost = report[0][: self._costs_width].tolist(), 0.0
-        for at, scale in self._scales:
-            total, normaliser = scale * numbers[at], numbers[at + 1]
-            cost += total / normaliser if normaliser else total
-        return cost
+        """The sum of the costs' means, or the first objective's."""
+        return _mean_cost(report[0][: self.costs_width].tolist(), self._summed)
 
     def metrics(self, report: Numbers) -> dict[str, float]:
-        """Every evaluator's figures."""
-        figures: dict[str, float] = {}
+        """The objectives' costs, and every evaluator's results."""
+        values: dict[str, float] = {}
         aliases: dict[str, str] = {}
-        start, matrices = self._costs_width, iter(report[1])
-        for name, metric in self._graph.metrics.items():
+        start, matrices = self.costs_width, iter(report[1])
+        if self._by_objective:
+            pairs, sums = zip(self.costs, self._scales, strict=True), report[0][:start].tolist()
+            values = {name: _mean_cost(sums, [scale]) for name, scale in pairs}
+        for name, metric in self._metrics.items():
             end = start + (metric.width or 0)
             statistics = next(matrices) if metric.width is None else report[0][start:end]
             results = metric.results(name, statistics.astype(np.float64))
-            if repeated := figures.keys() & results.keys():
+            if repeated := values.keys() & results.keys():
                 raise metric.error(f"reports {min(repeated)!r}, as another does. Rename one.")
-            figures.update(results)
+            values.update(results)
             aliases.update(self._aliases(name, metric, results))
             start = end
-        return Metrics(figures.items(), aliases)
+        return Metrics(values.items(), aliases)
 
     def _aliases(self, name: str, metric: MetricKind, keys: Collection[str]) -> dict[str, str]:
-        """The other names of one evaluator's figures, each with the reported one."""
+        """The other names of one evaluator's results, each with the reported one."""
         stems = [name, metric.conf.type] if self._types[metric.conf.type] == 1 else [name]
         endings = {key.removeprefix(name): key for key in keys}
         for other, ending in metric.spellings.items():
@@ -129,36 +173,44 @@ class Reporter:
         return {stem + ending: key for stem in stems for ending, key in endings.items()}
 
 
+def _mean_cost(sums: Sequence[float], scales: Sequence[tuple[int, float]]) -> float:
+    cost = 0.0
+    for at, scale in scales:
+        total, normaliser = scale * sums[at], sums[at + 1]
+        cost += total / normaliser if normaliser else total
+    return cost
+
+
 class MetricTotals:
-    """Sums reports in float64, without waiting for the device until the figures are asked for."""
+    """Sums reports in float64, without waiting for the device until the summary is asked for."""
 
     def __init__(self, reporter: Reporter) -> None:
+        self.num_samples = 0
         self._reporter = reporter
         self._pending: list[Report] = []
         self._sums = np.zeros(reporter.width)
         self._matrices: list[list[Any]] = []
-        self._num_samples = 0
 
     def add(self, report: Report, num_samples: int) -> None:
         """Count one batch."""
-        self._num_samples += num_samples
+        self.num_samples += num_samples
         self._pending.append(report)
         if len(self._pending) >= 2 * _PENDING_REPORTS:
             self._fold(keep=_PENDING_REPORTS)
 
-    def figures(self) -> Figures:
-        """The figures of all batches so far."""
+    def summary(self) -> Summary:
+        """The cost and metrics of all batches so far."""
         total = self._total()
-        return Figures(self._reporter.cost(total), self._reporter.metrics(total), self._num_samples)
+        return Summary(self._reporter.cost(total), self._reporter.metrics(total), self.num_samples)
 
     def state_dict(self) -> dict[str, Any]:
         """The totals so far."""
         sums, matrices = self._total()
-        return {"sums": sums, "matrices": matrices, "num_samples": self._num_samples}
+        return {"sums": sums, "matrices": matrices, "num_samples": self.num_samples}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` gave."""
-        self._sums, self._num_samples = state["sums"], state["num_samples"]
+        self._sums, self.num_samples = state["sums"], state["num_samples"]
         self._matrices = [state["matrices"]] if state["matrices"] else []
 
     def _total(self) -> Numbers:

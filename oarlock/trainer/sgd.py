@@ -4,11 +4,13 @@ import inspect
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError
@@ -18,33 +20,23 @@ from oarlock.distributed.mesh import Devices
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
-from oarlock.proto import ParameterConfig
-from oarlock.proto.shapes import Shape
 from oarlock.readers.protocol import ReaderLike, as_reader
-from oarlock.topology.compiler.freezing import patterns_of, with_frozen
-from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
+from oarlock.topology.compiler.freezing import patterns_of
+from oarlock.topology.compiler.graph import DataTypes, TopologyLike, unique_names
+from oarlock.topology.functions.topology import refresh_code
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.data.feeder import Feeder, Feeding
-from oarlock.trainer.devices.choice import placement_for
-from oarlock.trainer.devices.team import ManyProcesses
-from oarlock.trainer.devices.team_keeper import TeamKeeper
-from oarlock.trainer.devices.team_loop import TeamLoop
-from oarlock.trainer.events import TestResult
+from oarlock.trainer.events import Handler, TestResult
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
-from oarlock.trainer.loop import Handler, Loop
-from oarlock.trainer.optimizer.base import BuiltInUpdate, MakesUpdate, Optimizer, is_plain
-from oarlock.trainer.progress import Progress
-from oarlock.trainer.rules.averaging import Average
-from oarlock.trainer.rules.base import Update
-from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
-from oarlock.trainer.rules.equations.update import Experience, FunctionUpdate
-from oarlock.trainer.rules.optax import OptaxUpdate, Transformation
-from oarlock.trainer.runtime.model import Model, model_for
-from oarlock.trainer.step.accumulate import Accumulator, Window
-from oarlock.trainer.step.gradient import Settings, Step
-
-UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesUpdate
+from oarlock.trainer.loop import Loop
+from oarlock.trainer.rules.objective import Objective, RuleMaker, UpdateEquation
+from oarlock.trainer.runtime.evaluation import Test
+from oarlock.trainer.runtime.model import Cache, Model, model_for
+from oarlock.trainer.runtime.options import Options
+from oarlock.trainer.runtime.placement import placement_for
+from oarlock.trainer.session import Session
+from oarlock.trainer.step.own_gradient import GradientFunction
 
 _EACH_ALONE = (
     "This is one of several processes, but the trainer has no devices=, so each trains a copy of "
@@ -71,9 +63,12 @@ class ITrainer(ABC):
 class SGDTrainer(ITrainer):
     """Trains by gradient descent, one batch at a time.
 
+        trainer = SGDTrainer(optimizer.Adam(0.01))
+        trainer.train(reader, topology, pool, num_passes=3, checkpoint="run")
+
     Args:
         update_equation: A function `f(value, gradient, *state)`, a rule from `trainer.optimizer`,
-            or an Optax transformation.
+            or an Optax transformation. Or a list of `Objective`s, each with one of those.
         reduction: "mean" takes the gradient of the mean cost over a batch's samples. "sum" takes
             that of their sum, as Paddle does. The reported cost is the mean either way.
         accumulate: How many batches make one update, which equals that of their joined samples.
@@ -81,15 +76,18 @@ class SGDTrainer(ITrainer):
         precision: With "bfloat16", training computes products in that type. Weights stay float32.
         devices: "all", a count or a list, to share each batch among those devices. The result
             is one device's, up to rounding.
-        seed: Picks the random numbers of layers such as dropout.
+        seed: Picks the random numbers of layers such as dropout, in training and in tests.
         ema: The decay of a moving average of the weights, which the tests of `train` then use.
         freeze: Patterns such as "_conv*", for the names of parameters that must not change.
-        shard_weights: Cut the weights and the update's state among the devices, to save memory.
+        only: Patterns for the parameters to train. All others are frozen.
+        gradient: `f(loss, params, batch, key)`, which returns `(cost, gradients)` in place of
+            `jax.value_and_grad`. `loss(params, batch)` is pure, and gives a cost for each sample.
+        shard_weights: Shard the weights and the rule's state over the devices, to save memory.
     """
 
     def __init__(
         self,
-        update_equation: UpdateEquation,
+        update_equation: UpdateEquation | Objective | Sequence[Objective],
         *,
         reduction: Literal["mean", "sum"] = "mean",
         accumulate: int = 1,
@@ -99,34 +97,30 @@ class SGDTrainer(ITrainer):
         seed: int = 0,
         ema: float | None = None,
         freeze: str | Sequence[str] = (),
+        only: str | Sequence[str] | None = None,
+        gradient: GradientFunction | None = None,
         shard_weights: bool = False,
     ) -> None:
-        self._make_update = _update_maker(update_equation)
-        self._settings = Settings(
-            mean=one_of("reduction", reduction, ("mean", "sum")) == "mean",
+        objectives = _objectives(update_equation)
+        equations: list[Any] = [each.update_equation for each in objectives] or [update_equation]
+        self._options = Options(
+            objectives=objectives,
+            rule_makers=tuple(map(RuleMaker, equations)),
+            reduction=one_of("reduction", reduction, ("mean", "sum")),
+            accumulate=whole_number("accumulate", accumulate),
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
-            seed=whole_number("seed", seed, least=0, most=2**32 - 1),
             precision=one_of("precision", precision, ("float32", "bfloat16")),
+            seed=whole_number("seed", seed, least=0, most=2**32 - 1),
+            ema=None if ema is None else number("ema", ema, least=0, below=1),
             freeze=patterns_of("freeze", freeze),
+            only=None if only is None else patterns_of("only", only),
+            gradient=_gradient_function(gradient),
+            placement=placement_for(devices, shard_weights),
         )
-        self._accumulate = whole_number("accumulate", accumulate)
-        self._ema = None if ema is None else number("ema", ema, least=0, below=1)
-        self._equation: object = update_equation
-        if isinstance(update_equation, CustomizeUpdateEquation):
-            self._equation = update_equation.callback
-        built_in = isinstance(update_equation, Optimizer | MakesUpdate)
-        self._described = {
-            "rule": type(update_equation).__name__ if built_in else "another update equation",
-            "reduction": reduction,
-            "seed": self._settings.seed,
-            "accumulate": self._accumulate,
-            "ema": self._ema,
-        }
-        self._placement = placement_for(devices, shard_weights)
         self._devices_chosen = devices is not None
-        self._steps: dict[Hashable, Step] = {}
+        self._own_steps: Cache[Any] = Cache(256)
         # By the identity of the pool, since a user's own may be unhashable.
-        self._progress: dict[int, tuple[object, dict[Hashable, Progress]]] = {}
+        self._sessions: dict[int, tuple[object, dict[Hashable, Session]]] = {}
 
     def train(
         self,
@@ -146,7 +140,7 @@ class SGDTrainer(ITrainer):
     ) -> None:
         """Train `parameters` in place.
 
-        Another call with the same topology and pool continues the step count, the update's state
+        Another call with the same topology and pool continues the step count, the rule's state
         and the random streams.
 
         Args:
@@ -172,28 +166,25 @@ class SGDTrainer(ITrainer):
             test_reader = as_reader(test_data_reader, "test_data_reader")
         num_passes = whole_number("num_passes", num_passes, least=0)
         read_ahead = whole_number("read_ahead", read_ahead, least=0)
-        handlers = _handlers(event_handler)
-        model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
-        settings = {**self._described, "batch_size": batch_size and int(batch_size)}
-        loop_kind, keeper_kind = Loop, Checkpointer
-        if isinstance(self._placement, ManyProcesses):
-            loop_kind, keeper_kind = TeamLoop, TeamKeeper
-            call = {
-                "num_passes": num_passes,
-                "read_ahead": min(read_ahead, 1),
-                "whether there is a test_data_reader": test_reader is not None,
-                "whether there is a checkpoint folder": checkpoint is not None,
-            }
-            self._placement.begin(model, self._placement.holding(store), settings | call)
-        elif world_size() > 1 and not self._devices_chosen:
+        handlers = checked_handlers(event_handler)
+        options, store = self._options, store_of(parameters)
+        model = self._model(topology, store, data_types)
+        feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+        settings = {**options.described(model.graph), "batch_size": feeder.batch_size}
+        if world_size() > 1 and not self._devices_chosen:
             warnings.warn(_EACH_ALONE, stacklevel=2)
-        self._placement.claim(store)
-        so_far = self._progress_of(model, store)
-        keeper = None
+        call = {
+            "num_passes": num_passes,
+            "read_ahead": min(read_ahead, 1),
+            "whether there is a test_data_reader": test_reader is not None,
+            "whether there is a checkpoint folder": checkpoint is not None,
+        }
+        options.placement.begin(model.graph, store, settings | call)
+        session, checkpointer = self._session(model, store), None
         if checkpoint is not None:
-            options = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
-            owners = [self._equation, *handlers]
-            keeper = keeper_kind(options, model, so_far, store, settings, owners)
+            saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
+            owners = [*(each.equation for each in options.rule_makers), *handlers]
+            checkpointer = Checkpointer(saving, session, settings, owners)
         with ExitStack() as stack:
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
@@ -203,9 +194,7 @@ class SGDTrainer(ITrainer):
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
             data = feeder, reader, test_reader
-            loop = loop_kind(
-                model, so_far, parameters, *data, handlers, read_ahead, keeper, topology
-            )
+            loop = Loop(session, parameters, topology, *data, handlers, read_ahead, checkpointer)
             loop.run(num_passes)
 
     def test(
@@ -220,15 +209,20 @@ class SGDTrainer(ITrainer):
     ) -> TestResult:
         """The `cost`, `metrics` and `num_samples` of a reader's samples, in test mode.
 
-        It changes nothing, and the batch size does not affect the figures. Arguments are as in
-        `train`.
+        It changes nothing, and the batch size affects only the random numbers of a model that
+        draws some. Arguments are as in `train`.
         """
-        source = as_reader(reader)
-        model, store, feeder = _prepare(topology, parameters, batch_size, data_types, feeding)
-        weights, name = self._placement.holding(store), "pass 0 of the test data"
-        return TestResult(
-            *self._placement.measure(model, weights, feeder, source, name, by_user=True)
+        source, options, store = as_reader(reader), self._options, store_of(parameters)
+        model = self._model(topology, store, data_types)
+        feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+        store.make_current()
+        known = self._known(store).get(model.key)
+        graph, step = (
+            (known.graph, known.clock.steps) if known else (options.frozen(model.graph), 0)
         )
+        reporter = model.reporter(options.costs(model.graph))
+        test = Test(model, graph, reporter, options.placement, store, options.seed, step)
+        return TestResult(*test.measure(feeder, source, "pass 0 of the test data", by_user=True))
 
     def averaged(
         self,
@@ -237,87 +231,103 @@ class SGDTrainer(ITrainer):
         data_types: DataTypes | None = None,
     ) -> ParameterPool:
         """A new pool, with the moving average that `ema` has kept of training `parameters`."""
-        store = store_of(parameters)
-        weights = progress_of(self, topology, parameters, data_types).averaged(store)
-        if weights is None:
+        if (pool := session_of(self, topology, parameters, data_types).averaged_pool()) is None:
             raise ArgumentError(
                 "There are no averaged weights: that needs a trainer with ema=, such as 0.999, "
                 "which has trained this topology and pool."
             )
-        return weights.pool()
+        return pool
 
-    def _progress_of(self, model: Model, store: Store) -> Progress:
-        pools, pool_id = self._progress, id(store.owner)
+    def optimizer_state(
+        self,
+        topology: TopologyLike,
+        parameters: IParameterPool,
+        data_types: DataTypes | None = None,
+    ) -> Any:
+        """A copy, in NumPy arrays, of the state that the rule has from training `parameters`.
+
+        That is Optax's own tree, or for other rules a list of arrays by parameter name. A trainer
+        of objectives gives a dict of those by cost. In a handler it is that of exactly the event.
+
+            mean, square = trainer.optimizer_state(topology, pool)["_hidden.w0"]  # with Adam
+        """
+        session = session_of(self, topology, parameters, data_types)
+        with session.store.lock:
+            states = self._options.placement.readable(session.get_state().opt_states)
+            copies = jax.tree.map(_copy, states)
+        costs = unique_names(self._options.costs(session.graph))
+        return dict(zip(costs, copies, strict=True)) if costs else copies[0]
+
+    def _model(self, topology: TopologyLike, store: Store, data_types: DataTypes | None) -> Model:
+        """The one that this trainer has begun with for this pool, or else that of the moment."""
+        model = model_for(topology, data_types)
+        if session := self._known(store).get(model.key):
+            model = session.model
+        else:
+            refresh_code(topology)
+            model = model_for(topology, data_types)
+        model.require_trainable(store)
+        return model
+
+    def _known(self, store: Store) -> dict[Hashable, Session]:
+        """The sessions with this pool, by their model's key."""
+        pools, pool_id = self._sessions, id(store.owner)
         if pool_id not in pools:
             pools[pool_id] = weakref.ref(store.owner, lambda _: pools.pop(pool_id, None)), {}
-        by_model = pools[pool_id][1]
-        if model.key not in by_model:
-            by_model[model.key] = self._start(model, store)
-        return by_model[model.key]
+        return pools[pool_id][1]
 
-    def _start(self, model: Model, store: Store) -> Progress:
-        graph, shapes = with_frozen(model.graph, self._settings.freeze), store.shapes()
-        update = self._make_update(
-            [graph.parameters[name] for name in graph.trainable],
-            [shapes[name] for name in graph.trainable],
-            graph,
-        )
-        if model.key not in self._steps:
-            self._steps[model.key] = Step(
-                model, self._settings, update.reads_config, self._placement
-            )
-        step = self._steps[model.key]
-        with store.lock, self._placement.making_state():
-            values = self._placement.holding(store).peek(graph.trainable)
-            progress = Progress(step, update, update.initial_state(values))
-            if self._accumulate > 1:
-                progress.window = Window(self._accumulate, step.part(Accumulator).empty(values))
-            if self._ema is not None:
-                zeros = [jnp.zeros_like(each) for each in values]
-                progress.average = Average(self._ema, graph.trainable, zeros)
-        return progress
+    def _session(self, model: Model, store: Store) -> Session:
+        store.make_current()
+        if model.key not in (known := self._known(store)):
+            known[model.key] = Session(model, store, self._options, self._own_steps)
+        return known[model.key]
 
 
-def progress_of(
+def session_of(
     trainer: SGDTrainer,
     topology: TopologyLike,
     parameters: IParameterPool,
     data_types: DataTypes | None = None,
-) -> Progress:
-    """The step count and the update's state that the trainer's next `train()` goes on from."""
-    model, store = model_for(topology, data_types), store_of(parameters)
-    model.require_trainable(store)
-    return trainer._progress_of(model, store)
+) -> Session:
+    """The clock and the state that the trainer's next `train()` goes on from."""
+    store = store_of(parameters)
+    return trainer._session(trainer._model(topology, store, data_types), store)
 
 
-def _prepare(
-    topology: TopologyLike,
-    parameters: IParameterPool,
-    batch_size: int | None,
-    data_types: DataTypes | None,
-    feeding: Feeding | None,
-) -> tuple[Model, Store, Feeder]:
-    model, store = model_for(topology, data_types), store_of(parameters)
-    model.require_trainable(store)
-    return model, store, Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+def _objectives(given: object) -> tuple[Objective, ...]:
+    if isinstance(given, Objective):
+        return (given,)
+    # An Optax transformation is a named tuple.
+    if type(given) not in (list, tuple):
+        return ()
+    objectives: tuple[Any, ...] = tuple(given)  # type: ignore[arg-type]
+    if not objectives or not all(isinstance(each, Objective) for each in objectives):
+        raise ArgumentError(
+            "A list in place of update_equation must hold one or more Objective(cost, "
+            f"update_equation), got {describe(given)}."
+        )
+    return objectives
 
 
-def _update_maker(
-    equation: Any,
-) -> Callable[[Sequence[ParameterConfig], Sequence[Shape], Graph], Update]:
-    if isinstance(equation, MakesUpdate):
-        return lambda configs, *_: equation._update(configs)
-    if isinstance(equation, Optimizer) and is_plain(equation):
-        return lambda configs, *_: BuiltInUpdate(configs, equation)
-    if isinstance(equation, Transformation) and not callable(equation):
-        return lambda configs, _, graph: OptaxUpdate(configs, equation, graph)
-    if not isinstance(equation, CustomizeUpdateEquation):
-        equation = CustomizeUpdateEquation(equation)
-    experience = Experience()
-    return lambda configs, shapes, _: FunctionUpdate(configs, shapes, equation, experience)
+def _gradient_function(given: Any) -> GradientFunction | None:
+    try:
+        if given is not None:
+            inspect.signature(given, follow_wrapped=False).bind(*range(4))
+    except TypeError:
+        raise ArgumentError(
+            "gradient must be a function f(loss, params, batch, key) that returns (cost, "
+            f"gradients), got {getattr(given, '__name__', None) or describe(given)}."
+        ) from None
+    function: GradientFunction | None = given
+    return function
 
 
-def _handlers(given: Handler | Sequence[Handler] | None) -> list[Handler]:
+def _copy(leaf: Any) -> Any:
+    return jnp.copy(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.array(leaf)
+
+
+def checked_handlers(given: Handler | Sequence[Handler] | None) -> list[Handler]:
+    """A new list of what was given as `event_handler`."""
     handlers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if given is None:
         return []

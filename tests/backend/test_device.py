@@ -6,7 +6,7 @@ import oarlock
 from oarlock.backend import device
 
 PACKAGE = Path(oarlock.__file__).parent
-MAY_ASK = ("backend", "distributed", "trainer")
+MAY_ASK = ("backend",)
 
 
 def test_the_platform_is_that_of_a_new_array():

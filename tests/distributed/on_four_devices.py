@@ -113,7 +113,7 @@ def trainers_on_other_devices_take_turns_at_one_pool():
     trainers = {n: SGDTrainer(optimizer.Momentum(0.1), devices=n) for n in (None, 2, 4)}
     for turn, devices in enumerate([4, None, 2, None, 4]):
         trainers[devices].train(samples[4 * turn : 4 * turn + 4], topology, pool)
-        assert len(store_of(pool).peek([models.W])[0].devices()) == (devices or 1)
+        assert len(store_of(pool).get([models.W])[models.W].devices()) == (devices or 1)
     models.assert_close(pool, expected)
 
 

@@ -178,8 +178,8 @@ from tests.distributed.starting import listening_addresses
 print(jax.device_count(), distributed.rank(), *set(listening_addresses()))
 if distributed.rank():
     raise ValueError("outside of training")
-from oarlock.distributed.agreement import TEAM
-TEAM.meet("the first event")
+from oarlock.distributed.processes import WORLD
+WORLD.all_gather("the first event")
 """
 
 

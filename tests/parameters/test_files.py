@@ -55,7 +55,7 @@ def test_big_endian_values_survive(path):
 
 def test_a_save_holds_trained_values_and_pending_edits(path):
     pool = ParameterPool({"trained": W, "edited": W})
-    store_of(pool).put(["trained"], [each + 1 for each in store_of(pool).take(["trained"])])
+    store_of(pool).put({"trained": store_of(pool).donate(["trained"])["trained"] + 1})
     pool.get_parameter("edited")[:] *= 2
     pool.save(path)
     assert_holds(parameters.load(path), {"trained": W + 1, "edited": 2 * W})

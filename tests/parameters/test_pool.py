@@ -19,7 +19,7 @@ def pool(request):
     """A pool in each of the states that its arrays can be in."""
     pool = ParameterPool({"w": W, "b": np.zeros((1, 3), np.float32)})
     if request.param == "device":
-        store_of(pool).peek(["w", "b"])
+        store_of(pool).get(["w", "b"])
     if request.param == "lent":
         for name in pool:
             pool.get_parameter(name)
@@ -54,7 +54,7 @@ def test_reading_and_writing_copy(pool):
 def test_a_new_pool_copies_its_arrays():
     pool = ParameterPool({"w": (given := W.copy())})
     given[:] = -1
-    store_of(pool).take(["w"])
+    store_of(pool).donate(["w"])
     assert given.flags.writeable
     assert_array_equal(pool["w"], W)
 
@@ -76,7 +76,9 @@ def test_a_write_keeps_the_shape_and_the_type(pool, given):
 
 @pytest.mark.parametrize("given", [W.T, W.ravel(), W[0], 0, W * 1j, "text", None, [[1], [1, 2]]])
 def test_a_write_that_does_not_fit_is_refused_and_changes_nothing(pool, given):
-    with pytest.raises(ArgumentError, match=r"'w' (has shape \(2, 3\)|needs an array of real)"):
+    with pytest.raises(
+        ArgumentError, match=r"'w' (has shape \(2, 3\)|needs an array of|.* is complex)"
+    ):
         pool["w"] = given
     assert_array_equal(pool["w"], W)
 

@@ -12,15 +12,15 @@ from oarlock.parameters import IParameterPool, ParameterFlag, ParameterPool
 from oarlock.parameters.pool import store_of
 
 ONES = np.ones((64, 64), np.float32)
-double = jax.jit(lambda arrays: [2 * each for each in arrays], donate_argnums=0)
+double = jax.jit(lambda arrays: jax.tree.map(lambda each: 2 * each, arrays), donate_argnums=0)
 
 
 def step(pool):
     store = store_of(pool)
     with store.lock:
-        taken = store.take(["w"])
-        store.put(["w"], double(taken))
-    return taken[0]
+        taken = store.donate(["w"], {"w": lambda each: each.astype("f", copy=False)})
+        store.put(double(taken))
+    return taken["w"]
 
 
 @pytest.fixture
@@ -46,39 +46,39 @@ def test_views_are_locked_with_their_array_and_copies_are_not(pool):
     lent = pool.get_parameter("w")
     views, copies = [lent[0], lent.T[1:], lent.reshape(-1)], [lent.copy(), lent + 1, lent[[0]]]
     views[0][0] = 9
-    assert store_of(pool).take(["w"])[0][0, 0] == 9
+    assert store_of(pool).donate(["w"])["w"][0, 0] == 9
     assert [each.flags.writeable for each in views + copies] == [False] * 3 + [True] * 3
 
 
 def test_a_view_that_outlives_the_loan_cannot_touch_the_weights(pool):
     view = np.asarray(pool.get_parameter("w"))[0]
-    (taken,) = store_of(pool).take(["w"])
+    taken = store_of(pool).donate(["w"])["w"]
     view[:] = -1
     assert_array_equal(taken, ONES)
 
 
-def test_a_loan_outlasts_a_peek_and_a_step_on_other_parameters(pool):
+def test_a_loan_outlasts_a_get_and_a_step_on_other_parameters(pool):
     lent = pool.get_parameter("other")
-    (before,) = store_of(pool).peek(["other"])
+    before = store_of(pool).get(["other"])["other"]
     step(pool)
     lent += 1
     assert_array_equal(before, ONES)
-    assert_array_equal(store_of(pool).peek(["other"])[0], 2 * ONES)
+    assert_array_equal(store_of(pool).get(["other"])["other"], 2 * ONES)
 
 
 def test_weights_stay_on_the_device_and_reading_them_does_not_block_donation(pool):
     store = store_of(pool)
     step(pool)
-    (resident,) = store.peek(["w"])
+    resident = store.get(["w"])["w"]
     copies = [pool["w"], pool.get_parameter("w", ParameterFlag.READ_ONLY)]
     assert step(pool) is resident
     assert resident.is_deleted()
     assert_array_equal(copies, [2 * ONES] * 2)
 
 
-def test_other_types_run_as_float32_and_change_only_when_trained():
+def test_float64_runs_as_float32_and_changes_only_when_trained():
     pool = ParameterPool({"w": np.float64([0.1])})
-    assert store_of(pool).peek(["w"])[0].dtype == np.float32
+    assert store_of(pool).donate(["w"])["w"].dtype == np.float32
     assert_array_equal(pool["w"], np.float64([0.1]), strict=True)
     step(pool)
     assert_array_equal(pool["w"], np.float32([0.2]), strict=True)
@@ -88,10 +88,10 @@ def test_a_read_from_another_thread_waits_for_the_step(pool):
     store, seen = store_of(pool), []
     reader = threading.Thread(target=lambda: seen.append(pool["w"]))
     with store.lock:
-        results = double(store.take(["w"]))
+        results = double(store.donate(["w"]))
         reader.start()
         reader.join(0.05)
-        store.put(["w"], results)
+        store.put(results)
     reader.join()
     assert_array_equal(seen, [2 * ONES])
 

@@ -75,11 +75,11 @@ def test_a_freed_parameter_keeps_its_name_and_is_refused_until_written(pool, tmp
     assert not lent.flags.writeable
     store = store_of(pool)
     uses = [pool.get, pool.get_parameter, lambda name: pool.save(tmp_path / "w.npz")]
-    for use in [*uses, lambda name: store.peek([name]), lambda name: store.take([name])]:
+    for use in [*uses, lambda name: store.get([name]), lambda name: store.donate([name])]:
         with pytest.raises(ArgumentError, match="'w' was freed"):
             use("w")
     pool["w"] = W
-    assert_array_equal(store.take(["w"])[0], W)
+    assert_array_equal(store.donate(["w"])["w"], W)
 
 
 def test_memory_is_counted_once_on_the_host_and_on_the_device():
@@ -87,7 +87,7 @@ def test_memory_is_counted_once_on_the_host_and_on_the_device():
     pool = ParameterPool({"a": np.ones(1000, "f4"), "b": np.ones(500, "f4")})
     held = weakref.ref(store_of(pool)._values["b"])
     assert in_use() == before + 6000
-    same_buffer = jax.device_put(store_of(pool).peek(["a"])[0])
+    same_buffer = jax.device_put(store_of(pool).get(["a"])["a"])
     assert in_use() == in_use() == before + 6000
     del same_buffer
     pool.free("b")
@@ -137,7 +137,7 @@ def test_a_locked_array_can_be_lent_again_with_its_views(pool):
     store, lent = store_of(pool), pool.get_parameter("w")
     assert not is_viewed(lent)
     row = lent[1]
-    store.put(["w"], [each + W for each in store.take(["w"])])
+    store.put({"w": store.donate(["w"])["w"] + W})
     assert is_viewed(lent)
     store.lend_again("w", lent)
     row *= 2

@@ -1,10 +1,12 @@
+from unittest import mock
+
 import pytest
+
+from oarlock.trainer.runtime.executor import Executor
 
 
 @pytest.fixture(params=["in bursts", "singly"])
-def either_step(request, monkeypatch):
+def either_step(request):
     """Test models are small, so they would never take the single step that large ones do."""
-    if request.param == "singly":
-        monkeypatch.setattr(
-            "oarlock.trainer.runtime.executor.runs_in_bursts", lambda graph, fed: False
-        )
+    with mock.patch.object(Executor, "speculates", request.param == "in bursts"):
+        yield

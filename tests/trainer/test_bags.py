@@ -11,6 +11,7 @@ from oarlock.backend.cpu import bags
 from oarlock.topology import attr, data_type, evaluator, layer, parse_network
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
+from oarlock.trainer.runtime import model
 from oarlock.trainer.step.sparse import Tables
 from tests.trainer.models import assert_close
 
@@ -69,7 +70,7 @@ def with_an_infinite_slope_where_empty():
 
 
 @pytest.mark.parametrize("make", [two_poolings, with_an_infinite_slope_where_empty])
-def test_a_bag_trains_as_with_a_whole_gradient(make):
+def test_a_bag_trains_as_with_a_whole_gradient(make, monkeypatch):
     topology = make()
     assert Graph(topology).bags() == {"table"}
     draw = np.random.default_rng(0)
@@ -91,8 +92,10 @@ def test_a_bag_trains_as_with_a_whole_gradient(make):
     with mock.patch.object(bags, "_added", wraps=bags._added) as kernel:
         found = run()
     assert kernel.called == (jax.default_backend() == "cpu")
-    with mock.patch.object(Tables, "rows_to_compute", return_value={}):
+    monkeypatch.setattr(model, "_models", model.Cache(1))
+    with mock.patch.object(Tables, "rows_to_compute", return_value={}) as whole:
         assert_close(found, run())
+    assert whole.called
 
 
 @pytest.mark.optimized

@@ -10,7 +10,6 @@ import pytest
 
 from oarlock import StaleEventError, readers
 from oarlock.parameters import IParameterPool, ParameterFlag
-from oarlock.parameters.store import DeviceStore
 from oarlock.trainer import (
     BaseEvent,
     BeginIteration,
@@ -27,6 +26,8 @@ from oarlock.trainer import (
     handlers,
     optimizer,
 )
+from oarlock.trainer.runtime.dispatch import Dispatcher
+from oarlock.trainer.runtime.speculation import Burst
 from tests.trainer.models import (
     B,
     W,
@@ -182,15 +183,20 @@ def test_a_readers_error_comes_after_every_batch_before_it():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_the_weights_change_hands_loses_nothing(monkeypatch, number):
-    put, calls = DeviceStore.put, []
+    calls = []
 
-    def interrupted_put(store, names, values):
-        calls.append(None)
-        if len(calls) == 3:
-            os.kill(os.getpid(), number)
-        put(store, names, values)
+    def interrupted(method):
+        def call(*arguments):
+            results = method(*arguments)
+            calls.append(None)
+            if len(calls) == 3:
+                os.kill(os.getpid(), number)
+            return results
 
-    monkeypatch.setattr(DeviceStore, "put", interrupted_put)
+        return call
+
+    monkeypatch.setattr(Dispatcher, "step", interrupted(Dispatcher.step))
+    monkeypatch.setattr(Burst, "_run", interrupted(Burst._run))
     model, trainer, events = regression(), SGDTrainer(momentum), []
     previous = signal.signal(number, signal.default_int_handler)
     try:

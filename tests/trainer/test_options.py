@@ -15,7 +15,7 @@ from oarlock.trainer import (
     optimizer,
 )
 from oarlock.trainer.runtime import stopwatch
-from oarlock.trainer.sgd import progress_of
+from oarlock.trainer.sgd import session_of
 from tests.trainer.models import (
     B,
     W,
@@ -129,9 +129,10 @@ def test_bfloat16_rounds_the_products_and_not_the_weights():
     changes, exact = pool[W] - start[W], expected[W] - start[W]
     assert pool[W].dtype == np.float32
     assert 1e-4 < np.linalg.norm(changes - exact) / np.linalg.norm(exact) < 2**-6
-    step = progress_of(trainer, topology, pool).step
-    batch = [np.zeros((4, 4), "f"), np.zeros((4, 3), "f")]
-    traced = jax.make_jaxpr(lambda w: step.forward(w, [], batch, 1).costs)(list(start.values()))
+    session = session_of(trainer, topology, pool)
+    loss, state = session.parts[0].loss, session.get_state()
+    batch = {"x": np.zeros((4, 4), "f"), "y": np.zeros((4, 3), "f")}
+    traced = jax.make_jaxpr(lambda w: loss.forward(w, state, {}, batch).costs)(start)
     (product,) = [each for each in traced.eqns if each.primitive.name == "dot_general"]
     assert {str(each.aval.dtype) for each in product.invars} == {"bfloat16"}
 

@@ -9,8 +9,10 @@ from oarlock import ConfigError, DivergenceError, infer, parameters
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.rules.base import RowRule
-from oarlock.trainer.sgd import progress_of
-from oarlock.trainer.step.gradient import Step
+from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.placement import Placement
+from oarlock.trainer.sgd import session_of
+from oarlock.trainer.step.loss import Loss
 from tests.trainer.models import assert_close
 
 HEIGHT = 499
@@ -86,14 +88,14 @@ def clipped(value, gradient):
 @pytest.fixture
 def gradient_heights(monkeypatch):
     """The number of rows of each gradient that the step is compiled to compute."""
-    heights, gradients = set(), Step.prepared
+    heights, gradients = set(), Loss.differentiate
 
     def noting(*arguments, **named):
         results = gradients(*arguments, **named)
-        heights.add(len(results[0][0]))
+        heights.add(len(results[1]["table"]))
         return results
 
-    monkeypatch.setattr(Step, "prepared", noting)
+    monkeypatch.setattr(Loss, "differentiate", noting)
     return heights
 
 
@@ -132,7 +134,7 @@ def test_rows_are_updated_as_the_rule_says(case, form, gradient_heights):
 @pytest.fixture
 def as_if_large(monkeypatch):
     monkeypatch.setattr("oarlock.trainer.step.sparse._LARGE_TABLE", 0)
-    monkeypatch.setattr("oarlock.trainer.runtime.executor.runs_in_bursts", lambda graph, fed: False)
+    monkeypatch.setattr(Executor, "speculates", False)
 
 
 @pytest.mark.usefixtures("as_if_large")
@@ -214,8 +216,8 @@ def truncated(value, gradient):
     ],
 )
 def test_only_a_multiple_of_the_gradient_is_applied_use_by_use(equation, expected):
-    update = progress_of(SGDTrainer(equation), *model("embedding")).update
-    rule = update.plan(1, None).program.row_rule(0)
+    (own,) = session_of(SGDTrainer(equation), *model("embedding")).rules
+    rule = own.plan(1, None).function.row_rule("table")
     assert rule is expected if expected else rule is not RowRule.LINEAR
 
 
@@ -257,11 +259,11 @@ def test_a_step_on_an_input_a_million_wide_holds_nothing_that_large(monkeypatch)
     x = layer.data("x", data_type.sparse_float_vector(1_000_000))
     y = layer.data("y", data_type.integer_value(2))
     topology = parse_network(layer.classification_cost(layer.fc(x, 2, name="out"), y))
-    single, temporary = Step.single, []
+    jit, temporary = Placement.jit, []
 
-    def measuring(step, program):
+    def measuring(*given, **options):
         def run(*arguments):
-            jitted = single(step, program)
+            jitted = jit(*given, **options)
             temporary.append(
                 jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
             )
@@ -269,7 +271,7 @@ def test_a_step_on_an_input_a_million_wide_holds_nothing_that_large(monkeypatch)
 
         return run
 
-    monkeypatch.setattr(Step, "single", measuring)
+    monkeypatch.setattr(Placement, "jit", measuring)
     pool = parameters.create(topology)
     before = pool["_out.w0"]
     samples = [({999_999: 2.0, 3: 1.0}, 1), ([(3, 0.5)], 0)] * 16

@@ -9,17 +9,18 @@ import pytest
 from oarlock import DivergenceError
 from oarlock.parameters.pool import store_of
 from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
-from oarlock.trainer.metrics import Reports
+from oarlock.trainer.metrics import Transfer
+from oarlock.trainer.runtime.executor import Executor
 from oarlock.trainer.runtime.speculation import LONGEST_BURST, Burst
 from tests.trainer.models import W, regression, regression_samples
 
 
 def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch):
-    monkeypatch.setattr("oarlock.trainer.runtime.executor.runs_in_bursts", lambda graph, fed: False)
+    monkeypatch.setattr(Executor, "speculates", False)
     topology, pool = regression()
     trainer = SGDTrainer(optimizer.Adam())
     trainer.train(regression_samples(), topology, pool)
-    (before,), copy = store_of(pool).peek([W]), pool[W]
+    before, copy = store_of(pool).get([W])[W], pool[W]
     trainer.train(regression_samples(), topology, pool)
     assert before.is_deleted()
     assert (pool[W] != copy).all()
@@ -27,18 +28,18 @@ def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch
 
 @pytest.mark.usefixtures("either_step")
 def test_no_recent_result_is_waited_for_unless_a_handler_asks(monkeypatch):
-    fetch, steps, ages = Reports.fetch, {}, []
+    fetch, steps, ages = Transfer.fetch, {}, []
 
-    def noting(reports):
+    def noting(transfer):
         if max(steps.values()) < 100:
-            ages.append(max(steps.values()) - steps[reports])
-        return fetch(reports)
+            ages.append(max(steps.values()) - steps[transfer])
+        return fetch(transfer)
 
     def handler(event):
         if isinstance(event, EndIteration):
-            steps[event._report.reports] = event.step
+            steps[event._report.transfer] = event.step
 
-    monkeypatch.setattr(Reports, "fetch", noting)
+    monkeypatch.setattr(Transfer, "fetch", noting)
     SGDTrainer(optimizer.Adam()).train(regression_samples(101), *regression(), 1, None, handler, 1)
     assert min(ages) >= 4
 

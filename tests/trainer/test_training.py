@@ -38,6 +38,7 @@ def of_type(events, kind):
     return [event for event in events if isinstance(event, kind)]
 
 
+@pytest.mark.usefixtures("fresh_compiles")
 def test_weights_and_costs_match_a_numpy_loop_with_a_short_last_batch():
     topology, pool = regression()
     samples, events = regression_samples(203), []
@@ -152,11 +153,11 @@ def test_weights_stay_on_the_device_between_calls():
     topology, pool = regression()
     trainer = SGDTrainer(sgd)
     trainer.train(regression_samples(), topology, pool)
-    (before,) = store_of(pool).peek([W])
+    before = store_of(pool).get([W])[W]
     trainer.train(regression_samples(), topology, pool, num_passes=0)
     trainer.test(regression_samples(), topology, pool)
     assert isinstance(before, jax.Array)
-    assert store_of(pool).peek([W])[0] is before
+    assert store_of(pool).get([W])[W] is before
 
 
 def test_an_edit_before_training_counts_and_a_late_one_fails():

@@ -27,7 +27,7 @@ from oarlock.cli.runs.flags import (
 )
 from oarlock.cli.runs.folder import Record
 from oarlock.cli.runs.samples import Samples, source_at
-from oarlock.distributed.agreement import TEAM
+from oarlock.distributed.processes import WORLD
 from oarlock.parameters import ParameterPool
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.proto import ModelConfig
@@ -99,7 +99,7 @@ def train(options: argparse.Namespace, given: Settings) -> None:
     if distributed.world_size() > 1:
         # On a machine that cannot see the folder, a flag left out would take its default.
         facts = {spelling(name): value for name, value in settings.items()}
-        TEAM.require_same("the start", {**facts, "the digest of --data": samples.digest})
+        WORLD.require_same("the start", {**facts, "the digest of --data": samples.digest})
     opening = [
         f"Training on {samples.count:,} samples of {data}"
         + (f", and testing on {tests.count:,} of {test}." if tests else "."),

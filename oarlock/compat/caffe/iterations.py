@@ -22,9 +22,9 @@ from oarlock.trainer.events import (
     BeginTraining,
     CompleteTrainOneBatch,
     EndPass,
+    Handler,
     deliver,
 )
-from oarlock.trainer.loop import Handler
 
 if TYPE_CHECKING:
     from oarlock.compat.caffe.solver import Solver

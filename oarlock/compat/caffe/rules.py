@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from oarlock.base.checks import number
 from oarlock.proto import ParameterConfig
 from oarlock.proto.caffe_pb2 import SolverParameter
-from oarlock.trainer.optimizer.base import MakesUpdate
-from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, RowRule, Update
-from oarlock.trainer.rules.equations.update import zero_state
+from oarlock.trainer.optimizer.base import MakesRule
+from oarlock.trainer.rules.base import Arrays, ByParameter, Fetch, Hyper, Rule, Update, zero_slots
 
 
 class _Numbers(NamedTuple):
@@ -29,39 +28,39 @@ class _Numbers(NamedTuple):
 # Each rule gives what to subtract from the weights, and then its new history.
 
 
-def _sgd(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+def _sgd(c: _Numbers, g: jax.Array, h: jax.Array) -> list[jax.Array]:
     h = c.momentum * h + c.rate * g
     return [h, h]
 
 
-def _nesterov(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+def _nesterov(c: _Numbers, g: jax.Array, h: jax.Array) -> list[jax.Array]:
     new = c.momentum * h + c.rate * g
     return [(1 + c.momentum) * new - c.momentum * h, new]
 
 
-def _adagrad(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+def _adagrad(c: _Numbers, g: jax.Array, h: jax.Array) -> list[jax.Array]:
     h = h + g * g
     return [c.rate * g / (jnp.sqrt(h) + c.delta), h]
 
 
-def _rmsprop(c: _Numbers, g: jax.Array, h: jax.Array) -> Arrays:
+def _rmsprop(c: _Numbers, g: jax.Array, h: jax.Array) -> list[jax.Array]:
     h = c.rms_decay * h + (1 - c.rms_decay) * g * g
     return [c.rate * g / (jnp.sqrt(h) + c.delta), h]
 
 
-def _adadelta(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> Arrays:
+def _adadelta(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> list[jax.Array]:
     h = c.momentum * h + (1 - c.momentum) * g * g
     d = g * jnp.sqrt((v + c.delta) / (h + c.delta))
     return [c.rate * d, h, c.momentum * v + (1 - c.momentum) * d * d]
 
 
-def _adam(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> Arrays:
+def _adam(c: _Numbers, g: jax.Array, h: jax.Array, v: jax.Array) -> list[jax.Array]:
     h = c.momentum * h + (1 - c.momentum) * g
     v = c.momentum2 * v + (1 - c.momentum2) * g * g
     return [c.rate * h / (jnp.sqrt(v) + c.delta), h, v]
 
 
-RULES: dict[str, tuple[Callable[..., Arrays], int]] = {
+RULES: dict[str, tuple[Callable[..., list[jax.Array]], int]] = {
     "SGD": (_sgd, 1),
     "Nesterov": (_nesterov, 1),
     "AdaGrad": (_adagrad, 1),
@@ -72,7 +71,7 @@ RULES: dict[str, tuple[Callable[..., Arrays], int]] = {
 """By solver type: the rule, and how many arrays of history it has for each blob."""
 
 
-class Optimizer(MakesUpdate):
+class Optimizer(MakesRule):
     """A solver's update equation. A change to any number counts from the next iteration.
 
     Attributes:
@@ -104,61 +103,57 @@ class Optimizer(MakesUpdate):
             rate *= (1 - self.momentum2**step) ** 0.5 / (1 - self.momentum**step)
         return (rate, *(number(name, getattr(self, name)) for name in _Numbers._fields[1:]))
 
-    def _update(self, configs: Sequence[ParameterConfig]) -> Update:
+    def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
         rates = tuple(each.learning_rate for each in configs)
         decays = tuple(self._decays.get(each.name, 1.0) for each in configs)
-        return _Update(configs, self, _Program(self.type, self._l1, rates, decays))
+        names = tuple(each.name for each in configs)
+        return _Rule(configs, self, _Solve(names, self.type, self._l1, rates, decays))
 
     def __repr__(self) -> str:
         return f"<Caffe's {self.type} at the rate {self.learning_rate:g}>"
 
 
 @dataclass(frozen=True)
-class _Program:
+class _Solve(ByParameter):
     type: str
     l1: bool
     lr_mults: tuple[float, ...]
     decay_mults: tuple[float, ...]
 
-    def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
-    ) -> tuple[Arrays, Any]:
-        c, (rule, _) = _Numbers(*numbers), RULES[self.type]
-        new_values, new_state = [], []
-        for w, g, history, lr_mult, decay_mult in zip(
-            values, gradients, state, self.lr_mults, self.decay_mults, strict=True
-        ):
-            if decay_mult:
+    is_shareable = True
+
+    def updater(self, hyper: Hyper) -> Callable[..., Sequence[jax.Array]]:
+        c, (rule, _) = _Numbers(*hyper.numbers.astype(jnp.float32)), RULES[self.type]
+
+        def update(at: int, w: jax.Array, g: jax.Array, *history: jax.Array) -> list[jax.Array]:
+            if decay_mult := self.decay_mults[at]:
                 g += c.weight_decay * decay_mult * (jnp.sign(w) if self.l1 else w)
-            change, *history = rule(c._replace(rate=c.rate * lr_mult), g, *history)
-            new_values.append(w - change)
-            new_state.append(history)
-        return new_values, new_state
+            change, *new = rule(c._replace(rate=c.rate * self.lr_mults[at]), g, *history)
+            return [w - change, *new]
 
-    def row_rule(self, at: int) -> RowRule:
-        return RowRule.NEEDS_WHOLE
+        return update
 
 
-class _Update(Update):
+class _Rule(Rule):
     reads_config = True
 
     def __init__(
-        self, configs: Sequence[ParameterConfig], optimizer: Optimizer, program: _Program
+        self, configs: Sequence[ParameterConfig], optimizer: Optimizer, function: _Solve
     ) -> None:
         super().__init__(configs)
-        self._optimizer, self._program = optimizer, program
+        self._optimizer, self._function = optimizer, function
 
     @property
     def learning_rate(self) -> float:
         return self._optimizer.learning_rate
 
-    def initial_state(self, values: Arrays) -> Any:
-        return zero_state(values, RULES[self._program.type][1])
+    def init(self, params: Arrays) -> Any:
+        return {name: zero_slots(it, RULES[self._function.type][1]) for name, it in params.items()}
 
-    def plan(self, step: int, fetch: Fetch) -> Compiled:
-        return Compiled(self._program, self._optimizer._numbers(step, self.learning_rate))
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        return Update(self._function, self._optimizer._numbers(number, self.learning_rate))
 
-    def guess(self, step: int, latest: Compiled) -> Compiled:
-        rate = self._optimizer._foresee(step - 1)
+    def predict(self, number: int) -> Update:
+        rate = self._optimizer._foresee(number - 1)
         rate = self.learning_rate if rate is None else rate
-        return Compiled(self._program, self._optimizer._numbers(step, rate))
+        return Update(self._function, self._optimizer._numbers(number, rate))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from oarlock.base.checks import whole_number
@@ -41,9 +40,9 @@ from oarlock.compat.caffe.states import State, read_state, write_state
 from oarlock.distributed.mesh import Devices
 from oarlock.proto.caffe_pb2 import SolverParameter
 from oarlock.trainer import SGDTrainer, TestResult
-from oarlock.trainer.loop import Handler
-from oarlock.trainer.progress import Progress
-from oarlock.trainer.sgd import _handlers, progress_of
+from oarlock.trainer.events import Handler
+from oarlock.trainer.session import Session
+from oarlock.trainer.sgd import checked_handlers, session_of
 
 Handlers = Handler | Sequence[Handler] | None
 
@@ -82,7 +81,7 @@ class Solver:
             notify(f"{type(self).__name__} runs {self._type}, not the solver's type {given.type}.")
         given.type = self._type or given.type
         check_settings(settings)
-        self.event_handlers = _handlers(event_handler)
+        self.event_handlers = checked_handlers(event_handler)
         self.scalar_writer: Any = Scalars() if is_root() else None
 
         nets = [train_net(settings), *test_nets(settings)]
@@ -114,7 +113,8 @@ class Solver:
             seed=self._step_seed,
             devices=devices,
         )
-        self._so_far: Progress | None = None
+        # A session is of use only as long as its pool lives.
+        self._latest: tuple[Session, object] | None = None
         self._running = False
         wants_gpu = given.solver_mode == SolverParameter.GPU
         if given.HasField("solver_mode") and (notice := device_notice(wants_gpu)):
@@ -235,35 +235,33 @@ class Solver:
             # A folder of snapshots may have been moved, or be read from another directory.
             beside = path.with_name(Path(state.learned_net).name)
             self.net.copy_from(beside if beside.is_file() else state.learned_net)
-        progress, names = self._progress(), list(self._learned)
-        progress.state = [
-            [
-                jax.device_put(np.array(array, np.float32).reshape(old.shape), old.sharding)
+        session, names = self._session(), list(self._learned)
+        history = {
+            name: [
+                np.array(array, np.float32).reshape(old.shape)
                 for old, array in zip(
                     olds, state.history[names.index(name) :: len(names)], strict=True
                 )
             ]
-            for name, olds in zip(progress.step.trained, progress.state, strict=True)
-        ]
+            for name, olds in session.get_state().opt_states[0].items()
+        }
+        session.set_state(session.get_state().with_opt_state(0, history))
         self._iter = state.iter
         self._policy.restart(state.current_step)
 
-    def _progress(self) -> Progress:
+    def _session(self) -> Session:
         """The trainer's for the net as it is now. The history outlasts a change of shape."""
-        net = self.net
-        pool = net.parameters
-        progress = progress_of(self._trainer, net._machine.translation.config, pool)
-        if self._so_far is not None and self._so_far is not progress:
-            progress.state = self._so_far.state
-        self._so_far = progress
-        return progress
+        pool = self.net.parameters
+        session = session_of(self._trainer, self.net._machine.translation.config, pool)
+        if self._latest is not None and self._latest[0] is not session:
+            history = self._latest[0].get_state().opt_states[0]
+            session.set_state(session.get_state().with_opt_state(0, history))
+        self._latest = session, pool
+        return session
 
     def _history(self) -> list[Any]:
         """Caffe also keeps one for each blob that does not learn."""
-        progress = self._progress()
-        # Inside a call, the update's state is current once the weights have been used.
-        self.net._machine.weights.on_device(progress.step.trained[:1])
-        kept = dict(zip(progress.step.trained, progress.state, strict=True))
+        kept = self._session().get_state().opt_states[0]
         return [
             np.array(kept[name][at]).reshape(each.shape)
             if name in kept
@@ -281,11 +279,9 @@ class Solver:
         refuse_changes(self._first, given)
         if given.snapshot:
             self._check_snapshots()
-        progress, start = self._progress(), self._iter
-        progress.steps = start * given.iter_size
-        if progress.window:
-            progress.window.batches, progress.window.updates = 0, start
-        handlers = [*self.event_handlers, *_handlers(event_handler)]
+        session = self._session()
+        session.rewind(self._iter * given.iter_size)
+        handlers = [*self.event_handlers, *checked_handlers(event_handler)]
         run = Iterations(self, count, handlers, shows=shows, closes=closes)
         # A handler may write the next batch into an input.
         waits = handlers and not all(each.reads_files for each in machine.sources.values())
@@ -302,7 +298,7 @@ class Solver:
             )
         except BaseException:
             # Steps that were not finite have been undone.
-            reached, self._iter = self._iter, progress.updates
+            reached, self._iter = self._iter, session.clock.updates
             rate = self._policy.go_back(self._iter, run.stepped) if self._iter < reached else None
             if rate is not None:
                 self.optimizer.learning_rate = rate

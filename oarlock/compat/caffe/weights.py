@@ -46,8 +46,8 @@ class _Home:
             # A lent array is copied for each pass, so a loan that nobody uses is ended.
             if self._loan and self.held() is None:
                 self._loan = None
-                return self.store.take([self.name])[0]
-            return self.store.peek([self.name])[0]
+                return self.store.donate([self.name])[self.name]
+            return self.store.get([self.name])[self.name]
 
 
 class Weights(IParameterPool):

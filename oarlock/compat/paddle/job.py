@@ -14,13 +14,13 @@ from oarlock.compat.paddle.optimizer import Optimizer, averaged_parameters
 from oarlock.compat.paddle.providers import Source, open_source
 from oarlock.compat.paddle.swig_paddle.inputs import Inputs
 from oarlock.compat.paddle.trainer_config_helpers.builder import Builder
-from oarlock.compat.paddle.updates.compiled import RuleUpdate
+from oarlock.compat.paddle.updates.compiled import CompiledRule
 from oarlock.compat.paddle.updates.rules import VALUE
 from oarlock.compat.paddle.weights import first_weights, pass_folder
 from oarlock.parameters import ParameterPool
 from oarlock.parameters.formats.paddle_folder import write_folder
 from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, TestResult
-from oarlock.trainer.sgd import progress_of
+from oarlock.trainer.sgd import session_of
 
 
 class Job:
@@ -54,9 +54,9 @@ class Job:
             reader, self._types = self._source(for_test=False)
             if config.HasField("test_data_config"):
                 self._test = self._source(for_test=True)
-            self._progress = progress_of(self._trainer, self._model, self._pool, self._types)
-            self._progress.passes = config.start_pass
-            rule, traits = self._update().program
+            self._session = session_of(self._trainer, self._model, self._pool, self._types)
+            self._session.clock.passes = config.start_pass
+            rule, traits = self._rule().method, self._rule().traits.values()
             for setting in sorted({name for each in traits for name in rule.ignores(each)}):
                 _say(f"Note: as in Paddle, {rule.method} ignores {setting}.")
             self._trainer.train(
@@ -75,9 +75,10 @@ class Job:
         conf = self._config.test_data_config if for_test else self._config.data_config
         return open_source(conf, self._args[for_test], self._inputs.names, self._folder, self._seed)
 
-    def _update(self) -> RuleUpdate:
-        assert isinstance(self._progress.update, RuleUpdate)
-        return self._progress.update
+    def _rule(self) -> CompiledRule:
+        rule = self._session.rules[0].unwrapped
+        assert isinstance(rule, CompiledRule)
+        return rule
 
     def _handle(self, event: object) -> None:
         config = self._config
@@ -98,18 +99,16 @@ class Job:
 
     def _catch_up(self) -> None:
         """Apply the decay that the pass has put off."""
-        update, progress = self._update(), self._progress
-        rule, traits = update.program
-        if not any(each.lazy for each in traits):
+        rule, session = self._rule(), self._session
+        if not (lazy := {name: each for name, each in rule.traits.items() if each.lazy}):
             return
-        names = [each.name for each in update.configs]
-        found = update.program.buffers([self._pool[name] for name in names], progress.state)
-        numbers = rule.numbers(update.clocks[progress.steps])
-        for name, buffers, own in zip(names, found, traits, strict=True):
-            if own.lazy:
-                rule.catch_up(jax.numpy, buffers, own, numbers)
-                self._pool[name] = np.asarray(buffers[VALUE])
-        progress.state = update.program.arrays(found)[1]
+        buffers = rule.get_buffers(session)
+        numbers = rule.method.numbers(rule.clocks[session.clock.steps])
+        for name, traits in lazy.items():
+            buffers[name][VALUE] = self._pool[name]
+            rule.method.catch_up(jax.numpy, buffers[name], traits, numbers)
+            self._pool[name] = np.asarray(buffers[name][VALUE])
+        rule.set_buffers(session, buffers)
 
 
 def _report(what: str, figures: CompleteTrainOneBatch | EndPass | TestResult) -> None:

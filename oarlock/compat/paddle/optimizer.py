@@ -13,14 +13,14 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.paddle.trainer_config_helpers import optimizers as methods
 from oarlock.compat.paddle.trainer_config_helpers.optimizers import L2Regularization, ModelAverage
-from oarlock.compat.paddle.updates.compiled import RuleUpdate
-from oarlock.compat.paddle.updates.rules import Rule
+from oarlock.compat.paddle.updates.compiled import CompiledRule
+from oarlock.compat.paddle.updates.rules import VALUE, Rule
 from oarlock.parameters import IParameterPool, ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.proto import ModelConfig, OptimizationConfig, ParameterConfig
 from oarlock.topology.compiler.graph import DataTypes
-from oarlock.trainer.optimizer.base import MakesUpdate
-from oarlock.trainer.sgd import SGDTrainer, progress_of
+from oarlock.trainer.optimizer.base import MakesRule
+from oarlock.trainer.sgd import SGDTrainer, session_of
 
 __all__ = [
     "AdaDelta",
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 
-class Optimizer(MakesUpdate):
+class Optimizer(MakesRule):
     """The rule of an OptimizationConfig, such as `parse_config(path).opt_config`."""
 
     def __init__(self, opt_config: OptimizationConfig) -> None:
@@ -51,8 +51,8 @@ class Optimizer(MakesUpdate):
         config, defaults = methods.optimization(learning_method=method, **settings)
         self._rule = Rule(config, defaults.get("momentum", 0), defaults.get("decay_rate", 0))
 
-    def _update(self, configs: Sequence[ParameterConfig]) -> RuleUpdate:
-        return RuleUpdate(configs, self._rule)
+    def _make_rule(self, configs: Sequence[ParameterConfig]) -> CompiledRule:
+        return CompiledRule(configs, self._rule)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -128,14 +128,12 @@ def averaged_parameters(
 
     Without one, it has the latest values.
     """
-    progress = progress_of(trainer, topology, parameters, data_types)
-    update, store = progress.update, store_of(parameters)
-    if not isinstance(update, RuleUpdate):
+    session, store = session_of(trainer, topology, parameters, data_types), store_of(parameters)
+    rule = session.rules[0].unwrapped
+    if len(session.rules) > 1 or not isinstance(rule, CompiledRule):
         raise ArgumentError("averaged_parameters needs a trainer with one of Paddle's rules.")
-    # Reading the pool also brings the update's state up to date.
     arrays = {name: store.read(name) for name in store.names()}
-    names, clock = [each.name for each in update.configs], update.clocks[progress.steps]
-    found = update.program.buffers([arrays[name] for name in names], progress.state)
-    for name, buffers in zip(names, found, strict=True):
-        arrays[name] = np.asarray(update.program.rule.average(buffers, clock))
+    clock = rule.clocks[session.clock.steps]
+    for name, buffers in rule.get_buffers(session).items():
+        arrays[name] = np.asarray(rule.method.average({VALUE: arrays[name], **buffers}, clock))
     return ParameterPool(arrays)

@@ -75,6 +75,7 @@ class Tree:
         self._structure = structure
         self._leaves = leaves
         self.shapes = {each.name: each.stored_shape for each in leaves if isinstance(each, _Leaf)}
+        self.leaf_shapes = {each.name: each.shape for each in leaves if isinstance(each, _Leaf)}
         self.dtypes = {each.name: each.dtype for each in leaves if isinstance(each, _Leaf)}
 
     @property

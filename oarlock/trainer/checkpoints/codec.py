@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +21,7 @@ def encode(value: Any, arrays: dict[str, NDArray[Any]], owner: str) -> Any:
 
     Every JSON object has one key, which says what it stands for.
     """
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biuf":
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and _is_numeric(value.dtype):
         arrays[name := f"value.{len(arrays)}"] = np.array(value, order="C")
         return {"scalar" if isinstance(value, np.generic) else "array": name}
     if isinstance(value, float) and not math.isfinite(value):
@@ -57,3 +58,8 @@ def decode(stored: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         return deque(*decode(content, arrays))
     makers = {**_CONTAINERS, "dict": dict, "float": float, "bytes": bytes.fromhex}
     return makers[kind](decode(content, arrays))
+
+
+def _is_numeric(dtype: Any) -> bool:
+    """bfloat16 is floating to JAX alone."""
+    return getattr(dtype, "kind", "V") in "biufc" or jnp.issubdtype(dtype, jnp.floating)

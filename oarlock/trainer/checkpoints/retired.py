@@ -1,21 +1,31 @@
-"""Reading a checkpoint whose model had parameters that the same script no longer builds."""
+"""Reading a checkpoint whose model trained parameters that the same script no longer does."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from oarlock.parameters.checkpoints import Saved
 from oarlock.proto import ModelConfig
+from oarlock.topology.compiler.freezing import matching
+from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.migrations import migrated
 
 _WINDOW = "window."
 
 
-def without_retired_parameters(saved: Saved, current: ModelConfig) -> Saved:
-    """`saved`, less the optimizer's state and the sums of the parameters that a migration drops."""
+def without_retired_parameters(saved: Saved, graph: Graph, freeze: Sequence[str]) -> Saved:
+    """`saved`, less the optimizer's state and the sums of parameters that are no longer trained.
+
+    Those are the ones that a migration drops, and those that `freeze` matches only by another name
+    than the pool's, which the first release did not look at.
+    """
     stored = ModelConfig.FromString(saved.topology)
-    kept = {each.name for each in migrated(stored, current).parameters}
+    kept = {each.name for each in migrated(stored, graph.config).parameters}
     retired = {each.name for each in stored.parameters} - kept
+    if "objectives" not in saved.run["settings"]:
+        frozen = matching(graph, "freeze", freeze).intersection(saved.run.get("trained", ()))
+        retired |= {name for name in frozen if not any(fnmatchcase(name, it) for it in freeze)}
     if not retired:
         return saved
     trained = saved.run["trained"]

@@ -66,7 +66,7 @@ class Trace:
 
 
 @dataclass
-class Position:
+class Cursor:
     """One pass, as far as it has been trained on.
 
     Attributes:
@@ -82,7 +82,7 @@ class Position:
 
     pass_id: int
     reader_pass: int
-    tally: MetricTotals
+    totals: MetricTotals
     batches: int = 0
     phase: Phase = Phase.TRAINING
     begun: bool = False
@@ -99,7 +99,7 @@ class Position:
             trace.bookmark = state, self.batches, trace.last_end, trace.checksum
         self.batches += 1
         self.begun = False
-        self.tally.add(report, fed.size)
+        self.totals.add(report, fed.size)
         if trace:
             trace.add(fed)
 

@@ -51,7 +51,7 @@ class Feeder:
         self._all_names = list(graph.inputs)
         self._fields = [checked_field(graph, name, layers) for name in names]
         self._order, self._collation = TupleOrder(graph), Collation(self._fields)
-        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
@@ -82,7 +82,7 @@ class Feeder:
 
     def _groups(self, items: Iterable[Any], source: str) -> Iterator[HostBatch]:
         """The batches with their columns not yet stacked."""
-        if self._batch_size is None or isinstance(items, ReadyBatches):
+        if self.batch_size is None or isinstance(items, ReadyBatches):
             first = 0
             for read, item in enumerate(items, 1):
                 content, count = self._take_batch(item, first, source)
@@ -90,7 +90,7 @@ class Feeder:
                     yield HostBatch(content, count, read)
                     first += count
         else:
-            yield from self._sample_groups(iter(items), self._batch_size, source)
+            yield from self._sample_groups(iter(items), self.batch_size, source)
 
     def _sample_groups(self, items: Iterator[Any], size: int, source: str) -> Iterator[HostBatch]:
         columns = [self._column(field, size) for field in self._fields]

@@ -12,17 +12,16 @@ import numpy as np
 
 from oarlock.base.errors import DataError
 from oarlock.base.ranks import world_size
-from oarlock.distributed.agreement import TEAM, blamed
 from oarlock.distributed.dealing import Dealer, Dealt, row_sums
 from oarlock.distributed.errors import PeerError
+from oarlock.distributed.processes import WORLD, blamed
 from oarlock.readers.protocol import Batch, ReadyBatches
 from oarlock.readers.transforms.sharding import current_split
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.columns import Column
 from oarlock.topology.inputs.fields import Field, SparseField
 from oarlock.trainer.data.feeder import Feeder, HostBatch
-from oarlock.trainer.devices.team_guard import TeamGuard
-from oarlock.trainer.runtime.signals import Interrupted
+from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 
 Group = tuple[list[Any], int, int]
 
@@ -45,13 +44,13 @@ class _ListFeeder(Feeder):
 
     def __init__(self, feeder: Feeder, batch_size: int | None) -> None:
         vars(self).update(vars(feeder))
-        self._batch_size = batch_size
+        self.batch_size = batch_size
 
     def _column(self, field: Field, size: int) -> Column:
         return Column(field)
 
 
-class TeamFeeder(Feeder):
+class GlobalBatchFeeder(Feeder):
     """Every process gets the same batches, the same end and, if one reader fails, an error.
 
     Attributes:
@@ -59,7 +58,7 @@ class TeamFeeder(Feeder):
     """
 
     def __init__(
-        self, alone: Feeder, dealers: Mapping[bool, Dealer], guard: TeamGuard | None = None
+        self, alone: Feeder, dealers: Mapping[bool, Dealer], guard: SignalGuard | None = None
     ) -> None:
         vars(self).update(vars(alone))
         self.alone = alone
@@ -80,7 +79,7 @@ class TeamFeeder(Feeder):
     def _groups(self, items: Iterable[Any], source: str) -> Iterator[HostBatch]:
         own = iter(items)
         first: list[Any] = []
-        size = None if isinstance(items, ReadyBatches) else self._batch_size
+        size = None if isinstance(items, ReadyBatches) else self.batch_size
 
         def begin() -> tuple[bool, bytes]:
             first.extend(islice(own, 1))
@@ -118,7 +117,7 @@ class TeamFeeder(Feeder):
                 )
             if any(each != sums[0] for each in sums):
                 self._warn(source, _DIFFERENT)
-                group = marshal.loads(TEAM.broadcast(source, 0, encoded))
+                group = marshal.loads(WORLD.broadcast(source, encoded))
             if group is None:
                 return
             yield group
@@ -156,7 +155,7 @@ class TeamFeeder(Feeder):
                 continue
             if self._is_plain:
                 own = marshal.dumps(group and self._samples(group))
-                _, payloads = TEAM.trade(source, None, own)
+                _, payloads = WORLD.all_gather_bytes(source, None, own)
             parts = [
                 marshal.loads(each) for each, count in zip(payloads, counts, strict=True) if count
             ]
@@ -185,7 +184,7 @@ class TeamFeeder(Feeder):
             error = caught
         own = list(split.heads)
         head = None if None in own else [len(own), sum(filter(None, own))]
-        heard, payloads = TEAM.trade(
+        heard, payloads = WORLD.all_gather_bytes(
             source, [error and blamed(error), split.seen, head, value], payload
         )
         failures, seen, heads, values = zip(*heard, strict=True)

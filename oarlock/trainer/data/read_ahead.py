@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.runtime.signals import Interrupted, InterruptGuard
+from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 
 
 class ReadAhead:
@@ -15,7 +15,7 @@ class ReadAhead:
         fault: The error that ended the reading. It waits until the batches before it are done.
     """
 
-    def __init__(self, batches: Iterator[HostBatch], guard: InterruptGuard) -> None:
+    def __init__(self, batches: Iterator[HostBatch], guard: SignalGuard) -> None:
         self.upcoming: deque[HostBatch] = deque()
         self.fault: Exception | None = None
         self._batches = batches

@@ -14,7 +14,7 @@ from oarlock.base.rounds import OUTSIDE, Rounds
 from oarlock.readers.foreign import generators_of, has_workers_waiting, is_torch_loader
 from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
-from oarlock.trainer.data.cursor import Phase, Position, Trace, checksum
+from oarlock.trainer.data.cursor import Cursor, Phase, Trace, checksum
 from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.data.generators import drawn_since, random_state, set_random_state
 from oarlock.trainer.data.loader_state import Bookmarks
@@ -34,38 +34,36 @@ class _Open(NamedTuple):
 
 
 @contextmanager
-def pass_batches(
-    position: Position, reader: Source, feeder: Feeder
-) -> Iterator[Iterator[HostBatch]]:
-    """The batches of a pass from `position` on. Those before it are skipped and checked."""
-    trace = position.trace
+def pass_batches(cursor: Cursor, reader: Source, feeder: Feeder) -> Iterator[Iterator[HostBatch]]:
+    """The batches of a pass from `cursor` on. Those before it are skipped and checked."""
+    trace = cursor.trace
     # Handlers run inside this block. No replay would repeat what they read, so it is no round.
-    with reading_pass(position.reader_pass), OUTSIDE.entered(), ExitStack() as stack:
+    with reading_pass(cursor.reader_pass), OUTSIDE.entered(), ExitStack() as stack:
         if trace is None:
             rounds = Rounds(random_state())
             with rounds.entered():
                 items = stack.enter_context(reading(reader, _READER))
-            yield rounds.reading(feeder.batches(items, _source(position)))
+            yield rounds.reading(feeder.batches(items, _source(cursor)))
             return
-        if not position.batches:
+        if not cursor.batches:
             trace.fresh_rounds = True
             trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
-            opened = stack.enter_context(_opened(position, trace, reader, feeder))
-            yield _noted(position, trace, opened)
+            opened = stack.enter_context(_opened(cursor, trace, reader, feeder))
+            yield _noted(cursor, trace, opened)
             return
 
-        _expect(position, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
+        _expect(cursor, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
         opened = (
-            _from_bookmark(position, trace, reader, feeder, stack)
-            or _by_seeking(position, trace, reader, feeder, stack)
-            or _replayed(position, trace, reader, feeder, stack)
+            _from_bookmark(cursor, trace, reader, feeder, stack)
+            or _by_seeking(cursor, trace, reader, feeder, stack)
+            or _replayed(cursor, trace, reader, feeder, stack)
         )
-        if position.phase is not Phase.TRAINING:
-            _expect(position, next(opened.batches, None) is None)
-            set_random_state(trace.random_now, position.generators)
+        if cursor.phase is not Phase.TRAINING:
+            _expect(cursor, next(opened.batches, None) is None)
+            set_random_state(trace.random_now, cursor.generators)
             yield iter(())
             return
-        batches = _noted(position, trace, opened)
+        batches = _noted(cursor, trace, opened)
         # Asking for one more than there is lets a sampler do what it does at its end.
         ahead = list(islice(batches, trace.ahead + trace.exhausted))
         # A generator that the reader draws from is now where it belongs. Others are put there, as
@@ -74,32 +72,32 @@ def pass_batches(
         if is_torch_loader(opened.loader):
             drawn.discard("torch")
         kept = {name: state for name, state in trace.random_now.items() if name not in drawn}
-        set_random_state(kept, position.generators)
+        set_random_state(kept, cursor.generators)
         yield chain(ahead, batches)
 
 
-def replay_earlier_passes(position: Position, first_state: Any, reader: Source) -> None:
-    """Read the passes before `position` in full, for a reader that carries state between them."""
+def replay_earlier_passes(cursor: Cursor, first_state: Any, reader: Source) -> None:
+    """Read the passes before `cursor` in full, for a reader that carries state between them."""
     set_random_state(first_state)
-    fresh = position.trace is None or position.trace.fresh_rounds
-    for number in range(position.reader_pass - position.pass_id, position.reader_pass):
+    fresh = cursor.trace is None or cursor.trace.fresh_rounds
+    for number in range(cursor.reader_pass - cursor.pass_id, cursor.reader_pass):
         rounds = Rounds(random_state(), fresh=fresh)
         with reading_pass(number), rounds.entered(), reading(reader, _READER) as items:
             deque(items, maxlen=0)
 
 
-def check_data(position: Position, reader: Source, feeder: Feeder) -> None:
+def check_data(cursor: Cursor, reader: Source, feeder: Feeder) -> None:
     """For a pass that will not be trained on: see that the reader still gives its batches."""
-    if position.origin:
-        with pass_batches(position, reader, feeder):
+    if cursor.origin:
+        with pass_batches(cursor, reader, feeder):
             pass
-    if position.trace:
-        set_random_state(position.trace.random_now, position.generators)
+    if cursor.trace:
+        set_random_state(cursor.trace.random_now, cursor.generators)
 
 
 @contextmanager
 def _opened(
-    position: Position,
+    cursor: Cursor,
     trace: Trace,
     reader: Source,
     feeder: Feeder,
@@ -110,12 +108,12 @@ def _opened(
     bookmarks, rounds = Bookmarks(bookmark), _rounds(trace)
     with ExitStack() as stack:
         with rounds.entered():
-            loader = _loader(position, trace, reader, bookmarks)
+            loader = _loader(cursor, trace, reader, bookmarks)
             # Calling the reader may have imported torch.
             rounds.generators = trace.random_at_start
             items = stack.enter_context(reading(lambda: loader, _READER))
             bookmarks.offer(items.source if isinstance(items, ReadyBatches) else items, lasts=False)
-        batches = feeder.batches(items, _source(position), skipped)
+        batches = feeder.batches(items, _source(cursor), skipped)
         yield _Open(loader, rounds.reading(batches), bookmarks, rounds)
 
 
@@ -124,30 +122,30 @@ def _rounds(trace: Trace) -> Rounds:
     return Rounds(trace.random_at_start, fresh=trace.fresh_rounds)
 
 
-def _loader(position: Position, trace: Trace, reader: Source, bookmarks: Bookmarks) -> Any:
+def _loader(cursor: Cursor, trace: Trace, reader: Source, bookmarks: Bookmarks) -> Any:
     """Call the reader, and put the generators where they were at the start of the pass."""
     bookmarks.offer(reader, lasts=True)
     loader = reader()
-    position.generators = generators_of(loader)
-    if position.batches:
+    cursor.generators = generators_of(loader)
+    if cursor.batches:
         # The global generators have been set already, and the reader may have drawn from them.
         start = trace.random_at_start | random_state()
         if trace.warm and not has_workers_waiting(loader):
             iter(loader)
-        set_random_state(start, position.generators)
+        set_random_state(start, cursor.generators)
     else:
-        trace.random_at_start = random_state(position.generators) | trace.random_at_start
+        trace.random_at_start = random_state(cursor.generators) | trace.random_at_start
         trace.warm = has_workers_waiting(loader)
     bookmarks.offer(loader, lasts=True)
     return loader
 
 
-def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
+def _noted(cursor: Cursor, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
     """The further batches, with what a checkpoint needs to know of their reading."""
     trace.exhausted, bookmark = False, opened.bookmarks.take_if_due()
     for fed in opened.batches:
         if bookmark is not None:
-            position.bookmarks[fed.end] = bookmark
+            cursor.bookmarks[fed.end] = bookmark
         trace.starts = opened.rounds.starts
         yield fed
         bookmark = opened.bookmarks.take_if_due()
@@ -155,21 +153,21 @@ def _noted(position: Position, trace: Trace, opened: _Open) -> Iterator[HostBatc
 
 
 def _from_bookmark(
-    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+    cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open | None:
     """The pass after its last trained batch, if the loader's own state leads to the same.
 
     No state covers the global generators, so with a loader that draws from them it does not count.
     """
-    if trace.bookmark is None or position.regrouped:
+    if trace.bookmark is None or cursor.regrouped:
         return None
     state, batches, items, so_far = trace.bookmark
     set_random_state(trace.random_at_start)
     with ExitStack() as attempt:
-        opened = attempt.enter_context(_opened(position, trace, reader, feeder, items, state))
+        opened = attempt.enter_context(_opened(cursor, trace, reader, feeder, items, state))
         before, seen = random_state(), Trace(so_far)
         for fed in (
-            islice(opened.batches, position.batches - batches) if opened.bookmarks.found else ()
+            islice(opened.batches, cursor.batches - batches) if opened.bookmarks.found else ()
         ):
             seen.add(fed)
         exact = seen.checksum == trace.checksum and not drawn_since(before)
@@ -183,16 +181,16 @@ def _from_bookmark(
 
 
 def _by_seeking(
-    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+    cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open | None:
     """The pass after its last trained batch, if the reader can seek there."""
-    if not _can_seek(position, trace, reader, feeder):
+    if not _can_seek(cursor, trace, reader, feeder):
         return None
     set_random_state(trace.random_at_start)
     offset = trace.last_start
     with ExitStack() as attempt:
         rest = from_item(reader, offset)
-        opened = attempt.enter_context(_opened(position, trace, rest, feeder, offset))
+        opened = attempt.enter_context(_opened(cursor, trace, rest, feeder, offset))
         # The last batch is read again, both to check it and because it sets the next one's shape.
         last = next(opened.batches, None)
         same = last is not None and checksum(last) == trace.last
@@ -201,7 +199,7 @@ def _by_seeking(
             return None
         if world_size() > 1 and not same and trace.starts > 1:
             return None
-        _expect(position, same)
+        _expect(cursor, same)
         stack.push(attempt.pop_all())
     return opened
 
@@ -212,49 +210,49 @@ def _missed_no_round(trace: Trace, opened: _Open) -> bool:
 
 
 def _replayed(
-    position: Position, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+    cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open:
     """The pass after its last trained batch, read again from its start."""
     set_random_state(trace.random_at_start)
-    opened = stack.enter_context(_opened(position, trace, reader, feeder))
+    opened = stack.enter_context(_opened(cursor, trace, reader, feeder))
     seen = Trace()
-    for fed in islice(opened.batches, position.batches):
+    for fed in islice(opened.batches, cursor.batches):
         seen.add(fed)
-    _expect(position, seen.checksum == trace.checksum)
+    _expect(cursor, seen.checksum == trace.checksum)
     return opened
 
 
-def _can_seek(position: Position, trace: Trace, reader: Source, feeder: Feeder) -> bool:
+def _can_seek(cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder) -> bool:
     """Check the first batch. If reading it draws global random numbers, only a replay is exact."""
-    if position.batches < 2 or not has_method(reader, "starting_at"):
+    if cursor.batches < 2 or not has_method(reader, "starting_at"):
         return False
     set_random_state(trace.random_at_start)
     with _rounds(trace).entered(), reading(reader, _READER) as items:
-        _expect(position, checksum(next(feeder.batches(items, _source(position)))) == trace.first)
+        _expect(cursor, checksum(next(feeder.batches(items, _source(cursor)))) == trace.first)
     return not drawn_since(trace.random_at_start)
 
 
-def _source(position: Position) -> str:
-    return f"pass {position.pass_id} of the training data"
+def _source(cursor: Cursor) -> str:
+    return f"pass {cursor.pass_id} of the training data"
 
 
 def _fingerprint(reader: Any) -> str | None:
     return str(reader.fingerprint()) if has_method(reader, "fingerprint") else None
 
 
-def _expect(position: Position, same: bool) -> None:
-    if position.origin and position.regrouped and not same:
+def _expect(cursor: Cursor, same: bool) -> None:
+    if cursor.origin and cursor.regrouped and not same:
         warnings.warn(
-            f"{position.origin} is from another number of processes, and the batches of pass "
-            f"{position.pass_id} now differ. That pass goes on after its first {position.batches} "
+            f"{cursor.origin} is from another number of processes, and the batches of pass "
+            f"{cursor.pass_id} now differ. That pass goes on after its first {cursor.batches} "
             "batch(es), so it may repeat or miss samples.",
             stacklevel=1,
         )
-        position.origin = None
-    if position.origin and not same:
+        cursor.origin = None
+    if cursor.origin and not same:
         raise CheckpointError(
-            f"The data of pass {position.pass_id} differs from what {position.origin} was trained "
-            f"on in that pass's first {position.batches} batch(es). If the reader carries state "
+            f"The data of pass {cursor.pass_id} differs from what {cursor.origin} was trained "
+            f"on in that pass's first {cursor.batches} batch(es). If the reader carries state "
             "from pass to pass, as one that shuffles a list in place does, start the script again "
             "with Checkpoints(folder, replay_all=True). A mapper on threads must take its random "
             "numbers from an argument `rng`. To go on regardless, pass "

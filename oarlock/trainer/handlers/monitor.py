@@ -13,7 +13,7 @@ from oarlock.trainer.events import (
     EndPass,
     EndTraining,
     TestResult,
-    progress_at,
+    session_at,
 )
 from oarlock.trainer.handlers.filters import Follower
 
@@ -50,13 +50,14 @@ class Monitor(Follower):
         self._tests = one_of("source", source, ("test", "train")) == "test"
         self._min_delta = number("min_delta", min_delta, least=0)
         self._num_passes = 0
+        self._saw_result = False
         self._forget()
 
     def __call__(self, event: BaseEvent) -> None:
         if isinstance(event, TestResult | EndPass):
             # Tests between batches can fall on the end of a pass, or within one window of
             # `accumulate`, and the same weights must not count twice.
-            updates = progress.updates if (progress := progress_at(event)) else event.step
+            updates = session.clock.updates if (session := session_at(event)) else event.step
             repeated = updates is not None and updates == self._updates
             if isinstance(event, TestResult) == self._tests and not repeated:
                 self._updates = updates
@@ -109,6 +110,15 @@ class Monitor(Follower):
                 f"There is no metric {self._name!r} for {type(self).__name__} to watch. "
                 f"{choices(self._name, ['cost', *event.metrics])}"
             ) from None
+        self._saw_result = True
+        if self._name != "cost" and math.isnan(value) and math.isfinite(event.cost):
+            warnings.warn(
+                f"{type(self).__name__} watches {self._name!r}, which is undefined for this "
+                "result, so that is not counted. An AUC needs samples of both classes, and a "
+                "weighted mean some weight.",
+                stacklevel=1,
+            )
+            return
         improved = math.isfinite(value) and (
             self.best is None or self._sign * (self.best - value) > self._min_delta
         )
@@ -122,7 +132,7 @@ class Monitor(Follower):
 
     def _went_without(self, event: EndTraining) -> bool:
         """A call of one pass may be one of many, with tests still to come."""
-        unused = self._tests and self.best is None and not self._waited
+        unused = self._tests and self.best is None and not (self._waited or self._saw_result)
         return unused and self._num_passes > 1 and not event.stopped
 
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from oarlock.base.checks import describe, number, whole_number
 from oarlock.base.errors import ArgumentError
-from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult, progress_at
+from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult, session_at
 from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
-from oarlock.trainer.optimizer.base import BuiltInUpdate, Optimizer
-from oarlock.trainer.progress import Progress
+from oarlock.trainer.optimizer.base import Optimizer
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.rules.optax import Transformation
-from oarlock.trainer.rules.scaling import ScaledUpdate
+from oarlock.trainer.session import Session
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,9 @@ class ReduceOnPlateau(Monitor):
     """Multiplies the learning rate by `factor` after `patience` results without an improvement.
 
     Args:
-        optimizer: The trainer's update equation, or any object whose `learning_rate` that reads. A
-            schedule there is scaled as a whole. Of an Optax transformation or a function, which
-            have no `learning_rate`, the changes to the weights are scaled.
+        optimizer: The trainer's update equation, or an objective's, or any object whose
+            `learning_rate` that reads. A schedule there is scaled as a whole. Of an Optax
+            transformation or a function, which have none, the changes to the weights are scaled.
         factor: Between 0 and 1.
         cooldown: How many results after a reduction do not count towards the next.
         min_rate: It never lowers the rate below this. It needs a `learning_rate`.
@@ -60,6 +59,7 @@ class ReduceOnPlateau(Monitor):
         source: Source = "test",
     ) -> None:
         super().__init__(monitor, mode, source, min_delta)
+        self._equation = optimizer
         self._optimizer = _holder_of_rate(optimizer)
         self._factor = number("factor", factor, above=0, below=1)
         self._patience = whole_number("patience", patience)
@@ -79,8 +79,8 @@ class ReduceOnPlateau(Monitor):
 
     def __call__(self, event: BaseEvent) -> None:
         super().__call__(event)
-        if isinstance(event, BeginTraining) and (progress := progress_at(event)):
-            self._join(event, progress)
+        if isinstance(event, BeginTraining) and (session := session_at(event)):
+            self._join(event, session)
 
     def state_dict(self) -> dict[str, Any]:
         """It holds the rate too, since checkpoints save that of a built-in rule alone."""
@@ -102,16 +102,18 @@ class ReduceOnPlateau(Monitor):
         elif self._given == state["given"] and rate in (self._left, saved) and saved is not None:
             self._optimizer.learning_rate = self._left = saved
 
-    def _join(self, event: BeginTraining, progress: Progress) -> None:
-        update, holder = progress.update, self._optimizer
-        if isinstance(holder, _Relative):
-            progress.update = ScaledUpdate(update, lambda: holder.learning_rate)
-            event.at_exit(lambda: setattr(progress, "update", update))
-        elif (
-            isinstance(holder, Optimizer)
-            and isinstance(update, BuiltInUpdate)
-            and update._optimizer is not holder
-        ):
+    def _join(self, event: BeginTraining, session: Session) -> None:
+        holder, makers = self._optimizer, session.options.rule_makers
+        own = [at for at, each in enumerate(makers) if each.is_for(self._equation)]
+        if isinstance(holder, _Relative) and (own or len(makers) == 1):
+            for at in own or [0]:
+                event.at_exit(session.scale_rule(at, lambda: holder.learning_rate))
+        elif isinstance(holder, _Relative):
+            raise ArgumentError(
+                "ReduceOnPlateau has the update equation of none of the trainer's objectives, so "
+                "it cannot tell which to slow down. Give the same object to both."
+            )
+        elif isinstance(holder, Optimizer) and not own and all(it.is_built_in for it in makers):
             raise ArgumentError(
                 f"ReduceOnPlateau has another {type(holder).__name__} than the trainer's rule, so "
                 "it would change nothing. Give the same object to both."

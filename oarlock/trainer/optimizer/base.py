@@ -13,19 +13,19 @@ from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
 from oarlock.trainer.optimizer.schedules import Rate, is_built_in, rate_at
-from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, Update
+from oarlock.trainer.rules.base import Arrays, Fetch, Rule, Update, zero_slots
 from oarlock.trainer.rules.equations.recording import Recording
-from oarlock.trainer.rules.equations.update import compiled, empty_tape, zero_state
+from oarlock.trainer.rules.equations.update import compiled, empty_tape
 
 _FRACTIONS = ("momentum", "beta1", "beta2", "rho")
 
 
-class MakesUpdate(ABC):
-    """An update equation that needs more than a step's number, and so brings its own Update."""
+class MakesRule(ABC):
+    """An update equation that needs more than a step's number, and so brings its own Rule."""
 
     @abstractmethod
-    def _update(self, configs: Sequence[ParameterConfig]) -> Update:
-        """The update of these trainable parameters."""
+    def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
+        """The rule for these trainable parameters."""
 
 
 class Optimizer(ABC):
@@ -96,7 +96,7 @@ def _array_parameters(rule: Callable[..., None]) -> list[inspect.Parameter]:
     return [each for each in parameters if each.kind is not inspect.Parameter.VAR_KEYWORD]
 
 
-class BuiltInUpdate(Update):
+class BuiltInRule(Rule):
     """Records the rule once, with stand-ins for its coefficients too."""
 
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
@@ -104,9 +104,8 @@ class BuiltInUpdate(Update):
         self._optimizer = optimizer
         self._given, self._left = self._settings(), self._settings()
         self._width = len(_array_parameters(type(optimizer)._rule))
-        self._dtypes = [np.dtype(np.float32)] * len(configs)
-        self._recorded: dict[tuple[Any, ...], Compiled] = {}
-        self._last: tuple[dict[str, float], Compiled] | None = None
+        self._recorded: dict[tuple[Any, ...], Update] = {}
+        self._last: tuple[dict[str, float], Update] | None = None
         # The optimizer's attributes, if with those the last plan is that of every step.
         self._constant_for: dict[str, Any] | None = None
 
@@ -114,14 +113,13 @@ class BuiltInUpdate(Update):
     def learning_rate(self) -> Rate:
         return self._optimizer.learning_rate
 
-    def initial_state(self, values: Arrays) -> Any:
-        """Later plans are for the dtypes of `values`."""
-        if (dtypes := [each.dtype for each in values]) != self._dtypes:
-            self._dtypes, self._recorded, self._last = dtypes, {}, None
+    def init(self, params: Arrays) -> Any:
+        """Later plans are for the dtypes of `params`."""
+        self._dtypes, count = [params[name].dtype for name in self.names], self._width - 2
         if self._optimizer._uses_state:
-            return zero_state(values, self._width - 2)
+            return {name: zero_slots(value, count) for name, value in params.items()}
         # A handler may yet switch the state on. Until then, NumPy's zeros take no memory.
-        return [[np.zeros(v.shape, v.dtype) for _ in range(self._width - 2)] for v in values]
+        return {n: [np.zeros(v.shape, v.dtype) for _ in range(count)] for n, v in params.items()}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -146,13 +144,15 @@ class BuiltInUpdate(Update):
         names = [each.name for each in fields(self._optimizer)]  # type: ignore[arg-type]
         return {n: None if callable(v := getattr(self._optimizer, n)) else v for n in names}
 
-    def plan(self, step: int, fetch: Fetch) -> Compiled:
-        return self._at(step)
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        return self._at(number)
 
-    def guess(self, step: int, latest: Compiled) -> Compiled:
-        return self._at(step) if is_built_in(self._optimizer.learning_rate) else latest
+    def predict(self, number: int) -> Update:
+        if self._last and not is_built_in(self._optimizer.learning_rate):
+            return self._last[1]
+        return self._at(number)
 
-    def _at(self, step: int) -> Compiled:
+    def _at(self, step: int) -> Update:
         optimizer = self._optimizer
         if self._last and vars(optimizer) == self._constant_for:
             return self._last[1]
@@ -163,14 +163,14 @@ class BuiltInUpdate(Update):
             key = tuple(branches.items())
             if key not in self._recorded:
                 self._recorded[key] = self._record(branches, list(numbers))
-            program, literals, arrays = self._recorded[key]
-            self._last = coefficients, Compiled(program, (*numbers.values(), *literals), arrays)
+            function, literals, arrays = self._recorded[key]
+            self._last = coefficients, Update(function, (*numbers.values(), *literals), arrays)
         varies = optimizer._reads_step or callable(optimizer.learning_rate)
         # A subclass may compute its settings, from anything.
         self._constant_for = None if varies or _is_subclassed(optimizer) else dict(vars(optimizer))
         return self._last[1]
 
-    def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Compiled:
+    def _record(self, branches: dict[str, Any], names: Sequence[str]) -> Update:
         # Every rule works by element, so one tape serves all shapes.
         width = self._width if self._optimizer._uses_state else 2
         recordings = {}
@@ -180,4 +180,6 @@ class BuiltInUpdate(Update):
             arguments, unused = recordings[dtype].arguments(), [None] * (self._width - width)
             numbers = dict(zip(names, arguments[width:], strict=True))
             type(self._optimizer)._rule(*arguments[:width], *unused, **numbers, **branches)
-        return compiled([recordings[dtype] for dtype in self._dtypes], shared=len(names))
+        return compiled(
+            self.names, [recordings[dtype] for dtype in self._dtypes], shared=len(names)
+        )

@@ -3,103 +3,143 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from oarlock.proto import ParameterConfig
 
-Arrays = list[jax.Array]
-
-Fetch = Callable[[], tuple[Arrays, Arrays, Any]]
-"""Computes a batch's values, gradients and state outside the step, for work on the host."""
+Arrays = dict[str, jax.Array]
+"""By parameter name. JAX sorts the keys, so whatever depends on an order brings its own names."""
 
 
-class RowRule(Enum):
-    """How a parameter's update relates to its rows."""
+class RowRule(IntEnum):
+    """How a parameter's update relates to its rows. Each member promises more than the last."""
 
-    NEEDS_WHOLE = auto()
-    BY_ELEMENT = auto()
+    NEEDS_WHOLE = 0
+    BY_ELEMENT = 1
     """Any rows can be updated without the others."""
-    SKIPS_ZEROS = auto()
-    """Besides, an element whose gradient is zero stays as it is, and so does its state."""
-    LINEAR = auto()
-    """Besides, the change is the gradient times a number and the state stays, so it adds up."""
+    SKIPS_ZEROS = 2
+    """An element whose gradient is zero stays as it is, and so does its state."""
+    LINEAR = 3
+    """The change is the gradient times a number and the state stays, so changes add up."""
 
 
-class Program(Protocol):
-    """The update's part of the step. It is hashable, and equal programs share one compile."""
+class Hyper(NamedTuple):
+    """An update's run-time arguments, so that a new learning rate compiles nothing."""
 
-    def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
-    ) -> tuple[Arrays, Any]:
-        """The new values and state, as a pure JAX function."""
-
-    def row_rule(self, at: int) -> RowRule:
-        """For the parameter at this position. All but NEEDS_WHOLE need a state that is a list."""
+    numbers: Any
+    arrays: tuple[Any, ...] = ()
 
 
-def reads_objective(program: Program) -> bool:
-    """Whether it takes, as its `arrays`, the value that training minimises and that as a function
-    of `values`. The function is None where several batches make an update.
+class Cost(NamedTuple):
+    """What training minimises, for a rule that looks at more than its gradient.
+
+    Attributes:
+        value: Its value at the current parameters.
+        function: It as a function of the parameters, or None if several batches make the update.
     """
-    return getattr(program, "reads_objective", False)
+
+    value: jax.Array
+    function: Callable[[Arrays], jax.Array] | None
 
 
-def ignores_state(program: Program) -> bool:
-    """Whether it can be given an empty list for each parameter in place of the state."""
-    return getattr(program, "ignores_state", False)
+class UpdateFn(ABC):
+    """A rule's part of the step, as a pure JAX function. Equal ones share one compile."""
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether another trainer may reuse its compile, since tracing it runs no user's code."""
+        return False
+
+    @property
+    def ignores_state(self) -> bool:
+        """Whether it can be given an empty list for each parameter in place of its state."""
+        return False
+
+    @abstractmethod
+    def __call__(
+        self, gradients: Arrays, state: Any, params: Arrays, hyper: Hyper, cost: Cost
+    ) -> tuple[Arrays, Any]:
+        """The new parameters and the new state."""
+
+    def row_rule(self, name: str) -> RowRule:
+        """For this parameter. All but NEEDS_WHOLE need a state of lists by parameter name."""
+        return RowRule.NEEDS_WHOLE
+
+    def for_zero_gradients(self) -> "UpdateFn":
+        """One that gives the same if all gradients are zero, and may be quicker."""
+        return self
 
 
-class Compiled(NamedTuple):
-    """Run `program` inside the step, with these run-time arguments."""
+class Update(NamedTuple):
+    """The plan of one update: run `function` in the step, with these run-time arguments."""
 
-    program: Program
+    function: UpdateFn
     numbers: tuple[float, ...] = ()
     arrays: tuple[Any, ...] = ()
 
 
-class Computed(NamedTuple):
-    """The host has already worked out this batch's update."""
-
-    values: Arrays
-    state: Any
+Fetch = Callable[[Update], tuple[Any, Any]]
+"""Runs the step up to and including this update, and keeps nothing. It gives the rule's state from
+before and from after. A rule that works on the host gets its gradients so: see `rules.host`."""
 
 
-class Update(ABC):
-    """The update of one model's trainable parameters, which come in the order of `configs`.
+class Rule(ABC):
+    """The way in which some parameters are updated: an equation, a built-in rule or Optax.
 
     Attributes:
+        configs, names: The parameters that it updates.
         reads_config: It applies each parameter's decay and rate multiplier itself.
         keeps_state_types: Its state always has the same structure, shapes and dtypes.
+        evaluates_cost: It calls the cost function itself, as a line search does.
     """
 
     reads_config = False
     keeps_state_types = True
+    evaluates_cost = False
 
     def __init__(self, configs: Sequence[ParameterConfig]) -> None:
         self.configs = configs
+        self.names = tuple(each.name for each in configs)
+
+    @property
+    def unwrapped(self) -> "Rule":
+        """The rule inside any wrappers."""
+        return self
 
     @property
     def learning_rate(self) -> Any:
-        """A built-in rule's rate or schedule, as it is set now. Other updates have None."""
+        """A built-in rule's rate or schedule, as it is set now. Other rules have None."""
         return None
 
-    def note_batch(self, number: int, size: int, pass_number: int) -> None:  # noqa: B027
-        """Learn of the next batch, before `plan`. Its number and its pass go on across calls."""
+    def note_batch(self, step: int, size: int, pass_number: int) -> None:  # noqa: B027
+        """Learn of the next batch, before `plan`. Its step and its pass go on across calls."""
 
     @abstractmethod
-    def initial_state(self, values: Arrays) -> Any:
-        """A pytree of arrays that share memory with nothing else."""
+    def init(self, params: Arrays) -> Any:
+        """The first state: a pytree of arrays that share memory with nothing else."""
 
     @abstractmethod
-    def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
-        """Decide this batch's update. It is called once a batch, and changes no weight or state."""
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        """Decide the update of this number, from 1. It changes no weight and no state."""
 
-    def guess(self, step: int, latest: Compiled) -> Compiled:
-        """The likely plan of a later step, without running any of the user's code."""
-        return latest
+    @abstractmethod
+    def predict(self, number: int) -> Update:
+        """The likely plan of an update after the latest one. It runs none of the user's code."""
+
+    def named_state(self, state: Any) -> dict[str, Any]:
+        """The leaves of a state in their order, under the names that checkpoints store."""
+        return {
+            f"{name}[{at}]": each for name in sorted(state) for at, each in enumerate(state[name])
+        }
+
+    def adapt(self, params: Arrays, fits: Callable[[Any], bool]) -> Any:
+        """For a checkpoint that the usual state does not fit: another that `fits`, or None."""
+        return None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -114,12 +154,29 @@ class Update(ABC):
         """Take back what `state_dict` gave."""
 
 
-def state_arrays(state: Any, parameters: Sequence[str]) -> dict[str, Any]:
-    """The leaves of an update's state, in order, under names that checkpoints store."""
-    if isinstance(state, list):
-        slots = zip(parameters, state, strict=True)
-        return {f"{name}[{at}]": each for name, arrays in slots for at, each in enumerate(arrays)}
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
+@dataclass(frozen=True)
+class ByParameter(UpdateFn):
+    """An update that treats each parameter alone, with a list of arrays for its state."""
+
+    names: tuple[str, ...]
+
+    @abstractmethod
+    def updater(self, hyper: Hyper) -> Callable[..., Sequence[jax.Array]]:
+        """`f(position, value, gradient, *slots)`, which gives the new value and the new slots.
+
+        It is called for each parameter, in the order of `names`.
+        """
+
+    def __call__(
+        self, gradients: Arrays, state: Any, params: Arrays, hyper: Hyper, cost: Cost
+    ) -> tuple[Arrays, Any]:
+        update, new_params, new_state = self.updater(hyper), {}, {}
+        for at, name in enumerate(self.names):
+            value, *slots = update(at, params[name], gradients[name], *state[name])
+            new_params[name], new_state[name] = value, slots
+        return new_params, new_state
+
+
+def zero_slots(value: jax.Array, count: int) -> list[jax.Array]:
+    """So many arrays of zeros like a parameter."""
+    return [jax.device_put(np.zeros(value.shape, value.dtype)) for _ in range(count)]

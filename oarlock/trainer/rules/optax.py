@@ -1,21 +1,18 @@
 """The update by an Optax transformation. Optax itself is never imported."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 
-from oarlock.base.errors import ArgumentError
 from oarlock.proto import ParameterConfig
-from oarlock.proto.shapes import Shape, parameter_shape
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.functions.kinds import WholeModelCost
-from oarlock.topology.functions.trees import Tree
-from oarlock.trainer.rules.base import Arrays, Compiled, Fetch, RowRule, Update
+from oarlock.trainer.rules.base import Arrays, Cost, Fetch, Hyper, Rule, Update, UpdateFn
+from oarlock.trainer.rules.trees import ParameterTree
 
 # No signature says which of these a chain takes, so they are tried in turn.
 _EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("value",), (), ("obj_fn",), ("grad_fn",))
@@ -51,73 +48,50 @@ class _Lookahead:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """The pytree that the transformation sees: the user's own `tree`, or else a dict by name.
+class _OptaxFn(UpdateFn):
+    """With `traced_once`, a short batch cannot see a global that has changed since the first."""
 
-    Frozen parameters keep their places, so that a mask fits with or without them. They are None,
-    which costs nothing, or with `zeros` are arrays, for a mask that looks at every leaf.
-    """
-
-    names: tuple[str, ...]
-    frozen: tuple[tuple[str, Shape], ...]
-    tree: Tree | None
-    zeros: bool = False
-
-    def arranged(self, values: Arrays) -> Any:
-        arrays: dict[str, Any] = dict(zip(self.names, values, strict=True))
-        for name, shape in self.frozen:
-            arrays[name] = jnp.zeros(shape, jnp.float32) if self.zeros else None
-        return arrays if self.tree is None else self.tree.arranged(arrays)
-
-    def listed(self, tree: Any, like: Arrays) -> Arrays:
-        arrays: Mapping[str, Any] = tree if self.tree is None else self.tree.named(tree)
-        return [
-            # Optax takes None for no change.
-            jnp.zeros_like(each) if arrays[name] is None else arrays[name].reshape(each.shape)
-            for name, each in zip(self.names, like, strict=True)
-        ]
-
-
-@dataclass(frozen=True)
-class _OptaxProgram:
     update: Callable[..., Any]
-    layout: _Layout
+    tree: ParameterTree
     extras: tuple[str, ...] = ()
-
-    @property
-    def reads_objective(self) -> bool:
-        return bool(self.extras)
+    traced_once: Callable[..., Any] | None = field(default=None, compare=False)
 
     def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, numbers: jax.Array, arrays: Any
+        self, gradients: Arrays, state: Any, params: Arrays, hyper: Hyper, cost: Cost
     ) -> tuple[Arrays, Any]:
-        layout, (cost, cost_of) = self.layout, arrays or (None, None)
+        if self.traced_once:
+            result: tuple[Arrays, Any] = self.traced_once(gradients, state, params, cost.value)
+            return result
+        return self.apply(gradients, state, params, *cost)
 
-        def value_fn(params: Any) -> Any:
-            if cost_of is None:
-                raise ArgumentError(
-                    "This Optax transformation evaluates the cost again, as a line search does, "
-                    "which it cannot do over several batches. Leave out accumulate=."
-                )
-            return cost_of(layout.listed(params, values))
+    def apply(
+        self,
+        gradients: Arrays,
+        state: Any,
+        params: Arrays,
+        value: jax.Array,
+        function: Callable[[Arrays], jax.Array] | None = None,
+    ) -> tuple[Arrays, Any]:
+        tree = self.tree
+
+        def value_fn(others: Any) -> Any:
+            assert function is not None
+            return function(tree.named(others, params))
 
         offered = {
-            "value": cost,
-            "grad": layout.arranged(gradients),
+            "value": value,
+            "grad": tree.arranged(gradients),
             "value_fn": value_fn,
             "obj_fn": value_fn,
-            "grad_fn": lambda params, _: jax.grad(value_fn)(params),
+            "grad_fn": lambda others, _: jax.tree.map(jnp.conj, jax.grad(value_fn)(others)),
         }
         extras = {name: offered[name] for name in self.extras}
-        changes, state = self.update(offered["grad"], state, layout.arranged(values), **extras)
-        pairs = zip(values, layout.listed(changes, values), strict=True)
-        return [(value + change).astype(value.dtype) for value, change in pairs], state
-
-    def row_rule(self, at: int) -> RowRule:
-        return RowRule.NEEDS_WHOLE
+        changes, state = self.update(offered["grad"], state, tree.arranged(params), **extras)
+        changes = tree.named(changes, params)
+        return {name: (it + changes[name]).astype(it.dtype) for name, it in params.items()}, state
 
 
-class OptaxUpdate(Update):
+class OptaxRule(Rule):
     """The transformation sees a function's own params, or a dict of built layers' by name."""
 
     def __init__(
@@ -126,54 +100,72 @@ class OptaxUpdate(Update):
         super().__init__(configs)
         if getattr(transformation.init, "__module__", "") == "optax._src.lookahead":
             transformation = _Lookahead(transformation)
-        self._init = transformation.init
-        names = tuple(each.name for each in configs)
-        self._program = _OptaxProgram(transformation.update, _layout(names, graph))
+        self._transformation = transformation
+        self._update: Update
+        self._tree = ParameterTree.of(graph, self.names)
 
-    def initial_state(self, values: Arrays) -> Any:
+    def init(self, params: Arrays) -> Any:
         """This also settles the form in which the transformation is called."""
-        layout, errors = self._program.layout, []
-        for zeros, extras in product((False, True)[: 1 + bool(layout.frozen)], _EXTRA_ARGUMENTS):
-            program = replace(self._program, layout=replace(layout, zeros=zeros), extras=extras)
+        state, self._update, self.keeps_state_types = self._fitting(self._tree, params)
+        return state
+
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        return self._update
+
+    def predict(self, number: int) -> Update:
+        return self._update
+
+    def named_state(self, state: Any) -> dict[str, Any]:
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+            for path, leaf in jax.tree.leaves_with_path(state)
+        }
+
+    def adapt(self, params: Arrays, fits: Callable[[Any], bool]) -> Any:
+        """A stored run may have had its parameters in the pool's shapes. It goes on with those."""
+        shapes = dict(self._tree.shapes) | {name: each.shape for name, each in params.items()}
+        state, *form = self._fitting(replace(self._tree, shapes=tuple(shapes.items())), params)
+        if not fits(state):
+            return None
+        self._update, self.keeps_state_types = form
+        return state
+
+    def _fitting(self, tree: ParameterTree, params: Arrays) -> tuple[Any, Any, Any]:
+        """The first state, the update, and whether that keeps the state's types."""
+        errors = []
+        for zeros, extras in product((False, True)[: 1 + bool(tree.untrained)], _EXTRA_ARGUMENTS):
+            function = _OptaxFn(self._transformation.update, replace(tree, zeros=zeros), extras)
             try:
-                state = self._first_state(program, values)
+                return self._tried(function, params)
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 errors.append(error)
-            else:
-                self._program = program
-                return state
         cause = next((each for each in errors if "unexpected keyword" not in str(each)), errors[0])
-        seen = jax.tree.structure(jax.eval_shape(layout.arranged, values))
+        seen = jax.tree.structure(jax.eval_shape(tree.arranged, params))
         cause.add_note(
             f"oarlock gives the Optax transformation parameters of the structure {seen}, and the "
             f"extra arguments {', '.join(_EXTRA_ARGUMENTS[0])}."
         )
         raise cause
 
-    def plan(self, step: int, fetch: Fetch) -> Compiled:
-        return Compiled(self._program)
+    def _tried(self, function: _OptaxFn, params: Arrays) -> tuple[Any, Update, bool]:
+        calls: list[None] = []
 
-    def _first_state(self, program: _OptaxProgram, values: Arrays) -> Any:
-        def step(values: Arrays, state: Any) -> Any:
-            objective = jnp.float32(0), lambda others: sum(each.sum() for each in others)
-            return program(values, values, state, jnp.zeros(0), objective)[1]
+        def stand_in(others: Arrays) -> Any:
+            calls.append(None)
+            return sum(jnp.real(each).sum() for each in others.values())
 
-        state = self._init(program.layout.arranged(values))
+        def step(params: Arrays, state: Any) -> Any:
+            value = jnp.zeros((), jnp.result_type(*map(jnp.real, params.values()), jnp.float32))
+            return function.apply(params, state, params, value, stand_in)[1]
+
+        state = self._transformation.init(function.tree.arranged(params))
         # The step donates every leaf, so none may be a weight, or appear twice.
         state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-        self.keeps_state_types = _types(jax.eval_shape(step, values, state)) == _types(state)
-        return state
-
-
-def _layout(names: tuple[str, ...], graph: Graph) -> _Layout:
-    settled = {*names, *graph.state}
-    frozen = tuple(
-        (name, parameter_shape(config))
-        for name, config in graph.parameters.items()
-        if not (config.is_static or name in settled)
-    )
-    models = [each for each in graph.costs.values() if isinstance(each, WholeModelCost)]
-    return _Layout(names, frozen, models[0].code.function.params if models else None)
+        keeps_types = _types(jax.eval_shape(step, params, state)) == _types(state)
+        self.evaluates_cost = bool(calls)
+        if not calls:
+            function = replace(function, traced_once=jax.jit(function.apply, inline=True))
+        return state, Update(function), keeps_types
 
 
 def _types(state: Any) -> tuple[Any, list[Any]]:

@@ -1,12 +1,11 @@
-"""Finding the first step that was not finite, and what was at fault.
+"""Finding what was at fault in a step that was not finite.
 
-A step ends its report with a flag, so noticing costs no transfer of its own. The rest of this runs
-only once that flag is up.
+A step ends its report with a flag, so noticing costs no transfer of its own. Only once that flag is
+up is the step run again, from the state before it, to look at each array.
 """
 
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,93 +13,81 @@ import numpy as np
 
 from oarlock.topology.compiler.values import Value
 from oarlock.topology.inputs.ragged import SparseRows, along
-from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.metrics import Reports
-from oarlock.trainer.rules.base import Arrays, state_arrays
-from oarlock.trainer.step.gradient import Step
+from oarlock.trainer.rules.base import Arrays, Hyper, Rule
+from oarlock.trainer.session import Session
+from oarlock.trainer.step.guard import Checked, checked
+from oarlock.trainer.step.loss import Loss
+from oarlock.trainer.step.program import Program
+from oarlock.trainer.step.state import Batch, TrainState
 
 
-class Dispatch(Protocol):
-    """Steps that were sent to the device together.
+class _Flags(NamedTuple):
+    """Whether each array of one objective's stage is finite."""
 
-    Attributes:
-        first: The number of the first.
-        used: How many of them count.
-        patience: How many steps may be taken after the first before they are checked.
+    layers: dict[str, Any]
+    gradients: Arrays
+    results: Checked
+
+
+def blame(session: Session, weights: Arrays, run: Callable[[Any], Any]) -> str:
+    """Say what went wrong.
+
+    Args:
+        weights: All of them, from before the step.
+        run: Calls a function of the step's program, state, frozen weights, batch and hyper.
     """
-
-    first: int
-    used: int
-    patience: int
-
-    def first_bad(self) -> int | None:
-        """How many steps come before one that is not finite. This waits for the device."""
-
-    def evidence(self, offset: int) -> tuple[HostBatch | None, Any]:
-        """A step's batch, if it had one, and its flags as `Step` returns them."""
-
-
-class SingleStep:
-    """A step that changes nothing if it is not finite, since it keeps no state to go back to."""
-
-    used = 1
-    # Enough to keep the device busy. Each unchecked step holds on to its batch.
-    patience = 4
-
-    def __init__(
-        self, first: int, fed: HostBatch | None, reports: Reports, finite: jax.Array
-    ) -> None:
-        self.first = first
-        self._evidence = fed, finite
-        self._reports = reports
-
-    def first_bad(self) -> int | None:
-        return 0 if self._reports.fetch()[0][-1] else None
-
-    def evidence(self, offset: int) -> tuple[HostBatch | None, Any]:
-        return self._evidence
+    for name in (*session.trained, *session.buffers, *session.frozen):
+        if jnp.issubdtype(weights[name].dtype, jnp.inexact) and np.isnan(weights[name]).any():
+            return f"parameter {name!r} held NaN already"
+    stages = jax.device_get(run(_flags))
+    for part, rule, flags in zip(session.parts, session.rules, stages, strict=True):
+        if cause := _cause(part.loss, rule, flags):
+            is_one = len(session.parts) == 1
+            return cause if is_one else f"in the objective {part.loss.costs[0]!r}, {cause}"
+    return "a result is not finite"
 
 
-def blame(
-    step: Step,
-    weights: tuple[Arrays, Arrays],
-    state: Any,
-    number: int,
-    fed: HostBatch | None,
-    finite: Any,
-) -> str:
-    """Say what went wrong in a step, given the changed and frozen weights from before it."""
-    arguments = *weights, fed and fed.arrays, np.uint32(number)
-    cost_is_finite, *flags = np.asarray(finite).tolist()
-    before = zip((*step.changed, *step.frozen), (*weights[0], *weights[1]), strict=True)
-    if name := _first_bad((name, not np.isnan(value).any()) for name, value in before):
-        return f"parameter {name!r} held NaN already"
-    if not cost_is_finite:
-        layers = step.placement.jit(partial(_finite_layers, step), batch=2)(*arguments)
-        name = _first_bad((name, layers.get(name, True)) for name in step.graph.vertices)
-        if name in step.graph.inputs:
+def _cause(loss: Loss, rule: Rule, flags: _Flags) -> str | None:
+    graph, results = loss.graph, flags.results
+    if not all(jax.tree.leaves(results.costs)):
+        name = _first_bad((name, flags.layers.get(name, True)) for name in graph.vertices)
+        if name in graph.inputs:
             return f"the cost is not finite, because field {name!r} of the batch is not"
-        return f"the cost is not finite, from layer {name or next(iter(step.graph.costs))!r} on"
-    gradients = zip(step.trained, step.gradients(*arguments)[0], strict=True) if fed else ()
+        return f"the cost is not finite, from layer {name or loss.costs[0]!r} on"
     # Gradients flow from the last layer to the first, so the last bad one is nearest the cause.
-    if name := _first_bad([(name, np.isfinite(each).all()) for name, each in gradients][::-1]):
+    if name := _first_bad((name, flags.gradients.get(name, True)) for name in loss.trained[::-1]):
         return f"the gradient of parameter {name!r} is not finite"
-    if name := _first_bad(zip(step.changed, flags, strict=False)):
+    finite = {name: it and results.rests.get(name, True) for name, it in results.weights.items()}
+    if name := _first_bad((name, finite[name]) for name in (*loss.trained, *graph.state)):
         return f"the new value of parameter {name!r} is not finite"
-    names = state_arrays(state, step.trained)
-    name = _first_bad(zip(names, flags[len(step.changed) :], strict=False))
-    return f"the optimizer's state {name!r} is not finite"
+    if name := _first_bad(rule.named_state(results.opt_states[loss.index]).items()):
+        return f"the optimizer's state {name!r} is not finite"
+    return None
 
 
 def _first_bad(flags: Iterable[tuple[str, Any]]) -> str | None:
     return next((name for name, finite in flags if not finite), None)
 
 
-def _finite_layers(step: Step, *arguments: Any) -> dict[str, jax.Array]:
-    return {name: _is_finite(value) for name, value in step.forward(*arguments).values.items()}
+def _flags(
+    program: Program, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+) -> list[_Flags]:
+    found = []
+    proposals = program.proposals(state, frozen, batch, hyper)
+    for stage, (before, proposal) in zip(program.stages, proposals, strict=True):
+        loss = stage.loss
+        values = loss.forward({}, before, frozen, loss.fields(batch)).values if batch else {}
+        arrays = jax.tree.map(_is_finite, (proposal.gradients, checked(before, proposal)))
+        found.append(_Flags({name: _holds_finite(it) for name, it in values.items()}, *arrays))
+    return found
 
 
-def _is_finite(value: Value) -> jax.Array:
+def _is_finite(array: Any) -> Any:
+    array = jnp.asarray(array)
+    return jnp.isfinite(array).all() if jnp.issubdtype(array.dtype, jnp.inexact) else True
+
+
+def _holds_finite(value: Value) -> jax.Array:
     if isinstance(value.data, SparseRows):
         return jnp.isfinite(value.data.values).all()
     finite = jnp.isfinite(value.data)

@@ -1,16 +1,14 @@
-"""A topology with its compiled functions for testing and inference, kept between calls."""
+"""A topology with its compiled functions, which are kept between calls and between trainers."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
-
-import jax
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
 
 from oarlock.base.errors import ArgumentError
 from oarlock.parameters.store import Store
 from oarlock.proto import ModelConfig
-from oarlock.topology.compiler.compiled import Outcome, check_parameters, require_cost, run_layers
+from oarlock.topology.compiler.compiled import check_parameters, require_cost
 from oarlock.topology.compiler.graph import (
     DataTypes,
     Graph,
@@ -19,41 +17,53 @@ from oarlock.topology.compiler.graph import (
     types_by_name,
 )
 from oarlock.topology.functions.topology import code_of
-from oarlock.topology.kinds.base import KINDS
+from oarlock.topology.kinds.base import KINDS, is_built_in
 from oarlock.trainer.metrics import Reporter
 
-_MOST_MODELS = 16
-_models: OrderedDict[Hashable, "Model"] = OrderedDict()
-_lock = threading.Lock()
+T = TypeVar("T")
+
+
+class Cache(Generic[T]):
+    """It keeps the `size` values that were used most recently."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The value for `key`, made now if there is none."""
+        with self._lock:
+            value = self._values.pop(key) if key in self._values else make()
+            self._values[key] = value
+            if len(self._values) > self._size:
+                self._values.popitem(last=False)
+        return value
 
 
 class Model:
     """Get one with `model_for`.
 
     Attributes:
-        key: Equal for models that compute the same.
+        key: Equal for models that have the same config and functions.
+        compiled: Jitted functions, by what they compute and where.
+        is_shareable: Whether trainers may share steps. A user's own kind of layer may read a
+            global, which a new trainer must see as it is then.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.key = _identity(graph.config, graph.code)
-        self.reporter = Reporter(graph)
-        self._evaluations: dict[tuple[str, ...] | None, Evaluation] = {}
+        self.key = _identity(graph.config, {n: code.function for n, code in graph.code.items()})
+        self.compiled: Cache[Any] = Cache(64)
+        kinds = [KINDS.get(layer.type) for layer in graph.config.layers]
+        self.is_shareable = all(kind is None or is_built_in(kind) for kind in kinds)
+        self._reporters: dict[tuple[str, ...], Reporter] = {}
 
-    def evaluation(self, outputs: tuple[str, ...] | None) -> "Evaluation":
-        """The test-mode function for the values of `outputs`, or with None for the report."""
-        if outputs not in self._evaluations:
-            graph = self.graph
-            if outputs is None:
-                made = Evaluation(graph, graph.vertices, self.reporter.pack)
-            else:
-                made = Evaluation(
-                    graph,
-                    graph.needed_for(outputs),
-                    lambda outcome: [outcome.values[name].result() for name in outputs],
-                )
-            self._evaluations[outputs] = made
-        return self._evaluations[outputs]
+    def reporter(self, objectives: tuple[str, ...] = ()) -> Reporter:
+        """For a trainer whose objectives have these costs."""
+        if objectives not in self._reporters:
+            self._reporters[objectives] = Reporter(self.graph, objectives)
+        return self._reporters[objectives]
 
     def require_trainable(self, store: Store) -> None:
         """Refuse a model, or weights for it, that cannot be trained or tested."""
@@ -68,47 +78,14 @@ class Model:
         check_parameters(self.graph, self.graph.parameters, store.shapes())
 
 
-class Evaluation:
-    """Some layers in test mode, jitted.
-
-    Attributes:
-        layers: Their names, in running order.
-        inputs, parameters: The names of the data layers and parameters that they need.
-        jitted: `f(values of parameters, arrays)`.
-    """
-
-    def __init__(
-        self, graph: Graph, layers: Iterable[str], result: Callable[[Outcome], Any]
-    ) -> None:
-        self.layers = needed = dict.fromkeys(layers)
-        used = {name for layer in needed for name in graph.vertices[layer].slots.values()}
-        self.inputs = [name for name in graph.inputs if name in needed]
-        self.parameters = [name for name in graph.parameters if name in used]
-
-        def evaluate(values: Sequence[jax.Array], arrays: Sequence[Any]) -> Any:
-            params = dict(zip(self.parameters, values, strict=True))
-            batch = dict(zip(self.inputs, arrays, strict=True))
-            key = jax.random.key(0)
-            return result(run_layers(graph, needed, params, batch, training=False, key=key))
-
-        self.jitted = jax.jit(evaluate)
-
-    def __call__(self, store: Store, arrays: Sequence[Any]) -> Any:
-        """Start on one batch."""
-        with store.lock:
-            return self.jitted(store.peek(self.parameters), arrays)
+_models: Cache[Model] = Cache(16)
 
 
 def model_for(topology: TopologyLike, data_types: DataTypes | None) -> Model:
     """The model of a topology as it is now. An equal one that was used lately is shared."""
     data_types = types_by_name(data_types)
     key = _identity(model_config(topology), code_of(topology)), repr(data_types)
-    with _lock:
-        model = _models.pop(key, None) or Model(Graph(topology, data_types))
-        _models[key] = model
-        if len(_models) > _MOST_MODELS:
-            _models.popitem(last=False)
-    return model
+    return _models.get(key, lambda: Model(Graph(topology, data_types)))
 
 
 def _identity(config: ModelConfig, code: Mapping[str, Hashable]) -> Hashable:

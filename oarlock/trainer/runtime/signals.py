@@ -4,39 +4,49 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from oarlock.distributed.group import ProcessGroup
+
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
+# JAX aborts, noisily, a process that sees the root's coordinator end before itself.
+_ROOT_LINGERS_SECONDS = 0.5
 
 
 class Interrupted(BaseException):
     """Leaves the loop, from a place where the run can be saved, after SIGINT or SIGTERM."""
 
 
-class InterruptGuard:
+class SignalGuard:
     """Inside `with guard:`, a signal's handler waits for the end of the block.
 
     The step donates the pool's arrays. A handler that ran between that call and the storing of its
     results would find no weights, and one that raised there would leave none. Only a second Ctrl-C
     does not wait.
 
+    In a group, a stop counts once an all-gather has made it known, so all stop at the same place.
+
     Attributes:
         requested: With `saves_first`, the SIGINT or SIGTERM that waits for the run to be saved.
         hurried: A second Ctrl-C has come.
     """
 
-    def __init__(self, *, saves_first: bool) -> None:
+    def __init__(self, group: ProcessGroup, *, saves_first: bool) -> None:
         self.requested: int | None = None
         self.hurried = False
-        self._saves_first = saves_first
+        self._group = group
+        self._is_alone = group.size == 1
+        self._saves_first = saves_first or not self._is_alone
         self._pid = os.getpid()
         self._holding = 0
-        self._waiting = False
+        self._abandonable = self._waiting = False
         self._pending: list[int] = []
         self._handlers: dict[int, Any] = {}
+        group.share_signal(None)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -57,22 +67,45 @@ class InterruptGuard:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """A block that may stall and can be abandoned, so a stop request ends it at once."""
+        """A block that may stall and can be abandoned, so a stop request ends it at once.
+
+        In a group, it ends only a `reading` block inside it.
+        """
         try:
-            self._waiting = True
+            self._abandonable, self._waiting = True, self._is_alone
             self.check()
+            yield
+        finally:
+            self._abandonable = self._waiting = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A block with no collective in it, which this process's own signal may end at once."""
+        try:
+            self._waiting = self._abandonable
+            if self._waiting and self.requested is not None:
+                raise Interrupted
             yield
         finally:
             self._waiting = False
 
     def check(self) -> None:
         """Raise Interrupted if a stop was requested."""
-        if self.requested is not None:
+        if self._group.agreed_signal(self.requested):
             raise Interrupted
+
+    def check_if_waiting(self) -> None:
+        """After the all-gather that follows `reading`."""
+        if self._abandonable:
+            self.check()
 
     def pass_on(self) -> None:
         """Let the requested signal do what it would have done, now that its handler is back."""
+        self.requested = self.requested or self._group.agreed_signal(None)
+        self._group.share_signal(None)
         if self.requested is not None:
+            if not (self._is_alone or self._group.rank):
+                time.sleep(_ROOT_LINGERS_SECONDS)
             for stream in filter(None, (sys.stdout, sys.stderr)):
                 with suppress(OSError, ValueError):
                     stream.flush()
@@ -106,6 +139,7 @@ class InterruptGuard:
             self._run_handler(number, frame)
         elif self._stops(number):
             self.requested = self.requested or number
+            self._group.share_signal(self.requested)
             if self._waiting and not self._holding:
                 raise Interrupted
         elif not self._holding:

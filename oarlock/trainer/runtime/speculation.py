@@ -1,8 +1,8 @@
 """Several steps in one dispatch, for models so small that dispatching costs as much as a step.
 
-A burst runs ahead from a state that it keeps, on a guess of each update's plan. The steps are then
-used one by one, each with its own event. If a handler touches the weights or stops, or a plan is
-not as guessed, the burst is run again up to that step. The compiled loop is the same for any
+A burst runs ahead from a state that it keeps, on a prediction of each step's plan. The steps are
+then used one by one, each with its own event. If a handler touches the weights or stops, or a plan
+is not as predicted, the burst is run again up to that step. The compiled loop is the same for any
 number of steps, so the length of a burst never changes a bit of the result.
 """
 
@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.backend.cpu.loops import keep_heap_warm
+from oarlock.backend.device import is_cpu
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.inputs.columns import BLOCK_BATCHES, LARGEST_BLOCK_BATCH, aligned_array
 from oarlock.topology.kinds.base import LayerKind, is_built_in
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.metrics import Report, Reports
-from oarlock.trainer.rules.base import Arrays, Compiled, Computed
-from oarlock.trainer.step.gradient import Results, Step
+from oarlock.trainer.metrics import Report, Transfer
+from oarlock.trainer.rules.base import Arrays, Hyper
+from oarlock.trainer.runtime.dispatch import Dispatcher
+from oarlock.trainer.step.program import Plan
+from oarlock.trainer.step.state import TrainState
 
-Guess = Callable[[int, Compiled], Compiled]
+Predict = Callable[[int], Plan | None]
 
 LONGEST_BURST = BLOCK_BATCHES
 # Beyond these, a step is long beside its dispatch, or keeping a second state has a cost.
@@ -31,27 +34,22 @@ _MOST_PRODUCTS = 1 << 25
 _LARGEST_TABLE = 1 << 16
 
 
-def runs_in_bursts(graph: Graph, fed: HostBatch) -> bool:
+def suits_bursts(graph: Graph, batch: HostBatch) -> bool:
     """Whether to use the looped step. It depends on shapes alone, so that runs are repeatable."""
     weights = sum(config.size for config in graph.parameters.values())
     layers = [vertex.kind for name, vertex in graph.vertices.items() if name not in graph.inputs]
-    return (
-        jax.default_backend() == "cpu"
-        and weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // fed.size)
+    suits = (
+        is_cpu()
+        and weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // batch.size)
         and all(graph.parameters[name].size <= _LARGEST_TABLE for name in graph.tables())
-        and all(isinstance(array, np.ndarray) for array in fed.arrays)
+        and all(isinstance(array, np.ndarray) for array in batch.arrays)
         and all(metric.width is not None for metric in graph.metrics.values())
-        and sum(array.nbytes for array in fed.arrays) <= LARGEST_BLOCK_BATCH
+        and sum(array.nbytes for array in batch.arrays) <= LARGEST_BLOCK_BATCH
         and all(map(_is_safe_in_loop, layers))
     )
-
-
-def keep_heap_warm() -> None:
-    """Have glibc keep the few MiB that each burst frees, and not fault them in again for the next.
-
-    It keeps up to twice the largest block that has been freed, so one such block is enough.
-    """
-    np.empty(LONGEST_BURST * LARGEST_BLOCK_BATCH, np.uint8)
+    if suits:
+        keep_heap_warm(LONGEST_BURST * LARGEST_BLOCK_BATCH)
+    return suits
 
 
 def _is_safe_in_loop(kind: LayerKind) -> bool:
@@ -60,6 +58,19 @@ def _is_safe_in_loop(kind: LayerKind) -> bool:
     if known is not None:
         return known
     return is_built_in(type(kind)) and len(kind.output.shape) < 2 and kind.rowwise
+
+
+def plans_from(plan: Plan, first: int, length: int, predict: Predict) -> list[Plan | None]:
+    """`plan`, which is that of step `first`, and then predictions up to one step past the end.
+
+    A burst runs one program, so it ends early where another is predicted.
+    """
+    plans: list[Plan | None] = [plan]
+    for step in range(first + 1, first + 1 + (1 if plan.arrays else length)):
+        plans.append(later := predict(step))
+        if later is None or later.program is not plan.program:
+            break
+    return plans
 
 
 class Burst:
@@ -76,73 +87,70 @@ class Burst:
 
     def __init__(
         self,
-        step: Step,
-        start: tuple[Arrays, Any, Any, Arrays],
+        dispatcher: Dispatcher,
+        state: TrainState,
+        frozen: Arrays,
         first: int,
-        plans: Sequence[Compiled],
+        plans: Sequence[Any],
         upcoming: Sequence[HostBatch],
     ) -> None:
-        """`plans` has the plan of step number `first`, then guesses up to one step past the end."""
+        """`plans` is what `plans_from` gives."""
         batches = _alike(islice(upcoming, len(plans) - 1))
         self.first = first
+        self.updates_before = first - 1
         self.length = len(batches)
         self.used = 0
         self.successor: Burst | None = None
-        self._step, self._frozen = step, start[3]
+        self._dispatcher, self._frozen = dispatcher, frozen
         self._plans = plans
         self._batches = batches
-        self._loop = step.looped(plans[0].program)
-        self._arguments = (
-            *start,
-            _by_field(batches),
-            np.uint32(first),
-            _stacked(np.array([plan.numbers for plan in plans[: self.length]], np.float32)),
-            plans[0].arrays,
-        )
-        changed, state, halted, numbers, _ = self._run(self.length)
-        self._end = changed, state, halted
-        self._reports = Reports(numbers)
+        program, numbers = plans[0].program, [plan.numbers for plan in plans[: self.length]]
+        self._loop = dispatcher.repeated(program)
+        hyper = Hyper(_stacked(np.array(numbers, dispatcher.real)), plans[0].arrays)
+        self._arguments = state, frozen, _by_field(batches), hyper
+        self._end, reports = self._run(self.length)
+        self._transfer = Transfer((reports, []), dispatcher.norms(program))
 
-    def expects(self, plan: Compiled | Computed) -> bool:
-        """Whether `plan` is what was guessed for the next step."""
-        guess = self._plans[self.used]
-        return isinstance(plan, Compiled) and not (plan.arrays or guess.arrays) and plan == guess
+    def expects(self, plan: Plan) -> bool:
+        """Whether `plan` is what was predicted for the next step, or nothing was."""
+        if (predicted := self._plans[self.used]) is None:
+            return True
+        is_same = plan.program is predicted.program and plan.numbers == predicted.numbers
+        return is_same and not (plan.arrays or predicted.arrays)
 
-    def start_successor(self, upcoming: Sequence[HostBatch], guess: Guess) -> None:
+    def start_successor(self, upcoming: Sequence[HostBatch], predict: Predict) -> None:
         """Queue the next burst behind this one, so that the device need not wait for the events.
 
         `upcoming` starts with the batches of this burst that are not yet used.
         """
         batches = list(islice(upcoming, self.length - self.used, None))[:LONGEST_BURST]
-        latest, first = self._plans[self.length], self.first + self.length
-        if len(batches) == LONGEST_BURST and batches[0].size == self._batches[0].size:
-            plans = [latest, *(guess(first + n, latest) for n in range(1, LONGEST_BURST + 1))]
-            start = (*self._end, self._frozen)
-            self.successor = Burst(self._step, start, first, plans, batches)
+        plan, first = self._plans[self.length], self.first + self.length
+        if plan and len(batches) == LONGEST_BURST and batches[0].size == self._batches[0].size:
+            plans = plans_from(plan, first, LONGEST_BURST, predict)
+            self.successor = Burst(self._dispatcher, self._end, self._frozen, first, plans, batches)
 
-    def has_next(self, fed: HostBatch) -> bool:
+    def has_next(self, batch: HostBatch) -> bool:
         """Whether its next step was computed, and on this batch."""
-        return self.used < self.length and self._batches[self.used] is fed
+        return self.used < self.length and self._batches[self.used] is batch
 
     def use_next(self) -> Report:
         """Let one more step count."""
         self.used += 1
-        return Report(self._reports, self.used - 1)
+        return Report(self._transfer, self.used - 1)
 
-    def after(self, count: int) -> Sequence[Any]:
-        """The changed parameters, the update's state and the halted flag after so many steps."""
-        return self._end if count == self.length else self._run(count)[:3]
+    def after(self, count: int) -> TrainState:
+        """The state after so many of its steps."""
+        return self._end if count == self.length else self._run(count)[0]
 
     def first_bad(self) -> int | None:
-        if not self._reports.fetch()[0][0, -1]:
+        if not self._transfer.fetch()[0][0, -1]:
             return None
-        return next((at for at in range(self.length) if not self._run(at + 1)[-1].all()), None)
+        return next((at for at in range(self.length) if self._run(at + 1)[0].halted), None)
 
-    def evidence(self, offset: int) -> tuple[HostBatch, Any]:
-        changed, state, _, (sums, _), _ = self._run(offset + 1)
-        return self._batches[offset], self._step.finite(sums, changed, state)
+    def inputs(self, offset: int) -> tuple[Plan, Sequence[Any]]:
+        return self._plans[offset], self._batches[offset].arrays
 
-    def _run(self, count: int) -> Results:
+    def _run(self, count: int) -> tuple[TrainState, Any]:
         return self._loop(np.int32(count), *self._arguments)
 
 
@@ -150,7 +158,7 @@ def _alike(upcoming: Iterator[HostBatch]) -> list[HostBatch]:
     """The first batches of one size. They end with their blocks, so later bursts are whole ones."""
     first = next(upcoming)
     size, blocks = first.size, first.blocks
-    return [first, *takewhile(lambda fed: fed.size == size and fed.blocks is blocks, upcoming)]
+    return [first, *takewhile(lambda each: each.size == size and each.blocks is blocks, upcoming)]
 
 
 def _by_field(batches: Sequence[HostBatch]) -> list[NDArray[Any]]:
@@ -159,7 +167,7 @@ def _by_field(batches: Sequence[HostBatch]) -> list[NDArray[Any]]:
     return [
         blocks[at]
         if blocks and blocks[at] is not None and blocks[at].shape[1:] == array.shape
-        else _stacked([fed.arrays[at] for fed in batches])
+        else _stacked([each.arrays[at] for each in batches])
         for at, array in enumerate(batches[0].arrays)
     ]
 

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 import jax
 
-from oarlock.trainer.metrics import Numbers, Report
-
 PARTS = ("reader", "compile", "step", "handlers", "test", "checkpoint")
 
 
@@ -63,16 +61,3 @@ class Stopwatch:
             while self._compiles and self._compiles[-1][0] >= start_time:
                 self._compiles.pop()
             self._compiles.append((start_time, end_time))
-
-
-class TimedReport:
-    """A report whose fetch counts as the step's time, whoever waits for it."""
-
-    def __init__(self, report: Report, watch: Stopwatch) -> None:
-        self._report = report
-        self._watch = watch
-
-    def fetch(self) -> Numbers:
-        """As `Report.fetch`."""
-        with self._watch.timing("step"):
-            return self._report.fetch()

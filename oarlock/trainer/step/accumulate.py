@@ -1,176 +1,88 @@
-"""Gathering the gradients of several batches for one update."""
+"""Summing the gradients of several batches for one update."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from oarlock.topology.compiler.compiled import Outcome
+from oarlock.topology.compiler.compiled import mean_of
 from oarlock.topology.kinds.base import CostKind
-from oarlock.trainer.metrics import Numbers
-from oarlock.trainer.rules.base import Arrays, Program, reads_objective
-from oarlock.trainer.step.gradient import Proposal, Results, Step
-from oarlock.trainer.step.guard import flagged
+from oarlock.trainer.rules.base import Arrays, Cost, Hyper
+from oarlock.trainer.step.gradient import Stage, descent_directions
+from oarlock.trainer.step.loss import Effects, Loss
+from oarlock.trainer.step.own_gradient import OwnGradientLoss
+from oarlock.trainer.step.sparse import Tables, with_unused_rows_restored
+from oarlock.trainer.step.state import Batch, Proposal, Statistics, TrainState, Window
 
 
-class Sums(NamedTuple):
-    """What a window's batches add up to.
+def cost_groups(loss: Loss) -> list[tuple[str, ...]]:
+    """The costs that share a normaliser. Each group takes a backward pass of its own."""
+    if not loss.mean:
+        return [loss.costs]
+    kinds = loss.graph.costs
+    by_sample = tuple(name for name in loss.costs if type(kinds[name]).total is CostKind.total)
+    own: list[tuple[str, ...]] = [(name,) for name in loss.costs if name not in by_sample]
+    return [by_sample, *own] if by_sample else own
 
-    Attributes:
-        gradients, totals, normalisers: Those of each group of costs that share a normaliser.
-        used: For each table with `sparse_update`, by position, which rows were read.
+
+def empty_window(loss: Loss, tables: Tables, params: Arrays) -> Window:
+    """The sums of no batch."""
+    gradients = [jax.tree.map(jnp.zeros_like, params) for _ in cost_groups(loss)]
+    count = len(gradients)
+    return Window(gradients, jnp.zeros(count), jnp.zeros(count), tables.no_rows_used())
+
+
+@dataclass(frozen=True)
+class AccumulatingStep(Stage):
+    """Adds the batch to the window, unless it is empty. With an update, it then uses the window up.
+
+    These are three programs and not the branches of one, since a branch copies on the CPU.
     """
 
-    gradients: list[Arrays]
-    totals: jax.Array
-    normalisers: jax.Array
-    used: dict[int, jax.Array]
+    def __call__(self, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper) -> Proposal:
+        statistics = Statistics(dict.fromkeys(self.loss.costs, (0.0, 0.0)), {}, {})
+        window = state.window
+        assert window is not None
+        if batch:
+            added, effects = self._sums(state, frozen, batch)
+            window = jax.tree.map(lambda old, new: (old + new).astype(old.dtype), window, added)
+            params, statistics = state.params | effects.written, effects.statistics
+            state = state._replace(params=params, buffers=effects.buffers, window=window)
+        divisors = window.normalisers if self.loss.mean else jnp.ones(1)
+        gradients = {
+            name: jnp.asarray(
+                sum(mean_of(it[name], divisors[at]) for at, it in enumerate(window.gradients)),
+                value.dtype,
+            )
+            for name, value in state.params.items()
+        }
+        if self.update is None:
+            return Proposal(state, statistics, {}, gradients)
 
+        old, cost = (state.params, state.opt_states[0]), mean_of(window.totals, divisors).sum()
+        new = self.update(gradients, old[1], old[0], hyper, Cost(cost, None))
+        params, slots = with_unused_rows_restored(window.used, old, new)
+        window = jax.tree.map(jnp.zeros_like, window)
+        state = state._replace(params=params, opt_states=(slots,), window=window)
+        return Proposal(state, self._with_norms(statistics, gradients), {}, gradients)
 
-class Gathered(NamedTuple):
-    """A window with one more batch in it. The other fields are as in a step's Results."""
+    def _sums(self, state: TrainState, frozen: Arrays, batch: Batch) -> tuple[Window, Effects]:
+        loss, groups, fields = self.loss, cost_groups(self.loss), self.loss.fields(batch)
 
-    sums: Sums
-    layer_state: Arrays
-    halted: jax.Array
-    report: Numbers
-    finite: jax.Array
+        def totals(params: Arrays) -> tuple[jax.Array, Effects]:
+            outcome = loss.forward(params, state, frozen, fields)
+            found = [loss.total(outcome, group, mean=False) for group in groups]
+            return jnp.stack(found), loss.effects(outcome, state)
 
-
-@dataclass
-class Window:
-    """The batches since the last update.
-
-    Attributes:
-        size: How many make an update.
-        sums: They mean nothing while `batches` is 0.
-        updates: How many updates have been made.
-    """
-
-    size: int
-    sums: Sums
-    batches: int = 0
-    updates: int = 0
-
-
-class Accumulator:
-    """The training step in two halves: `gather` for each batch, and `apply` for each window.
-
-    Attributes:
-        gather: `f(changed, frozen, batch, step, sums, is_first, halted)`. It changes nothing.
-        gradients, commit: `apply` before and after an update that runs on the host.
-    """
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        costs = step.graph.costs
-        by_sample = [name for name, kind in costs.items() if type(kind).total is CostKind.total]
-        groups = [by_sample, *([name] for name in costs if name not in by_sample)]
-        self._groups = list(filter(None, groups)) if step.settings.mean else [list(costs)]
-        self._apply: dict[Program, Callable[..., Results]] = {}
-        self.gather = step.placement.jit(self._gather, batch=2)
-        self.gradients = step.placement.jit(self._gradients)
-        self.commit = step.placement.jit(self._commit)
-
-    def empty(self, values: Arrays) -> Sums:
-        """Sums of the right shapes, for these trainable parameters."""
-        gradients = [[jnp.zeros_like(each) for each in values] for _ in self._groups]
-        zeros = jnp.zeros(len(gradients))
-        return Sums(gradients, zeros, zeros, self._step.tables.no_rows_used())
-
-    def nothing_more(self, sums: Sums, layer_state: Arrays, halted: Any) -> Gathered:
-        """The window as it is, to end it with no batch."""
-        step = self._step
-        report: Numbers = jnp.zeros(step.reporter.width + 1), []
-        copies = [jnp.copy(each) for each in layer_state]
-        return Gathered(sums, copies, halted, report, jnp.ones(1 + len(step.changed), bool))
-
-    def apply(self, program: Program) -> Callable[..., Results]:
-        """`f(changed, state, gathered, numbers, arrays)`, guarded like `Step.single`."""
-        if program not in self._apply:
-            update = partial(self._update, program)
-            self._apply[program] = self._step.placement.jit(update, updates=True)
-        return self._apply[program]
-
-    def _gather(
-        self,
-        changed: Arrays,
-        frozen: Arrays,
-        batch: Sequence[Any],
-        number: jax.Array,
-        sums: Sums,
-        is_first: jax.Array,
-        halted: jax.Array,
-    ) -> Gathered:
-        step, old_state = self._step, changed[len(self._step.trained) :]
-
-        def totals(values: Arrays) -> tuple[Arrays, tuple[Any, ...]]:
-            outcome = step.forward([*values, *old_state], frozen, batch, number)
-            normalisers = [outcome.costs[group[0]][1] for group in self._groups]
-            others = step.layer_state(outcome, changed), step.reporter.pack(outcome)
-            found = [self._total(outcome, group) for group in self._groups]
-            return found, (jnp.array(normalisers, jnp.float32), *others)
-
-        found, backward, (normalisers, layer_state, report) = jax.vjp(
-            totals, changed[: len(step.trained)], has_aux=True
-        )
-        seeds = jnp.eye(len(found), dtype=jnp.float32)
-        added = Sums(
-            [backward(list(seed))[0] for seed in seeds],
-            jnp.stack(found),
-            normalisers,
-            step.tables.used_rows(batch, {}),
-        )
-        sums = jax.tree.map(lambda old, new: jnp.where(is_first, new, old + new), sums, added)
-        by_parameter: list[Any] = [sum(each) for each in zip(*sums.gradients, strict=True)]
-        finite = step.finite(report[0], [*by_parameter, *layer_state], [])
-        halted |= ~finite.all()
-        kept = [jnp.where(halted, *pair) for pair in zip(old_state, layer_state, strict=True)]
-        return Gathered(sums, kept, halted, (flagged(report[0], halted), report[1]), finite)
-
-    def _total(self, outcome: Outcome, group: Sequence[str]) -> Any:
-        costs = self._step.graph.costs
-        return sum(costs[name].conf.coeff * outcome.costs[name][0] for name in group)
-
-    def _gradients(self, changed: Arrays, gathered: Gathered) -> tuple[Arrays, Numbers]:
-        step, sums = self._step, gathered.sums
-        divisors = self._divisors(sums)
-        gradients: list[Any] = [
-            sum(part / divisors[at] for at, part in enumerate(parts))
-            for parts in zip(*sums.gradients, strict=True)
-        ]
-        report = gathered.report[0][:-1], gathered.report[1]
-        return step.prepared(changed[: len(step.trained)], gradients, report)
-
-    def _divisors(self, sums: Sums) -> jax.Array:
-        return sums.normalisers if self._step.settings.mean else jnp.ones(1)
-
-    def _update(
-        self,
-        program: Program,
-        changed: Arrays,
-        state: Any,
-        gathered: Gathered,
-        numbers: jax.Array,
-        arrays: Any,
-    ) -> Results:
-        gradients, report = self._gradients(changed, gathered)
-        if reads_objective(program):
-            arrays = (gathered.sums.totals / self._divisors(gathered.sums)).sum(), None
-        new = program(changed[: len(gradients)], gradients, state, numbers, arrays)
-        return self._commit((changed, state), new, report, gathered)
-
-    def _commit(
-        self, old: tuple[Arrays, Any], new: tuple[Arrays, Any], report: Numbers, gathered: Gathered
-    ) -> Results:
-        proposed = [*new[0], *gathered.layer_state], new[1]
-        changed, state, halted, report, finite = self._step.guarded(
-            gathered.sums.used, old, Proposal(old, proposed, report, {}), gathered.halted
-        )
-        earlier = jnp.pad(
-            gathered.finite, (0, len(finite) - len(gathered.finite)), constant_values=True
-        )
-        return changed, state, halted, report, finite & earlier
+        gradients: list[Any]
+        if isinstance(loss, OwnGradientLoss):
+            (cost, effects), means = loss.differentiate(state.params, state, frozen, batch)
+            weight = effects.statistics.costs[groups[0][0]][1]
+            found, gradients = weight * cost[None], [jax.tree.map(lambda it: weight * it, means)]
+        else:
+            found, backward, effects = jax.vjp(totals, state.params, has_aux=True)
+            gradients = [backward(seed)[0] for seed in jnp.eye(len(groups), dtype=found.dtype)]
+        normalisers = jnp.array([effects.statistics.costs[group[0]][1] for group in groups], float)
+        used = self.tables.used_rows(fields, {})
+        return Window(list(map(descent_directions, gradients)), found, normalisers, used), effects

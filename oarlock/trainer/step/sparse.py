@@ -1,161 +1,121 @@
 """Updating only those rows of a table that a batch used."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import DictKey, SequenceKey
+from jax.tree_util import DictKey
 
 from oarlock.backend.cpu.bags import added_to_rows
+from oarlock.backend.cpu.in_place import in_turn_unless
+from oarlock.backend.device import is_cpu
 from oarlock.base.errors import ConfigError
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.lookups import Picked, pick, take_finite_rows
 from oarlock.topology.inputs.ragged import Packed, SparseRows
-from oarlock.trainer.rules.base import Arrays, Program, RowRule
+from oarlock.trainer.rules.base import Arrays, RowRule, UpdateFn
+from oarlock.trainer.step.state import RowPatch, Table, TrainState
 
-Rows = dict[int, Picked]
-"""For some trainable parameters, by position: the rows that a batch reads."""
+Rows = dict[str, Picked]
+"""For some tables: the rows that a batch reads."""
 
-Used = dict[int, jax.Array]
-"""For some trainable parameters, by position: whether each row that is updated was read."""
+Fields = Mapping[str, Any]
 
 # From this size on, a whole gradient costs more than finding the used rows.
 _LARGE_TABLE = 1 << 18
+_NOWHERE = 2**31 - 1
 
 
 class Tables:
-    """The trainable parameters whose rows the data layers pick."""
+    """Those of an objective's parameters whose rows the data layers pick.
 
-    def __init__(self, graph: Graph, update_reads_config: bool, *, on_one_device: bool) -> None:
+    Args:
+        patches: Whether a gradient may be cut to some rows. If not, it is always whole.
+        bags: Whether the kernels for sums of rows may be used. They are loops, which suit only a
+            CPU that holds the whole batch.
+    """
+
+    def __init__(self, graph: Graph, trained: Sequence[str], *, patches: bool, bags: bool) -> None:
         pickers = graph.tables()
-        # Their kernels are loops, which suit only a CPU that holds the whole batch.
-        self._bags = graph.bags() if on_one_device and jax.default_backend() == "cpu" else set()
-        self._names = graph.trainable
-        self._inputs = list(graph.inputs)
-        self._pickers: dict[int, list[str]] = {}
-        self._heights: dict[int, int] = {}
-        self._asked: set[int] = set()
-        self._unadjusted: set[int] = set()
-        for at, name in enumerate(graph.trainable):
+        self._patches = patches
+        self._bags = graph.bags() if bags and is_cpu() else set()
+        self._pickers: dict[str, list[str]] = {}
+        self._heights: dict[str, int] = {}
+        self._lazy: list[str] = []
+        for name in trained:
             config = graph.parameters[name]
             specs = [graph.inputs[each].output for each in pickers.get(name, ())]
             heights = {spec.classes or spec.size for spec in specs}
-            is_table = len(config.dims) == 2 and heights == {config.dims[0]}
-            if config.sparse_update and not is_table:
+            if len(config.dims) == 2 and heights == {config.dims[0]}:
+                self._pickers[name], self._heights[name] = pickers[name], config.dims[0]
+            elif config.sparse_update:
                 raise ConfigError(
                     f"Parameter {name!r} has sparse_update, but is not only read at rows that data "
                     "layers pick, as by an embedding or an fc on a sparse input. Remove it."
                 )
-            decays = (config.decay_rate or config.decay_rate_l1) and not update_reads_config
-            if is_table and (config.sparse_update or not decays):
-                self._pickers[at], self._heights[at] = pickers[name], config.dims[0]
             if config.sparse_update:
-                self._asked.add(at)
-            if not (decays or config.gradient_clipping_threshold > 0):
-                self._unadjusted.add(at)
+                self._lazy.append(name)
 
-    def arrays(self, values: Arrays, state: Any) -> list[Any]:
-        """The tables among `values`, and whatever of the update's state has the shape of one."""
-        tables = [values[at] for at in self._heights]
-        shapes = {each.shape for each in tables}
-        return [*tables, *(each for each in jax.tree.leaves(state) if jnp.shape(each) in shapes)]
+    def arrays(self, state: TrainState) -> list[Any]:
+        """The tables, and whatever of the rules' states has the shape of one."""
+        tables = [state.params[name] for name in self._heights]
+        shapes, leaves = {each.shape for each in tables}, jax.tree.leaves(state.opt_states)
+        return [*tables, *(each for each in leaves if jnp.shape(each) in shapes)]
 
     def rows_to_compute(
-        self, program: Program, values: Arrays, batch: Sequence[Any], *, sums_needed: bool
+        self, update: UpdateFn, params: Arrays, fields: Fields, *, sums_needed: bool
     ) -> Rows:
         """The tables whose gradient can be worked out on the used rows alone.
 
         With `sums_needed`, something other than the update reads the gradients.
         """
         rows = {}
-        for at, height in self._heights.items():
-            rule, ids = program.row_rule(at), self._ids(at, batch)
+        for name, height in self._heights.items() if self._patches else ():
+            rule, ids = update.row_rule(name), self._ids(name, fields)
             count = sum(map(len, ids))
-            if rule is RowRule.NEEDS_WHOLE or values[at].shape[0] != height:
+            if rule is RowRule.NEEDS_WHOLE or params[name].shape[0] != height:
                 continue
             # The result is the same either way, and a small table is quicker whole.
-            if height <= (count if at in self._asked else 2 * count):
+            if height <= (count if name in self._lazy else 2 * count):
                 continue
-            if rule is RowRule.LINEAR and at in self._unadjusted and not sums_needed:
-                rows[at] = self._by_use(at, ids[0], batch) if len(ids) == 1 else pick(ids, height)
-            elif not self._moves_unused_rows(at, program) or (
-                values[at].size >= _LARGE_TABLE and jax.default_backend() == "cpu"
+            if rule is RowRule.LINEAR and not sums_needed and len(ids) == 1:
+                rows[name] = self._by_use(name, ids[0], fields)
+            elif not self.moves_unused_rows(name, update) or (
+                params[name].size >= _LARGE_TABLE and is_cpu()
             ):
-                rows[at] = pick(ids, height)
+                rows[name] = pick(ids, height)
         return rows
 
-    def _by_use(self, at: int, ids: jax.Array, batch: Sequence[Any]) -> Picked:
-        if self._names[at] not in self._bags:
-            return Picked(ids, by_use=True)
-        sequences = batch[self._inputs.index(self._pickers[at][0])]
-        return Picked(sequences.data, by_use=True, lengths=sequences.levels[0].lengths)
+    def moves_unused_rows(self, name: str, update: UpdateFn) -> bool:
+        """Whether a table's unused rows need an update too, as under momentum."""
+        return update.row_rule(name) is RowRule.BY_ELEMENT and name not in self._lazy
 
-    def with_moving_rest(self, program: Program, rows: Rows) -> list[int]:
-        """The tables among `rows` whose unused rows need an update too, as under momentum."""
-        return [at for at in rows if self._moves_unused_rows(at, program)]
-
-    def _moves_unused_rows(self, at: int, program: Program) -> bool:
-        return program.row_rule(at) is RowRule.BY_ELEMENT and at not in self._asked
-
-    def used_rows(self, batch: Sequence[Any], rows: Rows) -> Used:
-        """For the tables that have `sparse_update`, and those that are cut to their `rows`."""
+    def used_rows(self, fields: Fields, rows: Rows) -> Arrays:
+        """Whether each row was read, for tables with `sparse_update` or cut to their `rows`."""
         # A change that is made use by use is zero for padding as it is.
         used = {
-            at: picked.numbers < self._heights[at]
-            for at, picked in rows.items()
-            if not picked.by_use
+            name: it.numbers < self._heights[name] for name, it in rows.items() if not it.by_use
         }
-        for at, none in self.no_rows_used().items():
-            if at not in rows:
-                used[at] = none.at[jnp.concatenate(self._ids(at, batch))].set(True, mode="drop")
+        for name, none in self.no_rows_used().items():
+            if name not in rows:
+                ids = jnp.concatenate(self._ids(name, fields))
+                used[name] = none.at[ids].set(True, mode="drop")
         return used
 
-    def no_rows_used(self) -> Used:
+    def no_rows_used(self) -> Arrays:
         """For the tables that have `sparse_update`."""
-        return {at: jnp.zeros(self._heights[at], bool) for at in sorted(self._asked)}
+        return {name: jnp.zeros(self._heights[name], bool) for name in self._lazy}
 
-    def restore_unused_rows(
-        self, used_rows: Used, old: tuple[Arrays, Any], new: tuple[Arrays, Any]
-    ) -> tuple[Arrays, Any]:
-        """Undo the update in rows that no sample used.
+    def _by_use(self, name: str, ids: jax.Array, fields: Fields) -> Picked:
+        if name not in self._bags:
+            return Picked(ids, by_use=True)
+        sequences = fields[self._pickers[name][0]]
+        return Picked(sequences.data, by_use=True, lengths=sequences.levels[0].lengths)
 
-        `old` and `new` are the values and the update's state. Of a table that is cut to some rows,
-        it is the padding that is undone, so that it cannot look like a divergence.
-        """
-        values, state = list(new[0]), new[1]
-        for at, flags in used_rows.items():
-            used, shape = flags[:, None], values[at].shape
-
-            def merged(after: Any, before: Any, used: jax.Array = used) -> jax.Array:
-                if after is before:
-                    return jnp.asarray(after)
-                kept = jnp.where(used, after.reshape(len(used), -1), before.reshape(len(used), -1))
-                return jnp.asarray(kept).reshape(after.shape)
-
-            values[at] = merged(values[at], old[0][at])
-            # An equation's state is a list by parameter, and Optax's holds dicts by name.
-            by_position = isinstance(state, list)
-            own: Any = SequenceKey(at) if by_position else DictKey(self._names[at])
-            before = dict(jax.tree.leaves_with_path(old[1]))
-            leaves, structure = jax.tree.flatten_with_path(state)
-            state = jax.tree.unflatten(
-                structure,
-                (
-                    merged(leaf, before[path])
-                    if own in (path[:1] if by_position else path)
-                    and path in before
-                    and leaf.shape == shape
-                    else leaf
-                    for path, leaf in leaves
-                ),
-            )
-        return values, state
-
-    def _ids(self, at: int, batch: Sequence[Any]) -> list[jax.Array]:
-        fields = dict(zip(self._inputs, batch, strict=True))
-        return [_ids(fields[name], self._heights[at]) for name in self._pickers[at]]
+    def _ids(self, name: str, fields: Fields) -> list[jax.Array]:
+        return [_ids(fields[each], self._heights[name]) for each in self._pickers[name]]
 
 
 def _ids(field: Any, height: int) -> jax.Array:
@@ -168,10 +128,8 @@ def _ids(field: Any, height: int) -> jax.Array:
     return jnp.asarray(data)
 
 
-def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
+def gathered(by_name: Any, rows: Rows) -> Any:
     """Each parameter's array or arrays, cut to its `rows` if it has any."""
-    if not rows:
-        return by_parameter
 
     def cut(picked: Picked, array: jax.Array) -> jax.Array:
         if picked.by_use:
@@ -179,18 +137,80 @@ def gathered(by_parameter: Sequence[Any], rows: Rows) -> Any:
             return jnp.zeros((len(changes), *array.shape[1:]), array.dtype)
         return take_finite_rows(array, picked.numbers)
 
-    return [
-        jax.tree.map(partial(cut, rows[at]), whole) if at in rows else whole
-        for at, whole in enumerate(by_parameter)
-    ]
+    parts = {name: jax.tree.map(partial(cut, it), by_name[name]) for name, it in rows.items()}
+    return by_name | parts if parts else by_name
 
 
-def scattered(whole: Sequence[Any], old: Sequence[Any], new: Sequence[Any], rows: Rows) -> Any:
-    """The inverse of `gathered`, which gave `old`: `new`, with its rows put into `whole`."""
-    if not rows:
-        return new
+def with_unused_rows_restored(
+    used: Arrays, old: tuple[Arrays, Any], new: tuple[Arrays, Any]
+) -> tuple[Arrays, Any]:
+    """The `new` parameters and state, with the update undone in rows that no sample used.
 
-    def put(picked: Picked, array: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+    Of a table that is cut to some rows, it is the padding that is undone, so that it cannot look
+    like a divergence.
+    """
+    before = dict(jax.tree.leaves_with_path(old)) if used else {}
+
+    def restored(path: Any, after: Any) -> Any:
+        for name, flags in used.items():
+            is_own = DictKey(name) in path and after.shape == old[0][name].shape
+            if is_own and before.get(path, after) is not after:
+                rows = (each.reshape(len(flags), -1) for each in (after, before[path]))
+                return jnp.asarray(jnp.where(flags[:, None], *rows)).reshape(after.shape)
+        return after
+
+    return jax.tree.map_with_path(restored, new) if used else new
+
+
+def patched(state: TrainState, patches: Mapping[str, RowPatch]) -> TrainState:
+    """`state` with the patches in its tables."""
+    return _with_tables(state, {n: _applied(it, _table(state, n)) for n, it in patches.items()})
+
+
+def patched_unless(
+    halted: jax.Array, state: TrainState, patches: Mapping[str, RowPatch]
+) -> TrainState:
+    """As `patched`, or if training is `halted` just `state`. No table is copied."""
+    if not (patches and is_cpu()):
+        # Sending a table's new rows to no place saves a pass over them.
+        def nowhere(patch: RowPatch) -> RowPatch:
+            numbers = jnp.where(halted, _NOWHERE, patch.rows.numbers)
+            return patch._replace(rows=patch.rows._replace(numbers=numbers))
+
+        return patched(state, {name: nowhere(each) for name, each in patches.items()})
+
+    tables = {name: _table(state, name) for name in patches}
+
+    def moved(part: int, own: dict[str, Any]) -> dict[str, Any]:
+        given = {
+            name: (value, own[name]) if part else (own[name], slots)
+            for name, (value, slots) in tables.items()
+        }
+        return {name: _applied(patches[name], table)[part] for name, table in given.items()}
+
+    # With the rows put in by a loop, XLA computes them once.
+    parts = [(partial(moved, at), {name: it[at] for name, it in tables.items()}) for at in (0, 1)]
+    values, slots = in_turn_unless(halted, parts)
+    return _with_tables(state, {name: (values[name], slots[name]) for name in tables})
+
+
+def _table(state: TrainState, name: str) -> Table:
+    """Only the step of a single objective makes patches."""
+    return state.params[name], state.opt_states[0][name]
+
+
+def _with_tables(state: TrainState, tables: Mapping[str, Table]) -> TrainState:
+    if not tables:
+        return state
+    params = state.params | {name: value for name, (value, _) in tables.items()}
+    slots = state.opt_states[0] | {name: slots for name, (_, slots) in tables.items()}
+    return state._replace(params=params, opt_states=(slots,))
+
+
+def _applied(patch: RowPatch, table: Table) -> Table:
+    picked = patch.rows
+
+    def put(array: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
         if after is before:
             return array
         if picked.lengths is not None:
@@ -198,7 +218,6 @@ def scattered(whole: Sequence[Any], old: Sequence[Any], new: Sequence[Any], rows
         place = array.at[picked.numbers]
         return place.add(after, mode="drop") if picked.by_use else place.set(after, mode="drop")
 
-    return [
-        jax.tree.map(partial(put, rows[at]), whole[at], old[at], part) if at in rows else part
-        for at, part in enumerate(new)
-    ]
+    moved = patch.rest(table) if patch.rest else table
+    result: Table = jax.tree.map(put, moved, patch.old, patch.new)
+    return result

@@ -130,9 +130,6 @@ def test_linen(names):
     assert_same(infer(model, pool, SAMPLES), guesses)
 
 
-NOT_KEPT_YET = pytest.mark.xfail(reason="The trainer ignores Outcome.written.", strict=True)
-
-
 class NnxBranches(nnx.Module):
     def __init__(self, names):
         rngs = nnx.Rngs(0)
@@ -144,10 +141,7 @@ class NnxBranches(nnx.Module):
 
 
 @groups(catalogue.NNX, ["WeightNorm", "SpectralNorm", "assigned"])
-def test_nnx(names, request):
-    if "WeightNorm" in names:
-        request.applymarker(NOT_KEPT_YET)
-
+def test_nnx(names):
     def loss(net, batch):
         return costs_of(net(batch["x"]))
 

@@ -13,7 +13,7 @@ from oarlock.topology import data_type, from_function
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import Checkpoints, EndIteration, SGDTrainer, StopTraining, optimizer
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.runtime.speculation import runs_in_bursts
+from oarlock.trainer.runtime.speculation import suits_bursts
 from tests.topology.functions.loops import (
     INPUTS,
     SAMPLES,
@@ -196,7 +196,7 @@ def test_sequences_come_padded_with_a_mask():
 )
 def test_only_plain_arithmetic_runs_in_bursts(term, safe):
     model = from_function(lambda p, b: term(squares(p, b)), LINE, INPUTS)
-    assert runs_in_bursts(Graph(model), HostBatch([X, Y], 11, 11)) is safe
+    assert suits_bursts(Graph(model), HostBatch([X, Y], 11, 11)) is safe
 
 
 def test_bfloat16_rounds_the_products_alone():

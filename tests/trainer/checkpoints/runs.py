@@ -65,16 +65,11 @@ def run(reader, checkpoint=None, handlers=(), num_passes=3, **options):
     topology, pool = classifier(dropout=0.3, normalize=True)
     meddler = Meddler(rule := optimizer.Adam(0.01))
     trainer = SGDTrainer(rule)
-    # Compiled steps hold nothing of a run, and sharing them saves a compile for each start.
-    trainer._steps = _STEPS
     handlers = [meddler, *handlers]
     trainer.train(
         reader, topology, pool, num_passes, HELD_OUT, handlers, 4, checkpoint=checkpoint, **options
     )
     return dict(pool), meddler.history
-
-
-_STEPS = {}
 
 
 def stop_at(kind, step):

@@ -15,7 +15,7 @@ from oarlock.trainer.rules.equations.update import compiled, empty_tape
 def assert_lowers_like_numpy(program, arrays):
     recording = Recording(empty_tape([each.shape for each in arrays]), fetch=None)
     program(*recording.arguments())
-    _, numbers, constants = compiled([recording])
+    _, numbers, constants = compiled(("w",), [recording])
 
     @jax.jit
     def lowered(arrays, numbers, constants):

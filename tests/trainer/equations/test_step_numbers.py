@@ -68,17 +68,19 @@ NOT_FOLLOWED = {
 def update_of(rule):
     configs = [ParameterConfig(name=name, size=1) for name in "ab"]
     equation = CustomizeUpdateEquation(rule)
-    return update.FunctionUpdate(configs, [(2, 3), (4,)], equation, update.Experience())
+    made = update.EquationRule(configs, equation, update.Experience())
+    made.init({"a": np.zeros((2, 3), "f"), "b": np.zeros(4, "f")})
+    return made
 
 
 @pytest.mark.parametrize("name", [*FOLLOWED, *NOT_FOLLOWED])
-def test_plans_and_guesses_are_those_of_a_recording(name):
+def test_plans_and_predictions_are_those_of_a_recording(name):
     rule = (FOLLOWED | NOT_FOLLOWED)[name]
     kept = update_of(rule)
     latest = kept.plan(1, None)
     for step in range(2, 41):
-        fresh, guess = update_of(rule).plan(step, None), kept.guess(step, latest)
-        assert guess is latest or (guess == fresh and guess.program == latest.program)
+        fresh, guess = update_of(rule).plan(step, None), kept.predict(step)
+        assert guess is latest or guess == fresh
         latest = kept.plan(step, None)
         assert latest == fresh
     assert kept._known.recordings <= 6 if name in FOLLOWED else kept._known.recordings == 40
@@ -87,7 +89,7 @@ def test_plans_and_guesses_are_those_of_a_recording(name):
 def test_a_step_at_which_a_call_would_raise_still_does():
     kept = update_of(lambda v, g, *, step: v - g / (1 / (9 - step)))
     plans = [kept.plan(step, None) for step in range(1, 9)]
-    assert kept.guess(9, plans[-1]) is plans[-1]
+    assert kept.predict(9) is plans[-1]
     with pytest.raises(ZeroDivisionError):
         kept.plan(9, None)
 

@@ -6,8 +6,6 @@ from tests.trainer.models import classifier, classifier_samples
 SAMPLES, HELD_OUT = classifier_samples(20), classifier_samples(8, seed=1)
 BATCHES = 5
 
-_STEPS = {}
-
 
 class Killed(Exception):
     """An error in a handler saves nothing, so the files are left as after a kill."""
@@ -27,10 +25,7 @@ class Witness:
 
 
 def trainer_of(rule=None):
-    trainer = SGDTrainer(rule or optimizer.Momentum(0.1))
-    # Compiled steps hold nothing of a run, and sharing them saves a compile for each start.
-    trainer._steps = _STEPS
-    return trainer
+    return SGDTrainer(rule or optimizer.Momentum(0.1))
 
 
 def run(handlers, num_passes=3, *, rule=None, samples=SAMPLES, test=HELD_OUT, **options):

@@ -1,18 +1,18 @@
 """Metrics over several forward passes."""
 
 from oarlock.compat.paddle.swig_paddle.passes import Pass
-from oarlock.trainer.metrics import Metrics, MetricTotals, Report, Reports
+from oarlock.trainer.metrics import Metrics, MetricTotals, Report, Transfer
 
 
 class Evaluator:
     """The totals of the passes that `machine.eval` has added since `start`."""
 
     def __init__(self) -> None:
-        self._tally: MetricTotals | None = None
+        self._totals: MetricTotals | None = None
 
     def start(self) -> None:
         """Forget all passes."""
-        self._tally = None
+        self._totals = None
 
     def finish(self) -> None:
         """Nothing need be finished: the figures can be read at any time."""
@@ -27,11 +27,11 @@ class Evaluator:
 
     def _add(self, latest: Pass) -> None:
         if (report := latest.forward().report) is not None:
-            self._tally = self._tally or MetricTotals(latest.batch.model.reporter)
-            self._tally.add(Report(Reports(report)), latest.batch.fed.size)
+            self._totals = self._totals or MetricTotals(latest.batch.model.reporter())
+            self._totals.add(Report(Transfer(report)), latest.batch.fed.size)
 
     def _metrics(self) -> dict[str, float]:
-        return Metrics() if self._tally is None else self._tally.figures().metrics
+        return Metrics() if self._totals is None else self._totals.summary().metrics
 
     def __repr__(self) -> str:
         return " ".join(f"{name}={value:g}" for name, value in self._metrics().items())

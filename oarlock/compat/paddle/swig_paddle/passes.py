@@ -93,7 +93,7 @@ def _compiled(
         def cost(trained: dict[str, Any]) -> tuple[Any, Computed]:
             merged = {**weights, **trained}
             outcome = run_layers(graph, graph.vertices, merged, fields, training=training, key=key)
-            report = model.reporter.pack(outcome) if graph.metrics else None
+            report = model.reporter().report(outcome) if graph.metrics else None
             found = [results(graph, outcome, name) for name in names]
             total = objective(graph, outcome, mean=False) if backward else None
             return total, Computed(found, report, outcome.state)

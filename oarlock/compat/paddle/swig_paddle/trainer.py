@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from oarlock import proto
@@ -13,11 +12,10 @@ from oarlock.compat.paddle.swig_paddle.configs import OptimizationConfig, Traine
 from oarlock.compat.paddle.swig_paddle.flags import FLAGS
 from oarlock.compat.paddle.swig_paddle.machine import PASS_TEST, PASS_TRAIN, GradientMachine
 from oarlock.compat.paddle.swig_paddle.updaters import ParameterUpdater
-from oarlock.compat.paddle.updates.compiled import RuleUpdate
-from oarlock.compat.paddle.updates.rules import VALUE
+from oarlock.compat.paddle.updates.compiled import CompiledRule
 from oarlock.compat.paddle.weights import first_weights, pass_folder
 from oarlock.parameters.formats.paddle_folder import write_folder
-from oarlock.trainer.sgd import SGDTrainer, progress_of
+from oarlock.trainer.sgd import SGDTrainer, session_of
 
 
 class Trainer:
@@ -80,24 +78,24 @@ class Trainer:
         begun, clock = machine._begin(args, PASS_TRAIN), updater._clock
         begun.step, config = clock.step + 1, begun.batch.model.graph.config
 
-        # Batches of other types have another Progress, so each starts from the buffers.
-        progress = progress_of(self._sgd, config, machine._pool)
-        update = progress.update
-        assert isinstance(update, RuleUpdate)
-        buffers = [trained[each.name]._shaped() for each in update.configs]
-        progress.state = jax.tree.map(jax.numpy.array, update.program.arrays(buffers)[1])
-        progress.steps, progress.passes = clock.step, clock.pass_id
-        update.clocks = {clock.step: clock.with_batch(size - begun.batch.fed.size)}
+        # Batches of other types have another session, so each starts from the buffers.
+        session = session_of(self._sgd, config, machine._pool)
+        rule = session.rules[0].unwrapped
+        assert isinstance(rule, CompiledRule)
+        buffers = {name: trained[name]._shaped() for name in rule.names}
+        rule.set_buffers(session, buffers)
+        session.rewind(clock.step)
+        session.clock.passes = clock.pass_id
+        rule.clocks = {clock.step: clock.with_batch(size - begun.batch.fed.size)}
         batches = [begun.batch.columns]
         self._sgd.train(batches, config, machine._pool, batch_size=None, progress=False)
 
-        results = update.program.buffers([each[VALUE] for each in buffers], progress.state)
-        for own, result in zip(buffers, results, strict=True):
-            for type in result.keys() - {VALUE}:
-                own[type][...] = np.asarray(result[type])
+        for name, results in rule.get_buffers(session).items():
+            for type, result in results.items():
+                buffers[name][type][...] = np.asarray(result)
         for parameter in trained.values():
             parameter._clear_gradient()
-        updater._clock, machine._pass = update.clocks[begun.step], begun
+        updater._clock, machine._pass = rule.clocks[begun.step], begun
 
     def startTestPeriod(self) -> None:
         """Put the averaged weights in the machine, if the config keeps an average."""

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oarlock.trainer.rules.base import Compiled
+from oarlock.trainer.rules.base import Update
 from oarlock.trainer.rules.equations import operations
 from oarlock.trainer.rules.equations.proxy import Proxy
 from oarlock.trainer.rules.equations.purity import unbound
@@ -35,7 +35,7 @@ class Formula:
         plan: That of the call, once it is known to be what the real step gave.
     """
 
-    plan: Compiled
+    plan: Update
 
     def __init__(self, step: int) -> None:
         self.step = _Number(self, 0, step)
@@ -70,7 +70,7 @@ class Formula:
             self._values.append(value)
         return slot
 
-    def accept(self, recordings: Sequence["StepRecording"], plan: Compiled) -> bool:
+    def accept(self, recordings: Sequence["StepRecording"], plan: Update) -> bool:
         """Whether other steps' plans follow from this one, which `recordings` gave."""
         start, self.plan = 0, plan
         for recording in recordings:
@@ -79,7 +79,7 @@ class Formula:
             start += len(recording.numbers)
         return not self._spoiled
 
-    def at(self, step: int) -> Compiled | None:
+    def at(self, step: int) -> Update | None:
         """The plan of that step, or None if a call might take another course or raise."""
         first, values = self._values, [step, *self._values[1:]]
         try:
@@ -97,7 +97,7 @@ class Formula:
                     numbers[at] = number
         except (ArithmeticError, ValueError, TypeError):
             return None
-        return Compiled(self.plan.program, tuple(numbers))
+        return Update(self.plan.function, tuple(numbers))
 
 
 class _Number:

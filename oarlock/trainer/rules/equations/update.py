@@ -2,9 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,17 @@ import numpy as np
 
 from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import Shape
-from oarlock.trainer.rules.base import Arrays, Compiled, Computed, Fetch, Program, RowRule, Update
+from oarlock.trainer.rules.base import (
+    Arrays,
+    ByParameter,
+    Fetch,
+    Hyper,
+    RowRule,
+    Rule,
+    Update,
+    UpdateFn,
+    zero_slots,
+)
 from oarlock.trainer.rules.equations import function
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.rules.equations.host import HostArguments, HostArray, host_copy, result_slots
@@ -25,13 +35,17 @@ from oarlock.trainer.rules.equations.recording import Recording
 from oarlock.trainer.rules.equations.sparsity import row_rule
 from oarlock.trainer.rules.equations.step_numbers import Formula, StepRecording, with_followed_math
 from oarlock.trainer.rules.equations.tape import Info, Node, Tape, real_dtype
+from oarlock.trainer.rules.host import HostInputs, computed, fetch_inputs, is_computed
 
 MOST_PROGRAMS = 16
 _RECENT_STEPS = 64
 
 
+Inputs = Callable[[], HostInputs]
+
+
 @dataclass(frozen=True)
-class TapeProgram:
+class TapeFn(ByParameter):
     """One tape for each parameter, on `arrays` arguments and then the first `shared` numbers.
 
     Any further arrays of a parameter's state stay as they are, and need not be passed.
@@ -41,30 +55,24 @@ class TapeProgram:
     arrays: int
     shared: int = 0
 
-    def __call__(
-        self, values: Arrays, gradients: Arrays, state: Any, numbers: Any, arrays: Any
-    ) -> tuple[Arrays, Any]:
-        numbers, arrays = iter(numbers), iter(arrays)
-        common = list(islice(numbers, self.shared))
-        new_values, new_state = [], []
-        for tape, value, gradient, slots in zip(self.tapes, values, gradients, state, strict=True):
-            arguments = [value, gradient, *slots][: self.arrays]
-            results = run_tape(tape, [*arguments, *common], numbers, arrays)
-            new_values.append(results[0])
-            new_state.append([*results[2 : self.arrays], *slots[self.arrays - 2 :]])
-        return new_values, new_state
+    is_shareable = True
 
     @property
     def ignores_state(self) -> bool:
         return self.arrays == 2
 
-    def row_rule(self, at: int) -> RowRule:
-        return row_rule(self.tapes[at], self.arrays + self.shared, self.arrays)
+    def updater(self, hyper: Hyper) -> Callable[..., Sequence[jax.Array]]:
+        numbers, outside = iter(hyper.numbers), iter(hyper.arrays)
+        common = list(islice(numbers, self.shared))
 
+        def update(at: int, *arrays: jax.Array) -> list[jax.Array]:
+            results = run_tape(self.tapes[at], [*arrays[: self.arrays], *common], numbers, outside)
+            return [results[0], *results[2 : self.arrays], *arrays[self.arrays :]]
 
-def zero_state(values: Arrays, count: int) -> list[Arrays]:
-    """`count` zero-filled arrays for each parameter, of its shape and dtype."""
-    return [[jax.device_put(np.zeros(v.shape, v.dtype)) for _ in range(count)] for v in values]
+        return update
+
+    def row_rule(self, name: str) -> RowRule:
+        return row_rule(self.tapes[self.names.index(name)], self.arrays + self.shared, self.arrays)
 
 
 def empty_tape(shapes: Sequence[Shape], dtype: Any = np.float32, numbers: int = 0) -> Node:
@@ -74,18 +82,18 @@ def empty_tape(shapes: Sequence[Shape], dtype: Any = np.float32, numbers: int = 
     return Node(tuple(Info(*each, slot) for slot, each in enumerate(arguments)))
 
 
-def compiled(recordings: Sequence[Recording], shared: int = 0) -> Compiled:
+def compiled(names: tuple[str, ...], recordings: Sequence[Recording], shared: int = 0) -> Update:
     """The plan that runs the recordings' tapes, on what they brought from outside."""
     tapes = tuple([each.node.tape() for each in recordings])
     arguments = len(recordings[0].node.infos) - len(tapes[0].steps) if tapes else shared
-    program = TapeProgram(tapes, arguments - shared, shared)
+    function = TapeFn(names, tapes, arguments - shared, shared)
     numbers = [float(number) for each in recordings for number in each.numbers]
     arrays = [
         array.astype(stand_in_dtype(array.dtype.kind, each.precision), copy=False)
         for each in recordings
         for array in each.arrays
     ]
-    return Compiled(program, tuple(numbers), tuple(arrays))
+    return Update(function, tuple(numbers), tuple(arrays))
 
 
 @dataclass
@@ -102,12 +110,12 @@ class _Known:
 
     outside: list[Any] | None
     recordings: int = 0
-    constant: Compiled | None = None
+    constant: Update | None = None
     formulas: list[Formula] = field(default_factory=list)
-    # A step is guessed before it is planned, and should be worked out once.
-    recent: dict[int, Compiled] = field(default_factory=dict)
+    # A step is predicted before it is planned, and should be worked out once.
+    recent: dict[int, Update] = field(default_factory=dict)
 
-    def plan(self, step: int) -> Compiled | None:
+    def plan(self, step: int) -> Update | None:
         if known := self.constant or self.recent.get(step):
             return known
         for formula in self.formulas:
@@ -119,13 +127,12 @@ class _Known:
         return None
 
 
-class FunctionUpdate(Update):
+class EquationRule(Rule):
     """Calls the equation exactly once per parameter and batch, unless no call could show."""
 
     def __init__(
         self,
         configs: Sequence[ParameterConfig],
-        shapes: Sequence[Shape],
         equation: CustomizeUpdateEquation,
         experience: Experience,
     ) -> None:
@@ -134,25 +141,18 @@ class FunctionUpdate(Update):
         self.reads_config = function.takes(equation, "config")
         self._equation = equation
         self._experience = experience
-        self._shapes = shapes
-        self._starts = self._empty_tapes([np.dtype(np.float32)] * len(shapes))
         self._host = HostArguments()
-        self._programs: set[Program] = set()
+        self._functions: set[UpdateFn] = set()
         self._known = _Known(None)
 
-    def initial_state(self, values: Arrays) -> Any:
-        """Later plans are for the dtypes of `values`."""
-        starts = self._empty_tapes([each.dtype for each in values])
-        if starts != self._starts:
-            self._starts, self._known = starts, _Known(None)
-        return zero_state(values, self._equation.local_params_count)
-
-    def _empty_tapes(self, dtypes: Sequence[np.dtype[Any]]) -> list[Node]:
-        width, starts = 2 + self._equation.local_params_count, self._experience.starts
-        return [
-            starts.setdefault((shape, dtype), empty_tape([shape] * width, dtype))
-            for shape, dtype in zip(self._shapes, dtypes, strict=True)
+    def init(self, params: Arrays) -> Any:
+        """Later plans are for the shapes and dtypes of `params`."""
+        count, starts = self._equation.local_params_count, self._experience.starts
+        self._starts = [
+            starts.setdefault((it.shape, it.dtype), empty_tape([it.shape] * (2 + count), it.dtype))
+            for it in (params[name] for name in self.names)
         ]
+        return {name: zero_slots(value, count) for name, value in params.items()}
 
     @cached_property
     def _need(self) -> Need | None:
@@ -165,10 +165,17 @@ class FunctionUpdate(Update):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._experience.needs_host = state.get("needs_host", False)
 
-    def plan(self, step: int, fetch: Fetch) -> Compiled | Computed:
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        self._latest = self._plan(number, fetch)
+        return self._latest
+
+    def predict(self, number: int) -> Update:
+        return self._known.plan(number) or self._latest
+
+    def _plan(self, step: int, fetch: Fetch) -> Update:
         equation = self._equation
         if self._need or (self._experience.needs_host and step > 1):
-            return self._on_host(step, fetch)
+            return self._on_host(step, cache(partial(fetch_inputs, fetch)))
 
         outside = outside_values(equation.callback)
         if outside is None or outside != self._known.outside:
@@ -176,25 +183,21 @@ class FunctionUpdate(Update):
         elif (known := self._known.plan(step)) is not None:
             return known
 
+        inputs = cache(partial(fetch_inputs, fetch))
         recordings = [
-            Recording(start, partial(self._host_arguments, fetch, at))
+            Recording(start, partial(self._host_arguments, inputs, at))
             for at, start in enumerate(self._starts)
         ]
         try:
-            plan = self._record(recordings, step, fetch)
+            plan = self._record(recordings, step, inputs)
         finally:
             for recording in recordings:
                 recording.fetch = None
-        if outside is not None and isinstance(plan, Compiled):
+        if outside is not None and not is_computed(plan.arrays):
             self._learn(plan, step)
         return plan
 
-    def guess(self, step: int, latest: Compiled) -> Compiled:
-        plan = self._known.plan(step)
-        # A burst runs one program, whatever its plans say.
-        return plan if plan is not None and plan.program == latest.program else latest
-
-    def _learn(self, plan: Compiled, step: int) -> None:
+    def _learn(self, plan: Update, step: int) -> None:
         """Keep what spares the next calls of a pure equation, whose plan at this step is given."""
         known = self._known
         known.recordings += 1
@@ -205,7 +208,7 @@ class FunctionUpdate(Update):
             formula, recordings = Formula(step), list(map(StepRecording, self._starts))
             try:
                 self._call(with_followed_math(self._equation.callback), recordings, formula.step)
-                same = compiled(recordings) == plan
+                same = compiled(self.names, recordings) == plan
             except Exception:
                 same = False
             if same and formula.accept(recordings, plan):
@@ -217,25 +220,23 @@ class FunctionUpdate(Update):
             results = function.call(self._equation, callback, recording.arguments(), config, step)
             recording.finish(results)
 
-    def _record(
-        self, recordings: Sequence[Recording], step: int, fetch: Fetch
-    ) -> Compiled | Computed:
+    def _record(self, recordings: Sequence[Recording], step: int, inputs: Inputs) -> Update:
         self._call(self._equation.callback, recordings, step)
         if step == 1 and recordings:
-            self._require_a_write(recordings, fetch)
+            self._require_a_write(recordings, inputs)
 
         reason = next((each.reason for each in recordings if each.reason), None)
         if reason is None:
-            plan = compiled(recordings)
-            self._programs.add(plan.program)
-            if len(self._programs) <= MOST_PROGRAMS:
+            plan = compiled(self.names, recordings)
+            self._functions.add(plan.function)
+            if len(self._functions) <= MOST_PROGRAMS:
                 return plan
             reason = f"has taken more than {MOST_PROGRAMS} different courses, each a new compile"
         outcomes = [each.outcome(reason) for each in recordings]
         for at, arrays in enumerate(outcomes):
             self._host.replace(at, arrays)
         self._stay_on_host(reason)
-        return _computed(outcomes)
+        return self._computed(outcomes)
 
     def _stay_on_host(self, reason: str) -> None:
         if not self._experience.needs_host:
@@ -246,10 +247,10 @@ class FunctionUpdate(Update):
                 stacklevel=_level_of_caller(),
             )
 
-    def _on_host(self, step: int, fetch: Fetch) -> Computed:
+    def _on_host(self, step: int, inputs: Inputs) -> Update:
         """Call the equation on real arrays."""
         equation, need, returned = self._equation, self._need, False
-        arguments = [self._host_arguments(fetch, at) for at in range(len(self.configs))]
+        arguments = [self._host_arguments(inputs, at) for at in range(len(self.configs))]
         for arrays, config in zip(arguments, self.configs, strict=True):
             results = function.call(equation, equation.callback, arrays, config, step)
             returned = returned or bool(results)
@@ -264,23 +265,23 @@ class FunctionUpdate(Update):
         if need:
             # A write that changed nothing cannot be seen here, so only a sure mistake is refused.
             if step == 1 and arguments and not returned and self._discards_new_value():
-                pairs = zip(fetch()[0], arguments, strict=True)
+                pairs = zip([inputs().params[name] for name in self.names], arguments, strict=True)
                 if all(np.array_equal(before, after[0]) for before, after in pairs):
                     raise function.does_nothing(equation)
             self._stay_on_host(need.reason)
-        return _computed(arguments)
+        return self._computed(arguments)
 
-    def _host_arguments(self, fetch: Fetch, at: int) -> list[Any]:
+    def _host_arguments(self, inputs: Inputs, at: int) -> list[Any]:
         kind = np.ndarray if self._need and self._need.exact_type else HostArray
-        return self._host.load(at, _fetched(fetch, at), kind)
+        return self._host.load(at, self._fetched(inputs, at), kind)
 
-    def _require_a_write(self, recordings: Sequence[Recording], fetch: Fetch) -> None:
+    def _require_a_write(self, recordings: Sequence[Recording], inputs: Inputs) -> None:
         written: set[int] = set()
         slots = result_slots(1 + self._equation.local_params_count)
         for at, recording in enumerate(recordings):
             written |= recording.node.tape().written | recording.written_on_host
             if recording.real is not None:
-                before = [np.asarray(each) for each in _fetched(fetch, at)]
+                before = [np.asarray(each) for each in self._fetched(inputs, at)]
                 written |= {n for n in slots if before[n].tobytes() != recording.real[n].tobytes()}
         # Writing state alone is fine, as when gradients are gathered over several batches.
         if 0 not in written and (written.isdisjoint(slots) or self._discards_new_value()):
@@ -289,16 +290,15 @@ class FunctionUpdate(Update):
     def _discards_new_value(self) -> bool:
         return discards_new_value(self._equation.callback, self._equation._value_name)
 
+    def _fetched(self, inputs: Inputs, at: int) -> list[Any]:
+        (params, gradients, state), name = inputs(), self.names[at]
+        return [params[name], gradients[name], *state[name]]
 
-def _fetched(fetch: Fetch, at: int) -> list[Any]:
-    values, gradients, state = fetch()
-    return [values[at], gradients[at], *state[at]]
-
-
-def _computed(arguments: Sequence[Sequence[Any]]) -> Computed:
-    # The equation may have kept its arrays, and device_put may share memory.
-    values = [jax.device_put(np.array(arrays[0])) for arrays in arguments]
-    return Computed(values, [[np.array(each) for each in arrays[2:]] for arrays in arguments])
+    def _computed(self, arguments: Sequence[Sequence[Any]]) -> Update:
+        # The equation may have kept its arrays, and the device may share their memory.
+        own = dict(zip(self.names, arguments, strict=True))
+        params = {name: np.array(arrays[0]) for name, arrays in own.items()}
+        return computed(params, {name: list(map(np.array, it[2:])) for name, it in own.items()})
 
 
 def _level_of_caller() -> int:

@@ -1,0 +1,175 @@
+"""A session as a checkpoint stores it, and whether a stored one is of the same run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.errors import CheckpointError
+from oarlock.parameters.checkpoints import Saved
+from oarlock.proto import ModelConfig
+from oarlock.proto.dtypes import as_declared
+from oarlock.topology.migrations import migrated
+from oarlock.trainer.checkpoints.codec import decode, encode
+from oarlock.trainer.session import Session
+from oarlock.trainer.step.state import TrainState
+
+HostArrays = dict[str, NDArray[Any]]
+
+_CLOCK = {"steps": "step", "updates": "updates", "pending": "window", "passes": "passes"}
+"""The stored name of each of the clock's fields."""
+
+_USUAL_SETTINGS = {"accumulate": 1, "ema": None, "objectives": None, "gradient": None}
+"""Those that a checkpoint need not name."""
+
+
+def state_arrays(session: Session, *, keep: bool) -> HostArrays:
+    """Copies of the state's arrays. Every process must ask, but gets them only to `keep`."""
+    readable, arrays = session.options.placement.readable, {}
+    # One at a time, since the devices may not hold the whole state.
+    for name, leaf in _named(session, session.get_state(), bool(session.clock.pending)).items():
+        whole = readable(leaf)
+        if keep:
+            arrays[name] = np.array(_raw(whole), order="C")
+    return arrays
+
+
+def weights_of(session: Session) -> HostArrays:
+    """A copy of the whole pool. Frozen weights are not checked."""
+    store = session.store
+    weights = {name: store.read(name) for name in store.names()}
+    for name in (*session.trained, *session.buffers):
+        if not np.isfinite(weights[name]).all():
+            raise CheckpointError(
+                f"Parameter {name!r} was set to values that are not finite after step "
+                f"{session.clock.steps}, so no checkpoint was written."
+            )
+    return weights
+
+
+def session_fields(session: Session, arrays: HostArrays) -> dict[str, Any]:
+    """The manifest's entries for the clock and the rules. Their arrays are added to `arrays`."""
+    fields = {stored: getattr(session.clock, name) for name, stored in _CLOCK.items()}
+    for at, rule in enumerate(session.rules):
+        fields[_numbered("update", at)] = encode(rule.state_dict(), arrays, "the update equation")
+    return {**fields, "trained": list(session.trained)}
+
+
+def restore_session(session: Session, saved: Saved) -> None:
+    """Put back the weights, the state and the clock of a checkpoint that has no `difference`."""
+    store, configs = session.store, session.graph.parameters
+    run = {"updates": saved.run["step"], "window": 0, **saved.run}
+    with store.lock, session.options.placement.making_state():
+        # As at the first step, the pool gets the types that are trained in, so nothing is rounded.
+        session.check_out(store)
+        for name in store.names():
+            if (weights := saved.weights.get(name)) is not None:
+                is_packed = name in configs and weights.size != configs[name].size
+                if is_packed and store.shapes()[name] != weights.shape:
+                    weights = as_declared(weights, configs[name])
+                store.write(name, weights)
+        session.drop_window()
+        state = session.get_state()
+        # A checkpoint may have no average of a buffer, which then starts from the buffer itself.
+        arrays = {f"average.{name}": store.read(name) for name in state.averages} | saved.arrays
+        named = _named(session, state, bool(run["window"]))
+        stored = {id(leaf): _like(leaf, arrays[name]) for name, leaf in named.items()}
+        session.set_state(jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), state))
+        for name, key in _CLOCK.items():
+            setattr(session.clock, name, run[key])
+    for at, rule in enumerate(session.rules):
+        rule.load_state_dict(decode(run[_numbered("update", at)], saved.arrays))
+    session.single_samples.layers = ()
+
+
+def difference(session: Session, settings: Mapping[str, Any], saved: Saved) -> str | None:
+    """Why the session cannot go on from a checkpoint, if it cannot.
+
+    A rule whose state the checkpoint has in another form changes to that form.
+    """
+    ours = session.graph.config
+    if ours != (theirs := migrated(ModelConfig.FromString(saved.topology), ours)):
+        return f"its topology differs from this one{_where(ours, theirs)}"
+    stored = {**_USUAL_SETTINGS, **saved.run["settings"]}
+    for name, value in settings.items():
+        if (before := stored[name]) != value:
+            return f"it was trained with {name}={before!r}, and this run has {value!r}"
+    trained = saved.run.get("trained", session.model.graph.trainable)
+    if others := set(trained) ^ set(session.trained):
+        return f"parameter {min(others)!r} is frozen in only one of the two runs"
+    if not all(_fit_rule(session, at, saved) for at in range(len(session.rules))):
+        return "its optimizer's state does not fit this update equation"
+    return None
+
+
+def _fit_rule(session: Session, at: int, saved: Saved) -> bool:
+    rule, stem = session.rules[at], f"{_numbered('optimizer', at)}."
+    stored = {
+        k.removeprefix(stem): it.shape for k, it in saved.arrays.items() if k.startswith(stem)
+    }
+
+    def fits(opt_state: Any) -> bool:
+        shapes = {name: _raw(it).shape for name, it in rule.named_state(opt_state).items()}
+        return shapes.keys() == stored.keys() and all(
+            _squeezed(shape) == _squeezed(stored[name]) for name, shape in shapes.items()
+        )
+
+    state = session.get_state()
+    if fits(state.opt_states[at]):
+        return True
+    with session.store.lock, session.options.placement.making_state():
+        params = session.first_params()
+        other = rule.adapt({name: params[name] for name in rule.names}, fits)
+    if other is not None:
+        session.set_state(state.with_opt_state(at, other))
+    return other is not None
+
+
+def _named(session: Session, state: TrainState, with_window: bool) -> dict[str, Any]:
+    """The state's arrays under their stored names."""
+    named = {f"average.{name}": each for name, each in state.averages.items()}
+    for at, (rule, opt_state) in enumerate(zip(session.rules, state.opt_states, strict=True)):
+        stem = _numbered("optimizer", at)
+        named |= {f"{stem}.{name}": it for name, it in rule.named_state(opt_state).items()}
+    if with_window and (window := state.window):
+        gradients = [group[name] for group in window.gradients for name in session.trained]
+        used = [window.used[name] for name in session.trained if name in window.used]
+        sums = [*gradients, window.totals, window.normalisers, *used]
+        named |= {f"window.{at}": each for at, each in enumerate(sums)}
+    return named
+
+
+def _numbered(stem: str, objective: int) -> str:
+    return f"{stem}_{objective}" if objective else stem
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _where(ours: ModelConfig, theirs: ModelConfig) -> str:
+    for what, field in (("layer", "layers"), ("parameter", "parameters")):
+        first, second = ({each.name: each for each in getattr(c, field)} for c in (ours, theirs))
+        for name in {**first, **second}:
+            if first.get(name) != second.get(name):
+                return f", first in {what} {name!r}"
+    return ""
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _raw(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _like(leaf: Any, stored: NDArray[Any]) -> Any:
+    raw = _raw(leaf)
+    array = jax.device_put(stored.astype(raw.dtype).reshape(raw.shape))
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+    )

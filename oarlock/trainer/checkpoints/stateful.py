@@ -1,0 +1,34 @@
+"""The user's objects whose state a checkpoint holds."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from oarlock.base.errors import ArgumentError
+
+
+class Stateful(Protocol):
+    """A handler or an update equation that keeps a state of its own."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+def statefuls(candidates: Sequence[object]) -> dict[str, Stateful]:
+    """Those that have a state, by class name, so that other handlers can come and go."""
+    found: dict[str, Stateful] = {}
+    for candidate in candidates:
+        owner: Any = getattr(candidate, "__self__", candidate)
+        if not hasattr(owner, "state_dict") or any(owner is each for each in found.values()):
+            continue
+        kind = _state_name(owner)
+        if not hasattr(owner, "load_state_dict"):
+            raise ArgumentError(f"{kind} has a state_dict, but no load_state_dict to resume with.")
+        earlier = sum(_state_name(each) == kind for each in found.values())
+        found[f"{kind} #{earlier + 1}" if earlier else kind] = owner
+    return found
+
+
+def _state_name(owner: object) -> str:
+    """A handler that wraps another gives that one's name."""
+    return getattr(owner, "_state_name", type(owner).__name__)

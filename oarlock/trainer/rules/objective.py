@@ -1,0 +1,93 @@
+"""What users give a trainer to update by: an update equation, or objectives that each have one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oarlock.base.checks import describe, whole_number
+from oarlock.base.errors import ArgumentError
+from oarlock.topology import Layer
+from oarlock.topology.compiler.freezing import patterns_of
+from oarlock.topology.compiler.graph import Graph
+from oarlock.trainer.optimizer.base import BuiltInRule, MakesRule, Optimizer, is_plain
+from oarlock.trainer.rules.base import Rule
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.equations.update import EquationRule, Experience
+from oarlock.trainer.rules.optax import OptaxRule, Transformation
+
+UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesRule
+
+
+class Objective:
+    """One cost to minimise, with its own update equation and its own parameters.
+
+    Give `SGDTrainer` a list of them. On each batch they run in order, each on the weights that the
+    one before left, with its own random key and optimizer state. That is one step and one event.
+
+        SGDTrainer([
+            Objective("critic", optimizer.Adam(2e-4), only="critic.*"),
+            Objective("generator", optax.adam(2e-4), only="generator.*", every=5),
+        ])
+
+    Args:
+        cost: The name of a loss in the topology's dict of losses, or a cost layer or its name.
+        update_equation: A function, a rule from `trainer.optimizer`, or an Optax transformation.
+        only: Patterns for the names of the parameters that it trains. By default it trains all
+            that its cost reads.
+        every: It updates when this divides the step. At other steps it only reports its cost.
+    """
+
+    def __init__(
+        self,
+        cost: str | Layer,
+        update_equation: UpdateEquation,
+        *,
+        only: str | Sequence[str] | None = None,
+        every: int = 1,
+    ) -> None:
+        if not isinstance(cost, str | Layer):
+            raise ArgumentError(
+                f"An Objective's cost must be the name of a loss, or a cost layer, got "
+                f"{describe(cost)}. The losses themselves go to the topology, in a dict by name."
+            )
+        RuleMaker(update_equation)
+        self.cost = cost
+        self.update_equation = update_equation
+        self.only = None if only is None else patterns_of("only", only)
+        self.every = whole_number("every", every)
+
+    def __repr__(self) -> str:
+        settings = f"only={self.only!r}, every={self.every}"
+        return f"Objective({self.cost!r}, {self.update_equation!r}, {settings})"
+
+
+class RuleMaker:
+    """A trainer's update equation, from which each session makes its Rule.
+
+    Attributes:
+        equation: As the user wrote it.
+        name: What a checkpoint can tell of it.
+    """
+
+    def __init__(self, given: Any) -> None:
+        is_optax = isinstance(given, Transformation) and not callable(given)
+        self.is_built_in = is_plain(given)
+        self.equation = given.callback if isinstance(given, CustomizeUpdateEquation) else given
+        is_named = isinstance(given, Optimizer | MakesRule)
+        self.name = type(given).__name__ if is_named else "another update equation"
+        is_ready = is_optax or isinstance(given, MakesRule | CustomizeUpdateEquation)
+        self._given = given if is_ready or self.is_built_in else CustomizeUpdateEquation(given)
+        self._experience = Experience()
+
+    def is_for(self, equation: object) -> bool:
+        """Whether `equation` is the one that the user gave."""
+        # Each access to a method gives a new object, which is equal to the last.
+        return equation is self._given or equation is self.equation or equation == self.equation
+
+    def rule(self, graph: Graph, names: Sequence[str]) -> Rule:
+        """The rule for these parameters."""
+        given, configs = self._given, [graph.parameters[name] for name in names]
+        if isinstance(given, MakesRule):
+            return given._make_rule(configs)
+        if isinstance(given, CustomizeUpdateEquation):
+            return EquationRule(configs, given, self._experience)
+        return BuiltInRule(configs, given) if self.is_built_in else OptaxRule(configs, given, graph)

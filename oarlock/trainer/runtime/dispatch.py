@@ -1,0 +1,127 @@
+"""Compiling a session's programs, and sending them to the devices."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from oarlock.backend.cpu.loops import jit_small_steps
+from oarlock.trainer.metrics import Transfer
+from oarlock.trainer.rules.base import Arrays, Hyper
+from oarlock.trainer.session import Session
+from oarlock.trainer.step.guard import guard
+from oarlock.trainer.step.program import Plan, Program
+from oarlock.trainer.step.repeat import repeat
+from oarlock.trainer.step.state import Batch, TrainState
+
+
+class Dispatch(Protocol):
+    """Steps that were sent to the device together, and are not yet known to be finite."""
+
+    @property
+    def first(self) -> int:
+        """The number of the first."""
+
+    @property
+    def updates_before(self) -> int:
+        """How many updates had been made before it."""
+
+    @property
+    def used(self) -> int:
+        """How many of them count."""
+
+    @property
+    def patience(self) -> int:
+        """How many steps may be taken after the first before they are checked."""
+
+    def first_bad(self) -> int | None:
+        """How many steps come before one that is not finite. This waits for the device."""
+
+    def inputs(self, offset: int) -> tuple[Plan, Batch]:
+        """What one of the steps ran."""
+
+
+class SingleStep(NamedTuple):
+    """A step that changes nothing if it is not finite, since it keeps no state to go back to."""
+
+    first: int
+    updates_before: int
+    plan: Plan
+    batch: Batch
+    transfer: Transfer
+    used: int = 1
+    # Enough to keep the device busy. Each unchecked step holds on to its batch.
+    patience: int = 4
+
+    def first_bad(self) -> int | None:
+        return 0 if self.transfer.fetch()[0][-1] else None
+
+    def inputs(self, offset: int) -> tuple[Plan, Batch]:
+        return self.plan, self.batch
+
+
+class Dispatcher:
+    """The compiled functions of one `train()` call.
+
+    Attributes:
+        real: The dtype of a step's numbers.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.real = jax.dtypes.canonicalize_dtype(np.float64)
+        self._session = session
+        self._placement = session.options.placement
+        # By identity, since hashing a program takes as long as a small step.
+        self._functions: dict[tuple[int, object], tuple[Program, Any]] = {}
+
+    def step(
+        self, plan: Plan, state: TrainState, frozen: Arrays, batch: Batch
+    ) -> tuple[TrainState, Transfer]:
+        """Start one guarded step, which donates `state`."""
+        program, given = plan.program, state
+        jitted = self._function(program, guard, self._placement.jit, batch=2, donates=True)
+        idle = [it.loss.index for it in program.stages if it.update and it.update.ignores_state]
+        # NumPy's zeros take no memory, as long as they stay off the device.
+        idle = idle if self._placement.is_one_device else []
+        for at in idle:
+            given = given.with_opt_state(at, {name: [] for name in state.opt_states[at]})
+        new, numbers = jitted(given, frozen, batch, self._hyper(plan))
+        for at in idle:
+            new = new.with_opt_state(at, state.opt_states[at])
+        return new, Transfer(numbers, self.norms(program))
+
+    def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
+        """`repeat` for this program, compiled."""
+        return self._function(program, repeat, jit_small_steps)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        plan: Plan,
+        state: TrainState,
+        frozen: Arrays,
+        batch: Batch,
+    ) -> Any:
+        """`function(program, state, frozen, batch, hyper)`, compiled. It donates nothing."""
+        jitted = self._function(plan.program, function, self._placement.jit, batch=2)
+        return jitted(state, frozen, batch, self._hyper(plan))
+
+    def norms(self, program: Program) -> Sequence[str] | None:
+        """The parameters whose gradient norms it reports, or None if none were asked for."""
+        return program.norms if program.stages[0].reports_norms else None
+
+    def _hyper(self, plan: Plan) -> Hyper:
+        return Hyper(np.array(plan.numbers, self.real), plan.arrays)
+
+    def _function(
+        self, program: Program, way: Callable[..., Any], jit: Callable[..., Any], **options: Any
+    ) -> Callable[..., Any]:
+        if (known := self._functions.get((id(program), way))) is None:
+            made = self._session.compiled(
+                program, way, lambda: jit(partial(way, program), **options)
+            )
+            known = self._functions[id(program), way] = program, made
+        function: Callable[..., Any] = known[1]
+        return function

@@ -1,0 +1,170 @@
+"""The backward pass by a function of the user's: `SGDTrainer(gradient=f)`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import ArgumentError
+from oarlock.topology.compiler.compiled import Outcome, mean_of, reported_scale
+from oarlock.topology.functions.function import Padded
+from oarlock.topology.inputs.ragged import Level, Packed, SparseRows, along, whole_samples
+from oarlock.topology.kinds.base import CostKind
+from oarlock.trainer.rules.base import Arrays
+from oarlock.trainer.rules.cost_functions import with_gradient
+from oarlock.trainer.rules.trees import ParameterTree
+from oarlock.trainer.step.loss import Differentiated, Loss
+from oarlock.trainer.step.state import Batch, TrainState
+
+GradientFunction = Callable[[Any, Any, Any, jax.Array], tuple[Any, Any]]
+
+# No objective has this position, so the function's key is not that of a layer.
+_OWN_KEY = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class OwnGradientLoss(Loss):
+    """Metrics and buffers come from a plain forward pass, and the cost from the function."""
+
+    gradient: GradientFunction = field(compare=False)
+    tree: ParameterTree = field(compare=False)
+
+    @property
+    def is_shareable(self) -> bool:
+        return False
+
+    def differentiate(
+        self,
+        params: Arrays,
+        state: TrainState,
+        frozen: Arrays,
+        batch: Batch,
+        as_weights: Callable[[Arrays], Mapping[str, Any]] = dict,
+    ) -> Differentiated:
+        cost, gradients = self._call(params, state, frozen, batch)
+        effects = self.effects(self.forward(params, state, frozen, self.fields(batch)), state)
+        costs, left = {}, cost
+        for name, (_, normaliser) in effects.statistics.costs.items():
+            # The first cost that is reported at all stands for the whole.
+            scale = reported_scale(self.graph.costs[name])
+            costs[name] = left * normaliser / (scale or 1), normaliser
+            left = jnp.zeros_like(left) if scale else left
+        statistics = effects.statistics._replace(costs=costs)
+        return (cost, effects._replace(statistics=statistics)), gradients
+
+    def function(
+        self, state: TrainState, frozen: Arrays, batch: Batch
+    ) -> Callable[[Arrays], jax.Array]:
+        return with_gradient(lambda params: self._call(params, state, frozen, batch))
+
+    def _call(
+        self, params: Arrays, state: TrainState, frozen: Arrays, batch: Batch
+    ) -> tuple[jax.Array, Arrays]:
+        like = self.fields(batch)
+
+        def loss(tree: Any, samples: Mapping[str, Any], key: jax.Array | None = None) -> jax.Array:
+            fields = {name: _packed(name, samples, each) for name, each in like.items()}
+            if key is None:
+                key = _apart_under_vmap(self.key(state), jax.tree.leaves(fields))
+            outcome = self.forward(self.tree.named(tree, params), state, frozen, fields, key)
+            count = len(next(iter(fields.values())))
+            first, *rest = (self._by_sample(outcome, name, count) for name in self.costs)
+            return sum(rest, first)
+
+        given = self.tree.arranged(params)
+        samples = {name: _padded(each) for name, each in like.items()}
+        result = self.gradient(loss, given, samples, jax.random.fold_in(self.key(state), _OWN_KEY))
+        cost, gradients = _checked(result, given)
+        found = self.tree.named(gradients, params)
+        return cost, {name: each.astype(params[name].dtype) for name, each in found.items()}
+
+    def _by_sample(self, outcome: Outcome, name: str, count: int) -> jax.Array:
+        """A cost for each sample, whose mean is the batch's cost."""
+        kind, value = self.graph.costs[name], outcome.values[name]
+        total, normaliser = outcome.costs[name]
+        if value.levels:
+            rows = jnp.where(along(value.valid, value.rows), value.rows, 0)
+            costs = whole_samples(value.levels).sum(rows.sum(axis=1))
+        elif value.data.shape[:1] == (count,):
+            costs = value.rows.sum(axis=1)
+        else:
+            costs = jnp.full(count, total / count)
+        if type(kind).total is not CostKind.total:
+            costs = mean_of(count * costs + (total - costs.sum()), normaliser)
+        return kind.conf.coeff * costs
+
+
+def _padded(field: Any) -> Any:
+    """A field as a loss gets it, with the samples on the first axis of every array."""
+    data = field.data if isinstance(field, Packed) else field
+    data = data.dense() if isinstance(data, SparseRows) else data
+    if isinstance(field, Packed):
+        return Padded(field.levels[0].to_padded(data), field.levels[0].mask)
+    return data
+
+
+def _packed(name: str, samples: Mapping[str, Any], like: Any) -> Any:
+    """The inverse of `_padded`, for any number of samples."""
+    if not (isinstance(samples, Mapping) and name in samples):
+        raise ArgumentError(
+            f"The gradient function must give loss a dict of fields with {name!r}, like the batch "
+            f"that it got, but gave {describe(samples)}."
+        )
+    data, usual = samples[name], jax.eval_shape(_padded, like)
+    if [each.ndim for each in jax.tree.leaves(data)] != [e.ndim for e in jax.tree.leaves(usual)]:
+        raise ArgumentError(
+            f"The gradient function gave loss field {name!r} with other axes than it has in the "
+            "batch. Under jax.vmap, make a batch of one: jax.tree.map(lambda x: x[None], sample)."
+        )
+    levels: tuple[Level, ...] = ()
+    if isinstance(like, Packed):
+        values, mask = data
+        levels = (Level(mask.sum(axis=1, dtype=jnp.int32), mask.size, mask.shape[1]),)
+        data = levels[0].from_padded(values)
+    if isinstance(like.data if isinstance(like, Packed) else like, SparseRows):
+        rows, columns = jnp.indices(data.shape, jnp.int32).reshape(2, -1)
+        data = SparseRows(rows, columns, data.ravel(), *data.shape)
+    return Packed(data, levels) if levels else data
+
+
+def _apart_under_vmap(key: jax.Array, arrays: list[Any]) -> jax.Array:
+    """`key`, or where `arrays` are mapped over, one of its own for each sample."""
+
+    @custom_vmap
+    def spread(data: jax.Array, arrays: list[Any]) -> jax.Array:
+        return data
+
+    @spread.def_vmap
+    def mapped(size: int, is_mapped: Any, data: jax.Array, arrays: list[Any]) -> tuple[Any, bool]:
+        def own(data: jax.Array, at: jax.Array) -> jax.Array:
+            return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(data), at))
+
+        return jax.vmap(own, (0 if is_mapped[0] else None, 0))(data, jnp.arange(size)), True
+
+    data = spread(jax.random.key_data(key), jax.lax.stop_gradient(arrays))
+    spread_key: jax.Array = jax.random.wrap_key_data(data)
+    return spread_key
+
+
+def _checked(result: Any, params: Any) -> tuple[jax.Array, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ArgumentError(
+            f"The gradient function must return (cost, gradients), but returned {describe(result)}."
+        )
+    cost, gradients = result
+    if not (isinstance(cost, int | float) or getattr(cost, "shape", None) == ()):
+        raise ArgumentError(
+            "The gradient function must return the batch's cost as one number, and then the "
+            f"gradients, but its first result is {describe(cost)}. Take the mean."
+        )
+    found, wanted = (jax.tree.map(jnp.shape, each) for each in (gradients, params))
+    if jax.tree.flatten(found) != jax.tree.flatten(wanted):
+        raise ArgumentError(
+            f"The gradient function must return gradients like its params, of the shapes {wanted}, "
+            f"but returned {found}. Gradients of single samples need their mean."
+        )
+    return jnp.asarray(cost, jnp.result_type(cost, jnp.float32)), gradients

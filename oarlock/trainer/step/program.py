@@ -1,0 +1,85 @@
+"""A whole step: each objective's stage in turn, and then the moving averages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from oarlock.trainer.metrics import Numbers, Reporter
+from oarlock.trainer.rules.base import Arrays, Hyper
+from oarlock.trainer.step.gradient import Stage
+from oarlock.trainer.step.state import Batch, Proposal, Statistics, TrainState
+
+
+@dataclass(frozen=True)
+class Program:
+    """It is pure and hashable. `guard` makes one step of it, and `repeat` several.
+
+    Attributes:
+        counts: How many of the step's numbers, and how many of its arrays, each stage takes.
+        averages: Whether it moves the averages, by a share that is the last number.
+    """
+
+    stages: tuple[Stage, ...]
+    counts: tuple[tuple[int, int], ...]
+    averages: bool
+    reporter: Reporter = field(compare=False)
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether another trainer may reuse its compile."""
+        parts = [part for each in self.stages for part in (each.loss, each.update) if part]
+        return all(part.is_shareable for part in parts)
+
+    @property
+    def norms(self) -> tuple[str, ...]:
+        """The parameters whose gradients' norms it reports, in order."""
+        stages = [each for each in self.stages if each.update and each.reports_norms]
+        return tuple(dict.fromkeys(name for each in stages for name in each.loss.trained))
+
+    def proposals(
+        self, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+    ) -> Iterator[tuple[TrainState, Proposal]]:
+        """For each stage, the state that it starts from and what it makes of that."""
+        numbers, arrays = hyper
+        for stage, (number_count, array_count) in zip(self.stages, self.counts, strict=True):
+            own = Hyper(numbers[:number_count], arrays[:array_count])
+            yield state, (proposal := stage(state, frozen, batch, own))
+            state, numbers, arrays = proposal.state, numbers[number_count:], arrays[array_count:]
+
+    def propose(self, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper) -> Proposal:
+        """The result of all stages. Of what several report, the first one's counts."""
+        proposals = [each for _, each in self.proposals(state, frozen, batch, hyper)]
+        reported = zip(*(each.statistics for each in reversed(proposals)), strict=True)
+        merged = ({name: it for part in parts for name, it in part.items()} for parts in reported)
+        return proposals[-1]._replace(statistics=Statistics(*merged))
+
+    def finish(self, state: TrainState, batch: Batch, hyper: Hyper) -> TrainState:
+        """Count the batch, and unless training is halted take the weights into the averages."""
+        averages, weights = dict(state.averages), state.params | state.buffers
+        for name, old in state.averages.items() if self.averages else ():
+            moved = old + hyper.numbers[-1] * (weights[name] - old)
+            averages[name] = jnp.where(state.halted, old, moved.astype(old.dtype))
+        return state._replace(averages=averages, step=state.step + jnp.uint32(bool(batch)))
+
+    def pack(self, statistics: Statistics, halted: Any) -> Numbers:
+        """The report as it is sent to the host: the reporter's vector, the norms, and a flag."""
+        norms = [statistics.norms[name] for name in self.norms]
+        return self.reporter.pack(statistics.costs, statistics.metrics, *norms, halted)
+
+
+class Plan(NamedTuple):
+    """A step to take: the program, with the numbers and arrays of its `Hyper`."""
+
+    program: Program
+    numbers: tuple[float, ...]
+    arrays: tuple[Any, ...]
+
+
+def rule_state_after(
+    program: Program, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+) -> Any:
+    """What the last stage's rule makes of its state. Nothing else is kept, or checked."""
+    opt_states = program.propose(state, frozen, batch, hyper).state.opt_states
+    return opt_states[program.stages[-1].loss.index]

@@ -1,0 +1,42 @@
+"""Several steps of one program in one compiled loop."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.backend.finite import all_finite
+from oarlock.trainer.rules.base import Arrays, Hyper
+from oarlock.trainer.step.guard import checked
+from oarlock.trainer.step.program import Program
+from oarlock.trainer.step.sparse import patched
+from oarlock.trainer.step.state import Batch, Proposal, Statistics, TrainState
+
+
+def repeat(
+    program: Program,
+    count: jax.Array,
+    state: TrainState,
+    frozen: Arrays,
+    batches: Batch,
+    hypers: Hyper,
+) -> tuple[TrainState, jax.Array]:
+    """`count` steps. The batches, the numbers and the reports have a row for each.
+
+    The state is copied once, updated in place, and checked only at the end, with one flag for all
+    rows. So the caller keeps the state that it gave, to go back to.
+    """
+
+    def body(at: jax.Array, carried: Any) -> tuple[TrainState, jax.Array]:
+        state, reports = carried
+        batch, hyper = [each[at] for each in batches], Hyper(hypers.numbers[at], hypers.arrays)
+        proposal = program.propose(state, frozen, batch, hyper)
+        state = program.finish(patched(proposal.state, proposal.patches), batch, hyper)
+        return state, reports.at[at].set(program.pack(proposal.statistics, 0)[0])
+
+    reporter = program.reporter
+    reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 1))
+    state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
+    arrays = jax.tree.leaves(checked(None, Proposal(state, Statistics({}, {}, {}), {}, {})))
+    halted = state.halted | ~all_finite([reports[:, : reporter.costs_width], *arrays])
+    return state._replace(halted=halted), reports.at[:, -1].set(halted)

@@ -1,0 +1,100 @@
+"""The one pytree that training changes, and what a part of the step may propose for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from oarlock.topology.compiler.lookups import Picked
+from oarlock.trainer.rules.base import Arrays
+
+Batch = Sequence[Any]
+"""An array, or a pytree of them, for each data layer."""
+
+Table = tuple[jax.Array, Sequence[jax.Array]]
+"""A parameter, or some of its rows, with its rule's slots."""
+
+
+class Window(NamedTuple):
+    """What the batches since the last update add up to.
+
+    Attributes:
+        gradients, totals, normalisers: Those of each group of costs that share a normaliser.
+        used: For each table with `sparse_update`, which rows were read.
+    """
+
+    gradients: list[Arrays]
+    totals: jax.Array
+    normalisers: jax.Array
+    used: Arrays
+
+
+class TrainState(NamedTuple):
+    """All that a step reads and writes on the device, except the frozen weights.
+
+    Attributes:
+        params: The trained parameters.
+        buffers: What layers keep themselves, such as batch statistics.
+        opt_states: The state of each objective's rule.
+        window: With `accumulate`, the sums for the next update.
+        averages: With `ema`, those of the parameters and of the floating-point buffers.
+        step: The number of batches trained on.
+        seed: With the step, it picks the random numbers.
+        halted: A step was not finite. From then on, steps change nothing.
+    """
+
+    params: Arrays
+    buffers: Arrays
+    opt_states: tuple[Any, ...]
+    window: Window | None
+    averages: Arrays
+    step: Any
+    seed: Any
+    halted: Any
+
+    def with_opt_state(self, index: int, opt_state: Any) -> "TrainState":
+        """With another state for the rule of one objective."""
+        states = self.opt_states
+        return self._replace(opt_states=(*states[:index], opt_state, *states[index + 1 :]))
+
+
+class Statistics(NamedTuple):
+    """What a batch reports, by name.
+
+    Attributes:
+        costs: The sum of each cost, and its normaliser.
+        metrics: The statistics of each evaluator.
+        norms: On request, the norm of each gradient.
+    """
+
+    costs: dict[str, tuple[Any, Any]]
+    metrics: Arrays
+    norms: Arrays
+
+
+class RowPatch(NamedTuple):
+    """An update of those rows of a table that a batch used.
+
+    Attributes:
+        old, new: The `rows`, from before and from after.
+        rest: The update of the whole table with no gradient, if that moves it, as momentum does.
+    """
+
+    rows: Picked
+    old: Table
+    new: Table
+    rest: Callable[[Table], Table] | None
+
+
+class Proposal(NamedTuple):
+    """The results of a step, which are not yet known to be finite.
+
+    Attributes:
+        state: In it, the tables that have `patches` are still as they were.
+        gradients: Read only to explain a divergence.
+    """
+
+    state: TrainState
+    statistics: Statistics
+    patches: Mapping[str, RowPatch]
+    gradients: Arrays
