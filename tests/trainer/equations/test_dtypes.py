@@ -5,7 +5,9 @@ import numpy as np
 import optax
 import pytest
 
-from oarlock.trainer import optimizer
+from oarlock import parameters, topology
+from oarlock.topology import data_type
+from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.rules.equations.lowering import run_tape
 from oarlock.trainer.rules.equations.recording import Recording
 from oarlock.trainer.rules.equations.update import compiled, empty_tape
@@ -31,7 +33,7 @@ def run(program, arrays):
     program(*recording.arguments())
     if recording.reason:
         return recording.outcome(None), recording.reason
-    _, numbers, constants = compiled([recording])
+    _, numbers, constants = compiled(("w",), [recording])
     tape = recording.node.tape()
     lowered = jax.jit(lambda a, n, c: run_tape(tape, a, iter(n), iter(c)))
     return lowered(arrays, np.array(numbers, np.float64), constants), None
@@ -108,3 +110,35 @@ def test_built_in_rules_on_complex_parameters_equal_optax(rule, reference, slots
         (value, _, *own), reason = run(lambda *a, step=step: rule(*a, step=step), arrays)
         assert reason is None
     np.testing.assert_allclose(value, wanted, rtol=1e-12)
+
+
+def adam(value, gradient, mean, square, *, step):
+    mean[...] = 0.9 * mean + 0.1 * gradient
+    square[...] = 0.999 * square + 0.001 * np.abs(gradient) ** 2
+    value -= 0.1 * mean / (1 - 0.9**step) / (np.sqrt(square.real / (1 - 0.999**step)) + 1e-8)
+
+
+def adam_on_the_host(value, gradient, mean, square, *, step):
+    if gradient.any():
+        adam(value, gradient, mean, square, step=step)
+
+
+@pytest.mark.filterwarnings("ignore:The update equation adam_on_the_host runs on the host")
+@pytest.mark.parametrize("equation", [optimizer.Adam(0.1), adam, adam_on_the_host])
+def test_one_model_trains_and_resumes_with_parameters_of_every_dtype(equation, tmp_path):
+    start = {name: normal(name, 1)[0] for name in ("float32", "float64", "complex64", "complex128")}
+
+    def loss(params, batch):
+        return batch["x"] * sum(((w - 1) * (w - 1).conj()).real.sum() for w in params.values())
+
+    model = topology.from_function(loss, start, {"x": data_type.array(())})
+    for passes in (1, 2):
+        pool = parameters.create(model)
+        trainer = SGDTrainer(equation)
+        trainer.train([{"x": 1.0}] * 2, model, pool, passes, batch_size=1, checkpoint=tmp_path)
+    for name, wanted in start.items():
+        wanted, state = wanted.copy(), np.zeros((2, 4, 3), name)
+        for step in range(1, 5):
+            adam(wanted, 2 * (wanted - 1), *state, step=step)
+        assert pool[name].dtype == name
+        np.testing.assert_allclose(pool[name], wanted, rtol=0, atol=50 * np.finfo(name).eps)
