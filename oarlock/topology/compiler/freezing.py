@@ -1,8 +1,9 @@
 """Leaving parameters out of training by their names."""
 
 import copy
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import NamedTuple
 
 from oarlock.base.checks import describe
@@ -50,11 +51,8 @@ def matching(graph: Graph, argument: str, patterns: Sequence[str]) -> frozenset[
     uses = list(_uses(graph.vertices)) if patterns else []
     matched: set[str] = set()
     for pattern in patterns:
-        found = [
-            use
-            for use in uses
-            if any(name == pattern or fnmatchcase(name, pattern) for name in use.names)
-        ]
+        fits = re.compile(translate(pattern)).match
+        found = [use for use in uses if pattern in use.names or any(map(fits, use.names))]
         if not found:
             raise ArgumentError(
                 f"{argument} has the pattern {pattern!r}, which matches no whole parameter name. "
@@ -91,11 +89,29 @@ def with_frozen(graph: Graph, freeze: Sequence[str], only: Sequence[str] | None 
 
 
 def _idle_state(graph: Graph, trained: Collection[str]) -> set[str]:
-    """The state that belongs to modules, none of which has a parameter that is trained."""
-    uses = list(_uses(graph.vertices))
-    active = {module for use in uses if use.parameter in trained for module in use.modules}
-    moving = {use.parameter for use in uses if not use.modules or use.modules & active}
-    return set(graph.state) - moving
+    """The state that belongs to modules, none of which has a parameter that is trained.
+
+    A module with no parameters, such as a norm with no scale, moves if all around it is trained.
+    """
+    uses, state = list(_uses(graph.vertices)), set(graph.state)
+    everything = all(name in trained for name in graph.trainable)
+    are_trained: dict[tuple[str, str], list[bool]] = {}
+    for use in uses:
+        for module in use.modules if use.parameter not in state else ():
+            are_trained.setdefault(module, []).append(use.parameter in trained)
+
+    def moves(layer: str, path: str) -> bool:
+        if (layer, path) in are_trained:
+            return any(are_trained[layer, path])
+        around = (are_trained.get((layer, each)) for each in enclosing(path))
+        return all(next(filter(None, around), [everything]))
+
+    moving = {
+        use.parameter
+        for use in uses
+        if not use.modules or any(moves(*module) for module in use.modules)
+    }
+    return state - moving
 
 
 def _uses(vertices: Mapping[str, Vertex]) -> Iterator[_Use]:

@@ -42,6 +42,11 @@ def costs_of(y):
     return jnp.square(y - np.linspace(-0.3, 0.3, y.shape[1])).sum(1)
 
 
+def on_host(tree):
+    """With no weak types, for which a step would be compiled twice."""
+    return jax.tree.map(np.asarray, tree)
+
+
 def assert_same(ours, theirs):
     """It names the leaf that differs, and so the block."""
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
@@ -106,7 +111,7 @@ def draws(name):
 def test_linen(names):
     net = LinenBranches(tuple(names))
     rngs = {"params": KEY, **streams_of(KEY, names)}
-    variables = jax.jit(net.init, static_argnums=2)(rngs, X, True)
+    variables = on_host(jax.jit(net.init, static_argnums=2)(rngs, X, True))
     state = {name: each for name, each in variables.items() if name not in ("params", "losses")}
 
     def mean_loss(params, state, batch, key):
@@ -152,6 +157,7 @@ def test_nnx(names):
         return cost
 
     theirs = nnx.jit(lambda: NnxBranches(names))()
+    nnx.update(theirs, jax.tree.map(jnp.asarray, on_host(nnx.state(theirs, nnx.Param))))
     model = topology.from_nnx(loss, theirs, INPUTS, predict=lambda net, batch: net(batch["x"]))
     optimizer = nnx.Optimizer(theirs, rule(), wrt=nnx.Param)
     costs = [step(theirs, optimizer, batch) for batch in BATCHES]
@@ -205,7 +211,7 @@ def test_equinox(names):
         return costs.mean(), state
 
     model = topology.from_equinox(loss, net, INPUTS, predict=predict, state=state)
-    arrays, state, costs = by_hand(mean_loss, arrays, rule(), state, BATCHES)
+    arrays, state, costs = by_hand(mean_loss, on_host(arrays), rule(), on_host(state), BATCHES)
     pool, reported = trained(model, rule(), SAMPLES)
     ours, kept = model.trained(pool)
     assert_same((eqx.filter(ours, eqx.is_inexact_array), kept, reported), (arrays, state, costs))

@@ -302,6 +302,16 @@ def test_only_freezes_the_statistics_of_built_layers_that_do_not_train():
     assert "_a.w1" not in frozen(model, only=["_head.*", "_a.w1"])
 
 
+def test_a_norm_with_no_weights_goes_with_the_part_around_it():
+    def part():
+        norm = nnx.BatchNorm(3, use_bias=False, use_scale=False, rngs=nnx.Rngs(0))
+        return nnx.Sequential(nnx.PReLU(), norm)
+
+    net = nnx.Sequential(part(), part())
+    model = topology.from_nnx(lambda net, batch: net(batch["x"]).sum(1), net, INPUTS)
+    assert frozen(model, only=["layers.1.*.negative_slope"]) == frozen(model, ["layers.0.*"])
+
+
 def test_a_shared_param_goes_by_each_layers_name():
     def step(word):
         return layer.fc(word, 3, name="inner", param_attr=attr.Param("tied"), bias_attr=False)
