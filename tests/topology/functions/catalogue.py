@@ -259,6 +259,9 @@ NNX = {
     "assigned": lambda rngs: Calling(nnx.Linear(4, 3, rngs=rngs), _clipped),
 }
 
+if hasattr(nnx, "RoPE"):  # Only in later releases of Flax.
+    NNX["RoPE"] = lambda rngs: nnx.RoPE()
+
 NNX_EXCUSED = {"Module": "a base class", "RNNCellBase": "a base class"}
 
 

@@ -302,6 +302,7 @@ def test_only_freezes_the_statistics_of_built_layers_that_do_not_train():
     assert "_a.w1" not in frozen(model, only=["_head.*", "_a.w1"])
 
 
+@slow
 def test_a_norm_with_no_weights_goes_with_the_part_around_it():
     def part():
         norm = nnx.BatchNorm(3, use_bias=False, use_scale=False, rngs=nnx.Rngs(0))
@@ -353,6 +354,7 @@ class Tied(nn.Module):
         return nn.SpectralNorm(nn.Dense(1, name="head"))(x, update_stats=train)[:, 0]
 
 
+@slow
 def test_tied_linen_weights_go_by_all_their_names():
     model = linen_model(Tied())
     names = set(parameters.create(model))
@@ -361,6 +363,7 @@ def test_tied_linen_weights_go_by_all_their_names():
     assert frozen(model, only=["head.kernel"]) == frozen(model, ["table.*", "head.bias"])
 
 
+@slow
 def test_tied_equinox_weights_go_by_all_their_names():
     pair = eqx.nn.Linear(3, 2, key=KEY), eqx.nn.Linear(2, 3, key=KEY)
     net = eqx.nn.Shared(pair, lambda pair: pair[1].weight, lambda pair: pair[0].weight.T)
