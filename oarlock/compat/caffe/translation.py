@@ -204,6 +204,7 @@ class Translation:
         ]
         made_up = {each.name: tuple(each.dims) for each in config.parameters}
         for conf in config.layers:
+            conf.ClearField("weighs_by_valid_labels")
             if conf.type == "softmax_cost":
                 conf.ClearField("unclipped_activation")
             elif conf.type == "sigmoid_cost":

@@ -175,6 +175,13 @@ class CostKind(LayerKind):
     """A layer whose output joins the model's cost."""
 
     applies_activation = False
+    # Whether the mean of its output is the batch's cost, whatever `total` divides by.
+    outputs_shares = False
+
+    @property
+    def has_own_normaliser(self) -> bool:
+        """Whether `total` may divide by anything but the number of samples."""
+        return type(self).total is not CostKind.total
 
     def total(self, value: Value, run: Run) -> tuple[jax.Array, jax.Array | float]:
         """The batch's cost as a sum, and the normaliser that makes it a mean. Padding is zero."""

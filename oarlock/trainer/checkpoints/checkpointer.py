@@ -13,6 +13,7 @@ from oarlock.parameters.checkpoints import Saved, checkpoint_files, list_checkpo
 from oarlock.trainer.checkpoints import Checkpoints, contents
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
 from oarlock.trainer.checkpoints.retired import without_retired_parameters
 from oarlock.trainer.checkpoints.stateful import statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase, Trace
@@ -174,6 +175,7 @@ class Checkpointer:
         saved = without_retired_parameters(saved, self._session.graph, self._session.options.freeze)
         self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
         self._require_same_run(saved)
+        saved = with_costs_regrouped(saved, self._session)
         for name in saved.run["states"].keys() - self._statefuls.keys():
             warnings.warn(
                 f"{saved.path} holds the state of {name}, but this run has no such handler.",

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.topology.compiler.compiled import mean_of
-from oarlock.topology.kinds.base import CostKind
 from oarlock.trainer.rules.base import Arrays, Cost, Hyper
 from oarlock.trainer.step.gradient import Stage, descent_directions
 from oarlock.trainer.step.loss import Effects, Loss
@@ -21,7 +20,7 @@ def cost_groups(loss: Loss) -> list[tuple[str, ...]]:
     if not loss.mean:
         return [loss.costs]
     kinds = loss.graph.costs
-    by_sample = tuple(name for name in loss.costs if type(kinds[name]).total is CostKind.total)
+    by_sample = tuple(name for name in loss.costs if not kinds[name].has_own_normaliser)
     own: list[tuple[str, ...]] = [(name,) for name in loss.costs if name not in by_sample]
     return [by_sample, *own] if by_sample else own
 

@@ -13,7 +13,6 @@ from oarlock.base.errors import ArgumentError
 from oarlock.topology.compiler.compiled import Outcome, mean_of, reported_scale
 from oarlock.topology.functions.function import Padded
 from oarlock.topology.inputs.ragged import Level, Packed, SparseRows, along, whole_samples
-from oarlock.topology.kinds.base import CostKind
 from oarlock.trainer.rules.base import Arrays
 from oarlock.trainer.rules.cost_functions import with_gradient
 from oarlock.trainer.rules.trees import ParameterTree
@@ -93,7 +92,7 @@ class OwnGradientLoss(Loss):
             costs = value.rows.sum(axis=1)
         else:
             costs = jnp.full(count, total / count)
-        if type(kind).total is not CostKind.total:
+        if kind.has_own_normaliser and not kind.outputs_shares:
             costs = mean_of(count * costs + (total - costs.sum()), normaliser)
         return kind.conf.coeff * costs
 

@@ -38,29 +38,49 @@ NORMALIZATIONS = ("full", "valid", "batch_size", "none")
 # -log of the smallest normal float32.
 _LARGEST_TERM = 87.33654475
 _NEAR_ZERO = 1e-4
+_VALID = "valid"
 
 
 def _cost(
     type: str, name: str | None, given: Sequence[Layer], coeff: float, **settings: Any
 ) -> Layer:
     inputs = layers(given)
-    return finish(with_settings(cost_config(type, name, inputs, coeff), **settings), inputs, type)
+    conf = with_settings(cost_config(type, name, inputs, coeff), **settings)
+    if conf.array_conf.function == "valid" and conf.array_conf.HasField("ignore_label"):
+        conf.weighs_by_valid_labels = True
+    return finish(conf, inputs, type)
 
 
-def _with_slope_of(value: jax.Array, other: jax.Array) -> jax.Array:
+def _with_gradient_of(value: jax.Array, other: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(value) + (other - jax.lax.stop_gradient(other))
 
 
 class _Normalized(ArrayKind, CostKind):
     """Its `function` says what the sum is divided by."""
 
+    outputs_shares = True
+
+    @property
+    def has_own_normaliser(self) -> bool:
+        return self.conf.weighs_by_valid_labels
+
     def check_normalization(self) -> None:
         self.chosen(dict.fromkeys(NORMALIZATIONS))
 
-    def normalized(self, terms: jax.Array, counted: jax.Array, outer: int, run: Run) -> jax.Array:
+    def normalized(self, terms: jax.Array, counted: jax.Array, outer: int, run: Run) -> Value:
         divisors: tuple[Any, ...] = terms.size, counted.sum(), outer, 1
         divisor = divisors[NORMALIZATIONS.index(self.settings.function)]
-        return shares(jnp.where(counted, terms, 0), divisor, run)
+        y = shares(jnp.where(counted, terms, 0), divisor, run)
+        if not self.has_own_normaliser:
+            return Value(y)
+        return Value(y, extras={_VALID: shares(counted.astype(y.dtype), counted.size, run)})
+
+    def total(self, value: Value, run: Run) -> tuple[jax.Array, jax.Array | float]:
+        """A sample counts by the fraction of its labels that is valid, so a whole one counts 1."""
+        if not self.has_own_normaliser:
+            return super().total(value, run)
+        valid = value.extras[_VALID].sum()
+        return value.data.mean() * valid, valid
 
 
 def softmax_cost(
@@ -76,7 +96,8 @@ def softmax_cost(
     """The cross-entropy of a softmax along `axis`, with a label for each other position.
 
     The sum is divided by the number of all positions ("full"), of those not ignored ("valid"), of
-    those before the class axis ("batch_size"), or by nothing ("none").
+    those before the class axis ("batch_size"), or by nothing ("none"). With "valid", each such
+    position counts alike also in an accumulated update, a pass and a test.
     """
     settings = {"axis": axis, "ignore_label": ignore_label, "function": normalization}
     cost = _cost("softmax_cost", name, [input, label], coeff, **settings)
@@ -93,11 +114,11 @@ class SoftmaxCost(ClassScores, _Normalized):
         self.check_normalization()
         return Spec((1,))
 
-    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
+    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
         found = self.positions(inputs)
         terms = -found.at_label(jax.nn.log_softmax(found.scores, axis=2))
         if not self.conf.unclipped_activation:
-            terms = _with_slope_of(jnp.minimum(terms, _LARGEST_TERM), terms)
+            terms = _with_gradient_of(jnp.minimum(terms, _LARGEST_TERM), terms)
         return self.normalized(terms + found.fault, found.counted, len(terms) * self.layout[0], run)
 
 
@@ -131,7 +152,7 @@ class SigmoidCost(_Normalized, LabelReader):
             return None
         return LabelRange(self.subject, None, ignored_label(self))
 
-    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
+    def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
         targets = jax.lax.stop_gradient(inputs[1].rows)
         terms = logistic_loss(inputs[0].rows, targets)
         return self.normalized(terms, not_ignored(self, as_ids(targets)), len(terms), run)
@@ -231,7 +252,7 @@ class ContrastiveCost(_Distance):
         else:
             distance = jnp.sqrt(jax.lax.stop_gradient(squared))
             short = jax.nn.relu(margin - distance)
-            apart = _with_slope_of(short**2, -short / (distance + _NEAR_ZERO) * squared)
+            apart = _with_gradient_of(short**2, -short / (distance + _NEAR_ZERO) * squared)
         terms = jnp.where(as_ids(inputs[2].rows) != 0, squared, apart)
         return shares(terms, 2 * len(terms), run)
 
