@@ -12,6 +12,7 @@ from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.memory import shortfall
 from oarlock.parameters.pool import ParameterPool, pool_that_owns
 from oarlock.proto import ModelConfig, ParameterConfig
+from oarlock.proto.dtypes import master_dtype
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
 from oarlock.proto.shapes import parameter_dtype, parameter_shape
 from oarlock.proto.starts import FROM_CODE, WithInitialValues
@@ -51,7 +52,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
                     f"and {parameter_shape(config)}. Give the two layers different names."
                 )
     _check_size(configs)
-    return pool_that_owns(
+    pool = pool_that_owns(
         {
             name: np.array(given[name], order="C")
             if name in given
@@ -59,6 +60,12 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
             for name, config in configs.items()
         }
     )
+    pool._masters = frozenset(name for name, config in configs.items() if _has_master(config))
+    return pool
+
+
+def _has_master(config: ParameterConfig) -> bool:
+    return not config.is_static and master_dtype(dtype := parameter_dtype(config)) != dtype
 
 
 def _check_size(configs: Mapping[str, ParameterConfig]) -> None:

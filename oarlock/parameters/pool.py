@@ -31,6 +31,8 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
 
     # In a pool from a Caffe file, the blobs that a layer only shares with an earlier one.
     _repeats: frozenset[str] = frozenset()
+    # In a pool from `create`, the half-precision parameters that training would make float32.
+    _masters: frozenset[str] = frozenset()
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
@@ -108,8 +110,17 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
             for name, value in values.items():
                 self._store.check_write(name, value)
             for name in report.updated:
-                self._store.write(name, values.pop(name))
+                self._write_unrounded(name, values.pop(name))
         return report
+
+    def _write_unrounded(self, name: str, value: NDArray[Any]) -> None:
+        """A saved float32 master stays one, so that training goes on from where it was."""
+        store = self._store
+        store.write(name, value)
+        may_be_master = name in self._masters and value.dtype == np.float32
+        if may_be_master and not np.array_equal(store.read(name), value, equal_nan=True):
+            store.free([name])
+            store.put({name: jnp.asarray(value)})
 
     def free(self, names: str | Iterable[str]) -> None:
         """Give back the memory of these parameters. Until they are written, using them is an error.

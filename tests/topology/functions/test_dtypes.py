@@ -39,6 +39,8 @@ def test_the_pool_has_each_leaf_in_its_dtype():
     pool = parameters.create(model)
     for name, given in BASE.items():
         assert pool[name].dtype == given.dtype and pool[name].tobytes() == given.tobytes()
+    pool.update({"scale": np.float32([BASE["scale"]])}, strict=False)
+    assert pool["scale"].dtype == np.float16
     assert "10 parameters, 4 trainable" in topology.summary(model)
 
     cost, gradients = jax.jit(topology.compile(model).value_and_grad)(dict(pool), WHOLE)
@@ -117,6 +119,7 @@ def test_weights_of_the_first_release_open_whole():
     assert stored["state.seen"].shape == (2,)
     updated = parameters.create(model)
     updated.update(stored)
+    assert np.array_equal(updated["half"], stored["half"]) and updated["half"].dtype == np.float32
     samples = list(first_release.X)
     for pool in (stored, updated):
         params, state = model.trained(pool)
@@ -131,7 +134,9 @@ def test_weights_of_the_first_release_open_whole():
 
 def test_training_goes_on_from_the_first_release(tmp_path):
     model, stored = first_release.model(), parameters.load(KEPT / "weights.safetensors")
-    assert first_release.train(model, stored) == pytest.approx(FIGURES["trained_on"], rel=1e-5)
+    (updated := parameters.create(model)).update(stored)
+    for pool in (stored, updated):
+        assert first_release.train(model, pool) == pytest.approx(FIGURES["trained_on"], rel=1e-5)
     folder = shutil.copytree(KEPT / "run", tmp_path / "run")
     costs = first_release.train(model, parameters.create(model), folder)
     assert costs == pytest.approx(FIGURES["unbroken"][1:], rel=1e-5)

@@ -108,6 +108,22 @@ def test_a_refresh_gives_new_code_only_for_a_new_trace():
     assert len({first, second, code_of(model)["cost"]}) == 3
 
 
+def test_a_new_trainer_sees_the_new_value_and_the_old_one_does_not():
+    outside = {"cost": 1.0}
+    model = from_function(lambda w, batch: outside["cost"] + 0 * squares(w, batch), W, INPUTS)
+    pool, old, new = parameters.create(model), *(SGDTrainer(optimizer.Adam()) for _ in range(2))
+
+    def costs(trainer, samples):
+        events = []
+        trainer.train(samples, model, pool, 1, None, events.append, 4)
+        return [each.cost for each in events if isinstance(each, EndIteration)]
+
+    assert costs(old, SAMPLES[:4]) == [1]
+    outside["cost"] = 2.0
+    assert costs(new, SAMPLES[:4]) == [2]
+    assert costs(old, SAMPLES[:7]) == [1, 1]
+
+
 def test_a_prediction_is_pinned_by_its_first_use():
     outside = {"scale": 1.0}
     model = from_function(squares, W, INPUTS, predict=lambda w, b: outside["scale"] * b["y"])
