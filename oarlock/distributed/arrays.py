@@ -30,6 +30,17 @@ def unpacked(data: bytes) -> tuple[dict[str, NDArray[Any]], Any]:
     return arrays, note
 
 
+def narrowed(field: NDArray[Any]) -> NDArray[Any]:
+    """A batch's field as its checksum reads it: contiguous, and in 32 bits if it has 64.
+
+    The first release fed 32 bits even under x64, and its checkpoints' checksums must still match.
+    """
+    if field.itemsize < 8 or field.dtype == np.complex64:
+        return np.ascontiguousarray(field)
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(field, f"{field.dtype.kind}{field.itemsize // 2}")
+
+
 def checksum(array: Any) -> int:
     """Of the bytes of an array that this process holds whole."""
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
+from oarlock.distributed.arrays import narrowed
 from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.mesh import Layout
 
@@ -55,7 +56,9 @@ class Dealer:
         for batch, rows in zip(batches, tables, strict=True):
             batch.checksum = 0
             for array, crcs in zip(arrays, rows, strict=True):
-                batch.checksum = _continued(batch.checksum, crcs.tolist(), array[:1].nbytes)
+                batch.checksum = _continued(
+                    batch.checksum, crcs.tolist(), narrowed(array[:1]).nbytes
+                )
         return batches
 
     def _joined(self, rows: NDArray[Any]) -> Any:
@@ -71,7 +74,7 @@ class Dealer:
 
 def row_sums(arrays: Sequence[NDArray[Any]]) -> bytes:
     """The CRC of each row of each array."""
-    rows = (np.ascontiguousarray(each).reshape(len(each), -1).view(np.uint8) for each in arrays)
+    rows = (narrowed(each).reshape(len(each), -1).view(np.uint8) for each in arrays)
     return np.array([[zlib.crc32(row.data) for row in each] for each in rows], np.uint32).tobytes()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.distributed.arrays import narrowed
 from oarlock.topology.inputs.ragged import Packed, SparseRows
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import MetricTotals, Report
@@ -111,7 +112,7 @@ def checksum(fed: HostBatch) -> int:
         return int(known)
     total = 0
     for array in chain.from_iterable(map(_real_values, fed.arrays)):
-        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
+        total = zlib.crc32(narrowed(array).view(np.uint8).data, total)
     return total
 
 

@@ -1,4 +1,7 @@
-"""A script whose files in kept/ were written by the first release, with `write(folder)`."""
+"""A script whose files in kept/ were written by the first release, with `write(folder)`.
+
+kept/x64 is from `train_in_x64(1, folder)`.
+"""
 
 import json
 from pathlib import Path
@@ -60,6 +63,22 @@ def train(model, pool, folder=None, stop=None):
     )
     trainer.train(list(X), model, pool, 2, None, handler, 4, checkpoint=saves)
     return costs
+
+
+def train_in_x64(passes, folder=None):
+    """The weights and the state."""
+
+    def loss(w, batch, state):
+        return (batch["x"] @ w - batch["n"]) ** 2, state + 1
+
+    with jax.enable_x64(True):
+        inputs = {"x": data_type.array(2), "n": data_type.array((), "int64")}
+        made = topology.from_function(loss, np.ones(2), inputs, state=2**40 + 1)
+        pool, samples = parameters.create(made), [([0.1 * n, 0.2 * n], n) for n in range(8)]
+        saves = folder and Checkpoints(folder, keep=1)
+        trainer = SGDTrainer(optimizer.Adam(0.1))
+        trainer.train(samples, made, pool, passes, batch_size=4, checkpoint=saves)
+        return jax.tree.map(np.asarray, made.trained(pool))
 
 
 def write(folder):

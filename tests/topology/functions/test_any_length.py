@@ -19,6 +19,7 @@ def predicted(predict, inputs, samples, **options):
     return infer(model, parameters.create(model), samples, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((), "int32"), ((2, 3), "uint8"), ((2,), "complex64"), ((), "bool")]
 )
@@ -69,6 +70,7 @@ def test_built_layers_take_it_as_a_sequence():
     assert found.dtype == np.float32 and found.tolist() == [[3, 4], [5, 6]]
 
 
+@pytest.mark.slow
 def test_a_prediction_has_the_lengths_of_the_fields_that_it_follows():
     inputs = {name: data_type.array((None,)) for name in "ab"}
     uneven = [{"a": [1, 2, 3], "b": [10]}]

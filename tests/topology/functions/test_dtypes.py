@@ -62,6 +62,7 @@ def test_only_trained_leaves_change_their_dtype():
         assert pool[name].tobytes() == BASE[name].tobytes()
 
 
+@pytest.mark.slow
 def test_a_complex_leaf_is_trained():
     def loss(z, batch):
         return abs(z * batch["y"] - (1 + 2j) * batch["y"]) ** 2
@@ -80,6 +81,7 @@ def test_built_layers_compute_in_float32_from_any_pool():
         compiled.forward({"_f.w0": np.complex64(w)}, WHOLE)
 
 
+@pytest.mark.slow
 def test_a_function_in_a_recurrent_group_gets_its_dtypes():
     def step(x):
         return layer.custom(lambda n, x: x + n % 2, x, np.int32(2**24 + 1))
@@ -114,6 +116,7 @@ def test_under_x64_all_is_float64():
         model.trained(pool)
 
 
+@pytest.mark.slow
 def test_weights_of_the_first_release_open_whole():
     model, stored = first_release.model(), parameters.load(KEPT / "weights.safetensors")
     assert stored["state.seen"].shape == (2,)
@@ -140,3 +143,10 @@ def test_training_goes_on_from_the_first_release(tmp_path):
     folder = shutil.copytree(KEPT / "run", tmp_path / "run")
     costs = first_release.train(model, parameters.create(model), folder)
     assert costs == pytest.approx(FIGURES["unbroken"][1:], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_of_the_first_release_under_x64_resumes(tmp_path):
+    w, count = first_release.train_in_x64(2, shutil.copytree(KEPT / "x64", tmp_path / "run"))
+    assert w.dtype == np.float64 and count == 2**40 + 5
+    assert w == pytest.approx(first_release.train_in_x64(2)[0], rel=1e-6)

@@ -22,6 +22,7 @@ def measured(model, samples=SAMPLES, **options):
     return SGDTrainer(optimizer.Adam()).test(samples, model, parameters.create(model), **options)
 
 
+@pytest.mark.slow
 def test_each_loss_of_a_dict_is_a_cost_of_that_name():
     def squares(w, batch, state):
         error = batch["x"] @ w - batch["y"]

@@ -108,6 +108,7 @@ def test_a_refresh_gives_new_code_only_for_a_new_trace():
     assert len({first, second, code_of(model)["cost"]}) == 3
 
 
+@pytest.mark.slow
 def test_a_new_trainer_sees_the_new_value_and_the_old_one_does_not():
     outside = {"cost": 1.0}
     model = from_function(lambda w, batch: outside["cost"] + 0 * squares(w, batch), W, INPUTS)
@@ -124,6 +125,7 @@ def test_a_new_trainer_sees_the_new_value_and_the_old_one_does_not():
     assert costs(old, SAMPLES[:7]) == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_prediction_is_pinned_by_its_first_use():
     outside = {"scale": 1.0}
     model = from_function(squares, W, INPUTS, predict=lambda w, b: outside["scale"] * b["y"])
