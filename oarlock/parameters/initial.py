@@ -11,6 +11,7 @@ from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.memory import shortfall
 from oarlock.parameters.pool import ParameterPool, pool_that_owns
+from oarlock.parameters.sharing import refuse_chance_sharing
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.dtypes import master_dtype
 from oarlock.proto.parameter_config_pb2 import PARAMETER_INIT_NORMAL, PARAMETER_INIT_UNIFORM
@@ -29,12 +30,17 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
     leaves the other named layers as they were. Topologies share the parameters whose names they
     share, and the first to name one gives its attributes. Those of a function of your own start
     from the arrays that it was given, whatever the seed.
+
+    Raises:
+        ConfigError: Several topologies have an unnamed layer with weights under one number, and are
+            not a whole model and its parts.
     """
     seed = whole_number("seed", seed, least=0)
     if not topologies:
         raise ArgumentError("parameters.create needs at least one topology.")
     configs: dict[str, ParameterConfig] = {}
     given: dict[str, NDArray[Any]] = {}
+    models = []
     for topology in topologies:
         if isinstance(topology, WithInitialValues):
             given |= {k: v for k, v in topology.initial_values.items() if k not in configs}
@@ -44,6 +50,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
                 f"parameters.create takes ModelConfig messages, got {describe(topology)}. Make one "
                 "with parse_network(cost), and give a seed as seed=."
             )
+        models.append(topology)
         for config in topology.parameters:
             first = configs.setdefault(config.name, config)
             if parameter_shape(first) != parameter_shape(config):
@@ -51,6 +58,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
                     f"Parameter {config.name!r} is declared with shapes {parameter_shape(first)} "
                     f"and {parameter_shape(config)}. Give the two layers different names."
                 )
+    refuse_chance_sharing(models)
     _check_size(configs)
     pool = pool_that_owns(
         {
