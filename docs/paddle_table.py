@@ -110,7 +110,8 @@ def table():
         "layer": KINDS.keys() & {*LAYERS.split(), *ABSENT["layer"].split()},
         "projection": PROJECTIONS,
         "operator": OPERATORS,
-        "evaluator": METRIC_KINDS,
+        # That of `topology.weighted` is our own.
+        "evaluator": METRIC_KINDS.keys() - {"weighted_mean"},
     }
     lines = ["| Family | Type | Runs | Builder | In a Python config |", "|---|---|---|---|---|"]
     for family, running in registries.items():

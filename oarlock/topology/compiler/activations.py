@@ -19,13 +19,13 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 def _clip_value_only(x: jax.Array, low: float, high: float) -> jax.Array:
-    """Paddle takes an activation's slope from its output, so the clip does not stop gradients."""
+    """Paddle takes an activation's derivative from its output, so the clip stops no gradient."""
     inside = (low <= x) & (x <= high)
-    beyond = jax.lax.stop_gradient(jnp.clip(x, low, high)) + _zero_with_slope_one(x)
+    beyond = jax.lax.stop_gradient(jnp.clip(x, low, high)) + _zero_with_unit_gradient(x)
     return jnp.where(inside, x, beyond)
 
 
-def _zero_with_slope_one(x: jax.Array) -> jax.Array:
+def _zero_with_unit_gradient(x: jax.Array) -> jax.Array:
     finite = jnp.where(jnp.isfinite(x), x, 0)
     return finite - jax.lax.stop_gradient(finite)
 
@@ -54,7 +54,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "brelu": lambda x: jnp.where(x >= 24, 24, jax.nn.relu(x)),
     "softrelu": jax.nn.softplus,
     "softsign": jax.nn.soft_sign,
-    "abs": lambda x: x * jnp.sign(x),  # jnp.abs has slope 1 at 0, and Paddle's has 0.
+    "abs": lambda x: x * jnp.sign(x),  # jnp.abs has derivative 1 at 0, and Paddle's has 0.
     "square": jnp.square,
     "exponential": jnp.exp,
     "log": jnp.log,

@@ -69,7 +69,7 @@ def sums_by_sequence(table: Table) -> jax.Array | None:
     """The sum of the rows that each sequence picks, if that is how the table is trained."""
     if not isinstance(table, TableRows) or (lengths := table.picked.lengths) is None:
         return None
-    # An empty sequence changes no row, so its slope, which may be infinite, must not count.
+    # An empty sequence changes no row, so its gradient, which may be infinite, must not count.
     changes = jnp.where((lengths > 0)[:, None], table.values, 0)
     return summed_rows(table.whole, table.picked.numbers, lengths) + changes
 

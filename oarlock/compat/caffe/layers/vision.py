@@ -15,7 +15,7 @@ from oarlock.topology.kinds.base import BIAS
 from oarlock.topology.kinds.image.geometry import Pair, window_count
 
 _LOWEST = float(np.finfo(np.float32).min)
-# Far below any eps. It keeps the slope of a square root finite where all values are equal.
+# Far below any eps. It keeps the derivative of a square root finite where all values are equal.
 _LEAST_VARIANCE = 1e-30
 
 
