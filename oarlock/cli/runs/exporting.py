@@ -4,6 +4,8 @@ import argparse
 import json
 import re
 
+import numpy as np
+
 from oarlock.base.errors import ArgumentError, ConfigError, MissingFileError
 from oarlock.base.files import as_path, write_bytes
 from oarlock.cli.dispatch import is_caffe_net
@@ -43,13 +45,18 @@ def export(options: argparse.Namespace) -> None:
         **{f"classes/{name}": classes_of(graph, feeds, name) for name in outputs if feeds},
     }
     metadata = {key: json.dumps(value) for key, value in notes.items() if value}
-    scales = {name: (feed.mean, feed.scale) for name, feed in fed.items()}
+    scales = {
+        name: np.array([feed.mean, feed.scale], feed.dtype)
+        for name, feed in fed.items()
+        if feed.mean
+    }
     write_bytes(target, onnx_bytes(graph, trained.pool, outputs, scales, metadata))
     print(f"Wrote {target}.")
     for role, names in (("input", inputs), ("output", outputs)):
         for name in names:
             shape = " x ".join(map(str, ("batch", *graph.vertices[name].kind.output.shape)))
-            print(f"  {role} {name}: {shape}")
+            is_double = name in fed and fed[name].dtype == "float64"
+            print(f"  {role} {name}: {shape}{', float64' * is_double}")
     if is_caffe and _transforms(options.model, inputs):
         print("The data layer's transform_param is not in it: crop and scale the inputs first.")
 

@@ -23,6 +23,7 @@ class Feed:
         image: The channels, height and width at which images are read.
         classes: What the ids 0, 1, ... stand for, unless the file holds the ids themselves.
         mean, scale: For each value, if the layer gets `(value - mean) / scale`.
+        dtype: That in which its real values are read and standardized.
     """
 
     columns: Sequence[str] = ()
@@ -30,6 +31,7 @@ class Feed:
     classes: Sequence[str] | Sequence[int] = ()
     mean: Sequence[float] = ()
     scale: Sequence[float] = ()
+    dtype: str = "float32"
 
 
 Feeds = dict[str, Feed]

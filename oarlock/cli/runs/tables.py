@@ -115,7 +115,7 @@ class TableFile:
             if feed.classes and isinstance(feed.classes[0], int)
         }
         options, keys = self._plan(feeds)
-        for number, row in enumerate(self._rows(**options), 1):
+        for number, row in enumerate(self._rows(**options, dtype="float64"), 1):
             sample = {name: row[key] for name, key in keys.items()}
             try:
                 for name, field in fields.items():
@@ -123,6 +123,8 @@ class TableFile:
                         sample[name] = _id_of(sample[name], ids[name])
                     if is_dense(inputs[name]) and type(sample[name]) is not np.ndarray:
                         sample[name] = _vector(sample[name], field.take)
+                    if is_dense(inputs[name]):
+                        sample[name] = sample[name].astype(feeds[name].dtype, copy=False)
                     field.take(sample[name])
             except Unfit as problem:
                 raise DataError(
@@ -232,7 +234,7 @@ def _vector(nested: Any, check: Any) -> Any:
     """A key's list of numbers, which the reader passes on unchecked."""
     with np.errstate(over="ignore"):
         check(nested)
-        vector = np.array(nested, np.float32).reshape(-1)
-    if not np.isfinite(vector).all():
-        raise Unfit("has a number that is not finite in float32. Correct it.")
+        vector = np.array(nested, np.float64).reshape(-1)
+        if not np.isfinite(vector.astype(np.float32)).all():
+            raise Unfit("has a number that is not finite in float32. Correct it.")
     return vector

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
@@ -22,7 +23,8 @@ from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
 from oarlock.topology.compiler.vertex import Vertex
 from oarlock.trainer.inference import Output
 
-Standardization = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+Standardization = Mapping[str, NDArray[Any]]
+"""By input, a row of means and a row of scales. Their dtype is that of the input."""
 
 _MOST_NAMED = 8
 
@@ -113,7 +115,7 @@ def onnx_bytes(
             regrouped.add(name)
         site = Site(builder, vertex, [tensors[source] for source, _ in vertex.sources])
         if name in graph.inputs:
-            tensors[name] = site.result(_standardized(site, *standardization.get(name, ())))
+            tensors[name] = site.result(_standardized(builder, site, standardization.get(name)))
             continue
         before = len(builder.nodes)
         try:
@@ -130,16 +132,19 @@ def onnx_bytes(
         {name: data.output for name, data in graph.inputs.items() if name in vertices},
         {name: vertices[name].kind.output for name in outputs},
         regrouped,
+        [name for name, moments in standardization.items() if moments.dtype == np.float64],
         metadata,
     )
 
 
-def _standardized(site: Site, mean: Sequence[float] = (), scale: Sequence[float] = ()) -> str:
+def _standardized(builder: Builder, site: Site, moments: NDArray[Any] | None) -> str:
     name: str = site.conf.name
-    if not mean:
+    if moments is None:
         return name
-    centred = site.op("Sub", name, np.reshape(np.array(mean, float), site.shape))
-    return site.op("Div", centred, np.reshape(np.array(scale, float), site.shape))
+    mean, scale = builder.fresh(f"{name}/mean"), builder.fresh(f"{name}/scale")
+    builder.constants[mean], builder.constants[scale] = moments.reshape(2, *site.shape)
+    scaled = site.op("Div", site.op("Sub", name, mean), scale)
+    return scaled if moments.dtype == np.float32 else site.cast(scaled, "FLOAT")
 
 
 def _complaint(vertex: Vertex) -> str | None:

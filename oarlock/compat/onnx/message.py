@@ -28,9 +28,13 @@ def serialized(
     inputs: Mapping[str, Spec],
     outputs: Mapping[str, Spec],
     regrouped: Collection[str],
+    doubles: Collection[str],
     metadata: Mapping[str, str],
 ) -> bytes:
-    """The model, whose inputs and outputs start with the axis "batch", unless `regrouped`."""
+    """The model, whose inputs and outputs start with the axis "batch", unless `regrouped`.
+
+    Real numbers are float32, except in the inputs that `doubles` names.
+    """
     onnx = require_onnx()
     helper = onnx.helper
     if (size := sum(each.nbytes for each in builder.constants.values())) > _MOST_BYTES:
@@ -40,7 +44,8 @@ def serialized(
         )
 
     def declared(name: str, spec: Spec) -> Any:
-        type = onnx.TensorProto.FLOAT if spec.classes is None else onnx.TensorProto.INT64
+        real = onnx.TensorProto.DOUBLE if name in doubles else onnx.TensorProto.FLOAT
+        type = real if spec.classes is None else onnx.TensorProto.INT64
         rows = None if name in regrouped else "batch"
         return helper.make_tensor_value_info(name, type, [rows, *spec.shape])
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.base.checks import describe
+from oarlock.base.checks import describe, one_of
 from oarlock.base.errors import ArgumentError, FileFormatError, UnknownNameError, choices
 from oarlock.readers.sources.tabular.cells import BadCell
 
@@ -51,7 +51,9 @@ class Columns:
         drop: Names,
         types: Types | None,
         missing: Missing | None,
+        dtype: str,
     ) -> None:
+        self.dtype = np.dtype(one_of("dtype", dtype, ("float32", "float64")))
         self.gather = {
             field: None if names is ... else name_list(f"gather[{field!r}]", names, least=1)
             for field, names in _mapping("gather", gather, "{'x': ['age', 'height']}").items()
@@ -144,6 +146,9 @@ class Columns:
             raise BadCell(f"found {found}, and missing={fill} does not fit the type int.")
         return kind(fill)
 
+    def vector(self, values: list[float]) -> NDArray[Any]:
+        return np.array(values, self.dtype)
+
     def class_id(self, name: str, label: str) -> int:
         classes = self.classes[name]
         if label not in classes:
@@ -152,10 +157,6 @@ class Columns:
                 f"{choices(label, classes)}"
             )
         return classes[label]
-
-
-def vector(values: list[float]) -> NDArray[np.float32]:
-    return np.array(values, np.float32)
 
 
 def in_float32(value: float) -> float:

@@ -31,7 +31,6 @@ from oarlock.readers.sources.tabular.columns import (
     fraction_error,
     in_float32,
     name_list,
-    vector,
 )
 from oarlock.readers.sources.tabular.csv_layout import Layout, Row, Table
 
@@ -46,6 +45,7 @@ def csv(
     drop: Names = (),
     types: Types | None = None,
     missing: Missing | None = None,
+    dtype: str = "float32",
     names: Names | None = None,
     header: bool | None = None,
     skip_lines: int | None = None,
@@ -57,14 +57,14 @@ def csv(
 ) -> Reader[Sample]:
     """A dict for each row of a CSV file, gzipped or not. Each column is int, float or str.
 
-    `gather={"x": ["a", "b"]}` makes a float32 vector of those columns, and `{"x": ...}` of all
-    that are not in `keep` or `drop`. `types` gives a column int, float, str or a list of class
-    names, and `missing` is the number for an empty cell. The other options settle what is
-    otherwise found out from the start of the file.
+    `gather={"x": ["a", "b"]}` makes a vector of those columns, and `{"x": ...}` of all that are
+    not in `keep` or `drop`. Its `dtype` is "float32" or "float64". `types` gives a column int,
+    float, str or a list of class names, and `missing` is the number for an empty cell. The other
+    options settle what is otherwise found out from the start of the file.
     """
     file = existing_file(path)
     lines = text_file(file, encoding)
-    columns = Columns(gather, keep, drop, types, missing)
+    columns = Columns(gather, keep, drop, types, missing, dtype)
     layout = Layout(
         _character("delimiter", delimiter),
         _character("quote", quote),
@@ -152,7 +152,7 @@ class _Converter:
                     values = []
                     for at, convert in zip(indices, converters, strict=True):
                         values.append(convert(cells[at].strip()))
-                sample[field] = vector(values)
+                sample[field] = self._columns.vector(values)
             for name, at, convert in self._fields:
                 sample[name] = convert(cells[at].strip())
         except BadCell as fault:

@@ -27,7 +27,6 @@ from oarlock.readers.sources.tabular.columns import (
     file_error,
     fraction_error,
     in_float32,
-    vector,
 )
 
 _WORDS = {
@@ -54,6 +53,7 @@ def jsonl(
     drop: Names = (),
     types: Types | None = None,
     missing: Missing | None = None,
+    dtype: str = "float32",
     encoding: str | None = None,
 ) -> Reader[Sample]:
     """A dict for each line of a JSON Lines file, gzipped or not. Each key has one type.
@@ -62,7 +62,7 @@ def jsonl(
     """
     file = existing_file(path)
     lines = text_file(file, encoding)
-    columns = Columns(gather, keep, drop, types, missing)
+    columns = Columns(gather, keep, drop, types, missing, dtype)
 
     def samples() -> Iterator[Sample]:
         with reading(lines) as text:
@@ -143,7 +143,7 @@ class _Converter:
                 numbers = []
                 for key in keys:
                     numbers += self._components(key, values.get(key))
-                sample[field] = vector(numbers)
+                sample[field] = self._columns.vector(numbers)
             for key, kind in self._kinds.items():
                 sample[key] = self._value(key, kind, values.get(key))
         except BadCell as fault:
