@@ -81,6 +81,7 @@ class Session:
         }
         with store.lock, options.placement.making_state():
             self._state = self._first_state()
+            self._first_weights = list(map(weakref.ref, self._get(self.trained).values()))
 
     @property
     def store(self) -> Store:
@@ -96,7 +97,7 @@ class Session:
     def set_state(self, state: TrainState) -> None:
         """Go on from a state like that of `get_state`. The clock stays as it is."""
         self.store.make_current()
-        self._state = state._replace(params={}, buffers={})
+        self._state, self._first_weights = state._replace(params={}, buffers={}), []
 
     def rewind(self, steps: int) -> None:
         """Go on as after so many batches, with an empty window."""
@@ -105,12 +106,14 @@ class Session:
 
     def drop_window(self) -> None:
         """Forget the batches since the last update."""
-        state = self.get_state()
-        self.set_state(state._replace(window=jax.tree.map(jnp.zeros_like, state.window)))
+        window = jax.tree.map(jnp.zeros_like, self.get_state().window)
+        self._state = self._state._replace(window=window)
         self.clock.pending = 0
 
     def check_out(self, store: Store) -> tuple[TrainState, Arrays]:
         """The whole state, for steps to donate until `check_in`, and the frozen weights."""
+        if self._first_weights:
+            self._start_from_latest_weights()
         weights = store.donate(
             list(self.graph.parameters), self._conversions, self.options.placement.place
         )
@@ -157,7 +160,7 @@ class Session:
 
     def test(self) -> Test:
         """That of the averaged weights if there are any, and otherwise of the pool's."""
-        options, model = self.options, (self.model, self.graph, self.reporter)
+        options, model = self.options, (self.model, self.graph, self.reporter, self._own_steps)
         return Test(
             *model, options.placement, self.store, options.seed, self.clock.steps, self.averages
         )
@@ -167,8 +170,18 @@ class Session:
         return self._converted(self.trained)
 
     def _converted(self, names: tuple[str, ...]) -> Arrays:
-        weights = self.store.get(names, self.options.placement.place)
-        return {name: self._conversions[name](each) for name, each in weights.items()}
+        return {name: self._conversions[name](each) for name, each in self._get(names).items()}
+
+    def _get(self, names: tuple[str, ...]) -> Arrays:
+        return self.store.get(names, self.options.placement.place)
+
+    def _start_from_latest_weights(self) -> None:
+        """A rule's first state may hold the weights, which may have been written to since."""
+        pairs = zip(self._first_weights, self._get(self.trained).values(), strict=True)
+        if any(first() is not latest for first, latest in pairs):
+            with self.options.placement.making_state():
+                self._state = self._first_state()
+        self._first_weights = []
 
     def _first_state(self) -> TrainState:
         options, params = self.options, self.first_params()

@@ -221,7 +221,9 @@ class SGDTrainer(ITrainer):
             (known.graph, known.clock.steps) if known else (options.frozen(model.graph), 0)
         )
         reporter = model.reporter(options.costs(model.graph))
-        test = Test(model, graph, reporter, options.placement, store, options.seed, step)
+        test = Test(
+            model, graph, reporter, self._own_steps, options.placement, store, options.seed, step
+        )
         return TestResult(*test.measure(feeder, source, "pass 0 of the test data", by_user=True))
 
     def averaged(

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
 from oarlock import ArgumentError, ConfigError, DataError, infer, parameters
-from oarlock.topology import data_type, layer, parse_network
+from oarlock.topology import data_type, from_function, layer, parse_network
+from oarlock.trainer import SGDTrainer, optimizer
 from tests.trainer.models import classifier, classifier_samples, counting_compiles, probabilities
 
 SAMPLES = classifier_samples(10)
@@ -65,3 +67,21 @@ def test_outputs_go_by_layer_or_name_and_mistakes_are_named():
         infer(topology, pool, [], first)
     with pytest.raises(ConfigError, match="is missing"):
         infer(topology, classifier()[1], XS, first)
+
+
+def test_random_numbers_depend_on_the_seed_and_the_batchs_position_alone():
+    def noise(w, batch, key):
+        return w * jax.random.uniform(key, batch["x"].shape)
+
+    model = from_function(noise, 1.0, {"x": data_type.array(())}, predict=noise)
+    pool = parameters.create(model)
+    drawn = infer(model, pool, [0.0] * 12, batch_size=4)
+    assert len(set(drawn)) == 12
+    np.testing.assert_array_equal(infer(model, pool, [5.0] * 8, batch_size=4, seed=0), drawn[:8])
+    assert not set(drawn) & set(infer(model, pool, [0.0] * 12, batch_size=4, seed=1))
+
+    costs = infer(model, pool, [0.0] * 12, "cost", batch_size=4, seed=7)
+    trainer = SGDTrainer(optimizer.Momentum(0), seed=7)
+    for _ in range(2):
+        assert trainer.test([0.0] * 12, model, pool, 4).cost == pytest.approx(costs.mean())
+        trainer.train([0.0] * 4, model, pool)

@@ -2,10 +2,11 @@
 
 A trace freezes the values that a function closes over. A short batch or a test is traced later,
 when those may have changed. So the function is traced once on reference shapes, and again on those
-shapes whenever it is compiled: if the two traces agree, nothing that it reads has changed.
+shapes whenever it is compiled: if the two traces agree, nothing that it reads has changed. The
+shapes that it was compiled for are compared too, since `min(k, len(x))` may hide `k` on small ones.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,8 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oarlock.backend.rewrite import used_inputs
 from oarlock.base.errors import ConfigError
-from oarlock.topology.functions.function import PROBED_ROWS, PROBED_STEPS, Function, Probe, Result
+from oarlock.topology.functions.function import (
+    PROBED_ROWS,
+    PROBED_STEPS,
+    Function,
+    Probe,
+    Result,
+    shaped,
+)
 from oarlock.topology.functions.traces import Constant, Site, Trace, with_constants
 
 # JAX keeps the traces of an inner `jit` or `scan`, and with them old values, unless this changes.
@@ -54,6 +63,7 @@ class Pin:
         self.modes = modes
         self.unfed = unfed
         self._references: dict[bool, _Reference] = {}
+        self._compiled: dict[Hashable, tuple[Callable[[], Trace], Trace]] = {}
         self._settings: tuple[bool, Any] = False, None
 
     @property
@@ -61,10 +71,14 @@ class Pin:
         """Whether the traces have been made."""
         return bool(self._references)
 
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether it calls Python while it runs. No trace shows what such a call closes over."""
+        return any(each.forward.has_callbacks for each in self._references.values())
+
     def set(self) -> Probe:
         """Make the traces now, and give what that of the first mode shows."""
-        config: Any = jax.config
-        self._settings = config.jax_enable_x64, config.jax_default_matmul_precision
+        self._settings = _settings()
         with _generation(object()):
             probe, first = self._reference(self.modes[0])
             references = {self.modes[0]: first}
@@ -80,13 +94,23 @@ class Pin:
         self._references = references
         return probe
 
+    def weights_read(self) -> list[str]:
+        """The slots that the function's result in training depends on, apart from its metrics."""
+        with self._pinned_settings():
+            probe = self._function.probe(self.inputs)
+        is_output = jax.tree.map(lambda _: False, probe.result)._replace(output=True)
+        used = used_inputs(probe.traced, jax.tree.leaves(is_output))
+        arguments = self._function.arguments(self.inputs)
+        weights = jax.tree.unflatten(jax.tree.structure(arguments), used)[0]
+        return [slot for slot, is_read in weights.items() if is_read]
+
     def has_changed(self) -> bool:
         """Whether the function now computes something else."""
         with _generation(object()):
             return any(
                 pinned.changes(self._reference(training)[1]) != []
                 for training, pinned in self._references.items()
-            )
+            ) or any(first.changes(again()) != [] for again, first in self._compiled.values())
 
     def call(self, training: bool, call: Callable[..., Result], *arguments: Any) -> Result:
         """`call(*arguments)`, which runs the function, with the values that it had when pinned."""
@@ -96,11 +120,13 @@ class Pin:
         if is_new:
             self.set()
         with _generation(object()):
-            if is_new or (pinned := self._references.get(training)) is None:
+            if (pinned := self._references.get(training)) is None:
                 return call(*arguments)
-            now = self._reference(training)[1]
-            if (changes := pinned.changes(now)) == []:
-                return call(*arguments)
+            now = pinned if is_new else self._reference(training)[1]
+            if (changes := [] if is_new else pinned.changes(now)) == []:
+                if self._is_as_compiled(training, call, arguments):
+                    return call(*arguments)
+                changes = None
             traced, shapes = jax.make_jaxpr(call, return_shape=True)(*arguments)
         actual = Trace(traced)
         if changes is None or not all(
@@ -117,6 +143,22 @@ class Pin:
         results = with_constants(traced, values)(*jax.tree.leaves(arguments))
         result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return result
+
+    def _is_as_compiled(self, training: bool, call: Callable[..., Result], given: Any) -> bool:
+        """Note the trace on these shapes, unless the one on the first shapes has changed."""
+        shapes = jax.tree.map(lambda each: shaped(each.shape, each.dtype), given)
+        key = training, *map(repr, jax.tree.flatten(shapes))
+        if key not in self._compiled:
+            if any(first.changes(again()) != [] for again, first in [*self._compiled.values()][:1]):
+                return False
+            x64, precision = _settings()
+
+            def trace() -> Trace:
+                with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+                    return Trace(jax.make_jaxpr(partial(call))(*shapes))
+
+            self._compiled[key] = trace, trace()
+        return True
 
     def _can_restore(self, site: Site, pinned: Trace, now: Trace, actual: Trace) -> bool:
         """Whether the constant has a clear counterpart in `actual`, and is free of the shapes."""
@@ -145,6 +187,26 @@ class Pin:
         """These change a trace too, but for every batch alike."""
         with jax.enable_x64(self._settings[0]), jax.default_matmul_precision(self._settings[1]):
             yield
+
+
+class FirstTrace:
+    """Tells whether a function still computes what it did when it was first asked about."""
+
+    def __init__(self) -> None:
+        self._first: tuple[Any, Trace] | None = None
+
+    def has_changed(self, function: Callable[..., Any], *arguments: Any) -> bool:
+        """It traces `function` on the shapes of the `arguments` that it was first given."""
+        given = self._first[0] if self._first else jax.eval_shape(lambda: arguments)
+        with _generation(object()):
+            trace = Trace(jax.make_jaxpr(partial(function))(*given))
+        self._first = self._first or (given, trace)
+        return self._first[1].changes(trace) != []
+
+
+def _settings() -> tuple[bool, Any]:
+    config: Any = jax.config
+    return config.jax_enable_x64, config.jax_default_matmul_precision
 
 
 def _gradients(function: Function, weights: Any, inputs: Any, *rest: Any) -> Any:

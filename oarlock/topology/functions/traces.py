@@ -74,6 +74,12 @@ class Trace:
         walk.part(traced)
         self.structure, self.has_own_gradients = walk.structure, walk.has_own_gradients
 
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether it computes a value by calling Python."""
+        names = (each[0] for each in self.structure if isinstance(each, tuple) and each)
+        return any(name in ("pure_callback", "io_callback") for name in names)
+
     def changes(self, later: "Trace") -> list[Site] | None:
         """Where the constants of `later` differ, or None if more than constants does."""
         if self.structure != later.structure:

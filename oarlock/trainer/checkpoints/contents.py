@@ -55,6 +55,8 @@ def session_fields(session: Session, arrays: HostArrays) -> dict[str, Any]:
     fields = {stored: getattr(session.clock, name) for name, stored in _CLOCK.items()}
     for at, rule in enumerate(session.rules):
         fields[_numbered("update", at)] = encode(rule.state_dict(), arrays, "the update equation")
+    if len(session.rules) > 1:
+        fields["trained_by"] = [list(rule.names) for rule in session.rules]
     return {**fields, "trained": list(session.trained)}
 
 
@@ -100,6 +102,9 @@ def difference(session: Session, settings: Mapping[str, Any], saved: Saved) -> s
     trained = saved.run.get("trained", session.model.graph.trainable)
     if others := set(trained) ^ set(session.trained):
         return f"parameter {min(others)!r} is frozen in only one of the two runs"
+    for rule, names in zip(session.rules, saved.run.get("trained_by", ()), strict=False):
+        if others := set(names) ^ set(rule.names):
+            return f"parameter {min(others)!r} is trained by other objectives in the two runs"
     if not all(_fit_rule(session, at, saved) for at in range(len(session.rules))):
         return "its optimizer's state does not fit this update equation"
     return None

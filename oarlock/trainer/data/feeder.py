@@ -1,5 +1,6 @@
 """From what a reader yields to checked batches of arrays."""
 
+import copy
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -15,7 +16,6 @@ from oarlock.topology.inputs.columns import BLOCK_BATCHES, Column, column_for
 from oarlock.topology.inputs.fields import (
     BATCHES_HINT,
     DenseField,
-    Field,
     IntegerField,
     Unfit,
 )
@@ -43,6 +43,8 @@ class HostBatch(NamedTuple):
 class Feeder:
     """Feeds the data layers among `layers`, which may be fewer than the graph has."""
 
+    _in_lists = False
+
     def __init__(
         self, graph: Graph, layers: Collection[str], batch_size: int | None, feeding: Feeding | None
     ) -> None:
@@ -55,6 +57,12 @@ class Feeder:
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
+
+    def in_lists(self, batch_size: int | None) -> "Feeder":
+        """A copy whose columns are lists of checked values, which can go to other processes."""
+        other = copy.copy(self)
+        other.batch_size, other._in_lists = batch_size, True
+        return other
 
     def batches(self, items: Iterable[Any], source: str, skipped: int = 0) -> Iterator[HostBatch]:
         """Group `items`, which follow `skipped` others, into batches.
@@ -93,7 +101,7 @@ class Feeder:
             yield from self._sample_groups(iter(items), self.batch_size, source)
 
     def _sample_groups(self, items: Iterator[Any], size: int, source: str) -> Iterator[HostBatch]:
-        columns = [self._column(field, size) for field in self._fields]
+        columns = [Column(it) if self._in_lists else column_for(it, size) for it in self._fields]
         blocks: list[Any] | None = None
         in_blocks = first = read = 0
         while True:
@@ -114,9 +122,6 @@ class Feeder:
                     yield HostBatch(content, count, read)
             elif count < size:
                 return
-
-    def _column(self, field: Field, size: int) -> Column:
-        return column_for(field, size)
 
     def _fill(
         self, columns: list[Column], items: Iterable[Any], first: int, source: str

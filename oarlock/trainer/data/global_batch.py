@@ -18,8 +18,7 @@ from oarlock.distributed.processes import WORLD, blamed
 from oarlock.readers.protocol import Batch, ReadyBatches
 from oarlock.readers.transforms.sharding import current_split
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.columns import Column
-from oarlock.topology.inputs.fields import Field, SparseField
+from oarlock.topology.inputs.fields import SparseField
 from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 
@@ -37,17 +36,6 @@ _REPEATED = (
     "all processes read the same samples as their own parts, so those count once for each process. "
     "Let readers.shard cover the whole reader, and pass presplit only if that is split already."
 )
-
-
-class _ListFeeder(Feeder):
-    """Its columns are lists of checked values, which can be cut up and sent to other processes."""
-
-    def __init__(self, feeder: Feeder, batch_size: int | None) -> None:
-        vars(self).update(vars(feeder))
-        self.batch_size = batch_size
-
-    def _column(self, field: Field, size: int) -> Column:
-        return Column(field)
 
 
 class GlobalBatchFeeder(Feeder):
@@ -89,7 +77,7 @@ class GlobalBatchFeeder(Feeder):
         is_split, in_batches, _ = self._read(source, begin)
         joined_size = None if any(in_batches) else size
         own_size = -(-joined_size // world_size()) if is_split and joined_size else size
-        feeder = _ListFeeder(self.alone, own_size)
+        feeder = self.alone.in_lists(own_size)
         groups = (fed[:3] for fed in feeder._groups(chain(first, own), source))
         shared = (
             self._joined(groups, source, joined_size) if is_split else self._same(groups, source)

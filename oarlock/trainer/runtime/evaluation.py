@@ -21,7 +21,7 @@ from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.data.global_batch import GlobalBatchFeeder
 from oarlock.trainer.metrics import MetricTotals, Report, Reporter, Summary, Transfer
 from oarlock.trainer.rules.base import Arrays
-from oarlock.trainer.runtime.model import Model
+from oarlock.trainer.runtime.model import Cache, Model
 from oarlock.trainer.runtime.placement import ONE_DEVICE, MeshPlacement, Placement
 
 Source = Callable[[], Iterable[Any]]
@@ -73,6 +73,7 @@ class Test:
 
     Attributes:
         graph: The model's, with what the trainer has frozen.
+        own: The trainer's compiled functions, for a model that is not shareable.
         averages: Gives the arrays that stand in for the store's.
         step: What a loss gets as its `step`.
     """
@@ -80,6 +81,7 @@ class Test:
     model: Model
     graph: Graph
     reporter: Reporter
+    own: Cache[Any]
     placement: Placement
     store: Store
     seed: int
@@ -108,7 +110,7 @@ class Test:
     def _measure(self, where: Placement, feeder: Feeder, reader: Source, source: str) -> Summary:
         graph, reporter, totals = self.graph, self.reporter, MetricTotals(self.reporter)
         read = [name for it in reporter.evaluators for name in graph.metrics[it].conf.input_layers]
-        evaluate = self.model.compiled.get(
+        evaluate = (self.model.compiled if self.model.is_shareable else self.own).get(
             (reporter, graph.frozen, where),
             lambda: Evaluation(
                 graph, [*graph.inputs, *reporter.costs, *read], reporter.report, where

@@ -43,7 +43,7 @@ class Executor:
     speculates: ClassVar[bool] = True
 
     def __init__(self, session: Session, guard: SignalGuard) -> None:
-        self.planner = Planner(session, self._run_to)
+        self.planner = Planner(session)
         self.watch: Stopwatch | None = None
         self._session, self._clock, self._store = session, session.clock, session.store
         self._guard = guard
@@ -84,7 +84,7 @@ class Executor:
         with self._store.lock:
             self._check_earlier_steps()
             self._batch = batch.arrays
-            plan = self.planner.plan()
+            plan = self.planner.plan(self._run_to)
             burst = self._burst
             expected = burst is not None and burst.expects(plan)
             self._calm_steps = self._calm_steps + 1 if expected else 0
@@ -114,7 +114,7 @@ class Executor:
         if self._clock.pending:
             with self._store.lock:
                 self._batch = []
-                plan = self.planner.plan(ends_window=True)
+                plan = self.planner.plan(self._run_to, ends_window=True)
                 with self._guard, self._holding() as state:
                     self._step(plan, state, self._clock.steps)
             self.finish()

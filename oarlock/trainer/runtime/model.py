@@ -47,17 +47,24 @@ class Model:
     Attributes:
         key: Equal for models that have the same config and functions.
         compiled: Jitted functions, by what they compute and where.
-        is_shareable: Whether trainers may share steps. A user's own kind of layer may read a
-            global, which a new trainer must see as it is then.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.key = _identity(graph.config, {n: code.function for n, code in graph.code.items()})
         self.compiled: Cache[Any] = Cache(64)
-        kinds = [KINDS.get(layer.type) for layer in graph.config.layers]
-        self.is_shareable = all(kind is None or is_built_in(kind) for kind in kinds)
         self._reporters: dict[tuple[str, ...], Reporter] = {}
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether trainers may share what is compiled.
+
+        A user's own kind of layer, or a callback, may hold a value that has changed unnoticed.
+        """
+        kinds = [KINDS.get(layer.type) for layer in self.graph.config.layers]
+        return all(kind is None or is_built_in(kind) for kind in kinds) and not any(
+            code.pin and code.pin.has_callbacks for code in self.graph.code.values()
+        )
 
     def reporter(self, objectives: tuple[str, ...] = ()) -> Reporter:
         """For a trainer whose objectives have these costs."""

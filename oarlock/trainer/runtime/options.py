@@ -1,7 +1,7 @@
 """A trainer's arguments, and what they mean for one model."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, ch
 from oarlock.topology import Layer
 from oarlock.topology.compiler.freezing import matching, with_frozen
 from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.compiler.vertex import Vertex
+from oarlock.topology.functions.kinds import WholeModel
 from oarlock.trainer.metrics import Reporter
 from oarlock.trainer.rules.objective import Objective, RuleMaker
 from oarlock.trainer.rules.trees import ParameterTree
@@ -113,6 +115,7 @@ class Options:
                 at,
                 costs[at : at + 1] or reporter.costs,
                 tuple(name for name, owner in owners.items() if owner == at),
+                () if at else _learning_aside(graph),
                 tuple(names),
                 graph.frozen,
                 self.reduction == "mean",
@@ -147,8 +150,11 @@ class Options:
 
 
 def _trained_by(graph: Graph, cost: str, objective: Objective) -> Sequence[str]:
-    read = {name for it in graph.needed_for([cost]) for name in graph.vertices[it].slots.values()}
-    if objective.only is not None:
+    vertices = [graph.vertices[name] for name in graph.needed_for([cost])]
+    if objective.only is None:
+        read = {vertex.slots[slot] for vertex in vertices for slot in _slots_read(vertex)}
+    else:
+        read = {name for vertex in vertices for name in vertex.slots.values()}
         read &= matching(graph, f"only of the Objective {cost!r}", objective.only)
     if not (names := [name for name in graph.trainable if name in read]):
         raise ArgumentError(
@@ -156,6 +162,23 @@ def _trained_by(graph: Graph, cost: str, objective: Objective) -> Sequence[str]:
             "its cost reads none, or all are frozen."
         )
     return names
+
+
+def _slots_read(vertex: Vertex) -> Iterable[str]:
+    """Each loss of a dict is given all parameters, whichever it reads."""
+    pin = vertex.kind.code.pin if isinstance(vertex.kind, WholeModel) else None
+    return pin.weights_read() if pin else vertex.slots
+
+
+def _learning_aside(graph: Graph) -> tuple[str, ...]:
+    """The layers that keep state and feed no cost, such as a batch norm on an extra output."""
+    needed, state = graph.needed_for(graph.costs), set(graph.state)
+    return tuple(
+        name
+        for name, vertex in graph.vertices.items()
+        if name not in needed and not isinstance(vertex.kind, WholeModel)
+        if state.intersection(vertex.slots.values())
+    )
 
 
 def _reporting(graph: Graph, evaluator: str, costs: Sequence[str]) -> int:

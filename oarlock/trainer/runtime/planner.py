@@ -13,34 +13,33 @@ from oarlock.trainer.step.program import Plan, Program
 Updates = Sequence[Update | None]
 """For each objective, its update if it makes one at this step."""
 
+RunTo = Callable[[Plan], tuple[Any, Any]]
+"""Runs a plan that ends at some objective, for the `Fetch` of that one's rule."""
+
 
 class Planner:
     """Asks each objective's rule in turn, and joins their plans.
-
-    Args:
-        run_to: Runs a plan that ends at some objective, for the `Fetch` of that one's rule.
 
     Attributes:
         reports_norms: Whether later plans report the gradients' norms.
     """
 
-    def __init__(self, session: Session, run_to: Callable[[Plan], tuple[Any, Any]]) -> None:
+    def __init__(self, session: Session) -> None:
         self.reports_norms = False
         self._session = session
-        self._run_to = run_to
         self._clock, self._ema = session.clock, session.options.ema
         self._window = session.options.accumulate
         self._periods = [part.every for part in session.parts]
         self._programs: dict[Any, Program] = {}
         self._latest: tuple[Any, Program] | None = None
 
-    def plan(self, *, ends_window: bool = False) -> Plan:
+    def plan(self, run_to: RunTo, *, ends_window: bool = False) -> Plan:
         """The next step's, or with `ends_window` that of applying a window which is not full."""
         clock = self._clock
         if not ends_window and clock.pending + 1 < self._window:
             return self._joined([None], None)
         number, updates = clock.updates + 1, list[Update | None]()
-        fetch = partial(self._fetch, updates)
+        fetch = partial(self._fetch, run_to, updates)
         for rule, every in zip(self._session.rules, self._periods, strict=True):
             updates.append(None if number % every else rule.plan(number // every, fetch))
         return self._joined(updates, number)
@@ -57,8 +56,8 @@ class Planner:
             updates.append(None if step % every else rule.predict(step))
         return self._joined(updates, step)
 
-    def _fetch(self, earlier: Updates, update: Update) -> tuple[Any, Any]:
-        return self._run_to(self._joined([*earlier, update], None))
+    def _fetch(self, run_to: RunTo, earlier: Updates, update: Update) -> tuple[Any, Any]:
+        return run_to(self._joined([*earlier, update], None))
 
     def _joined(self, updates: Updates, number: int | None) -> Plan:
         """With the `number` of the update, the averages move too."""

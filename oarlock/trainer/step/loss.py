@@ -37,6 +37,7 @@ class Loss:
     Attributes:
         index: The objective's position.
         costs, metrics: The names of the cost layers that it sums, and of the evaluators it reports.
+        others: Layers that no cost needs, which it runs for their statistics.
         trained: The parameters that it has gradients for.
         frozen: The parameters that the trainer has frozen.
         mean: Whether each cost is divided by its normaliser.
@@ -46,6 +47,7 @@ class Loss:
     index: int
     costs: tuple[str, ...]
     metrics: tuple[str, ...]
+    others: tuple[str, ...]
     trained: tuple[str, ...]
     frozen: frozenset[str]
     mean: bool
@@ -78,7 +80,7 @@ class Loss:
         read = [name for each in self.metrics for name in graph.metrics[each].conf.input_layers]
         return run_layers(
             graph,
-            graph.needed_for([*graph.inputs, *self.costs, *read]),
+            graph.needed_for([*graph.inputs, *self.costs, *read, *self.others]),
             {**frozen, **state.buffers, **state.params, **params},
             fields,
             training=True,

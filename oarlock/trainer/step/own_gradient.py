@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from oarlock.base.checks import describe
-from oarlock.base.errors import ArgumentError
-from oarlock.topology.compiler.compiled import Outcome, mean_of, reported_scale
+from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.topology.compiler.compiled import Outcome, mean_of
 from oarlock.topology.functions.function import Padded
+from oarlock.topology.functions.pins import FirstTrace
 from oarlock.topology.inputs.ragged import Level, Packed, SparseRows, along, whole_samples
 from oarlock.trainer.rules.base import Arrays
 from oarlock.trainer.rules.cost_functions import with_gradient
@@ -31,6 +32,7 @@ class OwnGradientLoss(Loss):
 
     gradient: GradientFunction = field(compare=False)
     tree: ParameterTree = field(compare=False)
+    _first: FirstTrace = field(default_factory=FirstTrace, compare=False)
 
     @property
     def is_shareable(self) -> bool:
@@ -44,14 +46,23 @@ class OwnGradientLoss(Loss):
         batch: Batch,
         as_weights: Callable[[Arrays], Mapping[str, Any]] = dict,
     ) -> Differentiated:
+        if self._first.has_changed(self._call, params, state, frozen, list(batch)):
+            raise ConfigError(
+                "The gradient function reads a value from outside, such as a global, that has "
+                "changed since it was first compiled. It must now be compiled for another batch "
+                "shape, and only those batches would see the change. Pass the value as a field of "
+                "the samples, or go on with a new trainer. For random numbers, use its key."
+            )
         cost, gradients = self._call(params, state, frozen, batch)
-        effects = self.effects(self.forward(params, state, frozen, self.fields(batch)), state)
-        costs, left = {}, cost
-        for name, (_, normaliser) in effects.statistics.costs.items():
-            # The first cost that is reported at all stands for the whole.
-            scale = reported_scale(self.graph.costs[name])
-            costs[name] = left * normaliser / (scale or 1), normaliser
-            left = jnp.zeros_like(left) if scale else left
+        outcome = self.forward(params, state, frozen, self.fields(batch))
+        effects, kinds = self.effects(outcome, state), self.graph.costs
+        costs = dict(effects.statistics.costs)
+        # One cost makes up the difference to the function's, if possible one that is never empty.
+        counted = [name for name in self.costs if kinds[name].conf.coeff]
+        for name in sorted(counted, key=lambda it: kinds[it].has_own_normaliser)[:1]:
+            others = tuple(each for each in self.costs if each != name)
+            own = cost - self.total(outcome, others, mean=True) if others else cost
+            costs[name] = own * costs[name][1] / kinds[name].conf.coeff, costs[name][1]
         statistics = effects.statistics._replace(costs=costs)
         return (cost, effects._replace(statistics=statistics)), gradients
 

@@ -32,11 +32,14 @@ def repeat(
         batch, hyper = [each[at] for each in batches], Hyper(hypers.numbers[at], hypers.arrays)
         proposal = program.propose(state, frozen, batch, hyper)
         state = program.finish(patched(proposal.state, proposal.patches), batch, hyper)
-        return state, reports.at[at].set(program.pack(proposal.statistics, 0)[0])
+        # Unlike a weight, a buffer may be overwritten with finite values by the next step.
+        bad = ~all_finite(list(state.buffers.values())) if state.buffers else 0
+        return state, reports.at[at].set(program.pack(proposal.statistics, bad)[0])
 
     reporter = program.reporter
     reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 1))
     state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
     arrays = jax.tree.leaves(checked(None, Proposal(state, Statistics({}, {}, {}), {}, {})))
     halted = state.halted | ~all_finite([reports[:, : reporter.costs_width], *arrays])
+    halted |= reports[:, -1].any()
     return state._replace(halted=halted), reports.at[:, -1].set(halted)

@@ -261,3 +261,12 @@ def test_the_best_of_another_figure_is_not_resumed():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ArgumentError, match=message):
         make()
+
+
+def test_an_undefined_metric_uses_up_no_patience():
+    stopper = EarlyStopping("auc", patience=1)
+    stopper(result(1.0, 1, auc=0.7))
+    with pytest.warns(UserWarning, match="'auc', which is undefined"):
+        stopper(result(1.0, 2, auc=np.nan))
+    with pytest.raises(StopTraining):
+        stopper(result(1.0, 3, auc=0.6))
