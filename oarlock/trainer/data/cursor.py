@@ -58,12 +58,12 @@ class Trace:
     fresh_rounds: bool = False
     starts: int = 0
 
-    def add(self, fed: HostBatch) -> None:
+    def add(self, batch: HostBatch) -> None:
         """Count one more batch."""
-        self.last = checksum(fed)
+        self.last = checksum(batch)
         self.first = self.first if self.last_end else self.last
         self.checksum = zlib.crc32(self.last.to_bytes(4), self.checksum)
-        self.last_start, self.last_end = self.last_end, fed.end
+        self.last_start, self.last_end = self.last_end, batch.end
 
 
 @dataclass
@@ -93,25 +93,25 @@ class Cursor:
     bookmarks: dict[int, Any] = field(default_factory=dict)
     generators: list[Any] = field(default_factory=list)
 
-    def count(self, fed: HostBatch, report: Report) -> None:
+    def count(self, batch: HostBatch, report: Report) -> None:
         """Move on by one batch."""
-        if (trace := self.trace) and fed.end in self.bookmarks:
-            state = self.bookmarks.pop(fed.end)
+        if (trace := self.trace) and batch.end in self.bookmarks:
+            state = self.bookmarks.pop(batch.end)
             trace.bookmark = state, self.batches, trace.last_end, trace.checksum
         self.batches += 1
         self.begun = False
-        self.totals.add(report, fed.size)
+        self.totals.add(report, batch.size)
         if trace:
-            trace.add(fed)
+            trace.add(batch)
 
 
-def checksum(fed: HostBatch) -> int:
+def checksum(batch: HostBatch) -> int:
     """Of the real values alone, so that it does not depend on how a version pads them."""
     # Of a batch that is dealt out among processes, none holds all the values.
-    if (known := getattr(fed.arrays, "checksum", None)) is not None:
+    if (known := getattr(batch.arrays, "checksum", None)) is not None:
         return int(known)
     total = 0
-    for array in chain.from_iterable(map(_real_values, fed.arrays)):
+    for array in chain.from_iterable(map(_real_values, batch.arrays)):
         total = zlib.crc32(narrowed(array).view(np.uint8).data, total)
     return total
 

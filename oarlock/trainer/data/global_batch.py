@@ -60,9 +60,9 @@ class GlobalBatchFeeder(Feeder):
         )
 
     def batches(self, items: Iterable[Any], source: str, skipped: int = 0) -> Iterator[HostBatch]:
-        for fed in super().batches(items, source, skipped):
+        for batch in super().batches(items, source, skipped):
             dealt, self._dealt = self._dealt, None
-            yield fed._replace(arrays=dealt) if dealt else fed
+            yield batch._replace(arrays=dealt) if dealt else batch
 
     def _groups(self, items: Iterable[Any], source: str) -> Iterator[HostBatch]:
         own = iter(items)
@@ -78,7 +78,7 @@ class GlobalBatchFeeder(Feeder):
         joined_size = None if any(in_batches) else size
         own_size = -(-joined_size // world_size()) if is_split and joined_size else size
         feeder = self.alone.in_lists(own_size)
-        groups = (fed[:3] for fed in feeder._groups(chain(first, own), source))
+        groups = (batch[:3] for batch in feeder._groups(chain(first, own), source))
         shared = (
             self._joined(groups, source, joined_size) if is_split else self._same(groups, source)
         )

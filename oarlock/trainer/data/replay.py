@@ -143,11 +143,11 @@ def _loader(cursor: Cursor, trace: Trace, reader: Source, bookmarks: Bookmarks) 
 def _noted(cursor: Cursor, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
     """The further batches, with what a checkpoint needs to know of their reading."""
     trace.exhausted, bookmark = False, opened.bookmarks.take_if_due()
-    for fed in opened.batches:
+    for batch in opened.batches:
         if bookmark is not None:
-            cursor.bookmarks[fed.end] = bookmark
+            cursor.bookmarks[batch.end] = bookmark
         trace.starts = opened.rounds.starts
-        yield fed
+        yield batch
         bookmark = opened.bookmarks.take_if_due()
     trace.exhausted = True
 
@@ -166,10 +166,10 @@ def _from_bookmark(
     with ExitStack() as attempt:
         opened = attempt.enter_context(_opened(cursor, trace, reader, feeder, items, state))
         before, seen = random_state(), Trace(so_far)
-        for fed in (
+        for batch in (
             islice(opened.batches, cursor.batches - batches) if opened.bookmarks.found else ()
         ):
-            seen.add(fed)
+            seen.add(batch)
         exact = seen.checksum == trace.checksum and not drawn_since(before)
         exact = exact and _missed_no_round(trace, opened)
         if exact:
@@ -216,8 +216,8 @@ def _replayed(
     set_random_state(trace.random_at_start)
     opened = stack.enter_context(_opened(cursor, trace, reader, feeder))
     seen = Trace()
-    for fed in islice(opened.batches, cursor.batches):
-        seen.add(fed)
+    for batch in islice(opened.batches, cursor.batches):
+        seen.add(batch)
     _expect(cursor, seen.checksum == trace.checksum)
     return opened
 
