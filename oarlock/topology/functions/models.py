@@ -17,6 +17,7 @@ from oarlock.topology.builder.node import Layer, spec_of, start
 from oarlock.topology.compiler.graph import unique_names
 from oarlock.topology.data_type import InputType, resolved
 from oarlock.topology.functions import trees
+from oarlock.topology.functions.equinox_parts import equinox_parts
 from oarlock.topology.functions.function import (
     PROBED_ROWS,
     PROBED_STEPS,
@@ -65,7 +66,9 @@ def from_function(
         inputs = {"x": data_type.array(3), "y": data_type.array(())}
         model = from_function(loss, {"w": np.zeros(3)}, inputs)
     """
-    return from_model(Model(params, state), loss, predict, inputs)
+    return from_model(
+        Model(params, state, parts=equinox_parts(params, state)), loss, predict, inputs
+    )
 
 
 @dataclass

@@ -1,7 +1,10 @@
 """Which leaves of a user's model go together, beyond what their names in the pool say."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
 
 
 @dataclass(eq=False)
@@ -60,6 +63,16 @@ class Parts:
                     aliases[slot], modules[slot] = {name}, {found[0]}
                     break
         return replace(self, aliases=aliases, modules=modules)
+
+
+def dotted(path: Sequence[Any]) -> str:
+    """A path of JAX's keys, or of names and numbers, as it is written in the pool."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """The leaves of a pytree, by their dotted paths."""
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def enclosing(name: str) -> list[str]:

@@ -7,6 +7,7 @@ from oarlock.base.checks import flag
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, layers, spec_of, start
+from oarlock.topology.functions.equinox_parts import equinox_parts
 from oarlock.topology.functions.function import PROBED_ROWS, Callee, Function, Given, shaped
 from oarlock.topology.functions.kinds import code_layer, rows_like
 from oarlock.topology.functions.trees import joined, parameter_name, state_name, take_apart
@@ -64,7 +65,8 @@ def custom(
 
     has_padding = bool(spec_of(inputs[0]).steps)
     trained, kept, initial = take_apart(params, state, parameter_name, state_name)
-    wrapped = Function(callee.subject, call, trained, kept, cost, joined, has_padding=has_padding)
+    parts = equinox_parts(params, state)
+    wrapped = Function(callee.subject, call, trained, kept, cost, joined, parts, has_padding)
     shapes = [rows_like(each, PROBED_ROWS) for each in inputs]
     probe = wrapped.probe([*shapes, shaped((PROBED_ROWS,), bool)])
     if getattr(probe.result.output, "dtype", None) in ("complex64", "complex128"):

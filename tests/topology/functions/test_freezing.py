@@ -396,3 +396,24 @@ def test_a_frozen_spectral_norm_tests_as_it_trains(library):
     tested = SGDTrainer(optax.sgd(0)).test(SAMPLES, model, parameters.create(model)).cost
     assert cost == pytest.approx(tested, rel=1e-5)
     assert moved and all(name.startswith(("table.", "layers.1.")) for name in moved)
+
+
+@slow
+def test_a_plain_function_of_equinox_modules_freezes_their_statistics():
+    def loss(params, batch, state, training):
+        norm = eqx.nn.inference_mode(params["backbone"], not training)
+        x, state = jax.vmap(norm, (0, None), (0, None), axis_name="b")(batch["x"], state)
+        return (x @ params["head"] - batch["y"]) ** 2, state
+
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, axis_name="b", mode="batch")
+    model = topology.from_function(
+        loss, {"backbone": norm, "head": np.ones(3)}, INPUTS, state=state
+    )
+    pool = parameters.create(model)
+    SGDTrainer(optax.sgd(0.01)).train(SAMPLES, model, pool)
+    before, events = dict(pool), []
+    trainer = SGDTrainer(optax.sgd(0.01), freeze="backbone.*")
+    tested = trainer.test(SAMPLES, model, pool).cost
+    trainer.train(SAMPLES, model, pool, event_handler=events.append)
+    assert [name for name in pool if (pool[name] != before[name]).any()] == ["head"]
+    assert events[-2].cost == pytest.approx(tested, 1e-5)

@@ -6,8 +6,6 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
-import jax
-
 from oarlock.base.errors import ArgumentError, MissingExtraError
 
 UsersFunction = Callable[..., Any]
@@ -29,16 +27,6 @@ def library(module: str, feature: str, model: Any) -> Any:
             f"a {type(model).__name__}."
         )
     return imported
-
-
-def dotted(path: Sequence[Any]) -> str:
-    """A path of JAX's keys, or of names and numbers, as it is written in the pool."""
-    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
-
-
-def leaves_by_path(tree: Any) -> dict[str, Any]:
-    """The leaves of a pytree, by their dotted paths."""
-    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def held_attributes(module: Any) -> dict[str, bool]:

@@ -8,10 +8,11 @@ import jax
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
-from oarlock.topology.functions.adapters.common import UsersFunction, leaves_by_path, library
+from oarlock.topology.functions.adapters.common import UsersFunction, library
 from oarlock.topology.functions.adapters.linen_apply import Needs, applied
 from oarlock.topology.functions.function import Callee, Given
 from oarlock.topology.functions.models import Inputs, Losses, Model, from_model
+from oarlock.topology.functions.parts import leaves_by_path
 from oarlock.topology.functions.topology import Topology
 
 _SET_BY_GRADIENT = "_overwrite_with_gradient"

@@ -14,9 +14,9 @@ from typing import Any
 
 import jax
 
-from oarlock.topology.functions.adapters.common import dotted, held_arguments, held_attributes
+from oarlock.topology.functions.adapters.common import held_arguments, held_attributes
 from oarlock.topology.functions.function import Given
-from oarlock.topology.functions.parts import Parts
+from oarlock.topology.functions.parts import Parts, dotted
 
 Path = tuple[str, ...]
 

@@ -7,16 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.base.errors import ArgumentError
-from oarlock.topology.functions.adapters.common import (
-    UsersFunction,
-    dotted,
-    hold,
-    leaves_by_path,
-    library,
-)
+from oarlock.topology.functions.adapters.common import UsersFunction, hold, library
 from oarlock.topology.functions.function import Callee, Given, Written
 from oarlock.topology.functions.models import Inputs, Losses, Model, from_model
-from oarlock.topology.functions.parts import enclosing
+from oarlock.topology.functions.parts import dotted, enclosing, leaves_by_path
 from oarlock.topology.functions.topology import Topology
 
 
