@@ -65,6 +65,8 @@ class Running(Protocol):
 
     def at_exit(self, callback: Callable[[], object]) -> None: ...
 
+    def note_handler(self, handler: object) -> None: ...
+
 
 @dataclass(eq=False, kw_only=True)
 class BaseEvent:
@@ -122,6 +124,12 @@ def deliver(
             event._view._shown = None
         event._run = event._view = None
     return stop
+
+
+def note_handler(event: BaseEvent, handler: object) -> None:
+    """Tell the run that a ready-made handler with a state gets its events, whoever calls it."""
+    if (run := getattr(event, "_run", None)) is not None:
+        run.note_handler(handler)
 
 
 def session_at(event: BaseEvent) -> Session | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.base.errors import ArgumentError
+from oarlock.base.leniency import LENIENT
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike, as_reader
@@ -80,6 +81,8 @@ class Loop:
         """Train until the passes are done, or a handler or a signal stops it."""
         group = self._group
         with group.together(), self._exits, self._copies.installed():
+            # What a checkpoint sets it to holds for this call alone.
+            self._exits.callback(LENIENT.reset, LENIENT.set(LENIENT.get()))
             group.require_same("the first event", {"the number of steps so far": self._clock.steps})
             has_handlers = any(group.all_gather("the first event", bool(self.handlers)))
             self._must_agree = has_handlers and group.size > 1
@@ -88,6 +91,11 @@ class Loop:
     def at_exit(self, callback: Callable[[], object]) -> None:
         """Call this when `run` ends, in any way."""
         self._exits.callback(callback)
+
+    def note_handler(self, handler: object) -> None:
+        """Have checkpoints hold its state."""
+        if self.checkpointer:
+            self.checkpointer.inner.note(handler)
 
     def test(self, reader: ReaderLike[Any] | None, announce: bool) -> TestResult:
         """Measure a reader for a handler."""

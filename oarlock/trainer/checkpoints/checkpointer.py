@@ -8,11 +8,13 @@ from typing import Any
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.files import as_path
+from oarlock.base.leniency import LENIENT
 from oarlock.distributed.arrays import packed, unpacked
 from oarlock.parameters.checkpoints import Saved, checkpoint_files, list_checkpoints, read_newest
 from oarlock.trainer.checkpoints import Checkpoints, contents
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
 from oarlock.trainer.checkpoints.retired import without_retired_parameters
 from oarlock.trainer.checkpoints.stateful import statefuls
@@ -46,6 +48,7 @@ class Checkpointer:
         self._group = session.options.placement.group
         self._settings = settings
         self._statefuls = statefuls(owners)
+        self.inner = InnerHandlers(owners, self._statefuls.values())
         self._folder: Folder | None = None
         self._saved: Saved | None = None
         self._latest: tuple[object, ...] | None = None
@@ -103,8 +106,11 @@ class Checkpointer:
             return None
         contents.restore_session(self._session, saved)
         run, decoded = saved.run, partial(decode, arrays=saved.arrays)
-        for name, each in self._statefuls.items():
+        LENIENT.set(run.get("lenient", True))
+        # A handler that restores an inner one itself has the last word.
+        for name, each in (self.inner.found | self._statefuls).items():
             if name in run["states"]:
+                self.inner.note(each)
                 each.load_state_dict(decoded(run["states"][name]))
         self._random_at_first = decoded(run["random_at_first"])
         totals = MetricTotals(self._session.reporter)
@@ -143,6 +149,7 @@ class Checkpointer:
             if folder is None:
                 return
             weights = contents.weights_of(session)
+        owners = self._statefuls | self.inner.in_use()
         run = {
             **contents.session_fields(session, arrays),
             "pass_id": cursor.pass_id,
@@ -155,7 +162,8 @@ class Checkpointer:
             "trace": encode(vars(trace), arrays, "the reader"),
             "other_processes": encode(others, arrays, "the reader"),
             "figures": encode(cursor.totals.state_dict(), arrays, "the pass"),
-            "states": {n: encode(it.state_dict(), arrays, n) for n, it in self._statefuls.items()},
+            "states": {n: encode(it.state_dict(), arrays, n) for n, it in owners.items()},
+            "lenient": LENIENT.get(),
         }
         topology = session.graph.config.SerializeToString(deterministic=True)
         folder.save(session.clock.steps, partial(checkpoint_files, run, weights, arrays, topology))
@@ -176,7 +184,7 @@ class Checkpointer:
         self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
         self._require_same_run(saved)
         saved = with_costs_regrouped(saved, self._session)
-        for name in saved.run["states"].keys() - self._statefuls.keys():
+        for name in saved.run["states"].keys() - self._statefuls.keys() - self.inner.found.keys():
             warnings.warn(
                 f"{saved.path} holds the state of {name}, but this run has no such handler.",
                 stacklevel=1,

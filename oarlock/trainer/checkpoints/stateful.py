@@ -14,6 +14,18 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+class ReadyMade:
+    """One of our own handlers. A checkpoint finds it also where another handler calls it.
+
+    Attributes:
+        _owner: The handler behind it whose state it saves, if any.
+        _has_own_state: Whether there is more to its state than that.
+    """
+
+    _owner: Any = None
+    _has_own_state = True
+
+
 def statefuls(candidates: Sequence[object]) -> dict[str, Stateful]:
     """Those that have a state, by class name, so that other handlers can come and go."""
     found: dict[str, Stateful] = {}

@@ -9,6 +9,7 @@ from typing import Any, get_args, overload
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
+from oarlock.trainer.checkpoints.stateful import ReadyMade
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -16,6 +17,7 @@ from oarlock.trainer.events import (
     BeginTraining,
     CompleteTrainOneBatch,
     EndTraining,
+    note_handler,
 )
 
 Handler = Callable[[Any], object]
@@ -25,13 +27,14 @@ _OF_A_BATCH = (BeginIteration, CompleteTrainOneBatch)
 _WITHOUT_FIGURES = (BeginTraining, BeginPass, BeginIteration, EndTraining)
 
 
-class Follower(ABC):
+class Follower(ReadyMade, ABC):
     """A ready-made handler. Behind a filter it still gets the events that have no figures, since
     it starts, stops and tidies up at those.
     """
 
     @abstractmethod
-    def __call__(self, event: BaseEvent) -> None: ...
+    def __call__(self, event: BaseEvent) -> None:
+        note_handler(event, self)
 
 
 @overload
@@ -57,7 +60,7 @@ def on(events: EventTypes, handler: Handler | None = None, *, every: int = 1) ->
     return wrap if handler is None else wrap(handler)
 
 
-class _Filter:
+class _Filter(ReadyMade):
     def __init__(self, kinds: tuple[type, ...], every: int, handler: Any) -> None:
         if isinstance(handler, BaseEvent):
             raise ArgumentError(
@@ -81,7 +84,8 @@ class _Filter:
         if self._owner is not None and not hasattr(owner, "load_state_dict"):
             raise ArgumentError(f"{name} has a state_dict, but no load_state_dict to resume with.")
         # A filter with nothing to save has no state, and so can come and go between runs.
-        if every > 1 and not all(issubclass(kind, _OF_A_BATCH) for kind in kinds):
+        self._has_own_state = every > 1 and not all(issubclass(it, _OF_A_BATCH) for it in kinds)
+        if self._has_own_state:
             self._state_name = f"on({name})"
             self.state_dict, self.load_state_dict = self._state, self._load_state
         elif self._owner is not None:
@@ -89,6 +93,8 @@ class _Filter:
             self.state_dict, self.load_state_dict = owner.state_dict, owner.load_state_dict
 
     def __call__(self, event: Any) -> None:
+        if self._has_own_state:
+            note_handler(event, self)
         wanted = isinstance(event, self._kinds) and self._is_due(event)
         if wanted or (self._follows and isinstance(event, _WITHOUT_FIGURES)):
             self._handler(event)

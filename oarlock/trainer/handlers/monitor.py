@@ -54,6 +54,7 @@ class Monitor(Follower):
         self._forget()
 
     def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
         if isinstance(event, TestResult | EndPass):
             # Tests between batches can fall on the end of a pass, or within one window of
             # `accumulate`, and the same weights must not count twice.

@@ -37,6 +37,7 @@ class Profiler(Follower):
         return dict(total)
 
     def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
         if isinstance(event, BeginTraining):
             self._watch = event.watch_time()
             event.at_exit(self._pause)

@@ -40,6 +40,7 @@ class Recorder(Follower):
         self._read_at = time.monotonic()
 
     def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
         if isinstance(event, CompleteTrainOneBatch):
             if self._every and event.step % self._every == 0:
                 # A user's schedule may give another rate if it is asked later.

@@ -38,6 +38,7 @@ class TimeLimit(Follower):
         return self._before + (0.0 if self._began is None else time.monotonic() - self._began)
 
     def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
         if isinstance(event, BeginTraining):
             self._began = time.monotonic()
             event.at_exit(self._pause)
