@@ -25,6 +25,7 @@ class Rounds:
             Test data has none. It is None outside a pass, where no rounds are counted.
         fresh: False in a pass that is resumed from a version whose rounds all drew alike.
         starts, shards: How many random readers, and how many shards, have been started.
+        unseeded: The mappers without a seed that are being read, in any branch.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Rounds:
     ) -> None:
         self.generators, self.fresh = generators, fresh
         self.starts = self.shards = 0
+        self.unseeded: list[tuple[object, str]] = []
         self._prefix = self._path = prefix
         self._places = 0
         # By id. Holding the reader keeps another from getting that id.
@@ -133,7 +135,7 @@ class Branch(Rounds):
         super().__init__(parent.generators, fresh=parent.fresh, prefix=parent._prefix)
         self.position = 0
         self.delivered: dict[int, tuple[object, int]] = {}
-        self._parent = parent
+        self._parent, self.unseeded = parent, parent.unseeded
         self._path, self._ended = parent.new_place(), dict(parent._ended)
         self._started: deque[tuple[int, object, int]] = deque()
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oarlock.base.errors import ArgumentError
+from oarlock.base.leniency import LENIENT
 from oarlock.base.passes import current_pass
 from oarlock.base.rounds import Round, current_rounds
 
@@ -29,10 +31,14 @@ class Draw(NamedTuple):
 
 
 class Draws:
-    """What a random reader keeps between its calls."""
+    """What a random reader keeps between its calls.
 
-    def __init__(self, seed: int) -> None:
-        self._seed, self._calls = seed, count()
+    Args:
+        unseeded: The name of a mapper whose `seed` is only the default.
+    """
+
+    def __init__(self, seed: int, unseeded: str | None = None) -> None:
+        self._seed, self._unseeded, self._calls = seed, unseeded, count()
 
     def next_round(self) -> AbstractContextManager[Draw]:
         """Call this when the reader is called, and keep it entered while that call is read.
@@ -44,5 +50,24 @@ class Draws:
     @contextmanager
     def _round(self, call: int) -> Iterator[Draw]:
         number = current_pass()
-        with current_rounds().one(self) as this:
+        with self._alone(), current_rounds().one(self) as this:
             yield Draw(self._seed, call if number is None else number, this)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """An image and its mask need the same numbers, and two views of an image need others."""
+        rounds = current_rounds()
+        if self._unseeded is None or not rounds.counts or LENIENT.get():
+            yield
+            return
+        rounds.unseeded.append(entry := (self, self._unseeded))
+        try:
+            if others := [name for each, name in tuple(rounds.unseeded) if each is not self]:
+                raise ArgumentError(
+                    f"The mappers {others[0]} and {self._unseeded} both take rng and have no seed, "
+                    "so they would draw the same numbers. Give each a seed=: different ones for "
+                    "independent numbers, or the same one to keep an image and its mask together."
+                )
+            yield
+        finally:
+            rounds.unseeded.remove(entry)

@@ -42,7 +42,7 @@ def test_threads_and_any_number_of_processes_agree():
 
 
 def test_workers_start_without_jax_and_agree_on_hashes():
-    reader = in_processes(lambda _: (os.getpid(), "jax" in sys.modules, hash("word")), [0])
+    reader = in_processes(lambda _: (os.getpid(), "jax" in sys.modules, "word".__hash__()), [0])
     (first,), (second,) = reader(), reader()
     assert len({first[0], second[0], os.getpid()}) == 3
     assert first[1:] == second[1:] and not first[1]

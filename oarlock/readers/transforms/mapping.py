@@ -25,12 +25,15 @@ U = TypeVar("U")
 _MOST_WORKERS = 1024
 
 
-def map_readers(func: Callable[..., U], *readers: ReaderLike[Any], seed: int = 0) -> Reader[U]:
+def map_readers(
+    func: Callable[..., U], *readers: ReaderLike[Any], seed: int | None = None
+) -> Reader[U]:
     """Call `func` with one sample from each reader, until the shortest ends.
 
     It gets copies, which it may edit in place and return. A further argument named `rng` gets a
     NumPy generator, with other numbers for each sample, pass and further reading within a pass.
-    They follow from `seed`, so a run repeats and resumes exactly.
+    They follow from `seed`, so a run repeats and resumes exactly. No seed stands for 0, but a
+    trainer refuses two such mappers that it reads at once, since they would draw alike.
 
     Example:
         >>> noisy = readers.map_readers(lambda x, rng: x + rng.normal(), [1.0, 2.0], seed=3)
@@ -39,7 +42,7 @@ def map_readers(func: Callable[..., U], *readers: ReaderLike[Any], seed: int = 0
     """
     call = _Call.checked("func", func, len(readers) or 1, seed, "map_readers(func, *readers)")
     sources = as_readers(readers, "map_readers")
-    draws = Draws(call.seed)
+    draws = call.draws(seeded=seed is not None)
 
     def mapped(this: AbstractContextManager[Draw | None], first: int) -> Iterator[U]:
         rounds = current_rounds()
@@ -62,7 +65,7 @@ def xmap_readers(
     order: bool = True,
     *,
     processes: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> Reader[U]:
     """Like `map_readers`, on `process_num` workers that are up to `buffer_size` samples ahead.
 
@@ -81,7 +84,7 @@ def xmap_readers(
     order, processes = flag("order", order), flag("processes", processes)
     if processes and os.name != "posix":
         raise ArgumentError("processes=True needs Linux or macOS. Leave it out to use threads.")
-    draws = Draws(call.seed)
+    draws = call.draws(seeded=seed is not None)
 
     def tasks(first: int) -> Iterator[tuple[int, Any]]:
         rounds = current_rounds()
@@ -134,10 +137,10 @@ class _Call:
 
     @classmethod
     def checked(
-        cls, name: str, function: Callable[..., Any], samples: int, seed: int, usage: str
+        cls, name: str, function: Callable[..., Any], samples: int, seed: int | None, usage: str
     ) -> Self:
         rng = _rng_parameter(function, samples)
-        call = cls(function, whole_number("seed", seed, least=0), rng)
+        call = cls(function, 0 if seed is None else whole_number("seed", seed, least=0), rng)
         if rng is None:
             check_function(name, function, samples, usage)
         elif rng.kind is rng.POSITIONAL_ONLY:
@@ -149,6 +152,10 @@ class _Call:
     @property
     def settings(self) -> str:
         return "map" if self.rng is None else f"map[seed {self.seed}]"
+
+    def draws(self, *, seeded: bool) -> Draws:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return Draws(self.seed, None if seeded or self.rng is None else name)
 
     def next_round(self, draws: Draws) -> AbstractContextManager[Draw | None]:
         return nullcontext() if self.rng is None else draws.next_round()

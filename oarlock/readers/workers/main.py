@@ -14,6 +14,7 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import DataError
 from oarlock.base.passes import reading_pass
 from oarlock.readers.workers.channel import Channel
+from oarlock.readers.workers.hashing import hash_of_text, refuse_hashing_text
 from oarlock.readers.workers.seeding import Reseeder
 from oarlock.readers.workers.wire import Codec
 
@@ -35,11 +36,13 @@ def main(descriptor: int) -> None:
 def _serve(channel: Channel, codec: Codec) -> None:
     setup = channel.receive()
     try:
-        apply, number, seeds, generators = codec.unpack(setup)
+        apply, number, parents_hash, seeds, generators = codec.unpack(setup)
     except BaseException as error:
         channel.send(_failure(codec, error))
         return
     del setup
+    if parents_hash not in (None, hash_of_text()):
+        refuse_hashing_text()
     reseeder = seeds and Reseeder(seeds, generators)
     channel.send(codec.pack((None, None)))
     with nullcontext() if number is None else reading_pass(number):

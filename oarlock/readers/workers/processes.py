@@ -16,9 +16,11 @@ from typing import Any
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, DataError
+from oarlock.base.leniency import LENIENT
 from oarlock.base.passes import current_pass
 from oarlock.base.rounds import current_rounds
 from oarlock.readers.workers.channel import Channel
+from oarlock.readers.workers.hashing import hash_of_text
 from oarlock.readers.workers.main import PARENTS_SIGNALS
 from oarlock.readers.workers.prefetch import Hire, WorkerError
 from oarlock.readers.workers.seeding import draw_from, seeds_for
@@ -47,10 +49,11 @@ def process_workers(apply: Callable[[int, Any], Any], seed: int) -> Hire:
     codec, rounds = Codec(), current_rounds()
     seeds = seeds_for(seed, rounds) if rounds.fresh else None
     generators: list[Any] = []
+    own_hash = None if LENIENT.get() else hash_of_text()
     try:
         # The list is filled while `apply` is packed, and so before its own turn comes.
         setup = codec.pack(
-            (apply, current_pass(), seeds, generators), generators if seeds else None
+            (apply, current_pass(), own_hash, seeds, generators), generators if seeds else None
         )
     except Exception as error:
         raise ArgumentError(
