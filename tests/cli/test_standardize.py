@@ -30,7 +30,7 @@ def chances():
     return table(oarlock("infer run --data data"))[1][:, -2:].astype(float)
 
 
-@pytest.mark.parametrize("form", FILES)
+@pytest.mark.parametrize("form", ["csv", pytest.param("jsonl", marks=pytest.mark.slow)])
 def test_the_column_reaches_training_prediction_and_the_exported_file(form):
     Path("data").write_text("\n".join(FILES[form]) + "\n")
     oarlock(f"{TRAIN} 2")

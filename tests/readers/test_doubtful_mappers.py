@@ -66,6 +66,7 @@ def test_a_worker_refuses_to_hash_text_otherwise_than_its_parent(monkeypatch):
         next(samples)
 
 
+@pytest.mark.slow
 def test_with_a_hash_seed_workers_hash_as_their_parent():
     script = (
         "from oarlock import readers\n"

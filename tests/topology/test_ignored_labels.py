@@ -63,6 +63,7 @@ def test_a_test_a_pass_and_a_window_count_each_valid_label_alike(cost, options):
     np.testing.assert_allclose(pool["w"], W - gradient, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_summed_gradient_does_not_grow_where_labels_are_ignored():
     model = model_of("softmax_cost")
     pool, trainer = (
@@ -95,6 +96,7 @@ def test_a_caffe_net_averages_its_batches_as_caffe_does(tmp_path):
     np.testing.assert_allclose(net.params["ip"][0].data.T, W - (first + second) / 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_window_that_the_first_release_left_open_is_finished(tmp_path):
     shutil.copytree(Path(__file__).parent / "kept" / "ignored-labels-run", tmp_path / "run")
     unbroken, resumed = [], []
