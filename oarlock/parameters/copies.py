@@ -27,7 +27,8 @@ _current = _Current()
 class CopyWatch:
     """Follows the copies that this thread takes of one pool's parameters, while it is `active`.
 
-    An edited copy is lost if nothing refers to it any more, and its name has not been assigned.
+    An edited copy is lost if nothing refers to it any more, its name has not been assigned, and
+    nothing else was assigned while it lived.
     """
 
     def __init__(self, owner: object) -> None:
@@ -88,5 +89,8 @@ def watched(owner: object, name: str, copy: NDArray[Any]) -> NDArray[Any]:
 
 def note_assigned(name: str) -> None:
     """A pool has been given values for `name`, so the edits to its copies have had their use."""
-    if _current.watch:
-        _current.watch._forget(name)
+    if watch := _current.watch:
+        watch._forget(name)
+        # Any copy that still lives may have gone into those values.
+        for check in (check for checks in watch._copies.values() for check in checks):
+            check.detach()

@@ -59,6 +59,7 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         ):
             raise ArgumentError(f"flag must be a ParameterFlag, got {describe(flag)}.")
         if flag & ParameterFlag.WRITE_ONLY:
+            note_assigned(name)
             return self._store.lend(name)
         copy = self._store.read(name)
         copy.flags.writeable = False

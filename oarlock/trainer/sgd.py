@@ -35,7 +35,7 @@ from oarlock.trainer.runtime.evaluation import Test
 from oarlock.trainer.runtime.model import Cache, Model, model_for
 from oarlock.trainer.runtime.options import Options
 from oarlock.trainer.runtime.placement import placement_for
-from oarlock.trainer.session import Session
+from oarlock.trainer.session import Clock, Session
 from oarlock.trainer.step.own_gradient import GradientFunction
 
 _EACH_ALONE = (
@@ -119,6 +119,8 @@ class SGDTrainer(ITrainer):
         )
         self._devices_chosen = devices is not None
         self._own_steps: Cache[Any] = Cache(256)
+        # For each model, that of the latest run, which tests of its averages or copies go by.
+        self._latest: dict[Hashable, Clock] = {}
         # By the identity of the pool, since a user's own may be unhashable.
         self._sessions: dict[int, tuple[object, dict[Hashable, Session]]] = {}
 
@@ -181,6 +183,7 @@ class SGDTrainer(ITrainer):
         }
         options.placement.begin(model.graph, store, settings | call)
         session, checkpointer = self._session(model, store), None
+        self._latest[model.key] = session.clock
         if checkpoint is not None:
             saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
             owners = [*(each.equation for each in options.rule_makers), *handlers]
@@ -217,9 +220,8 @@ class SGDTrainer(ITrainer):
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
         store.make_current()
         known = self._known(store).get(model.key)
-        graph, step = (
-            (known.graph, known.clock.steps) if known else (options.frozen(model.graph), 0)
-        )
+        graph = known.graph if known else options.frozen(model.graph)
+        step = (known.clock if known else self._latest.get(model.key, Clock())).steps
         reporter = model.reporter(options.costs(model.graph))
         test = Test(
             model, graph, reporter, self._own_steps, options.placement, store, options.seed, step

@@ -74,6 +74,21 @@ def test_also_with_a_pool_of_the_users():
         train(by_item, OwnPool({"w": np.zeros(2)}))
 
 
+def test_an_edited_copy_may_go_to_another_parameter_or_into_a_lent_array():
+    target = parameters.ParameterPool({"target": np.zeros(2)})
+
+    def act(event, pool):
+        w = pool["w"]
+        w *= 0.5
+        target["target"] = w + target["target"]
+        w = pool["w"]
+        w -= 1
+        pool.get_parameter("w")[...] = w
+
+    assert train(act, steps=2) == [4.5, 4.5]
+    assert target["target"].tolist() == [4.75, 4.75]
+
+
 def test_a_copy_may_be_edited_if_it_is_assigned_or_kept():
     kept = []
 

@@ -1,11 +1,14 @@
 """Averaging, freezing and precision, and what handlers can ask of a run."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
 
-from oarlock import ArgumentError, DivergenceError, StaleEventError
+from oarlock import ArgumentError, DivergenceError, StaleEventError, parameters
 from oarlock.parameters import ParameterPool
+from oarlock.topology import data_type, from_function
 from oarlock.trainer import (
     BeginTraining,
     CompleteTrainOneBatch,
@@ -211,3 +214,12 @@ def test_the_stopwatch_gives_each_moment_to_its_part(monkeypatch):
     clock.now += 1000
     expected = {"reader": 8, "compile": 60, "step": 0, "handlers": 140, "test": 24, "checkpoint": 0}
     assert watches[0].seconds == expected
+
+
+def test_the_averages_are_tested_at_the_step_that_training_has_reached():
+    model = from_function(
+        lambda w, batch, step: step + w * batch["x"], 0.0, {"x": data_type.array(())}
+    )
+    pool, trainer = parameters.create(model), copy.deepcopy(SGDTrainer(optimizer.Adam(), ema=0.5))
+    trainer.train([0.0] * 3, model, pool, batch_size=1)
+    assert trainer.test([0.0], model, trainer.averaged(model, pool)).cost == 3

@@ -31,6 +31,10 @@ class Cache(Generic[T]):
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty."""
+        return Cache, (self._size,)
+
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """The value for `key`, made now if there is none."""
         with self._lock:

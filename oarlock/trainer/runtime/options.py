@@ -99,7 +99,7 @@ class Options:
             return graph
         names = {name for each in self._trained(graph) for name in each}
         patterns = [pattern for each in self.objectives for pattern in each.only or ()]
-        names |= matching(graph, "only", patterns).intersection(graph.state)
+        names |= matching(graph, "only", [*patterns, *(self.only or ())]).intersection(graph.state)
         return with_frozen(whole, self.freeze, [glob.escape(name) for name in sorted(names)])
 
     def parts(self, whole: Graph, reporter: Reporter) -> list[Part]:
