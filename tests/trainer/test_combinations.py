@@ -8,7 +8,7 @@ from tests.distributed.starting import LAUNCH, run
 from tests.trainer import combinations
 
 # Between them, these have each feature and each refusal.
-QUICK = (23, 32, 55, 56, 59, 8, 11, 19, 67)
+QUICK = (23, 32, 55, 56, 59, 64, 75, 8, 11, 19, 67)
 SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(7)]
 
 
