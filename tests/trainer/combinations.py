@@ -39,8 +39,9 @@ def slowing(step):
 
 
 def compiled(value, gradient, velocity, *, step):
+    """Its later steps can be predicted, so its bursts grow. Those of `slowing` stay at one step."""
     velocity[...] = 0.5 * velocity + gradient
-    value -= slowing(step) * velocity
+    value -= 0.03 / step**0.5 * velocity
 
 
 def on_the_host(value, gradient, velocity, *, step):
@@ -144,7 +145,7 @@ def drawn(seed):
         Goal(cost, rng.choice(list(RULES)), rng.choice([None, only]), rng.choice([1, 1, 2, 3]))
         for cost, only in zip(costs, [back, ("front.w",)], strict=False)
     )
-    # A burst's successor starts only after about a hundred undisturbed steps.
+    # A burst's successor starts only after about fifty undisturbed steps.
     batches = rng.choice([5, 7, 11, 40, 150])
     steps = range(1, 2 * batches + 1)
     poisoned = rng.randrange(3, batches) if chance(0.2) else None
