@@ -28,7 +28,9 @@ def plain(loss, params, batch, key):
 def by_sample(loss, params, batch, key, limit=np.inf):
     def one(sample):
         cost, gradients = plain(loss, params, jax.tree.map(lambda x: x[None], sample), key)
-        return cost, optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(gradients)), gradients)
+        return cost, optax.tree.scale(
+            jnp.minimum(1, limit / (optax.tree.norm(gradients) + 1e-30)), gradients
+        )
 
     return jax.tree.map(lambda x: x.mean(axis=0), jax.vmap(one)(batch))
 
@@ -154,3 +156,20 @@ def test_summed_costs_keep_their_own_normalisers():
     model = topology.from_function(losses, 0.0, {"x": data_type.array(2)})
     samples = [[1.0, 2.0]] * 4 + [[-1.0, -3.0]] * 4
     assert_close(trained(model, samples, gradient=plain), trained(model, samples))
+
+
+def test_single_samples_keep_their_weights():
+    def loss(w, batch):
+        return topology.weighted(w * batch["x"], batch["weight"])
+
+    model = topology.from_function(loss, 1.0, dict.fromkeys(["x", "weight"], data_type.array(())))
+    found = trained(model, [(1.0, 9.0), (-1.0, 1.0), (5.0, 0.0)], gradient=by_sample)
+    assert_close(found, {"params": [1 - 0.1 * 0.8], "figures": [[0.8]]})
+
+
+def test_single_samples_are_refused_where_a_batch_norm_mixes_them():
+    model, samples = classifier(normalize=True)[0], classifier_samples(4)
+    with pytest.raises(ArgumentError, match=r"single sample.*'norm'.*freeze='_norm\.\*'"):
+        trained(model, samples, gradient=by_sample)
+    frozen = trained(model, samples, gradient=by_sample, freeze="_norm.*")
+    assert_close(frozen, trained(model, samples, freeze="_norm.*"))

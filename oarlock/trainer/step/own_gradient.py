@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.topology.compiler.batch_statistics import layers_that_learn_statistics
 from oarlock.topology.compiler.compiled import Outcome, mean_of
 from oarlock.topology.functions.function import Padded
 from oarlock.topology.functions.pins import FirstTrace
@@ -74,15 +75,21 @@ class OwnGradientLoss(Loss):
     def _call(
         self, params: Arrays, state: TrainState, frozen: Arrays, batch: Batch
     ) -> tuple[jax.Array, Arrays]:
-        like = self.fields(batch)
+        like, size = self.fields(batch), len(batch[0])
+        whole = self._normalisers(params, state, frozen, like)
 
         def loss(tree: Any, samples: Mapping[str, Any], key: jax.Array | None = None) -> jax.Array:
             fields = {name: _packed(name, samples, each) for name, each in like.items()}
             if key is None:
                 key = _apart_under_vmap(self.key(state), jax.tree.leaves(fields))
+            if (count := len(next(iter(fields.values())))) == 1 < size:
+                self._refuse_batch_norms()
             outcome = self.forward(self.tree.named(tree, params), state, frozen, fields, key)
-            count = len(next(iter(fields.values())))
-            first, *rest = (self._by_sample(outcome, name, count) for name in self.costs)
+            costs = {name: self._by_sample(outcome, name, count) for name in self.costs}
+            # Normalised by its own weights, a part would count as much as any other of its size.
+            for name, normaliser in whole.items() if count != size else ():
+                costs[name] *= mean_of(outcome.costs[name][1] * size / count, normaliser)
+            first, *rest = costs.values()
             return sum(rest, first)
 
         given = self.tree.arranged(params)
@@ -91,6 +98,23 @@ class OwnGradientLoss(Loss):
         cost, gradients = _checked(result, given)
         found = self.tree.named(gradients, params)
         return cost, {name: each.astype(params[name].dtype) for name, each in found.items()}
+
+    def _normalisers(
+        self, params: Arrays, state: TrainState, frozen: Arrays, fields: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Those of the whole batch, for the costs that do not count by sample."""
+        names = [name for name in self.costs if self.graph.costs[name].has_own_normaliser]
+        costs = self.forward(params, state, frozen, fields).costs if names else {}
+        return {name: jax.lax.stop_gradient(costs[name][1]) for name in names}
+
+    def _refuse_batch_norms(self) -> None:
+        layers = self.graph.needed_for(self.costs)
+        if found := [name for name in layers_that_learn_statistics(self.graph) if name in layers]:
+            raise ArgumentError(
+                f"The gradient function gives loss a single sample, but batch norm {found[0]!r} "
+                "mixes a batch's samples, so they have no gradients of their own. Use layer_norm, "
+                f"or keep its statistics with freeze='_{found[0]}.*'."
+            )
 
     def _by_sample(self, outcome: Outcome, name: str, count: int) -> jax.Array:
         """A cost for each sample, whose mean is the batch's cost."""
@@ -128,7 +152,8 @@ def _packed(name: str, samples: Mapping[str, Any], like: Any) -> Any:
     if [each.ndim for each in jax.tree.leaves(data)] != [e.ndim for e in jax.tree.leaves(usual)]:
         raise ArgumentError(
             f"The gradient function gave loss field {name!r} with other axes than it has in the "
-            "batch. Under jax.vmap, make a batch of one: jax.tree.map(lambda x: x[None], sample)."
+            "batch, though it must keep its type. Under jax.vmap, make a batch of one: "
+            "jax.tree.map(lambda x: x[None], sample)."
         )
     levels: tuple[Level, ...] = ()
     if isinstance(like, Packed):
