@@ -34,11 +34,6 @@ def _repeat_no_work(tmp_path_factory):
     gc.set_threshold(100_000, 20, 20)
 
 
-@pytest.fixture
-def fresh_compiles(monkeypatch):
-    """The test shares no compiled step with another, as any that uses `monkeypatch`."""
-
-
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """Most tests spend their time compiling programs that run once, on a few numbers."""
@@ -46,7 +41,8 @@ def _compile_quickly(request):
     jax.config.update("jax_disable_most_optimizations", quick)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))
-        # Trainers share compiled steps, which must not outlive a patch or the choice of passes.
-        if not quick or "monkeypatch" in request.fixturenames:
+        # Trainers share compiled steps, but not those of a test that patches or counts them.
+        watches = {"mock", "counting_compiles"} & vars(request.module).keys()
+        if not quick or watches or "monkeypatch" in request.fixturenames:
             patch.setattr(model, "_models", model.Cache(16))
         yield

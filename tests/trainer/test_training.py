@@ -38,7 +38,6 @@ def of_type(events, kind):
     return [event for event in events if isinstance(event, kind)]
 
 
-@pytest.mark.usefixtures("fresh_compiles")
 def test_weights_and_costs_match_a_numpy_loop_with_a_short_last_batch():
     topology, pool = regression()
     samples, events = regression_samples(203), []
