@@ -201,7 +201,7 @@ def model_of(case):
         return hidden @ params["back"]["w"] + params["back"]["b"] - target
 
     def pull(params):
-        """Zero, with a gradient that is exact in bfloat16, so that no rounding need be imitated."""
+        """Zero, with a gradient that is exact in bfloat16 for a whole batch."""
         if not case.half:
             return 0
         assert params["half"].dtype == jnp.bfloat16

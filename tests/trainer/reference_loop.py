@@ -51,6 +51,11 @@ def norm(arrays):
     return np.sqrt(sum(np.square(each).sum() for each in arrays.values()))
 
 
+def in_bfloat16(array):
+    fraction, exponent = np.frexp(array)
+    return np.ldexp(np.round(fraction * 2**8), exponent - 8)
+
+
 def mean_gradients(case, goal, weights, batch, step):
     found = dict.fromkeys(goal.names, 0)
     for loss in goal.losses:
@@ -66,7 +71,15 @@ def sharpness_aware(case, goal, weights, batch, step):
 
 
 def clipped_by_sample(case, goal, weights, batch, step):
-    singles = [mean_gradients(case, goal, weights, [sample], step) for sample in batch]
+    """A sample alone is normalised by its even share of the whole batch's normaliser."""
+    singles = [dict.fromkeys(goal.names, 0) for _ in batch]
+    for loss in goal.losses:
+        share = forward(case, loss, weights, batch, step)[0][loss][1] / len(batch)
+        for sample, single in zip(batch, singles, strict=True):
+            gradients = forward(case, loss, weights, [sample], step)[1]
+            for name in goal.names:
+                found = mean(gradients[name], share)
+                single[name] += in_bfloat16(found) if name == "half" else found
     return {n: np.mean([it[n] / max(norm(it), 1) for it in singles], axis=0) for n in goal.names}
 
 
