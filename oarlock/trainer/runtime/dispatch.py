@@ -62,6 +62,21 @@ class SingleStep(NamedTuple):
         return self.plan, self.batch
 
 
+class _Call(NamedTuple):
+    """A plan, ready to run.
+
+    Attributes:
+        idle: The rules that ignore their state, each with what it gets instead. NumPy's zeros take
+            no memory, as long as they stay off the device.
+    """
+
+    plan: Plan
+    jitted: Callable[..., Any]
+    hyper: Hyper
+    idle: Sequence[tuple[int, dict[str, list[Any]]]]
+    norms: Sequence[str] | None
+
+
 class Dispatcher:
     """The compiled functions of one `train()` call.
 
@@ -75,22 +90,24 @@ class Dispatcher:
         self._placement = session.options.placement
         # By identity, since hashing a program takes as long as a small step.
         self._functions: dict[tuple[int, object], tuple[Program, Any]] = {}
+        self._latest: _Call | None = None
 
     def step(
         self, plan: Plan, state: TrainState, frozen: Arrays, batch: Batch
     ) -> tuple[TrainState, Transfer]:
         """Start one guarded step, which donates `state`."""
-        program, given = plan.program, state
-        jitted = self._function(program, guard, self._placement.jit, batch=2, donates=True)
-        idle = [it.loss.index for it in program.stages if it.update and it.update.ignores_state]
-        # NumPy's zeros take no memory, as long as they stay off the device.
-        idle = idle if self._placement.is_one_device else []
-        for at in idle:
-            given = given.with_opt_state(at, {name: [] for name in state.opt_states[at]})
-        new, numbers = jitted(given, frozen, batch, self._hyper(plan))
-        for at in idle:
+        if (call := self._latest) is None or call.plan is not plan:
+            call = self._latest = self._prepared(plan)
+        elif self._placement.is_one_device and isinstance(call.hyper.numbers, np.ndarray):
+            # A plan that comes twice is likely to stay, so its numbers are sent only once more.
+            call = self._latest = call._replace(hyper=jax.device_put(call.hyper))
+        given = state
+        for at, empty in call.idle:
+            given = given.with_opt_state(at, empty)
+        new, numbers = call.jitted(given, frozen, batch, call.hyper)
+        for at, _ in call.idle:
             new = new.with_opt_state(at, state.opt_states[at])
-        return new, Transfer(numbers, self.norms(program))
+        return new, Transfer(numbers, call.norms)
 
     def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
         """`repeat` for this program, compiled."""
@@ -111,6 +128,18 @@ class Dispatcher:
     def norms(self, program: Program) -> Sequence[str] | None:
         """The parameters whose gradient norms it reports, or None if none were asked for."""
         return program.norms if program.stages[0].reports_norms else None
+
+    def _prepared(self, plan: Plan) -> _Call:
+        program, latest = plan.program, self._latest
+        if latest and latest.plan.program is program:
+            return _Call(plan, latest.jitted, self._hyper(plan), latest.idle, latest.norms)
+        jitted = self._function(program, guard, self._placement.jit, batch=2, donates=True)
+        idle: list[tuple[int, dict[str, list[Any]]]] = [
+            (each.loss.index, {name: [] for name in each.loss.trained})
+            for each in program.stages
+            if each.update and each.update.ignores_state and self._placement.is_one_device
+        ]
+        return _Call(plan, jitted, self._hyper(plan), idle, self.norms(program))
 
     def _hyper(self, plan: Plan) -> Hyper:
         return Hyper(np.array(plan.numbers, self.real), plan.arrays)

@@ -97,6 +97,8 @@ class Executor:
                     if burst.has_next(batch):
                         clock.steps = clock.updates = clock.steps + 1
                         return burst.use_next()
+                if self._state is not None and burst is None and not self._runs_in_bursts(batch):
+                    return self._step(plan, self._state, clock.steps + 1)
                 with self._holding() as state:
                     if self._runs_in_bursts(batch) and not is_computed(plan.arrays):
                         return self._start_burst(plan, state, upcoming)

@@ -32,6 +32,7 @@ class Planner:
         self._periods = [part.every for part in session.parts]
         self._programs: dict[Any, Program] = {}
         self._latest: tuple[Any, Program] | None = None
+        self._steady: tuple[Update | None, Plan] | None = None
 
     def plan(self, run_to: RunTo, *, ends_window: bool = False) -> Plan:
         """The next step's, or with `ends_window` that of applying a window which is not full."""
@@ -61,6 +62,10 @@ class Planner:
 
     def _joined(self, updates: Updates, number: int | None) -> Plan:
         """With the `number` of the update, the averages move too."""
+        # A rule with a constant rate gives the same object at each step, and so does this.
+        is_plain = len(updates) == 1 and self._ema is None and not self.reports_norms
+        if is_plain and self._steady and self._steady[0] is updates[0]:
+            return self._steady[1]
         numbers: tuple[float, ...] = ()
         arrays: tuple[Any, ...] = ()
         averages = self._ema is not None and number is not None
@@ -79,7 +84,9 @@ class Planner:
         if self._ema is not None and number is not None:
             # The weights after update k count `ema ** (number - k)`, and those shares sum to one.
             numbers += ((1 - self._ema) / (1 - self._ema**number),)
-        return Plan(self._latest[1], numbers, arrays)
+        plan = Plan(self._latest[1], numbers, arrays)
+        self._steady = (updates[0], plan) if is_plain and not arrays else None
+        return plan
 
     def _program(self, updates: list[tuple[UpdateFn | None, int, int]], averages: bool) -> Program:
         kind = AccumulatingStep if self._window > 1 else GradientStep
