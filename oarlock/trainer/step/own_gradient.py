@@ -88,7 +88,9 @@ class OwnGradientLoss(Loss):
             costs = {name: self._by_sample(outcome, name, count) for name in self.costs}
             # Normalised by its own weights, a part would count as much as any other of its size.
             for name, normaliser in whole.items() if count != size else ():
-                costs[name] *= mean_of(outcome.costs[name][1] * size / count, normaliser)
+                costs[name] *= mean_of(
+                    jnp.asarray(outcome.costs[name][1] * size / count), normaliser
+                )
             first, *rest = costs.values()
             return sum(rest, first)
 

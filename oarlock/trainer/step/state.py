@@ -54,10 +54,8 @@ class TrainState(NamedTuple):
 
     def with_opt_state(self, index: int, opt_state: Any) -> "TrainState":
         """With another state for the rule of one objective."""
-        params, buffers, states, *rest = self
-        return TrainState(
-            params, buffers, (*states[:index], opt_state, *states[index + 1 :]), *rest
-        )
+        states = self.opt_states
+        return self._replace(opt_states=(*states[:index], opt_state, *states[index + 1 :]))
 
 
 class Statistics(NamedTuple):
