@@ -186,7 +186,7 @@ class SGDTrainer(ITrainer):
         self._latest[model.key] = session.clock
         if checkpoint is not None:
             saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
-            owners = [*(each.equation for each in options.rule_makers), *handlers]
+            owners = [*(each.owner for each in options.rule_makers), *handlers]
             checkpointer = Checkpointer(saving, session, settings, owners)
         with ExitStack() as stack:
             if progress is None:

@@ -2,8 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from oarlock.base.checks import number
 from oarlock.base.errors import ArgumentError, choices
 from oarlock.proto import ParameterConfig
 from oarlock.trainer.optimizer.schedules import Rate, is_built_in, rate_at
+from oarlock.trainer.optimizer.settings import Settings
 from oarlock.trainer.rules.base import Arrays, Fetch, Rule, Update, zero_slots
 from oarlock.trainer.rules.equations.recording import Recording
 from oarlock.trainer.rules.equations.update import compiled, empty_tape
@@ -102,7 +103,7 @@ class BuiltInRule(Rule):
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
-        self._given, self._left = self._settings(), self._settings()
+        self._settings = Settings(optimizer)
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Update] = {}
         self._last: tuple[dict[str, float], Update] | None = None
@@ -121,30 +122,17 @@ class BuiltInRule(Rule):
         # A handler may yet switch the state on. Until then, NumPy's zeros take no memory.
         return {n: [np.zeros(v.shape, v.dtype) for _ in range(count)] for n, v in params.items()}
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """A change between two calls is the user's, and not a handler's that a resume must redo."""
-        self._given |= {name: v for name, v in self._settings().items() if v != self._left[name]}
-        try:
-            yield
-        finally:
-            self._left = self._settings()
+    def in_use(self) -> AbstractContextManager[None]:
+        return self._settings.in_use()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"given": self._given, "current": self._settings()}
+        return self._settings.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Redo what handlers changed, except where this run was given another value."""
-        for name, value in state.get("current", {}).items():
-            if value is not None and self._given[name] == state["given"][name]:
-                setattr(self._optimizer, name, value)
-
-    def _settings(self) -> dict[str, Any]:
-        """A schedule stands as None."""
-        names = [each.name for each in fields(self._optimizer)]  # type: ignore[arg-type]
-        return {n: None if callable(v := getattr(self._optimizer, n)) else v for n in names}
+        self._settings.load_state_dict(state)
 
     def plan(self, number: int, fetch: Fetch) -> Update:
+        self._settings.require_restored()
         return self._at(number)
 
     def predict(self, number: int) -> Update:

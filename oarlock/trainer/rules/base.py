@@ -1,8 +1,8 @@
 """What the step needs of any way to update weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -141,10 +141,9 @@ class Rule(ABC):
         """For a checkpoint that the usual state does not fit: another that `fits`, or None."""
         return None
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Surrounds each `train()` call."""
-        yield
+        return nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold besides the arrays of the state."""

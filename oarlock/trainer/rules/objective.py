@@ -1,6 +1,9 @@
 """What users give a trainer to update by: an update equation, or objectives that each have one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
 from oarlock.base.checks import describe, whole_number
@@ -9,8 +12,10 @@ from oarlock.topology import Layer
 from oarlock.topology.compiler.freezing import patterns_of
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.optimizer.base import BuiltInRule, MakesRule, Optimizer, is_plain
-from oarlock.trainer.rules.base import Rule
+from oarlock.trainer.optimizer.settings import Settings
+from oarlock.trainer.rules.base import Fetch, Rule, Update
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.equations.real_arrays import objects_used
 from oarlock.trainer.rules.equations.update import EquationRule, Experience
 from oarlock.trainer.rules.optax import OptaxRule, Transformation
 
@@ -60,6 +65,32 @@ class Objective:
         return f"Objective({self.cost!r}, {self.update_equation!r}, {settings})"
 
 
+class _CallingRule(EquationRule):
+    """An equation, with the settings of the built-in rules that it calls, which a resume needs."""
+
+    settings: Sequence[Settings] = ()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in self.settings:
+                stack.enter_context(each.in_use())
+            yield
+
+    def plan(self, number: int, fetch: Fetch) -> Update:
+        for each in self.settings:
+            each.require_restored()
+        return super().plan(number, fetch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "rules": [each.state_dict() for each in self.settings]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for each, stored in zip(self.settings, state.get("rules", ()), strict=False):
+            each.load_state_dict(stored)
+
+
 class RuleMaker:
     """A trainer's update equation, from which each session makes its Rule.
 
@@ -78,6 +109,14 @@ class RuleMaker:
         self._given = given if is_ready or self.is_built_in else CustomizeUpdateEquation(given)
         self._experience = Experience()
 
+    @property
+    def owner(self) -> object:
+        """The object whose `state_dict`, if it has one, is the equation's."""
+        owner = self.equation
+        while isinstance(owner, partial):
+            owner = owner.func
+        return owner
+
     def is_for(self, equation: object) -> bool:
         """Whether `equation` is the one that the user gave."""
         # Each access to a method gives a new object, which is equal to the last.
@@ -89,5 +128,11 @@ class RuleMaker:
         if isinstance(given, MakesRule):
             return given._make_rule(configs)
         if isinstance(given, CustomizeUpdateEquation):
-            return EquationRule(configs, given, self._experience)
+            rule = _CallingRule(configs, given, self._experience)
+            rule.settings = [
+                Settings(it)
+                for it in objects_used(given.callback)
+                if issubclass(type(it), Optimizer) and is_dataclass(it)
+            ]
+            return rule
         return BuiltInRule(configs, given) if self.is_built_in else OptaxRule(configs, given, graph)

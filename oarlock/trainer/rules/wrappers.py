@@ -85,7 +85,7 @@ class _Wrapped(Rule):
     def adapt(self, params: Arrays, fits: Callable[[Any], bool]) -> Any:
         return self._inner.adapt(params, fits)
 
-    def in_use(self) -> AbstractContextManager[None]:  # type: ignore[override]
+    def in_use(self) -> AbstractContextManager[None]:
         return self._inner.in_use()
 
     def state_dict(self) -> dict[str, Any]:

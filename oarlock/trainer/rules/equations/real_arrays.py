@@ -54,6 +54,11 @@ def need_of_real_arrays(equation: Any) -> Need | None:
     return None if reason is None else Need(reason, identity, exact_type)
 
 
+def objects_used(equation: Any) -> list[Any]:
+    """The objects that the equation's code can reach, in an order that the same script repeats."""
+    return _reachable(equation)[1]
+
+
 def _reachable(equation: Any) -> tuple[set[CodeType], list[Any]]:
     """The user's code that a call may run, and the objects met on the way to it.
 
