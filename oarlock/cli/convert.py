@@ -51,6 +51,9 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         "--averaged", action="store_true", help="take a checkpoint's averaged weights"
     )
     parser.add_argument(
+        "--run", action="store_true", help="run a Paddle config (.py or .conf), which is code"
+    )
+    parser.add_argument(
         "--config-args", default="", metavar="A=1,B=2", help="arguments for a Paddle config.py"
     )
 
@@ -81,7 +84,7 @@ def _convert_weights(opened: "Opened", options: argparse.Namespace) -> None:
     format = options.format or format_for(options.target)
     arrays, model = _without(opened.weights.arrays, options.skip), opened.weights.topology
     if options.topology:
-        plain = argparse.Namespace(averaged=False, config_args=options.config_args)
+        plain = argparse.Namespace(**{**vars(options), "averaged": False})
         model = model_in(open_any(as_path(options.topology), plain).config)
         if model is None:
             raise ArgumentError(f"--topology needs a ModelConfig, and {options.topology} has none.")

@@ -10,7 +10,7 @@ from oarlock.cli.convert import add_source_arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
-        help="a topology, a Paddle config (a .py is run), a Caffe or Caffe2 net, a weight file, a "
+        help="a topology, a Paddle config (with --run), a Caffe or Caffe2 net, a weight file, a "
         "checkpoint or a run's folder",
     )
     parser.add_argument(

@@ -8,7 +8,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from oarlock import topology
-from oarlock.base.errors import FileFormatError
+from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.files import file_errors
 from oarlock.cli.runs.folder import MODEL, WEIGHTS
 from oarlock.parameters.checkpoints import holds_checkpoint
@@ -41,11 +41,24 @@ class Opened:
 
 
 def open_any(path: Path, options: argparse.Namespace) -> Opened:
-    """Read weights or a config, told apart by content. A Paddle script is run."""
-    if path.suffix in _SCRIPTS and os.path.isfile(path):
+    """Read weights or a config, told apart by content. A Paddle script needs `options.run`."""
+    is_script = path.suffix in _SCRIPTS and os.path.isfile(path)
+    if is_script and options.run:
         from oarlock.compat.paddle import parse_config
 
         return Opened("TrainerConfig", config=parse_config(path, options.config_args))
+    try:
+        return _open_data(path, options)
+    except FileFormatError as error:
+        if not is_script:
+            raise
+        raise ArgumentError(
+            f"{path} is not weights or a protobuf config. If it is a Paddle config, it is Python "
+            "code and can do anything. To run it, add --run."
+        ) from error
+
+
+def _open_data(path: Path, options: argparse.Namespace) -> Opened:
     if _is_model_folder(path):
         format, weights = read_any(path / WEIGHTS, averaged=options.averaged)
         model = topology.load(path / MODEL)

@@ -98,7 +98,7 @@ def test_a_paddle_script_is_run_with_its_arguments(inspect, tmp_path):
         "settings(batch_size=4, learning_rate=0.1)\n"
         "outputs(fc_layer(data_layer('x', 2), get_config_arg('n', int, 1), name='out'))\n"
     )
-    assert "15 parameters" in inspect("config.py", "--config-args", "n=5")
+    assert "15 parameters" in inspect("config.py", "--run", "--config-args", "n=5")
 
 
 @pytest.mark.parametrize("name", ["w.caffemodel", "w.tar", "w.bin", "w.safetensors"])
