@@ -5,10 +5,11 @@ version of that library knows. A complex array is then stored with a last axis f
 imaginary parts, and a float or an integer of 8 bits or fewer as bytes. The metadata names those.
 """
 
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -38,12 +39,31 @@ def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
             save_file(stored, temporary, {"oarlock.format": _PLAIN, **metadata})
         except SafetensorError as error:
             raise FileAccessError(f"Cannot write {path}: {error}.") from error
+        with temporary.open("r+b") as file:
+            header = _sorted_header(file)
+            file.seek(0)
+            file.write(header)
 
 
 def weights_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     """The content of a file that `read_weights` reads, in sorted order."""
     stored, metadata = _encoded(arrays)
-    return save(stored, metadata or None)
+    content = save(stored, metadata or None)
+    if not metadata:
+        return content
+    header = _sorted_header(io.BytesIO(content))
+    return header + memoryview(content)[len(header) :]
+
+
+def _sorted_header(file: BinaryIO) -> bytes:
+    """The start of a file with its metadata sorted, which the library writes in random order."""
+    prefix = file.read(8)
+    size = int.from_bytes(prefix, "little")
+    header = json.loads(file.read(size))
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    # No JSON for it is shorter than this, so it fits where the library's was.
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":"))
+    return prefix + text.encode().ljust(size)
 
 
 def _encoded(arrays: Mapping[str, NDArray[Any]]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
@@ -66,7 +86,7 @@ def _encoded(arrays: Mapping[str, NDArray[Any]]) -> tuple[dict[str, NDArray[Any]
                 f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
                 f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
             )
-    metadata = {"oarlock.format": _ENCODED, "oarlock.dtypes": json.dumps(dtypes)}
+    metadata = {"oarlock.format": _ENCODED, "oarlock.dtypes": json.dumps(dtypes, sort_keys=True)}
     return stored, metadata if dtypes else {}
 
 

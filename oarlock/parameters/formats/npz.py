@@ -62,8 +62,11 @@ def write_npz(arrays: Arrays, path: Path) -> None:
     check_member_names(arrays, "an .npz file")
     with atomic_path(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, _without_objects(name, array), allow_pickle=False)
+            values = _without_objects(name, array)
+            # NumPy would keep the layout in memory, and so write equal arrays differently.
+            values = np.asarray(values, values.dtype.newbyteorder("<"), order="C")
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                npy.write_array(member, values, allow_pickle=False)
 
 
 def _read_member(
