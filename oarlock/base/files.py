@@ -14,6 +14,8 @@ from oarlock.base.errors import ArgumentError, FileAccessError, MissingFileError
 
 PathLike = str | os.PathLike[str]
 
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
 
 def as_path(path: object, name: str = "path") -> Path:
     """Return `path` as a Path with `~` expanded, or refuse it by `name`."""
@@ -63,11 +65,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
         refuse_stream("write", path)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            temporary.touch(exist_ok=False)
-            mode = (target if target.exists() else temporary).stat().st_mode
+            earlier = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+            # A private file stays private even if its mode cannot be set afterwards.
+            temporary.touch(0o666 if earlier is None else earlier | 0o600, exist_ok=False)
+            mode = temporary.stat().st_mode if earlier is None else earlier
             yield temporary
             sync(temporary)
-            temporary.chmod(stat.S_IMODE(mode))
+            _set_mode(temporary, mode)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -91,7 +95,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
                 sync(each, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
             sync_folder(temporary)
             if target.exists():
-                shutil.copymode(target, temporary)
+                _set_mode(temporary, target.stat().st_mode)
                 target.rename(earlier)
             temporary.rename(target)
         finally:
@@ -108,6 +112,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file, with its mode and times on the file systems that can set them."""
+    shutil.copyfile(source, target)
+    with suppress(OSError):
+        shutil.copystat(source, target)
+
+
 def sync_folder(path: Path) -> None:
     """Flush a folder's list of names to disk, on the systems that can."""
     with suppress(OSError):
@@ -115,12 +126,21 @@ def sync_folder(path: Path) -> None:
 
 
 def sync(path: Path, flags: int = os.O_RDWR) -> None:
-    """Flush a file to disk."""
+    """Flush a file to disk, on the file systems that have a call for it."""
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    """FAT, SMB and mounted buckets have one mode for all files, and refuse in many ways."""
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(mode))
 
 
 def _beside(target: Path, suffix: str) -> Path:

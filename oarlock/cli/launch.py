@@ -6,8 +6,8 @@ import sys
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.base.files import as_path, file_errors
+from oarlock.base.posix import require_posix_signals
 from oarlock.distributed import addresses
-from oarlock.distributed.launcher import launch
 from oarlock.distributed.membership import LOOPBACK, Membership, parse_address
 
 
@@ -31,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    require_posix_signals("oarlock launch", "Run the script in one process, or under WSL.")
+    # It names signals that only those systems have.
+    from oarlock.distributed.launcher import launch
+
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not command:
         raise ArgumentError("Name the script to run, as in: oarlock launch -n 2 train.py")

@@ -61,7 +61,7 @@ def is_hdf5(path: Path) -> bool:
 def writing_hdf5(path: Path) -> Iterator[Any]:
     """A new file, which replaces `path` once it is whole."""
     h5py = hdf5_library(path)
-    with atomic_path(path) as temporary, h5py.File(temporary, "w") as file:
+    with atomic_path(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
         yield file
 
 

@@ -7,14 +7,13 @@ Those files hold no shapes, and nothing says how many there should be. Paddle on
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, FileFormatError, MissingFileError
-from oarlock.base.files import atomic_folder, file_errors, read_bytes
+from oarlock.base.files import atomic_folder, copy_file, file_errors, read_bytes
 from oarlock.parameters.formats.common import Arrays, Weights, check_types
 from oarlock.parameters.formats.paddle import (
     HEADER,
@@ -81,7 +80,7 @@ def write_folder(arrays: Arrays, folder: Path) -> None:
         shapes = {name: array.shape for name, array in arrays.items()}
         (temporary / _DONE).write_text(json.dumps({"oarlock.shapes": shapes}) + "\n")
         for each in others:
-            shutil.copy2(each, temporary)
+            copy_file(each, temporary / each.name)
 
 
 def _other_files(folder: Path, arrays: Arrays) -> list[Path]:

@@ -1,7 +1,6 @@
 """Decorators that apply a function to every sample."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from itertools import chain, count, islice
 from typing import Any, Self, TypeVar
 
 from oarlock.base.checks import flag, whole_number
-from oarlock.base.errors import ArgumentError
+from oarlock.base.posix import require_posix_signals
 from oarlock.base.ranks import rank, world_size
 from oarlock.base.rounds import OUTSIDE, Rounds, current_rounds
 from oarlock.readers.arguments import as_readers, check_function
@@ -82,8 +81,8 @@ def xmap_readers(
     workers = whole_number("process_num", process_num, most=_MOST_WORKERS)
     ahead = max(whole_number("buffer_size", buffer_size), workers)
     order, processes = flag("order", order), flag("processes", processes)
-    if processes and os.name != "posix":
-        raise ArgumentError("processes=True needs Linux or macOS. Leave it out to use threads.")
+    if processes:
+        require_posix_signals("processes=True", "Leave it out to use threads.")
     draws = call.draws(seeded=seed is not None)
 
     def tasks(first: int) -> Iterator[tuple[int, Any]]:

@@ -1,9 +1,11 @@
 """A run's folder: one owner at a time, and saves that are atomic, durable and in the background."""
 
+import errno
 import os
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -133,20 +135,35 @@ def _lock(path: Path) -> int:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _take(descriptor)
+            if not _try_lock(descriptor, path.parent):
+                return descriptor
             # The last owner may have removed this file between our opening and locking it.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
                     return descriptor
-        except OSError as error:
+        except BaseException:
             os.close(descriptor)
-            if not isinstance(error, BlockingIOError | PermissionError):
-                raise
-            raise CheckpointError(
-                f"Another run is using the checkpoint folder {path.parent}. Wait for it to end, "
-                "or give this run a folder of its own."
-            ) from None
+            raise
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int, folder: Path) -> bool:
+    """False on a file system without locks, as Lustre and NFS can be mounted."""
+    try:
+        _take(descriptor)
+    except OSError as error:
+        if isinstance(error, BlockingIOError) or error.errno == errno.EACCES:
+            raise CheckpointError(
+                f"Another run is using the checkpoint folder {folder}. Wait for it to end, or "
+                "give this run a folder of its own."
+            ) from None
+        warnings.warn(
+            f"Cannot lock {folder}: {error.strerror or error}. Checkpoints are saved as usual, but "
+            "nothing keeps a second run out of that folder.",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _take(descriptor: int) -> None:
