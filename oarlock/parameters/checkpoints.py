@@ -3,18 +3,21 @@
 import errno
 import hashlib
 import json
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from oarlock.base.errors import FileFormatError, MissingFileError
+from oarlock.base.errors import FileFormatError, MissingFileError, OarlockError
 from oarlock.base.files import file_errors, read_bytes
-from oarlock.parameters.files import read_weights, weights_bytes
+from oarlock.parameters.files import open_weights, weights_bytes
 
 FORMAT_VERSION = 1
 FILES = _MANIFEST, _WEIGHTS, _ARRAYS, _TOPOLOGY = (
@@ -24,6 +27,7 @@ FILES = _MANIFEST, _WEIGHTS, _ARRAYS, _TOPOLOGY = (
     "topology.pb",
 )
 
+_CONTENTS = (_WEIGHTS, _ARRAYS, _TOPOLOGY)
 _NAME = re.compile(r"checkpoint-(\d+)-step-\d+")
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -64,8 +68,9 @@ def checkpoint_files(
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
-    with file_errors("read", folder):
-        found = [each for each in folder.iterdir() if _NAME.fullmatch(each.name) and each.is_dir()]
+    # An entry knows its type from the listing, so one that a live run prunes just now still counts.
+    with file_errors("read", folder), os.scandir(folder) as entries:
+        found = [folder / at.name for at in entries if _NAME.fullmatch(at.name) and at.is_dir()]
     return sorted(found, key=_serial)
 
 
@@ -80,14 +85,35 @@ def checkpoint_name(earlier: Sequence[Path], step: int) -> str:
 
 
 def read_newest(folder: Path) -> Saved:
-    """One checkpoint, or the newest whole one in a run's folder, with a warning for each newer."""
-    if (folder / _MANIFEST).exists() and not list_checkpoints(folder):
-        return _read(folder)
+    """One checkpoint, or the newest whole one in a run's folder, with a warning for each newer.
+
+    The run may be going on, and remove a checkpoint as soon as it has written a newer one.
+    """
+    listed = list_checkpoints(folder)
+    if not listed and (folder / _MANIFEST).exists():
+        try:
+            return _read(folder)
+        except _Damaged:
+            with file_errors("read", folder):
+                folder.stat()
+            raise
+    while True:
+        try:
+            return _read_first_whole(folder, listed)
+        except OarlockError:
+            earlier, listed = listed, list_checkpoints(folder)
+            if listed == earlier:
+                raise
+
+
+def _read_first_whole(folder: Path, listed: Sequence[Path]) -> Saved:
     errors: list[_Damaged] = []
-    for path in reversed(list_checkpoints(folder)):
+    for path in reversed(listed):
         try:
             saved = _read(path)
         except _Damaged as error:
+            if not path.exists():
+                raise
             errors.append(error)
             continue
         for each in errors:
@@ -107,23 +133,45 @@ def _read(path: Path) -> Saved:
     except (ValueError, RecursionError, MissingFileError):
         whole = False
     if not whole:
-        raise _Damaged(f"Checkpoint {path} is damaged: its {_MANIFEST} is missing or altered.")
+        raise _altered(path / _MANIFEST)
     if manifest["format"] != FORMAT_VERSION:
         raise FileFormatError(
             f"Checkpoint {path} has format {manifest['format']}, and this version of oarlock reads "
             f"format {FORMAT_VERSION}. Upgrade oarlock to read it."
         )
-    for name in (_WEIGHTS, _ARRAYS, _TOPOLOGY):
-        if not (path / name).is_file() or _file_digest(path / name) != manifest["files"][name]:
-            raise _Damaged(f"Checkpoint {path} is damaged: its {name} is missing or altered.")
-    weights = read_weights(path / _WEIGHTS)
-    return Saved(
-        path,
-        manifest["run"],
-        {name: weights[name] for name in manifest["parameters"]},
-        read_weights(path / _ARRAYS),
-        read_bytes(path / _TOPOLOGY),
-    )
+    # All is opened before anything is read, which may take longer than a live run keeps it.
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(_open(path / name)) for name in _CONTENTS}
+        try:
+            read_weights = stack.enter_context(open_weights(path / _WEIGHTS))
+            read_arrays = stack.enter_context(open_weights(path / _ARRAYS))
+        finally:
+            # Damage is the better explanation for a file that did not open.
+            for name, file in files.items():
+                _verify(path / name, file, manifest["files"][name])
+        weights = read_weights()
+        with file_errors("read", path / _TOPOLOGY):
+            files[_TOPOLOGY].seek(0)
+            topology = files[_TOPOLOGY].read()
+        ordered = {name: weights[name] for name in manifest["parameters"]}
+        return Saved(path, manifest["run"], ordered, read_arrays(), topology)
+
+
+def _open(path: Path) -> BufferedReader:
+    with file_errors("read", path):
+        if not path.is_file():
+            raise _altered(path)
+        return path.open("rb")
+
+
+def _verify(path: Path, file: BufferedReader, digest: str) -> None:
+    with file_errors("read", path):
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            raise _altered(path)
+
+
+def _altered(path: Path) -> _Damaged:
+    return _Damaged(f"Checkpoint {path.parent} is damaged: its {path.name} is missing or altered.")
 
 
 def _serial(path: Path) -> int:
@@ -132,8 +180,3 @@ def _serial(path: Path) -> int:
 
 def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    with file_errors("read", path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,7 +7,9 @@ imaginary parts, and a float or an integer of 8 bits or fewer as bytes. The meta
 
 import io
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -103,21 +105,47 @@ def _decoded(array: NDArray[Any], name: str) -> NDArray[Any]:
 
 def read_weights(path: Path) -> dict[str, NDArray[Any]]:
     """Read every array of a safetensors file, which need not be one of ours."""
-    with file_errors("read", path):
+    with open_weights(path) as read:
+        return read()
+
+
+@contextmanager
+def open_weights(path: Path) -> Iterator[Callable[[], dict[str, NDArray[Any]]]]:
+    """Yield a function that reads the file, even if that has been removed by then."""
+
+    def read() -> dict[str, NDArray[Any]]:
+        with _read_errors(path):
+            # The library has checked the header against the file's size. A pool copies these.
+            check_room(2 * size, path)
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return _as_written(arrays, metadata, path)
+
+    with ExitStack() as stack:
         # Python's errors for a folder or a missing file are clearer than the library's.
-        path.open("rb").close()
+        with _read_errors(path), path.open("rb") as plain:
+            size = os.fstat(plain.fileno()).st_size
+            file = stack.enter_context(safe_open(path, framework="numpy"))
+        yield read
+
+
+@contextmanager
+def _read_errors(path: Path) -> Iterator[None]:
+    with file_errors("read", path):
         try:
-            with safe_open(path, framework="numpy") as file:
-                # The library has checked the header against the file's size. A pool copies these.
-                check_room(2 * path.stat().st_size, path)
-                metadata = file.metadata() or {}
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield
         except MemoryError as error:
             raise FileFormatError(f"{path} is too large for this process's memory.") from error
         except (SafetensorError, AttributeError, TypeError) as error:
             raise FileFormatError(
                 f"{path} is not a whole safetensors file of types that NumPy holds ({error})."
             ) from error
+
+
+def _as_written(
+    arrays: dict[str, NDArray[Any]], metadata: Mapping[str, str], path: Path
+) -> dict[str, NDArray[Any]]:
+    """The arrays with the dtypes and in the order that the metadata notes."""
     if (version := metadata.get("oarlock.format", _PLAIN)) not in FORMATS:
         raise FileFormatError(
             f"{path} has weight format {version}, and this version of oarlock reads formats "
