@@ -4,10 +4,14 @@ import argparse
 import math
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from oarlock.base.checks import whole_number
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.files import as_path, file_errors
+
+if TYPE_CHECKING:
+    from oarlock.proto import ModelConfig
 
 _BATCH_SIZE = 32
 
@@ -43,6 +47,7 @@ def run(options: argparse.Namespace) -> None:
     hidden = layer.fc(layer.img_pool(features, 2, name="pool"), 64, act="relu", name="hidden")
     output = layer.fc(hidden, 10, act="softmax", name="output")
     model = topology.parse_network(layer.classification_cost(output, label, name="cost"))
+    _require_no_other_model(model, topology_file, weights_file)
     pool = parameters.create(model)
     print(f"Training on {len(train):,} handwritten digits of 8 x 8 pixels.\n")
     print(topology.summary(model), end="\n\n", flush=True)
@@ -64,8 +69,9 @@ def run(options: argparse.Namespace) -> None:
     result = trainer.test(test, model, pool, batch_size=len(test))
     accuracy = 1 - result.metrics["classification_error"]
     print(f"\nTest accuracy: {accuracy:.1%} on {result.num_samples} digits that it has not seen.")
-    pool.save(weights_file)
+    # Weights that a kill left without their topology would not be known as the demo's.
     topology.save(model, topology_file)
+    pool.save(weights_file)
     print(f"Saved the topology to {topology_file}\nSaved the weights to {weights_file}")
 
 
@@ -79,3 +85,26 @@ def _require_writable(folder: Path, *files: Path) -> None:
         for file in files:
             if file.is_dir():
                 raise ArgumentError(f"Cannot save {file}: it is a folder. Choose another --out.")
+
+
+def _require_no_other_model(model: "ModelConfig", topology_file: Path, weights_file: Path) -> None:
+    """The demo replaces only what an earlier demo wrote."""
+    from oarlock import parameters, topology
+    from oarlock.cli.runs.folder import RECORD
+    from oarlock.parameters.checkpoints import holds_checkpoint
+    from oarlock.topology.migrations import migrated
+
+    folder, names = topology_file.parent, {each.name for each in model.parameters}
+    try:
+        own = topology_file.exists() and migrated(topology.load(topology_file), model) == model
+        if own and weights_file.exists():
+            own = set(parameters.load(weights_file)) == names
+    except FileFormatError:
+        own = False
+    if holds_checkpoint(folder) or (folder / RECORD).exists():
+        found = "a training run"
+    elif not own and (topology_file.exists() or weights_file.exists()):
+        found = "a model that is not the demo's"
+    else:
+        return
+    raise ArgumentError(f"{folder} holds {found}, which would be lost. Choose another --out.")

@@ -148,3 +148,25 @@ def test_help_and_version(arguments, words, capsys):
         main(arguments)
     assert stop.value.code == 0
     assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name", ["model.pbtxt", "weights.safetensors", "run.json", "checkpoint-000001-step-5/state"]
+)
+def test_the_demo_leaves_a_folder_with_other_work_alone(name, failure):
+    (file := Path("mine", name)).parent.mkdir(parents=True)
+    file.write_text("mine")
+    status, error = failure("demo", "--out", "mine")
+    assert status == 1 and "Choose another --out" in error
+    assert file.read_text() == "mine" and len(list(Path("mine").iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_the_demo_replaces_its_own_model_and_no_other(capsys, failure):
+    weights = Path("oarlock-demo/weights.safetensors")
+    assert main(["demo", "--passes", "1"]) == 0
+    first = weights.read_bytes()
+    assert main(["demo", "--passes", "2"]) == 0 and weights.read_bytes() != first
+    capsys.readouterr()
+    parameters.ParameterPool({"mine": np.ones(2, np.float32)}).save(weights)
+    assert "not the demo's" in failure("demo")[1] and list(parameters.load(weights)) == ["mine"]
