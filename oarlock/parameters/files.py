@@ -32,9 +32,12 @@ _PARTS: dict[str, np.dtype[Any]] = {
 }
 
 
-def write_weights(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
+def write_weights(
+    arrays: Mapping[str, NDArray[Any]], path: Path, notes: Mapping[str, str] | None = None
+) -> None:
     """Write arrays atomically. safetensors sorts them, so the order is noted too."""
     stored, metadata = _encoded(arrays)
+    metadata.update(notes or {})
     metadata["oarlock.order"] = json.dumps(list(arrays))
     with atomic_path(path) as temporary:
         try:

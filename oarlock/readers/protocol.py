@@ -81,6 +81,12 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
     )
 
 
+def is_same_reader(first: object, second: object) -> bool:
+    """Whether `as_reader` made the two from one object, or from one method of one object."""
+    first, second = (it._items if isinstance(it, _Collection) else it for it in (first, second))
+    return first is second or (inspect.ismethod(first) and first == second)
+
+
 @contextmanager
 def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator[Iterator[T]]:
     """Start a pass over `reader`, and close its iterator when the block is left."""

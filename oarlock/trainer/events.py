@@ -57,7 +57,7 @@ class Running(Protocol):
     topology: TopologyLike
     session: Session
 
-    def test(self, reader: ReaderLike[Any] | None, announce: bool) -> "TestResult": ...
+    def test(self, reader: ReaderLike[Any] | None, announcer: object) -> "TestResult": ...
 
     def report_gradient_norms(self) -> None: ...
 
@@ -74,6 +74,7 @@ class BaseEvent:
 
     _run: Running | None = field(default=None, init=False, repr=False)
     _view: LazyParameterPool | None = field(default=None, init=False, repr=False)
+    _handler: object = field(default=None, init=False, repr=False)
 
     @property
     def parameters(self) -> LazyParameterPool:
@@ -97,7 +98,7 @@ class BaseEvent:
 
         With `announce`, all handlers get the result as an event, after this one.
         """
-        return self._running().test(reader, announce)
+        return self._running().test(reader, self._handler if announce else None)
 
     def _running(self) -> Running:
         if self._run is None:
@@ -115,6 +116,7 @@ def deliver(
     stop, event._run = None, run
     try:
         for handler in handlers:
+            event._handler = handler
             try:
                 handler(event)
             except StopTraining as request:
@@ -122,7 +124,7 @@ def deliver(
     finally:
         if event._view is not None:
             event._view._shown = None
-        event._run = event._view = None
+        event._run = event._view = event._handler = None
     return stop
 
 
@@ -238,6 +240,7 @@ class TestResult(BaseEvent):
     num_samples: int
     pass_id: int | None = None
     step: int | None = None
+    _announcers: tuple[str, ...] | None = field(default=None, init=False, repr=False)
 
 
 @dataclass(eq=False)

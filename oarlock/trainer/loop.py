@@ -14,6 +14,7 @@ from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike, as_reader
 from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
+from oarlock.trainer.announcers import Announcers
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
@@ -74,6 +75,7 @@ class Loop:
         self._exits = ExitStack()
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
+        self._announcers = Announcers(self.handlers, self.test_reader)
         self._cursor: Cursor | None = None
         self._ahead = ReadAhead(iter(()), self._guard)
 
@@ -97,13 +99,16 @@ class Loop:
         if self.checkpointer:
             self.checkpointer.inner.note(handler)
 
-    def test(self, reader: ReaderLike[Any] | None, announce: bool) -> TestResult:
-        """Measure a reader for a handler."""
+    def test(self, reader: ReaderLike[Any] | None, announcer: object) -> TestResult:
+        """Measure a reader for a handler, which is the `announcer` if all are to get the result."""
         source = self.test_reader if reader is None else as_reader(reader)
         if source is None:
             raise ArgumentError("There is no reader to test on. Give one, or a test_data_reader.")
         result = self._tested(source, f"the test data at step {self._clock.steps}", by_user=True)
-        if announce:
+        if announcer is not None:
+            if not self._next_events:
+                self._announcers.begin_event()
+            result._announcers = self._announcers.of(source, announcer, result.num_samples)
             self._next_events.append(result)
         return result
 

@@ -1,6 +1,5 @@
 """When a run is saved, and putting it back. Of several processes, only the root has the folder."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from oarlock.trainer.checkpoints import Checkpoints, contents
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
+from oarlock.trainer.checkpoints.pairing import with_states_paired
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
 from oarlock.trainer.checkpoints.retired import without_retired_parameters
 from oarlock.trainer.checkpoints.stateful import statefuls
@@ -184,12 +184,7 @@ class Checkpointer:
         self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
         self._require_same_run(saved)
         saved = with_costs_regrouped(saved, self._session)
-        for name in saved.run["states"].keys() - self._statefuls.keys() - self.inner.found.keys():
-            warnings.warn(
-                f"{saved.path} holds the state of {name}, but this run has no such handler.",
-                stacklevel=1,
-            )
-        return saved
+        return with_states_paired(saved, self._statefuls | self.inner.found)
 
     def _require_same_run(self, saved: Saved) -> None:
         if difference := contents.difference(self._session, self._settings, saved):

@@ -25,6 +25,10 @@ class ReadyMade:
     _owner: Any = None
     _has_own_state = True
 
+    def _fit(self, state: Any) -> int:
+        """How surely a stored state of its class is its own, from 0 for no sign of that."""
+        return 0
+
 
 def statefuls(candidates: Sequence[object]) -> dict[str, Stateful]:
     """Those that have a state, by class name, so that other handlers can come and go."""

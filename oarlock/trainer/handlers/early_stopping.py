@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from oarlock.base.checks import flag, whole_number
 from oarlock.trainer.events import (
     BaseEvent,
@@ -27,10 +29,12 @@ class EarlyStopping(Monitor):
         min_delta: A result must beat the best by more than this.
         mode: "min" or "max". None goes by the name, and refuses one that does not tell.
         source: "test" watches each `TestResult`, and "train" each `EndPass`.
-        restore_best: When it stops the run, put the best result's weights into the pool.
+        restore_best: When `train()` returns, put the best result's weights into the pool. A
+            resume, or another call with this handler, goes on from the latest weights.
     """
 
     _weights: dict[str, Any]
+    _latest: tuple[int, dict[str, Any]] | None
     _lingers: bool
 
     def __init__(
@@ -58,12 +62,13 @@ class EarlyStopping(Monitor):
             super().__call__(event)
         if not isinstance(event, TestResult):
             self._after_batch = isinstance(event, CompleteTrainOneBatch)
-        if not self.stopped:
-            return
+        if isinstance(event, BeginTraining):
+            self._undo_restore(event)
         if isinstance(event, EndTraining):
-            for name, array in self._weights.items() if self._restore_best else ():
-                event.parameters[name] = array
-        elif not (self._lingers and isinstance(event, TestResult | BeginTraining | BeginPass)):
+            self._restore(event)
+        elif self.stopped and not (
+            self._lingers and isinstance(event, TestResult | BeginTraining | BeginPass)
+        ):
             self._lingers = False
             raise StopTraining
 
@@ -77,6 +82,30 @@ class EarlyStopping(Monitor):
         if state["watches"] == self._watches():
             self._weights, self._lingers = dict(state["weights"]), state["lingers"]
 
+    def _settings(self) -> dict[str, object]:
+        own = {"patience": self._patience, "restore_best": self._restore_best}
+        return super()._settings() | own
+
+    def _restore(self, event: EndTraining) -> None:
+        if not (self._restore_best and self._weights):
+            return
+        if not self.stopped:
+            self._latest = event.step, dict(event.parameters)
+        for name, array in self._weights.items():
+            event.parameters[name] = array
+
+    def _undo_restore(self, event: BeginTraining) -> None:
+        """The optimizer's state goes with the latest weights. A changed pool is left alone."""
+        if self._latest is None:
+            return
+        (step, latest), self._latest, pool = self._latest, None, event.parameters
+        if step == event.step and all(
+            name in pool and np.asarray(pool[name]).tobytes() == np.asarray(best).tobytes()
+            for name, best in self._weights.items()
+        ):
+            for name in self._weights:
+                pool[name] = latest[name]
+
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         if improved:
             self._weights = dict(event.averaged_parameters) if self._restore_best else {}
@@ -86,4 +115,4 @@ class EarlyStopping(Monitor):
 
     def _forget(self) -> None:
         super()._forget()
-        self._weights, self._lingers = {}, False
+        self._weights, self._latest, self._lingers = {}, None, False

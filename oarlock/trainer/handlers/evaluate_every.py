@@ -11,6 +11,7 @@ class EvaluateEvery:
     """Tests after each batch whose step `every` divides, and sends all handlers the `TestResult`.
 
     `reader` is by default the run's `test_data_reader`. Testing does not change the training.
+    Beside that one, another reader's results do not count for `SaveBest` and its like.
     """
 
     def __init__(self, every: int, reader: ReaderLike[Any] | None = None) -> None:

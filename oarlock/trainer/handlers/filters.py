@@ -116,6 +116,11 @@ class _Filter(ReadyMade):
         self._seen[kind] = count, event.step
         return bool(count % self._every == 0)
 
+    def _fit(self, state: Any) -> int:
+        if not isinstance(self._owner, ReadyMade):
+            return 0
+        return self._owner._fit(state.get("handler") if self._has_own_state else state)
+
     def _state(self) -> dict[str, Any]:
         inner = {} if self._owner is None else {"handler": self._owner.state_dict()}
         return {"seen": dict(self._seen), **inner}

@@ -39,6 +39,7 @@ class Monitor(Follower):
     _waited: int
     _step: int | None
     _updates: int | None
+    _announcers: list[str]
 
     def __init__(self, monitor: str, mode: Mode, source: Source, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -50,12 +51,14 @@ class Monitor(Follower):
         self._tests = one_of("source", source, ("test", "train")) == "test"
         self._min_delta = number("min_delta", min_delta, least=0)
         self._num_passes = 0
-        self._saw_result = False
+        self._saw_result = self._saw_others = False
         self._forget()
 
     def __call__(self, event: BaseEvent) -> None:
         super().__call__(event)
-        if isinstance(event, TestResult | EndPass):
+        if isinstance(event, TestResult) and self._tests and not self._is_its_reader(event):
+            self._saw_others = True
+        elif isinstance(event, TestResult | EndPass):
             # Tests between batches can fall on the end of a pass, or within one window of
             # `accumulate`, and the same weights must not count twice.
             updates = session.clock.updates if (session := session_at(event)) else event.step
@@ -68,9 +71,10 @@ class Monitor(Follower):
             if self._step is not None and event.step < self._step:
                 self._begin_another_run()
         elif isinstance(event, EndTraining) and self._went_without(event):
+            which = " of the reader that it follows" if self._saw_others else ""
             warnings.warn(
-                f"{type(self).__name__} saw no test result, so it did nothing. Give train() a "
-                "test_data_reader, or pass source='train' to watch the training figures.",
+                f"{type(self).__name__} saw no test result{which}, so it did nothing. Give train() "
+                "a test_data_reader, or pass source='train' to watch the training figures.",
                 stacklevel=1,
             )
 
@@ -83,6 +87,8 @@ class Monitor(Follower):
             "waited": self._waited,
             "step": self._step,
             "updates": self._updates,
+            "settings": self._settings(),
+            "announcers": list(self._announcers),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -92,6 +98,26 @@ class Monitor(Follower):
             self.best, self.best_step = state["best"], state["best_step"]
             self._waited, self._step = state["waited"], state["step"]
             self._updates = state.get("updates", self._step)
+            self._announcers = list(state.get("announcers", ()))
+
+    def _fit(self, state: Any) -> int:
+        if not isinstance(state, dict) or state.get("watches") != self._watches():
+            return 0
+        stored = state.get("settings", {})
+        return 1 + sum(stored.get(name) == value for name, value in self._settings().items())
+
+    def _settings(self) -> dict[str, object]:
+        """What tells it from another of its class that watches the same."""
+        return {"min_delta": self._min_delta}
+
+    def _is_its_reader(self, event: TestResult) -> bool:
+        """That is the run's test reader, or where there is none, the first to be announced."""
+        if (announcers := event._announcers) is None:
+            return True
+        if self._announcers and set(announcers).isdisjoint(self._announcers):
+            return False
+        self._announcers = sorted({*self._announcers, *announcers})
+        return bool(announcers)
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         """Act on a result, which has been counted."""
@@ -99,6 +125,7 @@ class Monitor(Follower):
     def _forget(self) -> None:
         self.best, self.best_step, self._waited = None, None, 0
         self._step = self._updates = None
+        self._announcers = []
 
     def _begin_another_run(self) -> None:
         self._forget()
@@ -133,7 +160,8 @@ class Monitor(Follower):
 
     def _went_without(self, event: EndTraining) -> bool:
         """A call of one pass may be one of many, with tests still to come."""
-        unused = self._tests and self.best is None and not (self._waited or self._saw_result)
+        judged_earlier = (self.best is not None or self._waited) and not self._saw_others
+        unused = self._tests and not (self._saw_result or judged_earlier)
         return unused and self._num_passes > 1 and not event.stopped
 
 

@@ -102,6 +102,16 @@ class ReduceOnPlateau(Monitor):
         elif self._given == state["given"] and rate in (self._left, saved) and saved is not None:
             self._optimizer.learning_rate = self._left = saved
 
+    def _settings(self) -> dict[str, object]:
+        return {
+            **super()._settings(),
+            "given": self._given,
+            "factor": self._factor,
+            "patience": self._patience,
+            "cooldown": self._cooldown,
+            "min_rate": self._min_rate,
+        }
+
     def _join(self, event: BeginTraining, session: Session) -> None:
         holder, makers = self._optimizer, session.options.rule_makers
         own = [at for at, each in enumerate(makers) if each.is_for(self._equation)]

@@ -1,18 +1,34 @@
 """Keeping the best weights in a file."""
 
+import itertools
+import os
+import secrets
+import warnings
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
 from oarlock.base.errors import ArgumentError
-from oarlock.base.files import PathLike, as_path
+from oarlock.base.files import PathLike, as_path, file_errors
 from oarlock.base.ranks import is_root
 from oarlock.parameters.files import write_weights
-from oarlock.trainer.events import EndPass, TestResult
+from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult
 from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
+
+_RUN = "oarlock.run"
+_UNMARKED = ""
 
 
 class SaveBest(Monitor):
     """Writes the weights that were tested to a `.safetensors` file whenever a result is the best.
 
-    The file is replaced atomically. The other arguments are those of `EarlyStopping`.
+    The run's own file is replaced atomically. Any other file at `path` is moved aside with a
+    warning, as from `best.safetensors` to `best.1.safetensors`, since scores are compared only
+    within a run. The other arguments are those of `EarlyStopping`.
     """
+
+    _run: str
 
     def __init__(
         self,
@@ -28,13 +44,76 @@ class SaveBest(Monitor):
         if self._path.suffix.lower() != ".safetensors":
             raise ArgumentError(f"SaveBest needs a path that ends in .safetensors, got {path}.")
 
+    def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
+        goes_on = isinstance(event, BeginTraining) and self.best is not None
+        if goes_on and is_root() and self._holds_another_file():
+            warnings.warn(
+                f"{self._path} no longer holds this run's best weights, of step {self.best_step}. "
+                "If another run's SaveBest took the name, it moved them to a numbered file beside "
+                "it. Give each run a path of its own.",
+                stacklevel=1,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """It holds the mark by which the run knows its own file."""
+        return {**super().state_dict(), "run": self._run}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
+        super().load_state_dict(state)
+        if state["watches"] == self._watches() and (run := _run_of_state(state)) is not None:
+            self._run = run
+
+    def _fit(self, state: Any) -> int:
+        fit = super()._fit(state)
+        # The file outweighs any setting.
+        if fit and (run := _run_of_state(state)) is not None and run == _run_of_file(self._path):
+            return fit + len(self._settings()) + 1
+        return fit
+
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         if improved:
             # Fetching weights can need every process.
             weights = dict(event.averaged_parameters)
             if is_root():
-                write_weights(weights, self._path)
+                if self._holds_another_file():
+                    self._move_aside()
+                write_weights(weights, self._path, {_RUN: self._run})
 
-    def _begin_another_run(self) -> None:
-        """The file still holds the best so far, which another trainer has to beat too."""
-        self._step = self._updates = None
+    def _forget(self) -> None:
+        super()._forget()
+        # The mark is in the file, since after a kill that may be newer than the checkpoint.
+        self._run = secrets.token_hex(8)
+
+    def _holds_another_file(self) -> bool:
+        return os.path.isfile(self._path) and _run_of_file(self._path) != self._run
+
+    def _move_aside(self) -> None:
+        # A symbolic link is written through, so it is the target that has to move.
+        file = Path(os.path.realpath(self._path))
+        names = (file.with_name(f"{file.stem}.{n}{file.suffix}") for n in itertools.count(1))
+        aside = next(each for each in names if not os.path.lexists(each))
+        with file_errors("move aside", file):
+            file.rename(aside)
+        warnings.warn(
+            f"{self._path} was not written by this run, so SaveBest moved it to {aside}.",
+            stacklevel=1,
+        )
+
+
+def _run_of_state(state: dict[str, Any]) -> str | None:
+    """A stored state with a best and no mark wrote a file with no mark."""
+    run: str | None = state.get("run", None if state["best"] is None else _UNMARKED)
+    return run
+
+
+def _run_of_file(path: Path) -> str | None:
+    """The mark of the run that wrote it, or None if there is no such file of weights."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return str((file.metadata() or {}).get(_RUN, _UNMARKED))
+    except (SafetensorError, OSError):
+        return None
