@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -14,6 +15,8 @@ from oarlock.base.errors import ArgumentError, FileAccessError, MissingFileError
 
 PathLike = str | os.PathLike[str]
 
+# A Path keeps one slash of the two. One letter is a drive, and fsspec chains schemes with "::".
+_URL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+):[/\\]")
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
@@ -23,7 +26,20 @@ def as_path(path: object, name: str = "path") -> Path:
         raise ArgumentError(f"{name} must be a string or a Path, got {describe(path)}.")
     if "\0" in str(os.fspath(path)):
         raise ArgumentError(f"{name} cannot hold a zero byte, got {describe(path)}.")
-    return Path(os.path.expanduser(path))
+    refuse_url(str(os.fspath(path)), name)
+    local = Path(os.path.expanduser(path))
+    # Path drops the "./" that tells a folder named "s3:" from a URL.
+    return local.absolute() if _URL.match(str(local)) else local
+
+
+def refuse_url(path: str, name: str) -> None:
+    """The system would take `s3://bucket` for a local folder named `s3:`."""
+    if found := _URL.match(path):
+        raise ArgumentError(
+            f"{name} must be a local path, but {path!r} is a URL ({found[1]}://). Mount that "
+            "storage, or use a local path and copy the files. For a local folder that has this "
+            "name, put ./ in front, in a string."
+        )
 
 
 @contextmanager

@@ -54,8 +54,8 @@ def is_caffe_net(file: str) -> bool:
 
 def _has_field(file: str, field: re.Pattern[str]) -> bool | None:
     """None for a file that cannot be read as text."""
-    path = as_path(file)
     with suppress(OarlockError, OSError):
+        path = as_path(file)
         # Opening a pipe would eat what the command needs.
         if path.is_file():
             with path.open("rb") as stream:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oarlock.base.errors import ConfigError, MissingFileError, choices
-from oarlock.base.files import PathLike, as_path
+from oarlock.base.files import PathLike, as_path, refuse_url
 from oarlock.compat.caffe.definitions import Definition, definition_of
 from oarlock.compat.caffe.rules import RULES
 from oarlock.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, SolverParameter
@@ -36,6 +36,7 @@ class Settings(NamedTuple):
         prefix, own = self.message.snapshot_prefix, self.path or Path("solver")
         if not prefix:
             return str(own.with_suffix(""))
+        refuse_url(prefix, f"The snapshot_prefix of {self.origin}")
         is_folder = prefix.endswith(("/", os.sep)) or os.path.isdir(prefix)
         return os.path.join(prefix, own.stem) if is_folder else prefix
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oarlock.base.errors import ArgumentError, DataError, MissingFileError
-from oarlock.base.files import read_bytes
+from oarlock.base.files import read_bytes, refuse_url
 from oarlock.base.text import decode_text
 from oarlock.compat.caffe.fillers import Array, fill, filler_complaint
 from oarlock.compat.caffe.layers.site import Site
@@ -74,6 +74,7 @@ class Source:
 
     def existing(self, name: str, given: str) -> Path:
         """The file or folder that a setting names, as it is found now."""
+        refuse_url(given, f"A data layer's {name}")
         if not (given and os.path.exists(given)):
             complaint = (
                 f"has the {name} {given!r}, which does not exist. As in Caffe, paths start from "

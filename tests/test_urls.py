@@ -1,0 +1,92 @@
+"""A URL never becomes a local folder or file."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from oarlock import ArgumentError, cli, parameters, readers, topology
+from oarlock.compat import caffe, singa
+from oarlock.topology import data_type, layer, parse_network
+from oarlock.trainer import Checkpoints, SGDTrainer, handlers, optimizer
+
+MODEL = parse_network(layer.sum_cost(layer.fc(layer.data("x", data_type.dense_vector(1)), 1)))
+
+
+def fit(folder, passes=1):
+    pool = parameters.create(MODEL)
+    SGDTrainer(optimizer.Adam()).train([1.0], MODEL, pool, passes, checkpoint=folder)
+
+
+TAKERS = {
+    "run": fit,
+    "folder": Checkpoints,
+    "saved.npz": lambda path: parameters.create(MODEL).save(path),
+    "loaded.npz": parameters.load,
+    "saved.pb": lambda path: topology.save(MODEL, path),
+    "loaded.pb": topology.load,
+    "graph.dot": lambda path: topology.draw(MODEL, path),
+    "best.npz": handlers.SaveBest,
+    "log.csv": handlers.CSVLog,
+    "log.jsonl": handlers.JSONLinesLog,
+    "rows.csv": readers.csv,
+    "lines.txt": readers.text_file,
+    "snapshot": lambda path: singa.Snapshot(path, True),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", TAKERS)
+@pytest.mark.parametrize("root", ["s3://bucket", "simplecache::s3://bucket", Path("s3://bucket")])
+def test_a_url_is_refused_by_name(root, name):
+    with pytest.raises(ArgumentError, match=r"is a URL \(s3://\)"):
+        TAKERS[name](root / name if isinstance(root, Path) else f"{root}/{name}")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "demo --out gs://b/demo",
+        "inspect gs://b/run",
+        "convert w.npz gs://b/w.npz",
+        "train gs://b/model.pb --data rows.csv --out run",
+        "train model.pb --data rows.csv --out gs://b/run",
+        "infer model.pb --weights w.npz --data rows.csv --out gs://b/out.csv",
+        "export model.pb gs://b/model.onnx --weights w.npz",
+        "plot gs://b/log.csv",
+    ],
+)
+def test_a_command_refuses_one_in_a_line(line, capsys):
+    topology.save(MODEL, "model.pb")
+    parameters.create(MODEL).save("w.npz")
+    Path("rows.csv").write_text("x\n1\n")
+    assert cli.main(line.split()) == 1
+    assert "is a URL (gs://)" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["model.pb", "rows.csv", "w.npz"]
+
+
+def test_a_caffe_solver_refuses_one_for_its_snapshots():
+    Path("solver.prototxt").write_text(
+        """base_lr: 0.1 lr_policy: "fixed" max_iter: 1 snapshot_prefix: "s3://b/net"
+        net_param {
+          layer { name: "x" type: "DummyData" top: "x" dummy_data_param { shape { dim: [1, 1] } } }
+          layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" loss_weight: 1
+                  inner_product_param { num_output: 1 } }
+        }"""
+    )
+    with pytest.raises(ArgumentError, match=r"snapshot_prefix .* is a URL"):
+        caffe.get_solver("solver.prototxt").solve()
+    assert os.listdir() == ["solver.prototxt"]
+
+
+@pytest.mark.parametrize("folder", ["./s3:/bucket/run", "12:30/run", "lr:0.1/run", "c:/run"])
+def test_a_local_folder_with_a_colon_is_used_and_resumed(folder):
+    fit(folder)
+    fit(folder, 2)
+    assert len(os.listdir(folder)) == 2
+    assert list(parameters.load(folder)) == list(parameters.create(MODEL))
