@@ -15,6 +15,9 @@ from oarlock.distributed.group import ProcessGroup
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 # JAX aborts, noisily, a process that sees the root's coordinator end before itself.
 _ROOT_LINGERS_SECONDS = 0.5
+# A scheduler signals a job's processes one by one, and may come to the workers first.
+_STOP_FOLLOWS_SECONDS = 1.0
+_SIGCHLD = getattr(signal, "SIGCHLD", None)
 
 
 class Interrupted(BaseException):
@@ -46,6 +49,7 @@ class SignalGuard:
         self._abandonable = self._waiting = False
         self._pending: list[int] = []
         self._handlers: dict[int, Any] = {}
+        self._lacks_child_handler = False
         group.share_signal(None)
 
     @contextmanager
@@ -56,11 +60,13 @@ class SignalGuard:
                 handler = signal.getsignal(number)
                 if callable(handler) or (handler is signal.SIG_DFL and self._stops(number)):
                     self._handlers[number] = handler
+            self._lacks_child_handler = _SIGCHLD is not None and _SIGCHLD not in self._handlers
         try:
             for number in self._handlers:
                 signal.signal(number, self._on_signal)
             yield
         finally:
+            self._lacks_child_handler = False
             for number, handler in self._handlers.items():
                 if signal.getsignal(number) == self._on_signal:
                     signal.signal(number, handler)
@@ -77,6 +83,7 @@ class SignalGuard:
             yield
         finally:
             self._abandonable = self._waiting = False
+            self._adopt_child_handler()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -129,6 +136,20 @@ class SignalGuard:
     def _stops(self, number: int) -> bool:
         return self._saves_first and number in _STOPPING
 
+    def _adopt_child_handler(self) -> None:
+        """torch sets one for SIGCHLD when a loader first starts workers, and so during the run."""
+        if self._lacks_child_handler and _SIGCHLD and callable(found := signal.getsignal(_SIGCHLD)):
+            self._lacks_child_handler = False
+            self._handlers[_SIGCHLD] = found
+            signal.signal(_SIGCHLD, self._on_signal)
+
+    def _stop_follows(self) -> bool:
+        """Whether a stop has been requested, or is within a moment."""
+        deadline = time.monotonic() + _STOP_FOLLOWS_SECONDS
+        while self._saves_first and self.requested is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.requested is not None
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         again = number in self._pending or self.requested is not None
         if os.getpid() != self._pid:
@@ -140,6 +161,7 @@ class SignalGuard:
         elif self._stops(number):
             self.requested = self.requested or number
             self._group.share_signal(self.requested)
+            self._adopt_child_handler()
             if self._waiting and not self._holding:
                 raise Interrupted
         elif not self._holding:
@@ -149,7 +171,13 @@ class SignalGuard:
 
     def _run_handler(self, number: int, frame: FrameType | None) -> None:
         if callable(handler := self._handlers[number]):
-            handler(number, frame)
+            try:
+                handler(number, frame)
+            except Exception:
+                # torch raises for a worker that the same SIGTERM has ended, which must not keep
+                # the run from being saved.
+                if number != _SIGCHLD or os.getpid() != self._pid or not self._stop_follows():
+                    raise
         else:
             signal.signal(number, handler)
             signal.raise_signal(number)
