@@ -177,6 +177,7 @@ def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     """Read a pool from a weight file in any format, told by its content, or from a folder.
 
     The folder may be a checkpoint, a run (its newest checkpoint), or a Paddle pass or `save_dir`.
+    A run with `EarlyStopping(restore_best=True)` gives its best weights so far.
     `averaged` takes the averaged weights of a run that was trained with `ema=`.
     """
     _, weights = read_any(as_path(path), averaged=checks.flag("averaged", averaged))

@@ -112,10 +112,15 @@ def _read_checkpoint(folder: Path, averaged: bool) -> Weights:
     notes.append(f"step {saved.run.get('step')} in pass {saved.run.get('pass_id')}")
     if averages:
         notes.append("averaged weights" if averaged else "which also has averaged weights")
+    # One checkpoint is asked for its own weights, and a run for those that it ends with.
+    best = {} if averaged or saved.path == folder else saved.run.get("best", {})
+    if best:
+        notes.append("the best weights until then")
+    weights = saved.weights | {name: saved.arrays[stored] for name, stored in best.items()}
     return Weights(
         {
             name: averages[name].reshape(array.shape) if averaged and name in averages else array
-            for name, array in saved.weights.items()
+            for name, array in weights.items()
         },
         topology=parsed(ModelConfig, saved.topology),
         note=", ".join(notes),

@@ -17,7 +17,7 @@ from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
 from oarlock.trainer.checkpoints.pairing import with_states_paired
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
 from oarlock.trainer.checkpoints.retired import without_retired_parameters
-from oarlock.trainer.checkpoints.stateful import statefuls
+from oarlock.trainer.checkpoints.stateful import ReadyMade, Stateful, statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase, Trace
 from oarlock.trainer.data.generators import random_state
 from oarlock.trainer.data.replay import Source, replay_earlier_passes
@@ -162,7 +162,7 @@ class Checkpointer:
             "trace": encode(vars(trace), arrays, "the reader"),
             "other_processes": encode(others, arrays, "the reader"),
             "figures": encode(cursor.totals.state_dict(), arrays, "the pass"),
-            "states": {n: encode(it.state_dict(), arrays, n) for n, it in owners.items()},
+            **_states(owners, arrays),
             "lenient": LENIENT.get(),
         }
         topology = session.graph.config.SerializeToString(deterministic=True)
@@ -215,3 +215,15 @@ class Checkpointer:
 
     def _place(self, cursor: Cursor) -> tuple[object, ...]:
         return self._session.clock.steps, cursor.pass_id, cursor.phase, cursor.begun
+
+
+def _states(owners: dict[str, Stateful], arrays: dict[str, Any]) -> dict[str, Any]:
+    """The manifest's entries for the states, and for the best weights if one restores those."""
+    names: dict[int, str] = {}
+    states = {name: encode(it.state_dict(), arrays, name, names) for name, it in owners.items()}
+    restored = (it._final_weights() for it in owners.values() if isinstance(it, ReadyMade))
+    if not (best := {name: array for each in restored for name, array in each.items()}):
+        return {"states": states}
+    # They are usually part of a state, and then are not stored twice.
+    encode([each for each in best.values() if id(each) not in names], arrays, "the best", names)
+    return {"states": states, "best": {name: names[id(each)] for name, each in best.items()}}

@@ -16,13 +16,18 @@ from oarlock.base.errors import ArgumentError
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encode(value: Any, arrays: dict[str, NDArray[Any]], owner: str) -> Any:
+def encode(
+    value: Any, arrays: dict[str, NDArray[Any]], owner: str, names: dict[int, str] | None = None
+) -> Any:
     """A copy of `value` as JSON. Its arrays go to `arrays`; `owner` is named if it cannot be.
 
-    Every JSON object has one key, which says what it stands for.
+    Every JSON object has one key, which says what it stands for. `names` gets the name that each
+    array is stored under, by its `id`.
     """
     if isinstance(value, np.ndarray | np.generic | jax.Array) and _is_numeric(value.dtype):
         arrays[name := f"value.{len(arrays)}"] = np.array(value, order="C")
+        if names is not None:
+            names[id(value)] = name
         return {"scalar" if isinstance(value, np.generic) else "array": name}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
@@ -31,14 +36,14 @@ def encode(value: Any, arrays: dict[str, NDArray[Any]], owner: str) -> Any:
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, Mapping):
-        return {"dict": [encode(list(pair), arrays, owner) for pair in value.items()]}
+        return {"dict": [encode(list(pair), arrays, owner, names) for pair in value.items()]}
     if isinstance(value, list):
-        return [encode(each, arrays, owner) for each in value]
+        return [encode(each, arrays, owner, names) for each in value]
     if isinstance(value, deque):
-        return {"deque": [encode(list(value), arrays, owner), value.maxlen]}
+        return {"deque": [encode(list(value), arrays, owner, names), value.maxlen]}
     for name, kind in _CONTAINERS.items():
         if isinstance(value, kind):
-            return {name: encode(list(value), arrays, owner)}
+            return {name: encode(list(value), arrays, owner, names)}
     raise ArgumentError(
         f"The state_dict of {owner} holds {describe(value)}, which a checkpoint cannot store. Use "
         "numbers, text, arrays, and lists, tuples, sets or dicts of those."

@@ -1,6 +1,6 @@
 """The user's objects whose state a checkpoint holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from oarlock.base.errors import ArgumentError
@@ -28,6 +28,10 @@ class ReadyMade:
     def _fit(self, state: Any) -> int:
         """How surely a stored state of its class is its own, from 0 for no sign of that."""
         return 0
+
+    def _final_weights(self) -> Mapping[str, Any]:
+        """What it would put into the pool if the run ended now."""
+        return self._owner._final_weights() if isinstance(self._owner, ReadyMade) else {}
 
 
 def statefuls(candidates: Sequence[object]) -> dict[str, Stateful]:

@@ -29,8 +29,9 @@ class EarlyStopping(Monitor):
         min_delta: A result must beat the best by more than this.
         mode: "min" or "max". None goes by the name, and refuses one that does not tell.
         source: "test" watches each `TestResult`, and "train" each `EndPass`.
-        restore_best: When `train()` returns, put the best result's weights into the pool. A
-            resume, or another call with this handler, goes on from the latest weights.
+        restore_best: When `train()` returns, put the best result's weights into the pool.
+            The run's folder gives them too. A resume, or another call with this handler, goes on
+            from the latest weights.
     """
 
     _weights: dict[str, Any]
@@ -86,8 +87,11 @@ class EarlyStopping(Monitor):
         own = {"patience": self._patience, "restore_best": self._restore_best}
         return super()._settings() | own
 
+    def _final_weights(self) -> dict[str, Any]:
+        return self._weights if self._restore_best else {}
+
     def _restore(self, event: EndTraining) -> None:
-        if not (self._restore_best and self._weights):
+        if not self._final_weights():
             return
         if not self.stopped:
             self._latest = event.step, dict(event.parameters)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from oarlock import parameters
+from oarlock.cli import main
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import (
     Checkpoints,
@@ -222,3 +223,27 @@ def test_weights_that_were_set_after_a_restore_are_trained_on():
     pool["_line.w0"] = pool["_line.w0"] * 0
     trainer.train(CLIMB, model, pool, 1, EARLY, chosen)
     assert ends[-1].cost == ends[0].cost
+
+
+@pytest.mark.parametrize("wrap", [list, called_by_a_function, lambda it: on(TestResult, it[0])])
+@pytest.mark.parametrize(("patience", "last"), [(2, 6), (9, 7)])
+def test_the_folder_gives_the_best_and_its_checkpoint_the_latest(wrap, patience, last):
+    chosen = wrap([EarlyStopping(patience=patience, restore_best=True)])
+    assert train(7, chosen, checkpoint="run") == stored("run") == after(4)
+    assert stored(max(Path("run").glob("checkpoint-*"))) == after(last)
+
+
+def test_the_folder_gives_the_best_after_a_kill_and_only_with_restore_best():
+    with pytest.raises(Killed):
+        chosen = [EarlyStopping(patience=9, restore_best=True), raise_at(Killed, EndPass, 7)]
+        train(9, chosen, checkpoint="run")
+    assert stored("run") == after(4)
+    assert train(8, EarlyStopping(patience=9), checkpoint="run") == stored("run") == after(8)
+
+
+def test_the_commands_get_the_best_weights_from_the_folder():
+    train(7, EarlyStopping(restore_best=True), checkpoint="run")
+    Path("rows.csv").write_text("x\n1\n")
+    assert main(["infer", "run", "--data", "rows.csv", "--out", "guesses.csv"]) == 0
+    assert float(Path("guesses.csv").read_text().split()[-1].split(",")[-1]) == after(4)
+    assert main(["convert", "run", BEST]) == 0 and stored() == after(4)
