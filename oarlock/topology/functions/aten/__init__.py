@@ -1,0 +1,1 @@
+"""PyTorch's ATen operators in JAX, a family a file. Importing the package fills `registry`."""
