@@ -14,6 +14,7 @@ from oarlock.trainer.metrics import Numbers, Report, Reporter
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
+from oarlock.trainer.validation import Validation
 
 Handler = Callable[[Any], object]
 """A function of one event."""
@@ -56,8 +57,9 @@ class Running(Protocol):
     pool: IParameterPool
     topology: TopologyLike
     session: Session
+    validation: Validation
 
-    def test(self, reader: ReaderLike[Any] | None, announcer: object) -> "TestResult": ...
+    def test(self, reader: ReaderLike[Any] | str | None, announcer: object) -> "TestResult": ...
 
     def report_gradient_norms(self) -> None: ...
 
@@ -92,9 +94,9 @@ class BaseEvent:
         return self.parameters if averaged is None else averaged
 
     def test(
-        self, reader: ReaderLike[Any] | None = None, *, announce: bool = False
+        self, reader: ReaderLike[Any] | str | None = None, *, announce: bool = False
     ) -> "TestResult":
-        """Measure `reader`, or the run's test reader, now.
+        """Measure `reader` now. It may be the name of a test reader, and is by default the first.
 
         With `announce`, all handlers get the result as an event, after this one.
         """
@@ -137,6 +139,11 @@ def note_handler(event: BaseEvent, handler: object) -> None:
 def session_at(event: BaseEvent) -> Session | None:
     """That of the run which is announcing the event, if one is."""
     return None if event._run is None else event._run.session
+
+
+def validation_at(event: BaseEvent) -> Validation | None:
+    """The test readers of the run which is announcing the event, if one is."""
+    return None if event._run is None else event._run.validation
 
 
 @dataclass(eq=False)
@@ -231,7 +238,10 @@ EndIteration = CompleteTrainOneBatch
 
 @dataclass(eq=False)
 class TestResult(BaseEvent):
-    """The result of a test, after a pass. That of `trainer.test` has no pass and no step."""
+    """The result of a test, after a pass. That of `trainer.test` has no pass and no step.
+
+    `name` is the reader's key if `test_data_reader` is a dict, and otherwise None.
+    """
 
     __test__: ClassVar[bool] = False  # The name would make pytest collect it in users' tests.
 
@@ -240,12 +250,17 @@ class TestResult(BaseEvent):
     num_samples: int
     pass_id: int | None = None
     step: int | None = None
+    name: str | None = None
     _announcers: tuple[str, ...] | None = field(default=None, init=False, repr=False)
+
+    def __repr__(self) -> str:
+        shown = ["cost", "metrics", "num_samples", "pass_id", "step", *["name"] * bool(self.name)]
+        return f"TestResult({', '.join(f'{each}={getattr(self, each)!r}' for each in shown)})"
 
 
 @dataclass(eq=False)
 class EndPass(BaseEvent):
-    """After a whole pass and its test. Cost and metrics are those of its training batches."""
+    """After a whole pass and its tests. Cost and metrics are those of its training batches."""
 
     cost: float
     metrics: dict[str, float]

@@ -7,17 +7,16 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.base.errors import ArgumentError
 from oarlock.base.leniency import LENIENT
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.copies import CopyWatch
-from oarlock.readers.protocol import ReaderLike, as_reader
+from oarlock.readers.protocol import ReaderLike
 from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
-from oarlock.trainer.announcers import Announcers
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.data.generators import random_state, set_random_state
 from oarlock.trainer.data.global_batch import GlobalBatchFeeder
 from oarlock.trainer.data.read_ahead import ReadAhead
 from oarlock.trainer.data.replay import Source, check_data, pass_batches
@@ -41,6 +40,7 @@ from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
+from oarlock.trainer.validation import Validation
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Loop:
     topology: TopologyLike
     feeder: Feeder
     reader: Source
-    test_reader: Source | None
+    validation: Validation
     handlers: Sequence[Handler]
     read_ahead: int
     checkpointer: Checkpointer | None
@@ -75,7 +75,6 @@ class Loop:
         self._exits = ExitStack()
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
-        self._announcers = Announcers(self.handlers, self.test_reader)
         self._cursor: Cursor | None = None
         self._ahead = ReadAhead(iter(()), self._guard)
 
@@ -99,16 +98,15 @@ class Loop:
         if self.checkpointer:
             self.checkpointer.inner.note(handler)
 
-    def test(self, reader: ReaderLike[Any] | None, announcer: object) -> TestResult:
+    def test(self, reader: ReaderLike[Any] | str | None, announcer: object) -> TestResult:
         """Measure a reader for a handler, which is the `announcer` if all are to get the result."""
-        source = self.test_reader if reader is None else as_reader(reader)
-        if source is None:
-            raise ArgumentError("There is no reader to test on. Give one, or a test_data_reader.")
-        result = self._tested(source, f"the test data at step {self._clock.steps}", by_user=True)
+        name, source = self.validation.find(reader)
+        result = self._tested(name, source, f"at step {self._clock.steps}", by_user=True)
         if announcer is not None:
             if not self._next_events:
-                self._announcers.begin_event()
-            result._announcers = self._announcers.of(source, announcer, result.num_samples)
+                self.validation.begin_event()
+            size = result.num_samples
+            result._announcers = self.validation.announcers(name, source, announcer, size)
             self._next_events.append(result)
         return result
 
@@ -126,11 +124,14 @@ class Loop:
     def _timing(self, part: str) -> AbstractContextManager[None]:
         return self._watch.timing(part) if self._watch else nullcontext()
 
-    def _tested(self, reader: Source, source: str, *, by_user: bool = False) -> TestResult:
+    def _tested(
+        self, name: str | None, reader: Source, when: str, *, by_user: bool = False
+    ) -> TestResult:
         self._executor.finish()
+        source = f"the test data {when}" if name is None else f"the test data {name!r} {when}"
         with self._timing("test"):
             summary = self.session.test().measure(self.feeder, reader, source, by_user=by_user)
-        return TestResult(*summary, self._pass_id, self._clock.steps)
+        return TestResult(*summary, self._pass_id, self._clock.steps, name)
 
     def _run_to_the_end(self, num_passes: int) -> None:
         try:
@@ -202,18 +203,30 @@ class Loop:
         with self._split(), ExitStack() as stack:
             with self._timing("reader"), self._guard.waiting():
                 batches = stack.enter_context(pass_batches(cursor, self.reader, self.feeder))
-            self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard)
+            self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard, cursor)
             self._train_on(self._ahead, cursor)
         self.session.single_samples.end_pass()
         self._executor.end_pass()
-        if self.test_reader is not None and cursor.phase is Phase.TRAINING:
-            with self._guard.waiting():
-                tested = self._tested(self.test_reader, f"the test data after pass {pass_id}")
-            cursor.phase = Phase.TESTED
-            self._announce(tested)
+        self._test_pass(cursor)
         cursor.phase = Phase.ENDED
         self._announce(EndPass(*cursor.totals.summary(), pass_id, self._clock.steps))
         self._save()
+
+    def _test_pass(self, cursor: Cursor) -> None:
+        readers = self.validation.readers
+        due = [name for name in readers if cursor.awaits_test(name)]
+        for at, name in enumerate(due):
+            generators = random_state()
+            try:
+                with self._guard.waiting():
+                    tested = self._tested(name, readers[name], f"after pass {cursor.pass_id}")
+            except Interrupted:
+                # A resume runs this test from its start, so what it has drawn must not count.
+                set_random_state(generators)
+                raise
+            tested._announcers = None if self.validation.is_first(name, readers[name]) else ()
+            cursor.count_test(due[at + 1 :])
+            self._announce(tested)
 
     def _train_on(self, ahead: ReadAhead, cursor: Cursor) -> None:
         session, executor, clock, pass_id = (
@@ -235,10 +248,12 @@ class Loop:
             if singles.layers:
                 singles.note_batch(upcoming[0].size, self.feeder.batch_size)
             batch_id, repeated, cursor.begun = cursor.batches, cursor.begun, True
+            generators = random_state() if repeated else None
             try:
                 self._announce(BeginIteration(pass_id, batch_id, clock.steps + 1))
             finally:
-                if repeated and self.checkpointer:
+                if generators and self.checkpointer:
+                    set_random_state(generators)
                     self.checkpointer.restore(last_time=True)
             for rule in rules:
                 rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
@@ -249,9 +264,11 @@ class Loop:
             batch = upcoming.popleft()
             cursor.count(batch, report)
             # Reading goes on while the device works, and before a handler waits for the device.
-            if wanted := executor.batches_wanted():
-                fill(min(wanted, self.read_ahead))
-                executor.run_ahead(upcoming)
+            # When it happens goes by the queue alone, so that a resume reads at the same moments.
+            wanted = min(executor.batches_wanted(batch), self.read_ahead)
+            if len(upcoming) <= wanted // 2:
+                fill(wanted)
+            executor.run_ahead(upcoming)
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
             if self.checkpointer and self.checkpointer.is_due():

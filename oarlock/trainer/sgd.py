@@ -4,7 +4,7 @@ import inspect
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Literal
 
@@ -37,6 +37,7 @@ from oarlock.trainer.runtime.options import Options
 from oarlock.trainer.runtime.placement import placement_for
 from oarlock.trainer.session import Clock, Session
 from oarlock.trainer.step.own_gradient import GradientFunction
+from oarlock.trainer.validation import Validation, checked_test_readers
 
 _EACH_ALONE = (
     "This is one of several processes, but the trainer has no devices=, so each trains a copy of "
@@ -130,7 +131,7 @@ class SGDTrainer(ITrainer):
         topology: TopologyLike,
         parameters: IParameterPool,
         num_passes: int = 1,
-        test_data_reader: ReaderLike[Any] | None = None,
+        test_data_reader: ReaderLike[Any] | Mapping[str, ReaderLike[Any]] | None = None,
         event_handler: Handler | Sequence[Handler] | None = None,
         batch_size: int | None = 32,
         data_types: DataTypes | None = None,
@@ -150,7 +151,8 @@ class SGDTrainer(ITrainer):
             topology: The model, with at least one cost.
             parameters: The pool. It holds the latest weights when this returns or raises.
             num_passes: How many times to go through the reader.
-            test_data_reader: Measured after each pass, for a `TestResult` event.
+            test_data_reader: Measured after each pass, for a `TestResult` event. A dict such as
+                `{"dev": a, "shifted": b}` gives one for each reader, with its `name`.
             event_handler: A function of one event, or a list of them.
             batch_size: Samples in a batch, or None if the readers yield dicts or tuples of arrays.
             data_types: The type of each data layer, for a topology that does not carry them.
@@ -160,25 +162,25 @@ class SGDTrainer(ITrainer):
                 resumes from it, and `num_passes` counts from the start of the whole run.
             progress: Whether to show a bar. None shows one on a terminal or in a notebook.
             read_ahead: The most batches to read beyond the one whose event is being handled. With
-                0, the reader sees all that handlers have done. It changes no result.
+                0, the reader sees all that handlers have done. It changes no result, unless the
+                reader shares a global random generator with other code.
         """
         reader = as_reader(train_data_reader, "train_data_reader")
-        test_reader = None
-        if test_data_reader is not None:
-            test_reader = as_reader(test_data_reader, "test_data_reader")
         num_passes = whole_number("num_passes", num_passes, least=0)
         read_ahead = whole_number("read_ahead", read_ahead, least=0)
         handlers = checked_handlers(event_handler)
         options, store = self._options, store_of(parameters)
         model = self._model(topology, store, data_types)
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+        test_readers = checked_test_readers(test_data_reader, model.graph.inputs)
         settings = {**options.described(model.graph), "batch_size": feeder.batch_size}
         if world_size() > 1 and not self._devices_chosen:
             warnings.warn(_EACH_ALONE, stacklevel=2)
         call = {
             "num_passes": num_passes,
             "read_ahead": min(read_ahead, 1),
-            "whether there is a test_data_reader": test_reader is not None,
+            "whether there is a test_data_reader": bool(test_readers),
+            "the names of the test readers": list(test_readers),
             "whether there is a checkpoint folder": checkpoint is not None,
         }
         options.placement.begin(model.graph, store, settings | call)
@@ -196,7 +198,7 @@ class SGDTrainer(ITrainer):
             for bar in handlers:
                 if isinstance(bar, ProgressBar):
                     stack.enter_context(closing(bar))
-            data = feeder, reader, test_reader
+            data = feeder, reader, Validation(test_readers, handlers)
             loop = Loop(session, parameters, topology, *data, handlers, read_ahead, checkpointer)
             loop.run(num_passes)
 

@@ -68,7 +68,7 @@ def test_bursts_grow_while_nothing_disturbs_them(monkeypatch, looks):
     SGDTrainer(rule).train(reader, *regression(), event_handler=handler, batch_size=1)
     assert sum(lengths) == 100
     assert max(lengths) == (1 if looks else LONGEST_BURST)
-    assert max(ahead) < 2 * max(lengths)
+    assert max(ahead) < 2 * LONGEST_BURST
 
 
 @pytest.mark.optimized

@@ -214,7 +214,8 @@ class Checkpointer:
         return saved
 
     def _place(self, cursor: Cursor) -> tuple[object, ...]:
-        return self._session.clock.steps, cursor.pass_id, cursor.phase, cursor.begun
+        untested = cursor.trace.untested if cursor.trace else ()
+        return self._session.clock.steps, cursor.pass_id, cursor.phase, cursor.begun, untested
 
 
 def _states(owners: dict[str, Stateful], arrays: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Where a run stands in its data."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
@@ -41,6 +41,7 @@ class Trace:
         fresh_rounds: False if the pass was begun by a version whose rounds all drew alike. It is
             then finished in that way.
         starts: How many random readers had been started.
+        untested: After the first of the pass's tests, the names of the readers still to come.
     """
 
     checksum: int = 0
@@ -57,6 +58,7 @@ class Trace:
     bookmark: Any = None
     fresh_rounds: bool = False
     starts: int = 0
+    untested: tuple[str | None, ...] = ()
 
     def add(self, batch: HostBatch) -> None:
         """Count one more batch."""
@@ -103,6 +105,16 @@ class Cursor:
         self.totals.add(report, batch.size)
         if trace:
             trace.add(batch)
+
+    def awaits_test(self, name: str | None) -> bool:
+        """Whether the test reader of this name has yet to be measured after this pass."""
+        return self.phase is Phase.TRAINING or bool(self.trace and name in self.trace.untested)
+
+    def count_test(self, untested: Sequence[str | None]) -> None:
+        """Move on by one test."""
+        self.phase = Phase.TESTED
+        if self.trace:
+            self.trace.untested = tuple(untested)
 
 
 def checksum(batch: HostBatch) -> int:

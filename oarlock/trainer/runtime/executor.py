@@ -64,15 +64,9 @@ class Executor:
         """Note where the next step stands, for errors."""
         self._pass_id, self._steps_before_pass = pass_id, self._clock.steps - batches_done
 
-    def batches_wanted(self) -> int:
-        """How many batches to have read ahead by now. 0 means that there is nothing to prepare."""
-        burst = self._burst
-        if burst is None:
-            return 1
-        if burst.used > 1:
-            return int(burst.used == burst.length)
-        # The device has just been given work, so now is the time to read the next burst's batches.
-        return burst.length - burst.used + self._burst_length(burst.length - burst.used)
+    def batches_wanted(self, batch: HostBatch) -> int:
+        """How many to read beyond this one: the rest of a burst that it starts, and the next."""
+        return 2 * LONGEST_BURST - 1 if self._runs_in_bursts(batch) else 1
 
     def advance(self, upcoming: Sequence[HostBatch]) -> Report:
         """Take the step on the first of `upcoming`, and return its report without waiting for it.
@@ -267,6 +261,6 @@ class Executor:
             )
         return self._in_bursts[batch.size]
 
-    def _burst_length(self, steps_from_now: int = 0) -> int:
+    def _burst_length(self) -> int:
         """No longer than things have been calm, so at most half of the work is thrown away."""
-        return max(1, min(self._calm_steps + steps_from_now, LONGEST_BURST))
+        return max(1, min(self._calm_steps, LONGEST_BURST))

@@ -49,8 +49,9 @@ def test_a_signal_saves_and_then_ends_the_process_as_it_would(number, mode, tmp_
         output, _ = child.communicate("\n", timeout=60)
     assert (child.returncode, output) == (-number, "")
     steps = [int(name.split("-")[-1]) for name in names(tmp_path)]
-    # A thread stalls while the trainer is still some batches behind it.
-    assert steps[-1] == 9 or (mode == "stalled thread" and steps[-1] >= 6)
+    # The reader stalls as it is read ahead, after the first step of its pass. A thread may do so
+    # before that.
+    assert steps[-1] in {"busy": [9], "stalled": [7], "stalled thread": [6, 7]}[mode]
     assert_resumes(tmp_path)
 
 
