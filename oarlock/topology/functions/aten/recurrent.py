@@ -1,0 +1,92 @@
+"""Recurrent layers over whole sequences, as scans. Torch would decompose them step by step."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from oarlock.topology.functions.aten.products import linear
+from oarlock.topology.functions.aten.random import dropped
+from oarlock.topology.functions.aten.registry import operator, refuse
+
+State = tuple[Array, ...]
+Cell = Callable[[Array, Array, State], State]
+"""The next state, from the projections of the input and of the last output, and the last state."""
+
+refuse(
+    "a packed sequence's shape depends on the lengths in the batch, so pass the padded batch",
+    "_pack_padded_sequence",
+    *(f"{each}.data" for each in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
+)
+
+
+def _lstm(x: Array, h: Array, state: State) -> State:
+    entry, forget, new, output = jnp.split(x + h, 4, -1)
+    cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(entry) * jnp.tanh(new)
+    return jax.nn.sigmoid(output) * jnp.tanh(cell), cell
+
+
+def _gru(x: Array, h: Array, state: State) -> State:
+    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
+        jnp.split(x, 3, -1),
+        jnp.split(h, 3, -1),
+    )
+    new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
+    return (new + jax.nn.sigmoid(x_update + h_update) * (state[0] - new),)
+
+
+def _direction(
+    cell: Cell, x: Array, start: State, weights: Sequence[Array], has_biases: bool, reverse: bool
+) -> tuple[State, Array]:
+    w_input, w_hidden, *rest = weights
+    b_input, b_hidden, *projection = rest if has_biases else (None, None, *rest)
+
+    def step(state: State, projected: Array) -> tuple[State, Array]:
+        output, *others = cell(projected, linear(state[0], w_hidden, b_hidden), state)
+        output = linear(output, *projection) if projection else output
+        return (output, *others), output
+
+    return lax.scan(step, start, linear(x, w_input, b_input), reverse=reverse)
+
+
+def _layers(
+    cell: Cell,
+    input: Array,
+    hx: Array | Sequence[Array],
+    params: Sequence[Array],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+    *,
+    key: Array | None = None,
+) -> tuple[Array, ...]:
+    starts = hx if isinstance(hx, Sequence) else [hx]
+    directions = 1 + bidirectional
+    each = len(params) // (num_layers * directions)
+    x, ends = input.swapaxes(0, 1) if batch_first else input, []
+    for layer in range(num_layers):
+        if layer and train and key is not None:
+            x = dropped(x, dropout, jax.random.fold_in(key, layer))
+        outputs = []
+        for at in range(layer * directions, (layer + 1) * directions):
+            start, weights = tuple(part[at] for part in starts), params[at * each : (at + 1) * each]
+            end, output = _direction(cell, x, start, weights, has_biases, bool(at % directions))
+            ends.append(end)
+            outputs.append(output)
+        x = jnp.concatenate(outputs, -1)
+    return x.swapaxes(0, 1) if batch_first else x, *map(jnp.stack, zip(*ends, strict=True))
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda x, h, _: (jnp.tanh(x + h),),
+    "rnn_relu": lambda x, h, _: (jax.nn.relu(x + h),),
+}
+for _name, _cell in _CELLS.items():
+    operator(f"{_name}.input", whole=True, random=True)(partial(_layers, _cell))
