@@ -21,10 +21,11 @@ def checked_test_readers(given: Any, inputs: Collection[str]) -> TestReaders:
     if not given:
         raise ArgumentError("test_data_reader is an empty dict. For no test, pass None.")
     for name in given:
-        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        is_text = isinstance(name, str) and name.strip() and name.isprintable()
+        if not is_text or "," in name or '"' in name:
             raise ArgumentError(
-                "The keys of test_data_reader name its readers in logs, so each must be printable "
-                f"text such as 'dev', got {describe(name)}."
+                "The keys of test_data_reader name its readers in logs, so each must be text such "
+                f"as 'dev', on one line and with no comma or double quote, got {describe(name)}."
             )
     return {name: as_reader(each, f"test_data_reader[{name!r}]") for name, each in given.items()}
 

@@ -29,6 +29,7 @@ class EarlyStopping(Monitor):
         min_delta: A result must beat the best by more than this.
         mode: "min" or "max". None goes by the name, and refuses one that does not tell.
         source: "test" watches each `TestResult`, and "train" each `EndPass`.
+        reader: The name of the test reader to watch, if `train()` has several. None is the first.
         restore_best: When `train()` returns, put the best result's weights into the pool.
             The run's folder gives them too. A resume, or another call with this handler, goes on
             from the latest weights.
@@ -46,9 +47,10 @@ class EarlyStopping(Monitor):
         min_delta: float = 0.0,
         mode: Mode = None,
         source: Source = "test",
+        reader: str | None = None,
         restore_best: bool = False,
     ) -> None:
-        super().__init__(monitor, mode, source, min_delta)
+        super().__init__(monitor, mode, source, min_delta, reader)
         self._patience = whole_number("patience", patience)
         self._restore_best = flag("restore_best", restore_best)
         self._after_batch = False

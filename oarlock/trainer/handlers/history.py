@@ -9,9 +9,10 @@ import numpy as np
 
 from oarlock.base.checks import whole_number
 from oarlock.base.files import PathLike, as_path
+from oarlock.trainer.events import BaseEvent, BeginTraining, validation_at
 from oarlock.trainer.handlers.plots import Columns, plot_curves
 from oarlock.trainer.handlers.recorder import Recorder
-from oarlock.trainer.handlers.rows import COUNTS, KINDS, Row, read_rows
+from oarlock.trainer.handlers.rows import COUNTS, KINDS, NAMED_TEST, Row, event_of_test, read_rows
 
 
 class _Table:
@@ -60,13 +61,25 @@ class History(Recorder):
         super().__init__(every, gradient_norms)
         self._most = None if max_rows is None else whole_number("max_rows", max_rows, least=2)
         self._tables = {kind: _Table() for kind in KINDS}
+        self._first_test: str | None = None
+
+    def __call__(self, event: BaseEvent) -> None:
+        super().__call__(event)
+        if isinstance(event, BeginTraining) and (run := validation_at(event)) and run.readers:
+            self._first_test = event_of_test(next(iter(run.readers)))
 
     @classmethod
     def load(cls, path: PathLike) -> "History":
         """All the rows of a file that `CSVLog` or `JSONLinesLog` wrote, or is still writing."""
         history = cls(max_rows=None)
+        latest: list[str] = []
         for row in read_rows(as_path(path)):
             history._record([row])
+            # The tests that end a pass come in the readers' order, whatever was tested before.
+            if row.event.startswith(NAMED_TEST):
+                latest = [*(each for each in latest if each != row.event), row.event]
+            elif row.event == "pass" and latest:
+                history._first_test, latest = latest[0], []
         return history
 
     @property
@@ -82,8 +95,23 @@ class History(Recorder):
 
     @property
     def tests(self) -> Columns:
-        """As `batches`, for the results on test data."""
-        return self._tables["test"].arrays()
+        """As `batches`, for the results on test data. Of named readers, the first one's."""
+        named = (kind for kind in self._tables if kind.startswith(NAMED_TEST))
+        return self._tables.get(self._first_test or next(named, "test"), _Table()).arrays()
+
+    @property
+    def tests_by_name(self) -> dict[str | None, Columns]:
+        """As `tests`, for each test reader. Results that have no name are under None.
+
+        For example:
+
+            history.tests_by_name["shifted"]["cost"]
+        """
+        return {
+            None if kind == "test" else kind.removeprefix(NAMED_TEST): table.arrays()
+            for kind, table in self._tables.items()
+            if kind.startswith("test") and table.seen
+        }
 
     def plot(
         self,
@@ -112,6 +140,7 @@ class History(Recorder):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` gave."""
         self._unread.clear()
+        self._tables = {kind: _Table() for kind in state}
         for kind, table in self._tables.items():
             table.seen, table.stride = state[kind]["seen"], state[kind]["stride"]
             table.columns = {
@@ -121,4 +150,6 @@ class History(Recorder):
 
     def _record(self, rows: list[Row]) -> None:
         for row in rows:
+            if row.event not in self._tables:
+                self._tables[row.event] = _Table()
             self._tables[row.event].add(row.numbers, self._most)

@@ -14,8 +14,10 @@ from oarlock.trainer.events import (
     EndTraining,
     TestResult,
     session_at,
+    validation_at,
 )
 from oarlock.trainer.handlers.filters import Follower
+from oarlock.trainer.validation import Validation
 
 Mode = Literal["min", "max"] | None
 Source = Literal["test", "train"]
@@ -40,8 +42,11 @@ class Monitor(Follower):
     _step: int | None
     _updates: int | None
     _announcers: list[str]
+    _followed: str | None
 
-    def __init__(self, monitor: str, mode: Mode, source: Source, min_delta: float) -> None:
+    def __init__(
+        self, monitor: str, mode: Mode, source: Source, min_delta: float, reader: str | None = None
+    ) -> None:
         if not isinstance(monitor, str):
             raise ArgumentError(
                 f"monitor must be 'cost' or the name of a metric, got {describe(monitor)}."
@@ -49,6 +54,12 @@ class Monitor(Follower):
         self._name = monitor
         self._sign = 1 if one_of("mode", mode or _usual_mode(monitor), _MODES) == "min" else -1
         self._tests = one_of("source", source, ("test", "train")) == "test"
+        if reader is not None and not (isinstance(reader, str) and self._tests):
+            raise ArgumentError(
+                "reader must be a key of the dict that train() has as test_data_reader, and goes "
+                f"with source='test', got {describe(reader)} and source={source!r}."
+            )
+        self._reader = reader
         self._min_delta = number("min_delta", min_delta, least=0)
         self._num_passes = 0
         self._saw_result = self._saw_others = False
@@ -70,6 +81,8 @@ class Monitor(Follower):
             self._num_passes = event.num_passes
             if self._step is not None and event.step < self._step:
                 self._begin_another_run()
+            if self._tests and (validation := validation_at(event)):
+                self._follow(validation)
         elif isinstance(event, EndTraining) and self._went_without(event):
             which = " of the reader that it follows" if self._saw_others else ""
             warnings.warn(
@@ -89,6 +102,7 @@ class Monitor(Follower):
             "updates": self._updates,
             "settings": self._settings(),
             "announcers": list(self._announcers),
+            "followed": self._followed,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -99,6 +113,7 @@ class Monitor(Follower):
             self._waited, self._step = state["waited"], state["step"]
             self._updates = state.get("updates", self._step)
             self._announcers = list(state.get("announcers", ()))
+            self._followed = state.get("followed")
 
     def _fit(self, state: Any) -> int:
         if not isinstance(state, dict) or state.get("watches") != self._watches():
@@ -110,8 +125,22 @@ class Monitor(Follower):
         """What tells it from another of its class that watches the same."""
         return {"min_delta": self._min_delta}
 
+    def _follow(self, validation: Validation) -> None:
+        """Check that the run has its reader. Scores on two readers must never be compared."""
+        own, first = type(self).__name__, next(iter(validation.readers), None)
+        if self._reader is not None:
+            validation.require(self._reader, f" for {own} to watch")
+        elif self._followed is not None and first not in (None, self._followed):
+            raise ArgumentError(
+                f"{own} has watched the test reader {self._followed!r} so far, but {first!r} now "
+                f"comes first, and their scores cannot be compared. Put {self._followed!r} first "
+                f"again, or pass reader={first!r} to start afresh on that one."
+            )
+
     def _is_its_reader(self, event: TestResult) -> bool:
-        """That is the run's test reader, or where there is none, the first to be announced."""
+        """Unless it is named, that is the run's first, or with none the first to be announced."""
+        if self._reader is not None:
+            return event.name == self._reader
         if (announcers := event._announcers) is None:
             return True
         if self._announcers and set(announcers).isdisjoint(self._announcers):
@@ -125,7 +154,7 @@ class Monitor(Follower):
     def _forget(self) -> None:
         self.best, self.best_step, self._waited = None, None, 0
         self._step = self._updates = None
-        self._announcers = []
+        self._announcers, self._followed = [], None
 
     def _begin_another_run(self) -> None:
         self._forget()
@@ -139,6 +168,7 @@ class Monitor(Follower):
                 f"{choices(self._name, ['cost', *event.metrics])}"
             ) from None
         self._saw_result = True
+        self._followed = getattr(event, "name", None) or self._followed
         if self._name != "cost" and math.isnan(value) and math.isfinite(event.cost):
             warnings.warn(
                 f"{type(self).__name__} watches {self._name!r}, which is undefined for this "
@@ -156,7 +186,7 @@ class Monitor(Follower):
         self._judged(event, improved)
 
     def _watches(self) -> list[object]:
-        return [self._name, self._sign, self._tests]
+        return [self._name, self._sign, self._tests, *([self._reader] if self._reader else [])]
 
     def _went_without(self, event: EndTraining) -> bool:
         """A call of one pass may be one of many, with tests still to come."""

@@ -57,8 +57,9 @@ class ReduceOnPlateau(Monitor):
         min_delta: float = 0.0,
         mode: Mode = None,
         source: Source = "test",
+        reader: str | None = None,
     ) -> None:
-        super().__init__(monitor, mode, source, min_delta)
+        super().__init__(monitor, mode, source, min_delta, reader)
         self._equation = optimizer
         self._optimizer = _holder_of_rate(optimizer)
         self._factor = number("factor", factor, above=0, below=1)

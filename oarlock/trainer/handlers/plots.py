@@ -35,10 +35,9 @@ def plot_curves(
     log_scale: bool,
 ) -> Any:
     """A panel for each figure. Colours tell training from tests, or with several runs those."""
-    tables = {
-        run: {"batches": each.batches, "train": each.passes, "test": each.tests}
-        for run, each in runs.items()
-    }
+    tables = {run: _tables(each) for run, each in runs.items()}
+    # A reader looks the same in every run and panel.
+    tests = list({part: None for own in tables.values() for part in list(own)[2:]})
     every_table = [table for run in tables.values() for table in run.values()]
     shown = _panels(every_table, names)
     figure, panels = new_figure(len(shown))
@@ -49,7 +48,7 @@ def plot_curves(
         if flag("log_scale", log_scale) and (_values(name, every_table) > 0).any():
             axes.set_yscale("log", nonpositive="mask")
         for at, (run, own) in enumerate(tables.items()):
-            lines = _draw_run(axes, own, name, None if len(runs) == 1 else at)
+            lines = _draw_run(axes, own, name, tests, None if len(runs) == 1 else at)
             for part, line in lines.items():
                 legend.setdefault(f"{run}: {part}" if len(runs) > 1 else part, line)
     add_legend(figure, legend, columns=min(len(legend), len(panels) + 2) if len(runs) == 1 else 2)
@@ -124,6 +123,15 @@ def _figure_class() -> Any:
     return Picture
 
 
+def _tables(history: "History") -> dict[str, Columns]:
+    """By their names in the legend."""
+    tests = {
+        "test" if name is None else f"test {name}": table
+        for name, table in history.tests_by_name.items()
+    }
+    return {"batches": history.batches, "train": history.passes, **tests}
+
+
 def _panels(tables: Sequence[Columns], names: str | Sequence[str] | None) -> list[str]:
     known = list({name: None for table in tables for name in table if name not in COUNTS})
     if not known:
@@ -144,23 +152,26 @@ def _values(name: str, tables: Sequence[Columns]) -> NDArray[Any]:
 
 
 def _draw_run(
-    axes: Any, tables: Mapping[str, Columns], name: str, number: int | None
+    axes: Any, tables: Mapping[str, Columns], name: str, tests: list[str], number: int | None
 ) -> dict[str, Any]:
     """`number` is the run's among several. Returns the lines that the legend should explain."""
     curves = {part: _curve(table, name) for part, table in tables.items() if name in table}
     lines = {}
     for part, (steps, values) in curves.items():
-        colour = COLOURS[(part == "test" if number is None else number) % len(COLOURS)]
+        place = tests.index(part) + 1 if part in tests else 0
+        colour = COLOURS[(place if number is None else number) % len(COLOURS)]
         style: dict[str, Any] = {"color": colour, "linewidth": 1.6}
         if part == "batches":
             style.update(linewidth=0.7 if name != "learning_rate" else 1.6)
             style.update(alpha=0.25 if "train" in curves else 0.9, zorder=1.9)
         elif part == "train" and number is not None:
             style.update(linestyle="--", linewidth=1.2)
+        elif place > 1 and number is not None:
+            style.update(linestyle=(0, (*(4, 1.5) * (place > 2), *(1, 1.5) * max(place - 2, 1))))
         if len(steps) <= (1 if part == "batches" else _MOST_MARKERS):
             style.update(marker="o", markersize=3)
         (lines[part],) = axes.plot(steps, values, **style)
-    if number is not None and (tables["train"] or tables["test"]):
+    if number is not None and any(table for part, table in tables.items() if part != "batches"):
         lines.pop("batches", None)
     return lines
 

@@ -51,7 +51,7 @@ class ProgressBar:
         self._num_passes = 0
         self._batches: int | None = None
         self._earlier: CompleteTrainOneBatch | None = None
-        self._tested = ""
+        self._tested: dict[str | None, str] = {}
 
     def __call__(self, event: BaseEvent) -> None:
         if not is_root():
@@ -65,11 +65,13 @@ class ProgressBar:
         elif isinstance(event, BeginPass):
             self._open(f"pass {event.pass_id + 1}/{self._num_passes}")
         elif isinstance(event, TestResult):
-            self._tested = f" | test {figures_of(event)}"
+            title = "test" if event.name is None else f"test {event.name}:"
+            self._tested[event.name] = f" | {title} {figures_of(event)}"
         elif isinstance(event, EndPass):
             self._batches = self._bar.total = self._bar.n
             self._bar.bar_format = "{desc} [{elapsed}]{postfix}"
-            self._bar.set_postfix_str(figures_of(event) + self._tested, refresh=False)
+            figures = figures_of(event) + "".join(self._tested.values())
+            self._bar.set_postfix_str(figures, refresh=False)
             self.close()
         elif isinstance(event, EndTraining):
             self.close()
@@ -81,7 +83,7 @@ class ProgressBar:
             sys.stdout = self._output.stream
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._output, self._tested = None, None, ""
+        self._bar, self._output, self._tested = None, None, {}
 
     def _show_cost(self, event: CompleteTrainOneBatch) -> None:
         """The batch of the redraw before is long done, so reading it waits for nothing."""

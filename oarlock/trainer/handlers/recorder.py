@@ -18,7 +18,7 @@ from oarlock.trainer.events import (
     TestResult,
 )
 from oarlock.trainer.handlers.filters import Follower
-from oarlock.trainer.handlers.rows import NORM, Row, metric_column
+from oarlock.trainer.handlers.rows import NORM, Row, event_of_test, metric_column
 
 LAG = 32
 """A batch this many steps back has been fetched and checked, so reading it waits for nothing."""
@@ -49,7 +49,8 @@ class Recorder(Follower):
                 self._keep_up(event.step)
         elif isinstance(event, TestResult | EndPass):
             self._read()
-            self._record([_row("test" if isinstance(event, TestResult) else "pass", event)])
+            kind = event_of_test(event.name) if isinstance(event, TestResult) else "pass"
+            self._record([_row(kind, event)])
         elif isinstance(event, BeginTraining):
             if self._gradient_norms:
                 event.ask_for_gradient_norms()

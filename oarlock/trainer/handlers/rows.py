@@ -15,6 +15,8 @@ from oarlock.base.files import read_bytes
 from oarlock.base.text import decode_text
 
 KINDS = ("batch", "pass", "test")
+NAMED_TEST = "test/"
+"""The event of a named test reader's rows is this, and then the name."""
 COUNTS = ("step", "pass_id", "num_samples")
 """The columns that say where a row stands. All others are figures."""
 NORM = "gradient_norm"
@@ -25,10 +27,15 @@ _ACTIVE = ("=", "+", "-", "@", "'")
 
 
 class Row(NamedTuple):
-    """The numbers of one event, which is one of KINDS, by column."""
+    """The numbers of one event, which is one of KINDS or a named test, by column."""
 
     event: str
     numbers: dict[str, float]
+
+
+def event_of_test(name: str | None) -> str:
+    """The event of a test reader's rows."""
+    return "test" if name is None else f"{NAMED_TEST}{name}"
 
 
 def metric_column(name: str) -> str:
@@ -65,7 +72,9 @@ def read_rows(path: Path) -> Iterator[Row]:
     text = decode_text(read_bytes(path), path)
     is_json = text.lstrip().startswith("{")
     for line, cells in _json_records(text, path) if is_json else _csv_records(text, path):
-        if (event := cells.pop("event", None)) not in KINDS or "step" not in cells:
+        event = cells.pop("event", None)
+        is_named = isinstance(event, str) and event.startswith(NAMED_TEST)
+        if not (event in KINDS or is_named) or "step" not in cells:
             raise _not_a_log(path, line, f"a row needs a step, and an event out of {KINDS}")
         numbers = {}
         for name, cell in cells.items():

@@ -38,8 +38,9 @@ class SaveBest(Monitor):
         min_delta: float = 0.0,
         mode: Mode = None,
         source: Source = "test",
+        reader: str | None = None,
     ) -> None:
-        super().__init__(monitor, mode, source, min_delta)
+        super().__init__(monitor, mode, source, min_delta, reader)
         self._path = as_path(path).absolute()
         if self._path.suffix.lower() != ".safetensors":
             raise ArgumentError(f"SaveBest needs a path that ends in .safetensors, got {path}.")
