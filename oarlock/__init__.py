@@ -17,6 +17,7 @@ from oarlock.base.errors import (
     FileFormatError,
     MissingExtraError,
     OarlockError,
+    OutOfMemoryError,
     StaleEventError,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "FileFormatError",
     "MissingExtraError",
     "OarlockError",
+    "OutOfMemoryError",
     "StaleEventError",
     "cli",
     "compat",

@@ -24,6 +24,11 @@ def is_safe_in_loop(traced: Any) -> bool:
     )
 
 
+def calls_python(traced: Any) -> bool:
+    """Whether a function calls back into Python while it runs, and so may raise at any call."""
+    return any("callback" in each.primitive.name for each in _equations(traced))
+
+
 def used_inputs(traced: Any, outputs: Sequence[bool]) -> list[bool]:
     """Which inputs the chosen outputs may depend on."""
     jaxpr = opened(traced)

@@ -56,6 +56,10 @@ class DivergenceError(OarlockError, FloatingPointError):
         self.step = step
 
 
+class OutOfMemoryError(OarlockError, MemoryError):
+    """A batch needs more memory than the machine or the device has left."""
+
+
 class MissingExtraError(OarlockError, ImportError):
     """A feature needs a package that only one of oarlock's extras installs."""
 

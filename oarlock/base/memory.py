@@ -25,7 +25,7 @@ def shortfall(needed: int) -> str | None:
     room, bound = min(_bounds(), default=(sys.maxsize, "the address space"))
     if needed <= room:
         return None
-    return f"needs {_amount(needed)} of memory, but {bound} leaves {_amount(max(room, 0))}"
+    return f"needs {amount(needed)} of memory, but {bound} leaves {amount(max(room, 0))}"
 
 
 def resident_peak() -> int:
@@ -89,5 +89,8 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _amount(size: float) -> str:
+def amount(size: float) -> str:
+    """A number of bytes, for a message."""
+    if size < 2**20:
+        return f"{size:,.0f} bytes"
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

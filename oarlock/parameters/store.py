@@ -65,6 +65,9 @@ class Store(Protocol):
     def write(self, name: str, value: NDArray[Any]) -> None:
         """Check `value` and copy it in."""
 
+    def edits(self) -> int | None:
+        """A count that rises when weights are written. None while they may change unseen."""
+
     def check_write(self, name: str, value: NDArray[Any]) -> None:
         """Raise what `write` would, and change nothing."""
 
@@ -113,6 +116,7 @@ class DeviceStore:
         # The device's copies of those arrays that JAX would narrow, as it does float64.
         self._narrowed: Arrays = {}
         self._lent: set[str] = set()
+        self._edits = 0
         self._catch_up: Callable[[], None] | None = None
         _STORES.add(self)
 
@@ -154,11 +158,15 @@ class DeviceStore:
         with self.lock:
             current = self._find(name)
             _check_write(name, current, value)
+            self._edits += 1
             if name in self._lent:
                 current[...] = value
             else:
                 copy = value.astype(current.dtype, order="C").reshape(current.shape)
                 self._replace(name, copy)
+
+    def edits(self) -> int | None:
+        return None if self._lent else self._edits
 
     def check_write(self, name: str, value: NDArray[Any]) -> None:
         with self.lock:
@@ -265,6 +273,9 @@ class ForeignStore:
         target = self.lend(name)
         _check_write(name, target, value)
         target[...] = value
+
+    def edits(self) -> int | None:
+        return None
 
     def check_write(self, name: str, value: NDArray[Any]) -> None:
         _check_write(name, np.asarray(self._read(name)), value)

@@ -10,7 +10,7 @@ from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import ReaderLike
 from oarlock.topology.compiler.graph import TopologyLike
-from oarlock.trainer.metrics import Numbers, Report, Reporter
+from oarlock.trainer.metrics import SKIPPED, Numbers, Report, Reporter
 from oarlock.trainer.optimizer.schedules import Rate, rate_at
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
@@ -192,8 +192,8 @@ class BeginIteration(BaseEvent):
 class CompleteTrainOneBatch(BaseEvent):
     """A batch's update is made. `step` counts from 1, across passes and `train()` calls.
 
-    Reading `cost`, `metrics` or the weights waits for the device. The first two are this batch's
-    own, from before its update, and stay readable if the event is kept.
+    Reading `cost`, `metrics`, `skipped` or the weights waits for the device. Cost and metrics are
+    this batch's own, from before its update, and stay readable if the event is kept.
     """
 
     pass_id: int
@@ -217,6 +217,11 @@ class CompleteTrainOneBatch(BaseEvent):
         return self._reporter.metrics(self._fetch(self._report, self.step))
 
     @property
+    def skipped(self) -> bool:
+        """Whether the batch was not finite, and `skip_nonfinite` or the rule has left it out."""
+        return bool(self._fetch(self._report, self.step)[0][SKIPPED])
+
+    @property
     def gradient_norms(self) -> dict[str, float] | None:
         """Each trained parameter's L2 norm before clipping, or None if the batch made no update."""
         if (names := self._report.transfer.norms) is None:
@@ -224,7 +229,7 @@ class CompleteTrainOneBatch(BaseEvent):
                 "Gradient norms are only computed on request. Call "
                 "event.ask_for_gradient_norms() at BeginTraining."
             )
-        norms = self._fetch(self._report, self.step)[0][self._reporter.width : -1].tolist()
+        norms = self._fetch(self._report, self.step)[0][self._reporter.width : SKIPPED].tolist()
         return dict(zip(names, norms, strict=True)) or None
 
     @property

@@ -238,7 +238,7 @@ class Loop:
         rules, singles = [each.unwrapped for each in session.rules], session.single_samples
         every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
-        upcoming = ahead.upcoming
+        upcoming, skips = ahead.upcoming, session.options.skip_nonfinite
         while True:
             if not upcoming:
                 fill(1)
@@ -269,6 +269,8 @@ class Loop:
             if len(upcoming) <= wanted // 2:
                 fill(wanted)
             executor.run_ahead(upcoming)
+            if skips:
+                executor.skip_if_bad()
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
             if self.checkpointer and self.checkpointer.is_due():

@@ -1,5 +1,6 @@
 """Costs and metrics, from one batch's numbers on the device to a whole pass's totals."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,9 +44,11 @@ class Summary(NamedTuple):
 Numbers = tuple[Any, list[Any]]
 """A vector that adds up over batches, and a matrix for each metric that has no fixed width.
 
-A training step appends to the vector any gradient norms, and a flag that is up if it or a step
-near it was not finite.
+A training step appends to the vector any gradient norms, and two flags.
 """
+
+SKIPPED, HALTED = -2, -1
+"""The flags' places: its batch was skipped, and it or a step near it was not finite."""
 
 
 class Transfer:
@@ -65,6 +68,13 @@ class Transfer:
         if not isinstance(sums, np.ndarray):
             self._numbers = np.asarray(sums), [np.asarray(each) for each in matrices]
         return self._numbers
+
+    def mark_skipped(self, row: int) -> None:
+        """Raise the flag of one of its steps."""
+        sums, matrices = self.fetch()
+        sums = sums.copy()
+        np.atleast_2d(sums)[row, SKIPPED] = 1
+        self._numbers = sums, matrices
 
 
 class Report(NamedTuple):
@@ -124,6 +134,11 @@ class Reporter:
         self.width = self.costs_width + sum(each.width or 0 for each in self._metrics.values())
         self._types = Counter(metric.conf.type for metric in self._metrics.values())
 
+    def columns(self, cost: str) -> slice:
+        """Where the vector has a cost's sum and normaliser."""
+        start = 2 * self.costs.index(cost)
+        return slice(start, start + 2)
+
     def report(self, outcome: Outcome) -> Numbers:
         """The report of a forward pass, inside the compiled function."""
         return self.pack(outcome.costs, metric_statistics(self._graph, self.evaluators, outcome))
@@ -182,25 +197,30 @@ def _mean_cost(sums: Sequence[float], scales: Sequence[tuple[int, float]]) -> fl
 
 
 class MetricTotals:
-    """Sums reports in float64, without waiting for the device until the summary is asked for."""
+    """Sums reports in float64, without waiting for the device until the summary is asked for.
+
+    Skipped batches do not count.
+    """
 
     def __init__(self, reporter: Reporter) -> None:
         self.num_samples = 0
         self._reporter = reporter
-        self._pending: list[Report] = []
+        self._pending: list[tuple[Report, int]] = []
         self._sums = np.zeros(reporter.width)
         self._matrices: list[list[Any]] = []
 
     def add(self, report: Report, num_samples: int) -> None:
         """Count one batch."""
         self.num_samples += num_samples
-        self._pending.append(report)
+        self._pending.append((report, num_samples))
         if len(self._pending) >= 2 * _PENDING_REPORTS:
             self._fold(keep=_PENDING_REPORTS)
 
     def summary(self) -> Summary:
         """The cost and metrics of all batches so far."""
         total = self._total()
+        if not self.num_samples:
+            return Summary(math.nan, {}, 0)
         return Summary(self._reporter.cost(total), self._reporter.metrics(total), self.num_samples)
 
     def state_dict(self) -> dict[str, Any]:
@@ -218,9 +238,14 @@ class MetricTotals:
         return self._sums, [np.concatenate(parts) for parts in zip(*self._matrices, strict=True)]
 
     def _fold(self, keep: int) -> None:
-        due = [report.fetch() for report in self._pending[: len(self._pending) - keep]]
-        width = len(self._sums)
+        width, count, due = len(self._sums), len(self._pending) - keep, []
+        for report, num_samples in self._pending[:count]:
+            numbers = report.fetch()
+            if len(numbers[0]) > width and numbers[0][SKIPPED]:
+                self.num_samples -= num_samples
+            else:
+                due.append(numbers)
         # One by one, so that the total does not depend on when it was last asked for.
         total = np.add.accumulate([self._sums, *[sums[:width] for sums, _ in due]])[-1]
-        self._sums, self._pending = total.copy(), self._pending[len(due) :]
+        self._sums, self._pending = total.copy(), self._pending[count:]
         self._matrices += [matrices for _, matrices in due if matrices]

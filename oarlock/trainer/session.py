@@ -35,15 +35,19 @@ class Clock:
 
     Attributes:
         steps: The batches trained on.
-        updates: With `accumulate` the windows that were applied, and otherwise the steps.
+        updates: With `accumulate` the windows that were applied, and otherwise the steps that were
+            not skipped.
         pending: The batches in the window.
         passes: The passes trained on, whole or not, which picks the readers' random numbers.
+        skipped, last_skipped: How many batches in a row were last skipped, and up to which step.
     """
 
     steps: int = 0
     updates: int = 0
     pending: int = 0
     passes: int = 0
+    skipped: int = 0
+    last_skipped: int = 0
 
 
 class Session:
@@ -81,7 +85,8 @@ class Session:
         }
         with store.lock, options.placement.making_state():
             self._state = self._first_state()
-            self._first_weights = list(map(weakref.ref, self._get(self.trained).values()))
+            first = self._get(self.trained).values()
+            self._first_weights: list[Callable[[], Any]] = list(map(weakref.ref, first))
 
     @property
     def store(self) -> Store:
@@ -129,6 +134,13 @@ class Session:
         """Give the pool its weights back, and keep the rest."""
         self._state = state._replace(params={}, buffers={})
         store.put(state.params | state.buffers)
+
+    def lose_state(self) -> None:
+        """The device has destroyed what was checked out. New weights get a new state."""
+        if isinstance(store := self.store, DeviceStore):
+            store.free([*self.trained, *self.buffers])
+        self._first_weights = [lambda: None] * len(self.trained)
+        self.clock.updates = self.clock.pending = 0
 
     def compiled(self, program: Program, how: Hashable, make: Callable[[], Any]) -> Any:
         """The function that `make` gives for running a program in some way, made once."""

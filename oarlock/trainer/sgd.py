@@ -74,6 +74,8 @@ class SGDTrainer(ITrainer):
             that of their sum, as Paddle does. The reported cost is the mean either way.
         accumulate: How many batches make one update, which equals that of their joined samples.
         clip_norm: Scale the gradients down together, so that their joint norm is at most this.
+        skip_nonfinite: Skip up to so many batches in a row whose cost or gradient is not finite,
+            as if they were not in the data. Their events have `skipped`. One more diverges.
         precision: With "bfloat16", training computes products in that type. Weights stay float32.
         devices: "all", a count or a list, to share each batch among those devices. The result
             is one device's, up to rounding.
@@ -93,6 +95,7 @@ class SGDTrainer(ITrainer):
         reduction: Literal["mean", "sum"] = "mean",
         accumulate: int = 1,
         clip_norm: float | None = None,
+        skip_nonfinite: int = 0,
         precision: Literal["float32", "bfloat16"] = "float32",
         devices: Devices | None = None,
         seed: int = 0,
@@ -110,6 +113,7 @@ class SGDTrainer(ITrainer):
             reduction=one_of("reduction", reduction, ("mean", "sum")),
             accumulate=whole_number("accumulate", accumulate),
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
+            skip_nonfinite=whole_number("skip_nonfinite", skip_nonfinite, least=0),
             precision=one_of("precision", precision, ("float32", "bfloat16")),
             seed=whole_number("seed", seed, least=0, most=2**32 - 1),
             ema=None if ema is None else number("ema", ema, least=0, below=1),

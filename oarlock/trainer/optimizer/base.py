@@ -41,6 +41,8 @@ class Optimizer(ABC):
     _rule: ClassVar[Callable[..., None]]
     # Whether `_coefficients` uses the step for more than the rate.
     _reads_step: ClassVar[bool] = False
+    # How often any rule's settings were set.
+    _edits: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         if is_plain(self):
@@ -80,6 +82,7 @@ class Optimizer(ABC):
             raise ArgumentError(
                 f"{type(self).__name__} has no setting {name!r}. {choices(name, settings)}"
             )
+        Optimizer._edits += 1
         super().__setattr__(name, value)
 
 

@@ -96,11 +96,13 @@ class Rule(ABC):
         reads_config: It applies each parameter's decay and rate multiplier itself.
         keeps_state_types: Its state always has the same structure, shapes and dtypes.
         evaluates_cost: It calls the cost function itself, as a line search does.
+        skips_nonfinite: It copes with gradients that are not finite, as `apply_if_finite` does.
     """
 
     reads_config = False
     keeps_state_types = True
     evaluates_cost = False
+    skips_nonfinite = False
 
     def __init__(self, configs: Sequence[ParameterConfig]) -> None:
         self.configs = configs

@@ -107,6 +107,7 @@ class OptaxRule(Rule):
     def init(self, params: Arrays) -> Any:
         """This also settles the form in which the transformation is called."""
         state, self._update, self.keeps_state_types = self._fitting(self._tree, params)
+        self.skips_nonfinite = any(map(_is_guard, jax.tree.leaves(state, _is_guard)))
         return state
 
     def plan(self, number: int, fetch: Fetch) -> Update:
@@ -166,6 +167,12 @@ class OptaxRule(Rule):
         if not calls:
             function = replace(function, traced_once=jax.jit(function.apply, inline=True))
         return state, Update(function), keeps_types
+
+
+def _is_guard(state: Any) -> bool:
+    """Whether this is the state of one of Optax's defences against bad gradients."""
+    is_multi_steps_test = isinstance(state, dict) and "should_skip" in state
+    return is_multi_steps_test or type(state).__name__ in ("ApplyIfFiniteState", "ZeroNansState")
 
 
 def _types(state: Any) -> tuple[Any, list[Any]]:

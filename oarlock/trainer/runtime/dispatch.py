@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from oarlock.backend.cpu.loops import jit_small_steps
-from oarlock.trainer.metrics import Transfer
+from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.session import Session
 from oarlock.trainer.step.guard import guard
@@ -27,6 +27,14 @@ class Dispatch(Protocol):
     @property
     def updates_before(self) -> int:
         """How many updates had been made before it."""
+
+    @property
+    def pending_before(self) -> int:
+        """How many batches were in the window before it."""
+
+    @property
+    def transfer(self) -> Transfer:
+        """Their reports."""
 
     @property
     def used(self) -> int:
@@ -48,6 +56,7 @@ class SingleStep(NamedTuple):
 
     first: int
     updates_before: int
+    pending_before: int
     plan: Plan
     batch: Batch
     transfer: Transfer
@@ -56,7 +65,7 @@ class SingleStep(NamedTuple):
     patience: int = 4
 
     def first_bad(self) -> int | None:
-        return 0 if self.transfer.fetch()[0][-1] else None
+        return 0 if self.transfer.fetch()[0][HALTED] else None
 
     def inputs(self, offset: int) -> tuple[Plan, Batch]:
         return self.plan, self.batch

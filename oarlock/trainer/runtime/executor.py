@@ -2,31 +2,37 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, NoReturn
 
+import jax
 import numpy as np
 
 from oarlock.backend.cpu.huge_pages import move_to_huge_pages
 from oarlock.base.errors import DivergenceError
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.metrics import Numbers, Report
+from oarlock.trainer.metrics import HALTED, Numbers, Report, Transfer
 from oarlock.trainer.rules.base import Arrays
 from oarlock.trainer.rules.host import is_computed
 from oarlock.trainer.runtime.dispatch import Dispatch, Dispatcher, SingleStep
 from oarlock.trainer.runtime.divergence import blame
+from oarlock.trainer.runtime.failures import located
 from oarlock.trainer.runtime.planner import Planner
 from oarlock.trainer.runtime.signals import SignalGuard
 from oarlock.trainer.runtime.speculation import LONGEST_BURST, Burst, plans_from, suits_bursts
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
-from oarlock.trainer.step.program import Plan, rule_state_after
+from oarlock.trainer.step.program import Plan, halted_report, rule_state_after
 from oarlock.trainer.step.state import Batch, TrainState
 
 # After so many undisturbed steps, a whole burst that is thrown away costs little beside them.
 _LONG_CALM = 3 * LONGEST_BURST
 # Moving a table takes as long as copying it, which a call of only a few steps would not win back.
 _STEPS_BEFORE_HUGE_PAGES = 32
+
+
+class _BadBatch(BaseException):
+    """Keeps a rule on the host, which may have a state of its own, from a batch to be skipped."""
 
 
 class Executor:
@@ -57,7 +63,9 @@ class Executor:
         self._calm_steps = 0
         self._single_steps = 0
         self._unchecked: deque[Dispatch] = deque()
-        self._fault: DivergenceError | None = None
+        # The error of a step that was undone after it had been announced, and that step.
+        self._fault: Exception | None = None
+        self._faulty_step = 0
         self._pass_id = self._steps_before_pass = 0
 
     def begin_pass(self, pass_id: int, batches_done: int) -> None:
@@ -71,38 +79,30 @@ class Executor:
     def advance(self, upcoming: Sequence[HostBatch]) -> Report:
         """Take the step on the first of `upcoming`, and return its report without waiting for it.
 
-        The others are the batches that later calls are likely to bring. If the update equation
-        raises, the pool and the state are as they were.
+        The others are the batches that later calls are likely to bring. If it raises, the
+        pool and the state are as they were.
         """
-        clock, batch = self._clock, upcoming[0]
         with self._store.lock:
             self._check_earlier_steps()
-            self._batch = batch.arrays
-            plan = self.planner.plan(self._run_to)
-            burst = self._burst
-            expected = burst is not None and burst.expects(plan)
-            self._calm_steps = self._calm_steps + 1 if expected else 0
-            with self._guard:
-                if burst is not None and expected:
-                    if burst.used == burst.length and burst.successor:
-                        self._burst, burst.successor = burst.successor, None
-                        burst = self._burst
-                        self._unchecked.append(burst)
-                    if burst.has_next(batch):
-                        clock.steps = clock.updates = clock.steps + 1
-                        return burst.use_next()
-                if self._state is not None and burst is None and not self._runs_in_bursts(batch):
-                    return self._step(plan, self._state, clock.steps + 1)
-                with self._holding() as state:
-                    if self._runs_in_bursts(batch) and not is_computed(plan.arrays):
-                        return self._start_burst(plan, state, upcoming)
-                    return self._step(plan, state, clock.steps + 1)
+            self._batch, number = upcoming[0].arrays, self._clock.steps + 1
+            try:
+                return self._take(self.planner.plan(self._run_to), upcoming)
+            except _BadBatch:
+                return self._report_alone()
+            except Exception as error:
+                self._raise_at(number, error, upcoming[0])
+
+    def skip_if_bad(self) -> None:
+        """With `skip_nonfinite`: wait for the latest step, and undo it if it was not finite."""
+        self._verify(self._clock.steps)
 
     def run_ahead(self, upcoming: Sequence[HostBatch]) -> None:
         """Between a step and its event, with the batches that come next."""
         burst = self._burst
         if burst and burst.used == 1 and self._calm_steps >= _LONG_CALM:
-            burst.start_successor(upcoming, self.planner.predict)
+            # An error comes again when its own step is taken.
+            with suppress(Exception):
+                burst.start_successor(upcoming, self.planner.predict)
 
     def end_pass(self) -> None:
         """After a whole pass's batches. This applies a window that is not full."""
@@ -110,18 +110,25 @@ class Executor:
         if self._clock.pending:
             with self._store.lock:
                 self._batch = []
-                plan = self.planner.plan(self._run_to, ends_window=True)
-                with self._guard, self._holding() as state:
-                    self._step(plan, state, self._clock.steps)
+                try:
+                    plan = self.planner.plan(self._run_to, ends_window=True)
+                    with self._guard, self._holding() as state:
+                        self._step(plan, state, self._clock.steps)
+                except Exception as error:
+                    self._raise_at(self._clock.steps, error, None)
             self.finish()
 
     def fetch(self, report: Report, step: int) -> Numbers:
         """The numbers of a step, which must have been finite. This waits for the device."""
-        if self.watch:
-            with self.watch.timing("step"):
-                report.fetch()
-        numbers = report.fetch()
-        if numbers[0][-1]:
+        try:
+            if self.watch:
+                with self.watch.timing("step"):
+                    report.fetch()
+            numbers = report.fetch()
+        except jax.errors.JaxRuntimeError:
+            self._verify(step)
+            raise
+        if numbers[0][HALTED]:
             self._verify(step)
         return numbers
 
@@ -130,13 +137,14 @@ class Executor:
         with self._store.lock:
             if self._state is not None:
                 # Each part can be run again, so an interrupt between them loses nothing.
-                self._end_burst()
                 self._verify(self._clock.steps)
+            if self._state is not None:
+                self._end_burst()
                 with self._guard:
                     self._check_in(self._state)
 
     def finish(self) -> None:
-        """Settle, and raise a divergence again that a handler has caught."""
+        """Settle, and raise a step's error again that a handler has caught."""
         self.settle()
         if self._fault:
             raise self._fault
@@ -155,29 +163,84 @@ class Executor:
     def _check_in(self, state: TrainState) -> None:
         self._store.before_next_use(None)
         self._state, self._frozen = None, {}
+        self._unchecked.clear()
         self._session.check_in(self._store, state)
 
+    def _take(self, plan: Plan, upcoming: Sequence[HostBatch]) -> Report:
+        clock, batch, burst = self._clock, upcoming[0], self._burst
+        expected = burst is not None and burst.expects(plan)
+        self._calm_steps = self._calm_steps + 1 if expected else 0
+        with self._guard:
+            if burst is not None and expected:
+                if burst.used == burst.length and burst.successor:
+                    self._burst, burst.successor = burst.successor, None
+                    burst = self._burst
+                    self._unchecked.append(burst)
+                if burst.has_next(batch):
+                    return self._next_of(burst)
+            if self._state is not None and burst is None and not self._runs_in_bursts(batch):
+                return self._step(plan, self._state, clock.steps + 1)
+            with self._holding() as state:
+                if self._runs_in_bursts(batch) and not is_computed(plan.arrays):
+                    return self._start_burst(plan, state, upcoming)
+                return self._step(plan, state, clock.steps + 1)
+
+    def _raise_at(self, number: int, error: Exception, batch: HostBatch | None) -> NoReturn:
+        """An earlier step's fault comes first, since this error may follow from it."""
+        self._verify(self._clock.steps)
+        if error is self._fault:
+            raise error
+        state = self._state if self._burst is None else None
+        if any(isinstance(it, jax.Array) and it.is_deleted() for it in jax.tree.leaves(state)):
+            self._lose(number, error)
+            raise error
+        raise located(error, self._place(number), batch)
+
     def _step(self, plan: Plan, state: TrainState, number: int) -> Report:
-        clock = self._clock
         self._single_steps += 1
         if self._single_steps == _STEPS_BEFORE_HUGE_PAGES:
             move_to_huge_pages(
                 it for part in self._session.parts for it in part.tables.arrays(state)
             )
         self._state, transfer = self._dispatcher.step(plan, state, self._frozen, self._batch)
-        self._unchecked.append(SingleStep(number, clock.updates, plan, self._batch, transfer))
-        waits = state.window is not None and plan.program.stages[0].update is None
+        return self._count(number, plan, transfer)
+
+    def _report_alone(self) -> Report:
+        """In place of a step that would be halted."""
+        plan = self.planner.without_updates()
+        with self._guard, self._holding() as state:
+            numbers = self._dispatcher.call(halted_report, plan, state, self._frozen, self._batch)
+            transfer = Transfer(numbers, self._dispatcher.norms(plan.program))
+            return self._count(self._clock.steps + 1, plan, transfer)
+
+    def _count(self, number: int, plan: Plan, transfer: Transfer) -> Report:
+        clock = self._clock
+        before = clock.updates, clock.pending
+        self._unchecked.append(SingleStep(number, *before, plan, self._batch, transfer))
+        waits = self._session.options.accumulate > 1 and plan.program.stages[0].update is None
         clock.steps, clock.updates = number, clock.updates + (not waits)
         clock.pending = clock.pending + 1 if waits else 0
         return Report(transfer)
 
     def _start_burst(self, plan: Plan, state: TrainState, upcoming: Sequence[HostBatch]) -> Report:
-        first, length = self._clock.steps + 1, min(self._burst_length(), len(upcoming))
-        plans = plans_from(plan, first, length, self.planner.predict)
-        self._burst = Burst(self._dispatcher, state, self._frozen, first, plans, upcoming)
+        clock, length = self._clock, min(self._burst_length(), len(upcoming))
+        plans = plans_from(plan, clock.updates + 1, length, self.planner.predict)
+        start = state, self._frozen, clock.steps + 1, clock.updates
+        try:
+            self._burst = Burst(self._dispatcher, *start, plans, upcoming)
+        except Exception:
+            if length == 1:
+                raise
+            # A rule's callback may have raised at a later step.
+            self._calm_steps = 0
+            return self._start_burst(plan, state, upcoming)
         self._unchecked.append(self._burst)
-        self._clock.steps = self._clock.updates = first
-        return self._burst.use_next()
+        return self._next_of(self._burst)
+
+    def _next_of(self, burst: Burst) -> Report:
+        self._clock.steps += 1
+        self._clock.updates += 1
+        return burst.use_next()
 
     def _end_burst(self) -> None:
         """Drop what was computed beyond the steps that count."""
@@ -188,7 +251,10 @@ class Executor:
         """For a rule on the host: its state before and after the last stage of a plan."""
         self.finish()
         with self._guard, self._holding() as state:
-            after = self._dispatcher.call(rule_state_after, plan, state, self._frozen, self._batch)
+            inputs = plan, state, self._frozen, self._batch
+            after, is_bad = self._dispatcher.call(rule_state_after, *inputs)
+            if self._batch and is_bad:
+                raise _BadBatch
             before = state.opt_states[len(plan.program.stages) - 1]
             return self._session.options.placement.readable(before), after
 
@@ -200,11 +266,16 @@ class Executor:
             raise self._fault
 
     def _verify(self, step: int) -> None:
-        """Raise DivergenceError if a step up to this one went wrong, and go back to before it."""
+        """If a step up to this one went wrong, go back to before it, and skip it or raise."""
         with self._store.lock:
             while not self._fault and self._unchecked and self._unchecked[0].first <= step:
                 dispatch = self._unchecked[0]
-                bad = dispatch.first_bad()
+                try:
+                    bad = dispatch.first_bad()
+                except jax.errors.JaxRuntimeError as error:
+                    with self._guard:
+                        self._give_up(dispatch, error)
+                    break
                 if bad is not None and bad < dispatch.used:
                     if dispatch.first + bad > step:
                         return
@@ -214,39 +285,73 @@ class Executor:
                     return
                 else:
                     self._unchecked.popleft()
-            if self._fault and self._fault.step <= step:
+            if self._fault and self._faulty_step <= step:
                 raise self._fault
 
     def _go_back(self, dispatch: Dispatch, bad: int) -> None:
-        session, clock, frozen, state = self._session, self._clock, self._frozen, self._state
-        # Halted single steps changed nothing, so the first burst still started from good values.
-        burst = next((each for each in self._unchecked if isinstance(each, Burst)), None)
-        if burst is not None:
-            state = burst.after(bad if burst is dispatch else 0)
-        assert state is not None
-        number = dispatch.first + bad
-        clock.steps, clock.updates = number - 1, dispatch.updates_before + bad
-        self._burst = None
-        self._unchecked.clear()
-        self._check_in(state)
+        session, clock, frozen = self._session, self._clock, self._frozen
+        number, (plan, batch) = dispatch.first + bad, dispatch.inputs(bad)
+        state = self._rewind(dispatch, bad)
+        skipped = clock.skipped if clock.last_skipped == clock.steps else 0
+        if batch and skipped < session.options.skip_nonfinite:
+            clock.steps, clock.last_skipped, clock.skipped = number, number, skipped + 1
+            dispatch.transfer.mark_skipped(bad)
+            return
+        clock.skipped = 0
         session.drop_window()
-
-        plan, batch = dispatch.inputs(bad)
         before = state._replace(step=np.uint32(clock.steps))
         cause = blame(
             session,
             state.params | state.buffers | frozen,
             lambda function: self._dispatcher.call(function, plan, before, frozen, batch),
         )
-        batch_id = clock.steps - self._steps_before_pass
+        after = f", after {skipped} skipped in a row" if skipped else ""
+        self._faulty_step = number
         self._fault = DivergenceError(
-            f"Training diverged in pass {self._pass_id}, batch {batch_id} (step {number}): "
-            f"{cause}. The weights and the optimizer are as they were before that batch. Check the "
-            "data, lower the learning rate, or set clip_norm.",
+            f"Training diverged in {self._place(number)}{after}: {cause}. The weights and the "
+            "optimizer are as they were before that batch. Check the data, lower the learning "
+            "rate, or set clip_norm.",
             self._pass_id,
-            batch_id,
+            clock.steps - self._steps_before_pass,
             number,
         )
+
+    def _rewind(self, dispatch: Dispatch, count: int) -> TrainState:
+        """Keep just so many of the steps of the oldest unchecked dispatch."""
+        clock, state = self._clock, self._state
+        # Halted single steps changed nothing, so the first burst still started from good values.
+        burst = next((each for each in self._unchecked if isinstance(each, Burst)), None)
+        if burst is not None:
+            state = burst.after(count if burst is dispatch else 0)
+        assert state is not None
+        clock.steps, clock.updates = dispatch.first + count - 1, dispatch.updates_before + count
+        clock.pending, self._burst = dispatch.pending_before, None
+        self._check_in(state)
+        return state
+
+    def _give_up(self, dispatch: Dispatch, error: Exception) -> None:
+        """The device has failed in the middle of a dispatch."""
+        if not isinstance(dispatch, Burst):
+            self._lose(dispatch.first, error)
+            return
+        self._rewind(dispatch, 0)
+        self._fault = located(error, f"or soon after {self._place(dispatch.first)}", None)
+        self._faulty_step = dispatch.first
+
+    def _lose(self, number: int, error: Exception) -> None:
+        self._store.before_next_use(None)
+        self._state, self._frozen, self._burst = None, {}, None
+        self._unchecked.clear()
+        self._clock.steps = number - 1
+        self._session.lose_state()
+        error.add_note(
+            f"The device failed in {self._place(number)}, and the weights that it was updating "
+            "are lost. With a checkpoint folder, run the script again to resume."
+        )
+        self._fault, self._faulty_step = error, number
+
+    def _place(self, number: int) -> str:
+        return f"pass {self._pass_id}, batch {number - 1 - self._steps_before_pass} (step {number})"
 
     def _runs_in_bursts(self, batch: HostBatch) -> bool:
         if batch.size not in self._in_bursts:

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from oarlock.distributed.errors import ProcessError
+from oarlock.distributed.group import ProcessGroup
 from oarlock.distributed.mesh import LEAST_TO_SHARD, Layout
 from oarlock.trainer.runtime.agreement import AgreedArrays
+from oarlock.trainer.runtime.preflight import CheckedJit
 from oarlock.trainer.step.state import TrainState
 
 
@@ -20,16 +22,18 @@ class MeshProgram:
     def __init__(
         self,
         layout: Layout,
+        group: ProcessGroup,
         agreed: AgreedArrays,
         function: Callable[..., Any],
         batch: int,
         donates: bool,
     ) -> None:
         self._layout = layout
+        self._group = group
         self._agreed = agreed
         self._batch = batch
         self._donates = donates
-        self._by_types: dict[Hashable, Any] = {}
+        self._by_types: dict[Hashable, CheckedJit] = {}
         self._checksums: dict[object, int] = {}
 
         @jax.jit
@@ -46,26 +50,30 @@ class MeshProgram:
             jax.tree.map(layout.batch, list(each)) if at == self._batch else _map(self._join, each)
             for at, each in enumerate(arguments)
         ]
-        jitted = self._jitted(joined)
+        checked = self._jitted(joined)
+        function = checked.ready(*joined)
         if layout.processes == 1:
-            return jitted(*joined)
-        self._require_same(jitted, arguments, joined)
-        results = _map(layout.parted, layout.run(jitted, *joined))
+            return function(*joined)
+        self._require_same(checked.jitted, arguments, joined)
+        results = _map(layout.parted, layout.run(function, *joined))
         self._agreed.add(jax.tree.leaves(results))
         return results
 
-    def _jitted(self, joined: Sequence[Any]) -> Any:
+    def _jitted(self, joined: Sequence[Any]) -> CheckedJit:
         leaves, structure = jax.tree.flatten(joined)
         key = structure, *[leaf.shape for leaf in leaves]
         if key not in self._by_types:
             layout = self._layout
-            self._by_types[key] = jax.jit(
+            self._by_types[key] = CheckedJit(
                 self._function,
+                batch=self._batch,
+                donates=self._donates,
+                group=self._group,
+                devices=len(layout.whole.addressable_devices),
                 in_shardings=jax.tree.map(
                     lambda leaf: getattr(leaf, "sharding", layout.whole), tuple(joined)
                 ),
                 out_shardings=_map(layout.sharding, self._function.eval_shape(*joined)),
-                donate_argnums=(0,) if self._donates else (),
             )
         return self._by_types[key]
 

@@ -43,6 +43,7 @@ class Options:
     reduction: str
     accumulate: int
     clip_norm: float | None
+    skip_nonfinite: int
     precision: str
     seed: int
     ema: float | None

@@ -22,6 +22,7 @@ from oarlock.parameters.store import Place, Store
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.runtime.agreement import AgreedArrays, broadcast_weight
 from oarlock.trainer.runtime.mesh_program import MeshProgram
+from oarlock.trainer.runtime.preflight import CheckedJit
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class Placement:
             batch: The position of the batch among its arguments.
             donates: Its first argument and its first result are a TrainState, which is donated.
         """
-        return jax.jit(function, donate_argnums=(0,) if donates else ())
+        return CheckedJit(function, batch=batch, donates=donates)
 
     def begin(self, graph: Graph, store: Store, settings: dict[str, Any]) -> None:
         """Before training. Processes refuse `settings` that differ, and take the root's weights."""
@@ -85,7 +86,7 @@ class MeshPlacement(Placement):
     def jit(
         self, function: Callable[..., T], *, batch: int, donates: bool = False
     ) -> Callable[..., T]:
-        return MeshProgram(self._layout, self.agreed, function, batch, donates)
+        return MeshProgram(self._layout, self.group, self.agreed, function, batch, donates)
 
     def begin(self, graph: Graph, store: Store, settings: dict[str, Any]) -> None:
         if self.group.size == 1:

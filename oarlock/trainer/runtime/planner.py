@@ -45,17 +45,21 @@ class Planner:
             updates.append(None if number % every else rule.plan(number // every, fetch))
         return self._joined(updates, number)
 
-    def predict(self, step: int) -> Plan | None:
-        """The likely plan of a later step, without `accumulate`. It runs none of the user's code.
+    def without_updates(self) -> Plan:
+        """That of a step which only reports."""
+        return self._joined([None] * len(self._periods), None)
 
-        There is none for a step at which an objective with `every` updates.
+    def predict(self, number: int) -> Plan | None:
+        """The likely plan of a later update, without `accumulate`. It runs none of the user's code.
+
+        There is none for one at which an objective with `every` updates.
         """
         updates = []
         for rule, every in zip(self._session.rules, self._periods, strict=True):
-            if every > 1 and not step % every:
+            if every > 1 and not number % every:
                 return None
-            updates.append(None if step % every else rule.predict(step))
-        return self._joined(updates, step)
+            updates.append(None if number % every else rule.predict(number))
+        return self._joined(updates, number)
 
     def _fetch(self, run_to: RunTo, earlier: Updates, update: Update) -> tuple[Any, Any]:
         return run_to(self._joined([*earlier, update], None))
@@ -95,4 +99,7 @@ class Planner:
             for part, update in zip(self._session.parts, updates, strict=False)
         )
         counts = tuple(update[1:] for update in updates)
-        return Program(stages, counts, averages, self._session.reporter)
+        session, rules = self._session, enumerate(self._session.rules)
+        skipping = frozenset(at for at, rule in rules if rule.unwrapped.skips_nonfinite)
+        checks_gradients = session.options.skip_nonfinite > 0
+        return Program(stages, counts, averages, skipping, checks_gradients, session.reporter)

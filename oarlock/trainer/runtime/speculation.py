@@ -7,6 +7,7 @@ number of steps, so the length of a burst never changes a bit of the result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, takewhile
 from typing import Any
 
@@ -19,7 +20,7 @@ from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.inputs.columns import BLOCK_BATCHES, LARGEST_BLOCK_BATCH, aligned_array
 from oarlock.topology.kinds.base import LayerKind, is_built_in
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.metrics import Report, Transfer
+from oarlock.trainer.metrics import HALTED, Report, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.runtime.dispatch import Dispatcher
 from oarlock.trainer.step.program import Plan
@@ -61,13 +62,13 @@ def _is_safe_in_loop(kind: LayerKind) -> bool:
 
 
 def plans_from(plan: Plan, first: int, length: int, predict: Predict) -> list[Plan | None]:
-    """`plan`, which is that of step `first`, and then predictions up to one step past the end.
+    """`plan`, which is that of update `first`, and then predictions up to one step past the end.
 
     A burst runs one program, so it ends early where another is predicted.
     """
     plans: list[Plan | None] = [plan]
-    for step in range(first + 1, first + 1 + (1 if plan.arrays else length)):
-        plans.append(later := predict(step))
+    for number in range(first + 1, first + 1 + (1 if plan.arrays else length)):
+        plans.append(later := predict(number))
         if later is None or later.program is not plan.program:
             break
     return plans
@@ -84,6 +85,7 @@ class Burst:
 
     # By then the next burst is on the device, and there is still time before the 32nd batch.
     patience = LONGEST_BURST + LONGEST_BURST // 2
+    pending_before = 0
 
     def __init__(
         self,
@@ -91,13 +93,14 @@ class Burst:
         state: TrainState,
         frozen: Arrays,
         first: int,
+        updates_before: int,
         plans: Sequence[Any],
         upcoming: Sequence[HostBatch],
     ) -> None:
         """`plans` is what `plans_from` gives."""
         batches = _alike(islice(upcoming, len(plans) - 1))
         self.first = first
-        self.updates_before = first - 1
+        self.updates_before = updates_before
         self.length = len(batches)
         self.used = 0
         self.successor: Burst | None = None
@@ -109,7 +112,7 @@ class Burst:
         hyper = Hyper(_stacked(np.array(numbers, dispatcher.real)), plans[0].arrays)
         self._arguments = state, frozen, _by_field(batches), hyper
         self._end, reports = self._run(self.length)
-        self._transfer = Transfer((reports, []), dispatcher.norms(program))
+        self.transfer = Transfer((reports, []), dispatcher.norms(program))
 
     def expects(self, plan: Plan) -> bool:
         """Whether `plan` is what was predicted for the next step, or nothing was."""
@@ -124,10 +127,11 @@ class Burst:
         `upcoming` starts with the batches of this burst that are not yet used.
         """
         batches = list(islice(upcoming, self.length - self.used, None))[:LONGEST_BURST]
-        plan, first = self._plans[self.length], self.first + self.length
+        plan, updates = self._plans[self.length], self.updates_before + self.length
         if plan and len(batches) == LONGEST_BURST and batches[0].size == self._batches[0].size:
-            plans = plans_from(plan, first, LONGEST_BURST, predict)
-            self.successor = Burst(self._dispatcher, self._end, self._frozen, first, plans, batches)
+            plans = plans_from(plan, updates + 1, LONGEST_BURST, predict)
+            start = self._end, self._frozen, self.first + self.length, updates
+            self.successor = Burst(self._dispatcher, *start, plans, batches)
 
     def has_next(self, batch: HostBatch) -> bool:
         """Whether its next step was computed, and on this batch."""
@@ -136,15 +140,19 @@ class Burst:
     def use_next(self) -> Report:
         """Let one more step count."""
         self.used += 1
-        return Report(self._transfer, self.used - 1)
+        return Report(self.transfer, self.used - 1)
 
     def after(self, count: int) -> TrainState:
         """The state after so many of its steps."""
+        if not count:
+            return self._arguments[0]
         return self._end if count == self.length else self._run(count)[0]
 
     def first_bad(self) -> int | None:
-        if not self._transfer.fetch()[0][0, -1]:
-            return None
+        return self._first_halted if self.transfer.fetch()[0][0, HALTED] else None
+
+    @cached_property
+    def _first_halted(self) -> int | None:
         return next((at for at in range(self.length) if self._run(at + 1)[0].halted), None)
 
     def inputs(self, offset: int) -> tuple[Plan, Sequence[Any]]:

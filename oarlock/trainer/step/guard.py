@@ -39,7 +39,11 @@ def guard(
     So its state can be donated, and the host may check the report's flag some steps later.
     """
     proposal = program.propose(state, frozen, batch, hyper)
-    halted = state.halted | ~all_finite(jax.tree.leaves(checked(state, proposal)))
+    found = checked(state, proposal)
+    found = found._replace(costs={name: found.costs[name] for name in program.checked_costs})
+    if program.skipping:
+        found = found._replace(gradients={})
+    halted = state.halted | proposal.failed | ~all_finite(jax.tree.leaves(found))
 
     def kept(old: Any, new: Any) -> Any:
         return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
@@ -53,7 +57,7 @@ def guard(
         halted=halted,
     )
     new = patched_unless(halted, new, proposal.patches)
-    return program.finish(new, batch, hyper), program.pack(proposal.statistics, halted)
+    return program.finish(new, batch, hyper), program.pack(proposal, halted)
 
 
 def checked(old: TrainState | None, proposal: Proposal) -> Checked:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.backend.finite import all_finite
+from oarlock.trainer.metrics import HALTED
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.step.guard import checked
 from oarlock.trainer.step.program import Program
@@ -33,13 +34,13 @@ def repeat(
         proposal = program.propose(state, frozen, batch, hyper)
         state = program.finish(patched(proposal.state, proposal.patches), batch, hyper)
         # Unlike a weight, a buffer may be overwritten with finite values by the next step.
-        bad = ~all_finite(list(state.buffers.values())) if state.buffers else 0
-        return state, reports.at[at].set(program.pack(proposal.statistics, bad)[0])
+        bad = ~all_finite(list(state.buffers.values())) if state.buffers else False
+        return state, reports.at[at].set(program.pack(proposal, bad | proposal.failed)[0])
 
     reporter = program.reporter
-    reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 1))
+    reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 2))
     state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
     arrays = jax.tree.leaves(checked(None, Proposal(state, Statistics({}, {}, {}), {}, {})))
-    halted = state.halted | ~all_finite([reports[:, : reporter.costs_width], *arrays])
-    halted |= reports[:, -1].any()
-    return state._replace(halted=halted), reports.at[:, -1].set(halted)
+    costs = [reports[:, reporter.columns(name)] for name in program.checked_costs]
+    halted = state.halted | ~all_finite([*costs, *arrays]) | reports[:, HALTED].any()
+    return state._replace(halted=halted), reports.at[:, HALTED].set(halted)

@@ -91,10 +91,14 @@ class Proposal(NamedTuple):
 
     Attributes:
         state: In it, the tables that have `patches` are still as they were.
-        gradients: Read only to explain a divergence.
+        gradients: Read only to skip a batch, and to explain a divergence.
+        skipped: A rule that skips such updates itself got a gradient that is not finite.
+        failed: Another rule got one, and the program checks for that.
     """
 
     state: TrainState
     statistics: Statistics
     patches: Mapping[str, RowPatch]
     gradients: Arrays
+    skipped: Any = False
+    failed: Any = False

@@ -1,0 +1,29 @@
+"""Saying which batch a step failed on, and how large it was."""
+
+import jax
+
+from oarlock.base.errors import OutOfMemoryError
+from oarlock.base.memory import amount
+from oarlock.topology.inputs.ragged import Packed
+from oarlock.trainer.data.feeder import HostBatch
+
+_KEPT = "The weights and the optimizer are as they were before that batch."
+
+
+def located(error: Exception, place: str, batch: HostBatch | None) -> Exception:
+    """The error to raise for a step that changed nothing. The user's own keep their type."""
+    if batch is not None:
+        place += f", which has {_size(batch)}"
+    if isinstance(error, OutOfMemoryError):
+        way_out = "Use shorter samples, or smaller batches with accumulate=."
+        error.args = (f"Training ran out of memory in {place}. {error} {_KEPT} {way_out}",)
+    else:
+        error.add_note(f"This was raised in {place}. {_KEPT}")
+    return error
+
+
+def _size(batch: HostBatch) -> str:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(list(batch.arrays)))
+    levels = [each.levels[-1] for each in batch.arrays if isinstance(each, Packed)]
+    lengths = f", padded to {max(it.longest for it in levels):,} steps" if levels else ""
+    return f"{batch.size:,} sample{'s' * (batch.size != 1)}{lengths} ({amount(size)})"

@@ -1,0 +1,118 @@
+"""Finding out what could fail in a compiled function, before its arguments are donated.
+
+A call that fails on the device takes its donated arguments with it, and those are the only copy of
+the weights. So memory is checked first, and a function that calls Python donates nothing.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from oarlock.backend.device import is_cpu
+from oarlock.backend.rewrite import calls_python
+from oarlock.base.errors import OutOfMemoryError
+from oarlock.base.memory import amount, shortfall
+from oarlock.distributed.group import SOLO, ProcessGroup
+
+# A process that cannot find this much cannot run Python either.
+_TOO_SMALL_TO_CHECK = 1 << 24
+
+
+class _Compiled(NamedTuple):
+    """The function for one shape of batch, and the bytes that it takes beyond its arguments."""
+
+    function: Callable[..., Any]
+    needs: int
+
+
+class CheckedJit:
+    """`jax.jit`, for a function whose shapes vary with one argument alone.
+
+    Args:
+        batch: The position of that argument.
+        donates: Whether the first argument is donated.
+        group: The processes that all run it. They refuse a new shape together.
+        devices: How many devices of this process run it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        batch: int,
+        donates: bool,
+        group: ProcessGroup = SOLO,
+        devices: int = 1,
+        **options: Any,
+    ) -> None:
+        self._keeping: Any = jax.jit(function, **options)
+        self.jitted: Any = (
+            jax.jit(function, donate_argnums=0, **options) if donates else self._keeping
+        )
+        self._batch, self._group, self._devices = batch, group, devices
+        self._by_shape: dict[Hashable, _Compiled] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.ready(*arguments)(*arguments)
+
+    def ready(self, *arguments: Any) -> Callable[..., Any]:
+        """What to call with these arguments. It raises if there is no memory for that."""
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._waiting
+        leaves, structure = jax.tree.flatten(arguments[self._batch])
+        shapes = structure, *[leaf.shape for leaf in leaves]
+        if (compiled := self._by_shape.get(shapes)) is None:
+            compiled = self._compile(arguments)
+            lack = _lack(compiled.needs, arguments[0], is_first=True)
+            _refuse(*self._group.all_gather("the memory for a step", lack))
+            self._by_shape[shapes] = compiled
+        elif compiled.needs >= _TOO_SMALL_TO_CHECK:
+            _refuse(_lack(compiled.needs, arguments[0], is_first=False))
+        return compiled.function
+
+    def _compile(self, arguments: tuple[Any, ...]) -> _Compiled:
+        """JAX's caches give the call that follows this very compile."""
+        function, traced = self.jitted, self.jitted.trace(*arguments)
+        if function is not self._keeping and calls_python(traced.jaxpr):
+            function, traced = self._waiting, self._keeping.trace(*arguments)
+        if (memory := traced.lower().compile().memory_analysis()) is None:
+            return _Compiled(function, 0)
+        needs = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return _Compiled(function, needs * (self._devices if is_cpu() else 1))
+
+    def _waiting(self, *arguments: Any) -> Any:
+        return _computed(self._keeping(*arguments))
+
+
+def _computed(arrays: Any) -> Any:
+    return jax.block_until_ready(arrays)  # type: ignore[no-untyped-call]
+
+
+def _refuse(*lacks: str | None) -> None:
+    if lack := next(filter(None, lacks), None):
+        raise OutOfMemoryError(f"Computing this batch {lack}.")
+
+
+def _lack(needs: int, earlier_results: Any, *, is_first: bool) -> str | None:
+    """Asking the system for its limits takes too long for every step."""
+    if needs < _TOO_SMALL_TO_CHECK or (not is_first and _fits(needs)):
+        return None
+    # The steps that are still running hold memory which this one will get.
+    _computed(earlier_results)
+    if is_cpu() and (lack := shortfall(needs)):
+        return lack
+    return None if _fits(needs) else f"needs {amount(needs)} of memory, which is more than is free"
+
+
+def _fits(needs: int) -> bool:
+    if not is_cpu():
+        stats = jax.local_devices()[0].memory_stats() or {}
+        return bool(needs + stats.get("bytes_in_use", 0) <= stats.get("bytes_limit", np.inf))
+    try:
+        # Pages that are never touched cost nothing.
+        np.empty(needs, np.uint8)
+    except MemoryError:
+        return False
+    return True
