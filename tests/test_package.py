@@ -22,7 +22,10 @@ from oarlock.trainer import handlers
 from oarlock.trainer.handlers import plots
 
 ROOT = Path(__file__).resolve().parents[1]
-MODULES = [each.name for each in pkgutil.walk_packages(oarlock.__path__, "oarlock.")]
+# from_torch imports the modules of this package, and with them torch, when it is called.
+ON_USE = "oarlock.topology.functions.pytorch."
+FOUND = pkgutil.walk_packages(oarlock.__path__, "oarlock.")
+MODULES = [each.name for each in FOUND if not each.name.startswith(ON_USE)]
 
 # Each extra that is for users, and the modules that it brings.
 EXTRAS = {
@@ -34,9 +37,10 @@ EXTRAS = {
     "optax": ["optax"],
     "plot": ["matplotlib"],
     "tensorboard": ["tensorboardX"],
+    "torch": ["torch"],
 }
 FOR_DEVELOPERS = {"bench", "lint", "test", "test-slow"}
-OTHERS = ["datasets", "grain", "onnxruntime", "tensorboard", "torch"]
+OTHERS = ["datasets", "grain", "onnxruntime", "tensorboard", "transformers"]
 
 
 def python(*arguments, cwd=ROOT, path=ROOT):
@@ -140,6 +144,7 @@ NEEDS = {
     "from_equinox": ("equinox", lambda: topology.from_equinox(print, None, {})),
     "from_linen": ("flax", lambda: topology.from_linen(print, None, {}, {})),
     "from_nnx": ("flax", lambda: topology.from_nnx(print, None, {})),
+    "from_torch": ("torch", lambda: topology.from_torch(print, None, {})),
     "image_folder": ("images", read_images),
     "export": ("onnx", export_to_onnx),
     "History.plot": ("plot", plot_a_log),

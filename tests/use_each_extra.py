@@ -58,6 +58,13 @@ def use_equinox():
     np.testing.assert_allclose(model.trained(fitted(model)).weight, SLOPES.T, atol=0.01)
 
 
+def use_torch():
+    import torch
+
+    model = topology.from_torch(squares, torch.nn.Linear(2, 1), INPUTS)
+    np.testing.assert_allclose(model.trained(fitted(model)).weight.detach(), SLOPES.T, atol=0.01)
+
+
 def use_optax():
     import optax
 

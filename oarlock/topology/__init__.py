@@ -9,7 +9,13 @@ from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.display.drawing import draw
 from oarlock.topology.display.summary import summary
 from oarlock.topology.files import load, save
-from oarlock.topology.functions.adapters import from_equinox, from_linen, from_nnx
+from oarlock.topology.functions.adapters import (
+    from_equinox,
+    from_linen,
+    from_nnx,
+    from_torch,
+    torch_operator,
+)
 from oarlock.topology.functions.models import from_function
 from oarlock.topology.functions.topology import Topology
 from oarlock.topology.functions.weighting import weighted
@@ -37,11 +43,13 @@ __all__ = [
     "from_function",
     "from_linen",
     "from_nnx",
+    "from_torch",
     "layer",
     "layer_kind",
     "load",
     "parse_network",
     "save",
     "summary",
+    "torch_operator",
     "weighted",
 ]

@@ -73,11 +73,16 @@ def from_function(
 
 @dataclass
 class Model:
-    """How a library's model is taken apart, called and put together. This one is for plain JAX."""
+    """How a library's model is taken apart, called and put together. This one is for plain JAX.
+
+    Attributes:
+        static: The names of the parameters that no trainer trains.
+    """
 
     params: Any
     state: Any
     parts: Parts = dataclasses.field(default_factory=Parts, kw_only=True)
+    static: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
 
     first_argument = "params"
 
@@ -121,7 +126,9 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
     # The closures below outlive this call in caches, which must not hold the initial arrays.
     model = replace(model, params=None, state=None)
     fields = _data_layers(inputs, params)
-    builder = _Builder(fields, initial, [*callees] if isinstance(loss, Mapping) else [])
+    builder = _Builder(
+        fields, initial, model.static, [*callees] if isinstance(loss, Mapping) else []
+    )
     shapes = builder.batch()
 
     def wrapped(callee: Callee) -> Function:
@@ -156,9 +163,16 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
 class _Builder:
     """Makes the layers that share a model's fields and parameters."""
 
-    def __init__(self, fields: Mapping[str, Layer], initial: Initial, losses: list[str]) -> None:
+    def __init__(
+        self,
+        fields: Mapping[str, Layer],
+        initial: Initial,
+        static: Collection[str],
+        losses: list[str],
+    ) -> None:
         self._fields = fields
         self._initial = initial
+        self._static = static
         self._names = [*fields, *losses]
 
     def batch(self, halved: Collection[str] = ()) -> dict[str, Any]:
@@ -180,7 +194,9 @@ class _Builder:
         self, type: str, name: str, function: Function, probe: Probe, reads: Any, **options: Any
     ) -> Layer:
         inputs = [self._fields[each] for each in reads]
-        attrs = {slot: Param(slot) for slot in self._initial}
+        attrs = {
+            slot: Param(slot, is_static=slot in self._static or None) for slot in self._initial
+        }
         conf = start(type, name, inputs)
         return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
 

@@ -1,0 +1,266 @@
+"""One call of a module as a graph of ATen operators, with no operator that writes in place."""
+
+import logging
+import random
+import traceback
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from functools import reduce
+from io import StringIO
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from oarlock.base.errors import ConfigError
+from oarlock.proto.shapes import Shape
+from oarlock.topology.functions.aten import registry
+from oarlock.topology.functions.pytorch import hugging_face, structure
+from oarlock.topology.functions.pytorch.gradients import mark_stopped_gradients, recording_backward
+from oarlock.topology.functions.pytorch.guards import Guards
+from oarlock.topology.functions.pytorch.interpreter import check_operators
+from oarlock.topology.functions.pytorch.skeleton import Skeleton, module_name, named_tensors
+from oarlock.topology.functions.pytorch.tensors import as_array
+
+
+class Call(NamedTuple):
+    """A call, apart from its arrays.
+
+    Attributes:
+        path: That of the module which is called.
+        attribute: Its method, or an attribute that it computes.
+        arguments: `(args, kwargs)` with a Slot for each array, or None to read the attribute.
+        training: The paths of the modules that are in training mode.
+    """
+
+    path: str
+    attribute: str
+    arguments: Any
+    training: frozenset[str]
+
+
+class Submodule:
+    """In place of a module that a call returns."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+@dataclass(frozen=True)
+class Program:
+    """An exported call.
+
+    Attributes:
+        sources: For each input of the graph: a tensor's name, a constant, or a Slot of the call.
+        targets: For each output: the name of the tensor that it is written to, or else None.
+        result: What the call returns, with a Slot for each output that has no target.
+    """
+
+    graph: Any
+    guards: Guards
+    sources: list[Any]
+    targets: list[str | None]
+    result: Any
+
+
+class _Caller(torch.nn.Module):  # type: ignore[misc]
+    """Export takes a module's `forward`, with tensors in and out."""
+
+    def __init__(self, module: Any, call: Call, results: list[Any]) -> None:
+        super().__init__()
+        self.module = module
+        self._call, self._report = call, results.append
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        call = self._call
+        with recording_backward(), _Branches():
+            returned = getattr(self.module.get_submodule(call.path), call.attribute)
+            if call.arguments is not None:
+                # A module may write to its argument.
+                args, kwargs = structure.joined(call.arguments, [each.clone() for each in tensors])
+                returned = returned(*args, **kwargs)
+        result, outputs = structure.split(structure.mapped(self._plain, returned), _is_traced)
+        self._report(result)
+        # Each is then a node of its own, which marking the gradients leaves in place.
+        return tuple(each.clone() if torch.is_tensor(each) else each for each in outputs)
+
+    def _plain(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):
+            paths = {id(each): path for path, each in self.module.named_modules()}
+            return Submodule(paths[id(leaf)])
+        if hugging_face.is_cache(leaf):
+            return None
+        if not _is_traced(leaf) and any(map(_is_traced, getattr(leaf, "__dict__", {}).values())):
+            raise ConfigError(
+                f"{module_name(self._call.path)} returns a {type(leaf).__name__}, which cannot "
+                "hold JAX arrays. Return its tensors in a tuple, a dict or a dataclass."
+            )
+        return leaf
+
+
+class _Branches(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Decides `if torch.rand([]) < 0`, which is how Transformers runs a LayerDrop of 0."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw = self._never = None
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__bool__" and args[0] is self._never:
+            return False
+        if name == "register_hook":
+            raise ConfigError(
+                "The module registers a backward hook, which would never be called, since JAX "
+                "computes the gradients. To change a gradient, use a torch.autograd.Function."
+            )
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand:
+            self._draw = result
+        elif name in ("lt", "__lt__") and args[0] is self._draw and _is_zero(args[1]):
+            self._never = result
+        return result
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def export(
+    skeleton: Skeleton,
+    call: Call,
+    shapes: Sequence[Shape],
+    dtypes: Sequence[Any],
+    free: Collection[tuple[int, int]],
+) -> Program:
+    """Export a call. Each `(input, axis)` of `free` stays free if the module allows it."""
+    module = _prepared(skeleton, call.training)
+    names = {f"module.{name}": skeleton.name_of(each) for name, each in named_tensors(module)}
+    examples = tuple(
+        torch.empty(shape, dtype=dtype, device="cpu")
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    )
+    dynamic = tuple(
+        {
+            axis: torch.export.Dim.AUTO
+            for axis, n in enumerate(shape)
+            if (at, axis) in free and n > 1
+        }
+        for at, shape in enumerate(shapes)
+    )
+    results: list[Any] = []
+    with _quiet(), torch.enable_grad(), _explained(call):
+        exported = torch.export.export(
+            _Caller(module, call, results),
+            examples,
+            dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
+            strict=False,
+        )
+        mark_stopped_gradients(exported.graph_module)
+        exported = exported.run_decompositions(_decompositions())
+    graph, signature = exported.graph_module, exported.graph_signature
+    check_operators(graph)
+    sources, inputs = [], []
+    for spec, node in zip(
+        signature.input_specs, graph.graph.find_nodes(op="placeholder"), strict=True
+    ):
+        if spec.kind == InputKind.USER_INPUT:
+            sources.append(structure.Slot(len(inputs)))
+            inputs.append(node.meta["val"])
+        elif spec.kind != InputKind.CONSTANT_TENSOR:
+            sources.append(names[spec.target])
+        else:
+            constant = exported.constants[spec.target]
+            sources.append(skeleton.name_of(constant) or _constant(constant, call))
+    targets = [
+        None if spec.kind == OutputKind.USER_OUTPUT else names[spec.target]
+        for spec in signature.output_specs
+    ]
+    return Program(graph, Guards(inputs), sources, targets, results[-1])
+
+
+def _prepared(skeleton: Skeleton, training: Collection[str]) -> Any:
+    module = skeleton.copy()
+    for path, each in module.named_modules():
+        each.training = path in training
+        # Export takes what is assigned to a buffer for its next value, but drops any other's.
+        for name, value in list(vars(each).items()):
+            if torch.is_tensor(value) and skeleton.name_of(value):
+                delattr(each, name)
+                each.register_buffer(name, value, persistent=False)
+        hugging_face.prepare(each)
+    return module
+
+
+def _constant(tensor: Any, call: Call) -> Any:
+    if tensor.requires_grad:
+        raise ConfigError(
+            f"{module_name(call.path)} uses a parameter of shape {tuple(tensor.shape)} that it "
+            "reaches through a closure, a global or a plain list, so that it would not be trained. "
+            "Keep it in an attribute or an nn.ModuleList, and write a method in place of a lambda."
+        )
+    return as_array(tensor)
+
+
+def _decompositions() -> Any:
+    table = torch.export.default_decompositions()
+    for name in registry.KEPT_WHOLE:
+        if (
+            operator := reduce(lambda at, word: getattr(at, word, None), name.split("."), torch.ops)
+        ) in table:
+            table.pop(operator)
+    return table
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Export warns of its own internals, and prints the graph so far when it fails."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def _explained(call: Call) -> Iterator[None]:
+    """Refuse what Python decides anew on each call, since a graph would keep the first outcome."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        raise ConfigError(
+            f"{module_name(call.path)} lets a tensor's values decide a branch or a shape, which a "
+            f"compiled step cannot do{_place(error)}. Use torch.where or torch.cond there, or do "
+            f"that part in the loss. {hugging_face.RANDOM_SETTINGS}"
+        ) from error
+    finally:
+        drew = random.getstate() != python or not all(
+            map(np.array_equal, np.random.get_state(), numpy)
+        )
+        random.setstate(python)
+        np.random.set_state(numpy)
+    if drew:
+        raise ConfigError(
+            f"{module_name(call.path)} draws random numbers from NumPy or Python, which would be "
+            f"the same at every step. Draw them with torch. {hugging_face.RANDOM_SETTINGS}"
+        )
+
+
+def _place(error: Exception) -> str:
+    """The last line outside torch's and our own machinery."""
+    machinery = (*torch.__path__, __file__.rpartition("pytorch")[0])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not each.filename.startswith(machinery) and each.line]
+    return f": `{own[-1].line}` in {own[-1].filename}, line {own[-1].lineno}" if own else ""

@@ -1,0 +1,111 @@
+"""Small random models of many families. To add one, add a line to `ARCHITECTURES`."""
+
+import peft
+import torch
+import transformers
+from torch import nn
+from transformers import AutoModelForAudioClassification as Audio
+from transformers import AutoModelForCausalLM as Causal
+from transformers import AutoModelForImageClassification as Image
+from transformers import AutoModelForSeq2SeqLM as Seq2Seq
+from transformers import AutoModelForSequenceClassification as Text
+from transformers import AutoModelForSpeechSeq2Seq as Speech
+
+from tests.topology.functions.pytorch.tasks import (
+    CLASSES,
+    VOCABULARY,
+    Classify,
+    ClassifyText,
+    ClassifyUnpadded,
+    NextToken,
+    Translate,
+)
+
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 0,
+    **dict.fromkeys(["encoder_layers", "decoder_layers"], 1),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 2),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 24),
+}
+
+
+def small(head, model_type, **settings):
+    """A builder of a model with those of the SMALL sizes that it has, and no dropout."""
+
+    def build():
+        usual = transformers.AutoConfig.for_model(model_type)
+        known = {*usual.to_dict(), *usual.attribute_map}
+        sizes = {name: value for name, value in SMALL.items() if name in known}
+        rates = {name: 0.0 for name in known if "drop" in name and "use" not in name}
+        given = sizes | rates | {"num_labels": CLASSES} | settings
+        return head.from_config(transformers.AutoConfig.for_model(model_type, **given))
+
+    return build
+
+
+def with_lora(build, **settings):
+    config = {"r": 2, "init_lora_weights": False, **settings}
+    return lambda: peft.get_peft_model(build(), peft.LoraConfig(**config))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, 8)
+        self.cell = cell(8, 8, num_layers=2, batch_first=True)
+        self.head = nn.Linear(8, CLASSES)
+
+    def forward(self, ids, lengths):
+        steps, _ = self.cell(self.embedding(ids))
+        return self.head(steps[torch.arange(ids.shape[0]), lengths - 1])
+
+
+BERT = small(Text, "bert")
+GPT2 = small(Text, "gpt2")
+LLAMA = small(Causal, "llama", tie_word_embeddings=True)
+RESNET = small(Image, "resnet", embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1])
+WAV2VEC2 = {
+    "conv_dim": (8, 8),
+    "conv_kernel": (10, 3),
+    "conv_stride": (5, 2),
+    "num_conv_pos_embeddings": 4,
+    "num_conv_pos_embedding_groups": 2,
+}
+WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 64}
+
+ARCHITECTURES = {
+    "bert": (BERT, ClassifyText()),
+    "roberta": (small(Text, "roberta"), ClassifyText()),
+    "gpt2": (GPT2, ClassifyText()),
+    "llama": (LLAMA, NextToken()),
+    "qwen2-lora": (with_lora(small(Causal, "qwen2"), task_type="CAUSAL_LM"), NextToken()),
+    "t5": (small(Seq2Seq, "t5", d_ff=24, d_kv=8, decoder_start_token_id=0), Translate()),
+    "bart": (small(Seq2Seq, "bart"), Translate()),
+    "vit": (small(Image, "vit", image_size=8, patch_size=4), Classify(3, 8, 8)),
+    "resnet": (RESNET, Classify(3, 32, 32)),
+    "convnext": (
+        small(
+            Image,
+            "convnext",
+            num_stages=2,
+            hidden_sizes=[4, 8],
+            depths=[1, 1],
+            layer_scale_init_value=0.5,
+        ),
+        Classify(3, 16, 16),
+    ),
+    "whisper": (small(Speech, "whisper", **WHISPER), Translate(8, 20)),
+    "wav2vec2": (small(Audio, "wav2vec2", apply_spec_augment=False, **WAV2VEC2), Classify(100)),
+    "lstm": (lambda: Recurrent(nn.LSTM), ClassifyUnpadded()),
+}
