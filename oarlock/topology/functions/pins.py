@@ -76,6 +76,13 @@ class Pin:
         """Whether it calls Python while it runs. No trace shows what such a call closes over."""
         return any(each.forward.has_callbacks for each in self._references.values())
 
+    @property
+    def digest(self) -> str | None:
+        """That of what the function computes in training, if it has been traced for that."""
+        if (reference := self._references.get(True)) is None:
+            return None
+        return "".join(each.digest for each in reference if each)
+
     def set(self) -> Probe:
         """Make the traces now, and give what that of the first mode shows."""
         self._settings = _settings()

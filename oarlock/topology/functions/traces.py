@@ -80,6 +80,13 @@ class Trace:
         names = (each[0] for each in self.structure if isinstance(each, tuple) and each)
         return any(name in ("pure_callback", "io_callback") for name in names)
 
+    @cached_property
+    def digest(self) -> str:
+        """It is the same in another process with the same versions of the libraries."""
+        digests = (each._digest for each in self.constants.values())
+        constants = [each for each in digests if isinstance(each, bytes)]
+        return hashlib.sha256(repr((self.structure, constants)).encode()).hexdigest()[:16]
+
     def changes(self, later: "Trace") -> list[Site] | None:
         """Where the constants of `later` differ, or None if more than constants does."""
         if self.structure != later.structure:

@@ -106,7 +106,7 @@ class BuiltInRule(Rule):
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
-        self._settings = Settings(optimizer)
+        self.settings = Settings(optimizer)
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Update] = {}
         self._last: tuple[dict[str, float], Update] | None = None
@@ -126,16 +126,16 @@ class BuiltInRule(Rule):
         return {n: [np.zeros(v.shape, v.dtype) for _ in range(count)] for n, v in params.items()}
 
     def in_use(self) -> AbstractContextManager[None]:
-        return self._settings.in_use()
+        return self.settings.in_use()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._settings.state_dict()
+        return self.settings.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._settings.load_state_dict(state)
+        self.settings.load_state_dict(state)
 
     def plan(self, number: int, fetch: Fetch) -> Update:
-        self._settings.require_restored()
+        self.settings.require_restored()
         return self._at(number)
 
     def predict(self, number: int) -> Update:

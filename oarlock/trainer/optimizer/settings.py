@@ -43,6 +43,12 @@ class Settings:
         finally:
             self._left, self._lost = self._values(), {}
 
+    def given(self) -> dict[str, Any]:
+        """The script's values. A built-in schedule stands as its name and arguments."""
+        return {
+            name: it if _stored(it) is None else _stored(it) for name, it in self._given.items()
+        }
+
     def state_dict(self) -> dict[str, Any]:
         """A function that is not a built-in schedule stands as None."""
         current = self._values()

@@ -17,6 +17,7 @@ from oarlock.trainer.rules.base import Fetch, Rule, Update
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.rules.equations.real_arrays import objects_used
 from oarlock.trainer.rules.equations.update import EquationRule, Experience
+from oarlock.trainer.rules.fingerprints import Fingerprint, digest, numbers_in, of_equation
 from oarlock.trainer.rules.optax import OptaxRule, Transformation
 
 UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesRule
@@ -121,6 +122,17 @@ class RuleMaker:
         """Whether `equation` is the one that the user gave."""
         # Each access to a method gives a new object, which is equal to the last.
         return equation is self._given or equation is self.equation or equation == self.equation
+
+    def fingerprint(self, rule: Rule) -> Fingerprint:
+        """That of a rule which this has made, as the script gives it."""
+        if isinstance(rule, OptaxRule):
+            return rule.fingerprint()
+        if isinstance(rule, BuiltInRule):
+            settings = {name: numbers_in(each) for name, each in rule.settings.given().items()}
+            return Fingerprint([self.name], [], "", digest(settings))
+        if isinstance(self._given, MakesRule):
+            return Fingerprint([self.name], [], "", numbers_in(self._given))
+        return of_equation(self.equation)
 
     def rule(self, graph: Graph, names: Sequence[str]) -> Rule:
         """The rule for these parameters."""

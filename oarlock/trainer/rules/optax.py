@@ -8,10 +8,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oarlock.proto import ParameterConfig
 from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.functions.traces import Trace
 from oarlock.trainer.rules.base import Arrays, Cost, Fetch, Hyper, Rule, Update, UpdateFn
+from oarlock.trainer.rules.fingerprints import Fingerprint, of_transformation
 from oarlock.trainer.rules.trees import ParameterTree
 
 # No signature says which of these a chain takes, so they are tried in turn.
@@ -92,12 +95,18 @@ class _OptaxFn(UpdateFn):
 
 
 class OptaxRule(Rule):
-    """The transformation sees a function's own params, or a dict of built layers' by name."""
+    """The transformation sees a function's own params, or a dict of built layers' by name.
+
+    Attributes:
+        injected: The settings that `inject_hyperparams` starts its state with, by their names there.
+    """
 
     def __init__(
         self, configs: Sequence[ParameterConfig], transformation: Transformation, graph: Graph
     ) -> None:
         super().__init__(configs)
+        self.injected: dict[str, Any] = {}
+        self._given = transformation.update
         if getattr(transformation.init, "__module__", "") == "optax._src.lookahead":
             transformation = _Lookahead(transformation)
         self._transformation = transformation
@@ -108,6 +117,11 @@ class OptaxRule(Rule):
         """This also settles the form in which the transformation is called."""
         state, self._update, self.keeps_state_types = self._fitting(self._tree, params)
         self.skips_nonfinite = any(map(_is_guard, jax.tree.leaves(state, _is_guard)))
+        self.injected = {
+            _name(path): np.asarray(leaf).tolist()
+            for path, leaf in jax.tree.leaves_with_path(state)
+            if any(getattr(each, "name", None) == "hyperparams" for each in path)
+        }
         return state
 
     def plan(self, number: int, fetch: Fetch) -> Update:
@@ -117,10 +131,10 @@ class OptaxRule(Rule):
         return self._update
 
     def named_state(self, state: Any) -> dict[str, Any]:
-        return {
-            jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-            for path, leaf in jax.tree.leaves_with_path(state)
-        }
+        return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+    def fingerprint(self) -> Fingerprint:
+        return of_transformation(self._given, Trace(self._traced).digest)
 
     def adapt(self, params: Arrays, fits: Callable[[Any], bool]) -> Any:
         """A stored run may have had its parameters in the pool's shapes. It goes on with those."""
@@ -162,11 +176,16 @@ class OptaxRule(Rule):
         state = self._transformation.init(function.tree.arranged(params))
         # The step donates every leaf, so none may be a weight, or appear twice.
         state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-        keeps_types = _types(jax.eval_shape(step, params, state)) == _types(state)
+        self._traced, after = jax.make_jaxpr(step, return_shape=True)(params, state)
+        keeps_types = _types(after) == _types(state)
         self.evaluates_cost = bool(calls)
         if not calls:
             function = replace(function, traced_once=jax.jit(function.apply, inline=True))
         return state, Update(function), keeps_types
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is_guard(state: Any) -> bool:

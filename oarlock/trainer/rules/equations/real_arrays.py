@@ -40,7 +40,7 @@ class Need(NamedTuple):
 
 def need_of_real_arrays(equation: Any) -> Need | None:
     """None if stand-ins will do."""
-    codes, values = _reachable(equation)
+    codes, values = reachable(equation)
     identity = any(each is id for each in values) or any(_loads(code, "id") for code in codes)
     exact_type = any(_loads(code, "type") and "ndarray" in code.co_names for code in codes)
     shuffles = any(map(_is_shuffle, values)) or any(_SHUFFLES & {*c.co_names} for c in codes)
@@ -56,10 +56,10 @@ def need_of_real_arrays(equation: Any) -> Need | None:
 
 def objects_used(equation: Any) -> list[Any]:
     """The objects that the equation's code can reach, in an order that the same script repeats."""
-    return _reachable(equation)[1]
+    return reachable(equation)[1]
 
 
-def _reachable(equation: Any) -> tuple[set[CodeType], list[Any]]:
+def reachable(equation: Any) -> tuple[set[CodeType], list[Any]]:
     """The user's code that a call may run, and the objects met on the way to it.
 
     An attribute is followed only if some of that code names it. None of the user's code is run.
@@ -80,7 +80,7 @@ def _reachable(equation: Any) -> tuple[set[CodeType], list[Any]]:
                 names.update(code.co_names)
                 pending += [value.__globals__.get(name) for name in code.co_names]
                 pending += [each for name in code.co_names for each in unnamed.pop(name, ())]
-        pending += _parts(value)
+        pending += parts_of(value)
         for name, member in _members(value, home):
             if name in names or (name.startswith("__") and name not in ("__init__", "__repr__")):
                 pending.append(member)
@@ -103,7 +103,7 @@ def _is_users(scope: dict[str, Any], home: str) -> bool:
     return package == home or not str(scope.get("__file__")).startswith(_INSTALLED)
 
 
-def _parts(value: Any) -> list[Any]:
+def parts_of(value: Any) -> list[Any]:
     """What a callable or a container holds."""
     kind = type(value)
     if kind is FunctionType:
