@@ -8,6 +8,8 @@ from oarlock.topology.functions.aten import (  # noqa: F401
     creation,
     embedding,
     indexing,
+    linalg,
+    losses,
     normalization,
     pooling,
     products,

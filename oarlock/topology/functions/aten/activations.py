@@ -16,7 +16,10 @@ operator("log_sigmoid", whole=True)(in_float32(jax.nn.log_sigmoid))
 @operator("gelu", whole=True)
 @in_float32
 def gelu(self: Array, *, approximate: str = "none") -> Array:
-    return jax.nn.gelu(self, approximate=approximate == "tanh")
+    if approximate == "tanh":
+        return jax.nn.gelu(self, approximate=True)
+    # As torch has it. JAX's own takes erfc, which is half as quick on the CPU.
+    return 0.5 * self * (1 + jax.lax.erf(self * 0.5**0.5))
 
 
 @operator("elu")

@@ -75,6 +75,8 @@ operator("fmod.Tensor", "fmod.Scalar")(partial(elementwise, jnp.fmod))
 operator("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(
     partial(elementwise, jnp.remainder)
 )
+operator("frexp.Tensor")(jnp.frexp)
+operator("ldexp.Tensor")(partial(elementwise, lambda x, y: x * 2**y, floats=True))
 operator("gcd")(partial(elementwise, jnp.gcd))
 operator("lcm")(partial(elementwise, jnp.lcm))
 

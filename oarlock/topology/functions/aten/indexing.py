@@ -174,7 +174,7 @@ def scatter_reduce(
         return self
     x, index = jnp.atleast_1d(self, index)
     values = _corner(src, index.shape) if getattr(src, "ndim", 0) else src
-    places = list(jnp.indices(index.shape, sparse=True))
+    places = [lax.broadcasted_iota(index.dtype, index.shape, at) for at in range(index.ndim)]
     places[dim] = index
     result = _reduced(x, tuple(places), fitted(values, x.dtype, index.shape), reduce, include_self)
     return spoiled_unless(_all_inside(index, x.shape[dim]), result).reshape(self.shape)
@@ -201,6 +201,15 @@ def index_reduce(
     x, index, source = jnp.atleast_1d(self, index, source)
     result = _reduced(x, _along(x, dim, index), source, reduce, include_self)
     return spoiled_unless(_all_inside(index, x.shape[dim]), result).reshape(self.shape)
+
+
+@operator("index_fill.int_Tensor", whole=True)
+def index_fill(self: Array, dim: int, index: Array, value: Array) -> Array:
+    """Decomposed, it would count the gradient of `value` twice for an index that comes twice."""
+    x = jnp.atleast_1d(self)
+    mask = jnp.zeros(x.shape, bool).at[_along(x, dim, index)].set(True)
+    inside = _all_inside(jnp.where(index < 0, ~index, index), x.shape[dim])
+    return spoiled_unless(inside, jnp.where(mask, value.astype(x.dtype), x)).reshape(self.shape)
 
 
 @operator("repeat_interleave.Tensor")

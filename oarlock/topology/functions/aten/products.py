@@ -1,9 +1,14 @@
 """Matrix products and attention."""
 
+from collections.abc import Sequence
+from string import ascii_letters
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from oarlock.base.errors import ConfigError
 from oarlock.topology.functions.aten.arithmetic import scaled
 from oarlock.topology.functions.aten.promotion import Scalar, aligned, cast, is_number, wide
 from oarlock.topology.functions.aten.random import dropped
@@ -15,13 +20,62 @@ def matmul(self: Array, other: Array) -> Array:
     return jnp.matmul(self, other)
 
 
-@operator("addmm")
+@operator("addmm", "addmv")
 def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     y = scaled(jnp.matmul(mat1, mat2, preferred_element_type=wide(mat1.dtype)), alpha)
     # With no weight, not even a NaN counts.
     if not (is_number(beta) and beta == 0):
         y = jnp.add(*aligned(y, scaled(self.astype(y.dtype), beta)))
     return y.astype(mat1.dtype)
+
+
+@operator("addbmm")
+def addbmm(
+    self: Array, batch1: Array, batch2: Array, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Array:
+    return addmm(
+        self,
+        lax.collapse(batch1.swapaxes(0, 1), 1),
+        lax.collapse(batch2, 0, 2),
+        beta=beta,
+        alpha=alpha,
+    )
+
+
+@operator("_trilinear")
+def trilinear(
+    i1: Array,
+    i2: Array,
+    i3: Array,
+    expand1: Sequence[int],
+    expand2: Sequence[int],
+    expand3: Sequence[int],
+    sumdim: Sequence[int],
+    unroll_dim: int = 1,
+) -> Array:
+    def axes_but(missing: Sequence[int]) -> str:
+        return "".join(
+            ascii_letters[at] for at in range(i1.ndim + len(expand1)) if at not in missing
+        )
+
+    factors = ",".join(map(axes_but, (expand1, expand2, expand3)))
+    return jnp.einsum(f"{factors}->{axes_but(sumdim)}", i1, i2, i3)
+
+
+@operator("_grouped_mm")
+def grouped_mm(
+    self: Array,
+    mat2: Array,
+    offs: Array | None = None,
+    bias: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Array:
+    """The rows of `self` up to each of `offs` times that group's matrix, as for experts."""
+    if bias is not None or (offs is not None and (self.ndim, mat2.ndim) != (2, 3)):
+        raise ConfigError("A grouped product can only take groups of rows, and no bias.")
+    if offs is None:
+        return matmul(self, mat2)
+    return lax.ragged_dot(self, mat2, jnp.diff(offs, prepend=0))
 
 
 @operator("linear", whole=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from oarlock.topology.functions.aten.arithmetic import abs_
+from oarlock.topology.functions.aten.arithmetic import abs_, sub
 from oarlock.topology.functions.aten.promotion import (
     cast,
     held_as,
@@ -197,6 +197,11 @@ def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None = None) -> Ar
     rank = max(x1.ndim, x2.ndim)
     first, second = (lax.broadcast_to_rank(each, rank) for each in (x1, x2))
     return vector_norm(first[..., :, None, :] - second[..., None, :, :], p, -1)
+
+
+@operator("dist")
+def dist(self: Array, other: Array, p: float = 2) -> Array:
+    return vector_norm(sub(self, other), p)
 
 
 @operator("_pdist_forward")

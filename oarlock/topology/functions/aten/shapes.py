@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim, min_dim
-from jax.errors import InconclusiveDimensionOperation
 from jax.typing import DTypeLike
 
 from oarlock.base.errors import ConfigError
@@ -103,12 +102,9 @@ def _position(index: Any, size: Any, default: Any) -> Any:
         return default
     if isinstance(index, int) and abs(index) >= _NO_BOUND:
         return size if index > 0 else 0
-    try:
-        from_end = index < 0
-    except InconclusiveDimensionOperation:
-        # Torch's export has already required that the bound keeps one sign, that of large sizes.
-        from_end = str(index).startswith("-")
-    return max_dim(index + size, 0) if from_end else min_dim(index, size)
+    # This is 1 for a negative index. A symbolic one may have either sign, and cannot be compared.
+    from_end = min_dim(max_dim(-index, 0), 1)
+    return min_dim(max_dim(index + from_end * size, 0), size)
 
 
 def _bounds(size: Any, start: Any, end: Any) -> tuple[Any, Any]:
@@ -146,8 +142,10 @@ def slice_scatter(
 
 
 @operator("select.int", "select_copy.int")
-def select(self: Array, dim: int, index: int) -> Array:
-    return self[(slice(None),) * (dim % self.ndim) + (index,)]
+def select(self: Array, dim: int, index: Scalar) -> Array:
+    # One that is no int is symbolic, or a tensor's item, which may be out of range.
+    index = index if isinstance(index, int) else jnp.asarray(index)
+    return self.at[(slice(None),) * (dim % self.ndim) + (index,)].get(mode="fill")
 
 
 @operator("select_scatter", whole=True)
