@@ -1,6 +1,7 @@
 """What a checkpoint can tell of an update rule, in a form that the same script repeats."""
 
 import hashlib
+import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
@@ -93,13 +94,14 @@ def _inner_updates(value: Any, seen: set[int]) -> Iterator[Any]:
     parts = parts_of(value)
     if isinstance(value, MethodType):
         parts = list(getattr(value.__self__, "__dict__", {}).values())
+    elif isinstance(value, FunctionType) and "inner_factory" in value.__code__.co_freevars:
+        # inject_hyperparams holds no transformation, but the function that makes one.
+        yield inspect.getclosurevars(value).nonlocals["inner_factory"]
     for part in parts:
         if issubclass(type(part), tuple) and callable(update := getattr(part, "update", None)):
             yield from _updates(update, seen)
-        elif type(part) is FunctionType and _is_optaxs(part):
-            # What inject_hyperparams holds is the function that makes the transformation.
-            if "update" in part.__name__ or part.__name__ == part.__qualname__:
-                yield from _updates(part, seen)
+        elif type(part) is FunctionType and _is_optaxs(part) and "update" in part.__name__:
+            yield from _updates(part, seen)
         elif type(part) in (tuple, list, dict) and id(part) not in seen:
             seen.add(id(part))
             yield from _inner_updates(part, seen)

@@ -98,7 +98,7 @@ class OptaxRule(Rule):
     """The transformation sees a function's own params, or a dict of built layers' by name.
 
     Attributes:
-        injected: The settings that `inject_hyperparams` starts its state with, by their names there.
+        injected: The settings that `inject_hyperparams` starts its state with, by name.
     """
 
     def __init__(
