@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-slow lint bench api-reference paddle-table proto check-proto
+.PHONY: demo test test-slow lint bench kills api-reference paddle-table proto check-proto
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+kills: $(VENV)/.installed-test-slow
+	$(BIN)/python -m benchmarks.kills $(ARGS)
 
 api-reference: $(VENV)/.installed
 	$(BIN)/python docs/api_reference.py
