@@ -206,7 +206,7 @@ class IntegerField(ItemField):
         return super().take_all(column if array is None else array.tolist())
 
     def take_steps(self, steps: Any) -> list[int]:
-        ids = steps.tolist() if isinstance(steps, np.ndarray) else list(steps)
+        ids = steps.tolist() if hasattr(steps, "tolist") else list(steps)
         if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.classes:
             return ids
         return super().take_steps(ids)

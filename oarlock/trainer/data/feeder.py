@@ -21,6 +21,7 @@ from oarlock.topology.inputs.fields import (
 )
 from oarlock.topology.inputs.labels import checked_field
 from oarlock.trainer.data.collation import Collation, length_of
+from oarlock.trainer.data.tokenized import Tokenized
 from oarlock.trainer.data.tuple_order import TupleOrder
 
 Feeding = Mapping[str, int | str] | Sequence[str]
@@ -57,6 +58,7 @@ class Feeder:
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
+        self._tokenized = Tokenized(self._keys, self._fields, {*self._keys, *self._all_names})
 
     def in_lists(self, batch_size: int | None) -> "Feeder":
         """A copy whose columns are lists of checked values, which can go to other processes."""
@@ -134,10 +136,10 @@ class Feeder:
         in_order = tuple if self._positions is None and not self._order.in_doubt else None
         if is_pair := width == 2:
             (add, add_last), (key, last_key) = adds, keys
-        count = 0
+        count, masks = 0, self._tokenized.masks
         for item in items:
             try:
-                if type(item) is dict:
+                if type(item) is dict and (not masks or masks.isdisjoint(item)):
                     if is_pair:
                         add(item[key])
                         add_last(item[last_key])
@@ -182,6 +184,8 @@ class Feeder:
         """Add a sample to those columns that do not yet have this `row`."""
         try:
             values = self._split(sample)
+            if self._has_masks(sample):
+                values = self._tokenized.of_sample(sample, values)
         except Unfit as problem:
             raise DataError(f"In {source}, sample {first + row} {problem}") from None
         for at, column in enumerate(columns):
@@ -194,7 +198,8 @@ class Feeder:
     def _take_ready(self, batch: Any, first: int, source: str) -> tuple[list[Any], int]:
         where = f"In {source}, the batch from sample {first}"
         try:
-            columns = self._collation.by_sample(self._split(batch, is_batch=True))
+            given = self._split(batch, is_batch=True)
+            columns = self._collation.by_sample(given)
         except Unfit as problem:
             raise DataError(f"{where} {problem}") from None
         lengths = dict(zip(self._names, map(length_of, columns), strict=True))
@@ -204,6 +209,11 @@ class Feeder:
                 f"{where} needs one row a sample in every field, but their lengths are {lengths}. "
                 "With batch_size=None, the reader must yield whole batches."
             )
+        if self._has_masks(batch):
+            try:
+                columns = self._tokenized.of_batch(batch, given, columns)
+            except Unfit as problem:
+                raise DataError(f"{where} {problem}") from None
         arrays = []
         try:
             for field, column in zip(self._fields, columns, strict=True):
@@ -211,6 +221,10 @@ class Feeder:
         except Unfit as problem:
             raise self._unfit(len(arrays), first + problem.row, source, problem) from None
         return arrays, count
+
+    def _has_masks(self, item: Any) -> bool:
+        masks = self._tokenized.masks
+        return bool(masks) and isinstance(item, Mapping) and not masks.isdisjoint(item)
 
     def _unfit(self, field: int, sample: int, source: str, problem: Unfit) -> DataError:
         where = f"In {source}, field {self._names[field]!r} of sample {sample}"
