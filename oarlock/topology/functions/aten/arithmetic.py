@@ -28,14 +28,13 @@ _TO_FLOATS: dict[str, Callable[[Array], Array]] = {
     "atanh": jnp.arctanh,
     "cos": jnp.cos,
     "cosh": jnp.cosh,
-    "digamma": special.digamma,
     "erf": lax.erf,
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "exp": jnp.exp,
     "exp2": jnp.exp2,
     "expm1": jnp.expm1,
-    "i0": special.i0,
+    "i0": lambda x: jnp.where(x == 0, 1, special.i0(x)),
     "lgamma": lax.lgamma,
     "log": jnp.log,
     "log10": jnp.log10,
@@ -179,6 +178,17 @@ def xlogy(self: Scalar, other: Scalar) -> Array:
         return x * jnp.log(jnp.where((x == 0) & (y <= 0), 1, y))
 
     return elementwise(product, self, other, floats=True)
+
+
+@operator("digamma")
+@in_float32
+def digamma(self: Array) -> Array:
+    """By reflection, since JAX's gradient is wrong below -8."""
+    below = self < 0
+    part = jnp.where(below, self - jnp.round(self), 0.5)
+    turn = jnp.where(part == 0, jnp.nan, math.pi / jnp.tan(math.pi * part))
+    y = special.digamma(jnp.where(below, 1 - self, self)) - jnp.where(below, turn, 0)
+    return jnp.where(self == 0, -1 / lax.stop_gradient(self), y)
 
 
 @operator("sinc", whole=True)

@@ -86,25 +86,26 @@ def empty(size: Sequence[int], *layout: Any, dtype: DTypeLike | None = None, **_
     return full(size, 0.0, dtype=dtype)
 
 
+@operator("new_empty_strided")
+def new_empty(
+    self: Array, size: Sequence[int], stride: Any, *, dtype: DTypeLike | None = None, **_: Any
+) -> Array:
+    return full(size, 0, dtype=self.dtype if dtype is None else dtype)
+
+
 @operator("arange.start_step")
 def arange(
     start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DTypeLike | None = None, **_: Any
 ) -> Array:
     held = result_type(start, end, step) if dtype is None else held_as(dtype)
-    if all(map(is_number, (start, end, step))) and (
-        is_inexact(held) or not is_whole(start, end, step)
-    ):
+    bounds = start, end, step
+    if is_inexact(held) and all(map(is_number, bounds)):
         # Torch computes these in float64.
         count = math.ceil((end - start) / step)
-        start, step = (each if is_inexact(held) else int(each) for each in (start, step))
-        return jnp.asarray((start + step * np.arange(count)).astype(held))
-    if isinstance(end, Array):
+        return jnp.asarray((start + float(step) * np.arange(count)).astype(held))
+    is_fraction = is_inexact(held) and any(is_number(each) and each % 1 for each in bounds)
+    if is_fraction or any(isinstance(each, Array) for each in bounds):
         raise ConfigError("The length of an arange must follow from sizes by integer arithmetic.")
-    start, end, step = (int(each) if is_whole(each) else each for each in (start, end, step))
+    start, end, step = (int(each) if is_number(each) else each for each in bounds)
     counted = lax.iota(wide(held), -((start - end) // step))
     return (cast(start, counted.dtype) + cast(step, counted.dtype) * counted).astype(held)
-
-
-def is_whole(*values: Scalar) -> bool:
-    """Whether all are known numbers with no fraction."""
-    return all(is_number(each) and each == int(each) for each in values)

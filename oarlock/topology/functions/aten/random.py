@@ -44,6 +44,22 @@ def native_dropout(
     return _dropout(input, p, key)
 
 
+@operator("rrelu_with_noise_functional", random=True)
+def rrelu(
+    self: Array,
+    noise: Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+    *,
+    key: Array,
+) -> tuple[Array, Array]:
+    slope = uniform(self, lower, upper, key=key) if training else (lower + upper) / 2
+    factors = jnp.where(self > 0, 1, slope).astype(self.dtype)
+    return self * factors, factors if training else noise
+
+
 @operator("bernoulli", "bernoulli.p", "bernoulli.Tensor", random=True, whole=True)
 def bernoulli(self: Array, p: Scalar = None, *, key: Array, **_: Any) -> Array:
     chance = jnp.broadcast_to(cast(self if p is None else p, jnp.float32), self.shape)

@@ -30,7 +30,9 @@ CREATION = [
     call("arange.start_step", 0, 1 - 1e-6, 0.1),
     call("arange.start_step", 0, 7, 2, dtype=FLOAT),
     call("arange.start_step", 0, 5.0, 2, dtype=LONG),
+    call("arange.start_step", -0.9, 2.1, 2, dtype=LONG),
     call("arange.start_step", 3, 3),
+    call("new_empty_strided", MASK, [0, 2], [2, 1]),
 ]
 
 SHAPES = [

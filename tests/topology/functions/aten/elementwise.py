@@ -21,7 +21,9 @@ ARITHMETIC = [
         special_i1e special_ndtri sqrt tan tanh""".split()  # noqa: SIM905
     ),
     call("acosh", UNIT + 1),
-    call("i0", UNIT),
+    call("i0", KINKS[1:-1]),
+    call("digamma", floats([-9.5, -8.75, -0.3, 20])),
+    call("digamma", floats([-2, 0]), gradient=False),
     call("exp", WHOLE),
     call("sqrt", TRUTHS[0]),
     *(call(name, KINKS) for name in ("abs", "ceil", "floor", "neg", "round", "sign", "trunc")),
@@ -131,6 +133,7 @@ ACTIVATIONS = [
     call("gelu", half(X)),
     call("elu", KINKS, 1.6, 1.05, 0.5),
     call("hardtanh", KINKS, 0, 6),
+    call("rrelu_with_noise_functional", half(KINKS), half(KINKS), results=1),
     call("softplus", KINKS, 2, 1),
     call("_softmax", X * 50, 0, False),
     call("_softmax", half(normal(2, 600)), -1, False),

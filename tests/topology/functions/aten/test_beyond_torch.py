@@ -85,6 +85,7 @@ def test_as_strided_reads_the_memory_that_torch_would_hold():
         (call("rand", [4000]), stats.uniform()),
         (call("rand_like", MANY), stats.uniform()),
         (call("uniform", MANY, -1, 3), stats.uniform(-1, 4)),
+        (call("rrelu_with_noise_functional", MANY - 1, MANY, 0, 1, True), stats.uniform(-1)),
         (call("randn", [4000]), stats.norm()),
         (call("randn_like", MANY), stats.norm()),
         (call("normal_functional", MANY, 2, 3), stats.norm(2, 3)),
