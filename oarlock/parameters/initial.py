@@ -60,9 +60,10 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
                 )
     refuse_chance_sharing(models)
     _check_size(configs)
+    # An array that nothing can change is shared, so that a frozen weight is held once.
     pool = pool_that_owns(
         {
-            name: np.array(given[name], order="C")
+            name: np.array(given[name], order="C", copy=given[name].flags.writeable or None)
             if name in given
             else _initial_values(config, seed).astype(parameter_dtype(config), copy=False)
             for name, config in configs.items()

@@ -6,7 +6,7 @@ A step donates its arrays, so they are gone until it puts their successors back.
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -82,10 +82,11 @@ class Store(Protocol):
         names: Sequence[str],
         conversions: Conversions | None = None,
         place: Place | None = None,
+        frozen: Collection[str] = (),
     ) -> Arrays:
         """The current values, for a step that may replace them. Their loans end.
 
-        What `conversions` make of some of them stays in the pool.
+        What `conversions` make of some of them stays in the pool. The step only reads `frozen`.
         """
 
     def put(self, arrays: Mapping[str, jax.Array]) -> None:
@@ -110,13 +111,15 @@ class DeviceStore:
     """
 
     def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
-        """Keep `arrays`, which nothing else may refer to."""
+        """Keep `arrays`, which nothing else may refer to, unless they are read-only."""
         self.lock = threading.RLock()
         self._values: dict[str, Any] = dict(arrays)
         # The device's copies of those arrays that JAX would narrow, as it does float64.
         self._narrowed: Arrays = {}
         self._lent: set[str] = set()
         self._edits = 0
+        # These may be another owner's memory, on the CPU's device too, so they are never donated.
+        self._shared = {name for name, each in arrays.items() if not each.flags.writeable}
         self._catch_up: Callable[[], None] | None = None
         _STORES.add(self)
 
@@ -190,6 +193,7 @@ class DeviceStore:
         names: Sequence[str],
         conversions: Conversions | None = None,
         place: Place | None = None,
+        frozen: Collection[str] = (),
     ) -> Arrays:
         self.make_current()
         for name in self._lent.intersection(names):
@@ -197,6 +201,8 @@ class DeviceStore:
             self._values[name] = np.array(lent, order="C")
             lock(lent)
             self._lent.discard(name)
+        for name in self._shared.intersection(names).difference(frozen):
+            self._replace(name, self.read(name))
         for name, convert in (conversions or {}).items():
             if (converted := convert(_held(name, self._values[name]))) is not self._values[name]:
                 self._replace(name, converted)
@@ -222,6 +228,7 @@ class DeviceStore:
     def _replace(self, name: str, value: Any) -> None:
         self._values[name] = value
         self._narrowed.pop(name, None)
+        self._shared.discard(name)
 
     def _on_device(self, name: str, place: Place | None) -> jax.Array:
         """Arrays are placed one at a time, so that no device has to hold all of them whole."""
@@ -293,6 +300,7 @@ class ForeignStore:
         names: Sequence[str],
         conversions: Conversions | None = None,
         place: Place | None = None,
+        frozen: Collection[str] = (),
     ) -> Arrays:
         arrays = {name: np.asarray(self._read(name)) for name in names}
         arrays |= {name: convert(arrays[name]) for name, convert in (conversions or {}).items()}

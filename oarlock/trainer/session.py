@@ -119,9 +119,9 @@ class Session:
         """The whole state, for steps to donate until `check_in`, and the frozen weights."""
         if self._first_weights:
             self._start_from_latest_weights()
-        weights = store.donate(
-            list(self.graph.parameters), self._conversions, self.options.placement.place
-        )
+        names = list(self.graph.parameters)
+        frozen = set(names).difference(self.trained, self.buffers)
+        weights = store.donate(names, self._conversions, self.options.placement.place, frozen)
         state = self._state._replace(
             params={name: weights.pop(name) for name in self.trained},
             buffers={name: weights.pop(name) for name in self.buffers},

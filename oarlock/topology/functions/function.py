@@ -23,6 +23,9 @@ PROBED_ROWS = 24
 PROBED_STEPS = 16
 """The length of that batch's sequences."""
 
+Filler = Callable[[Callable[[str], Any]], Any]
+"""Makes a model, with a function that reads one leaf's NumPy array by its name."""
+
 
 def shaped(shape: Shape, dtype: Any) -> Any:
     """A stand-in for an array, to trace a function on."""
@@ -165,6 +168,7 @@ class Function:
         is_cost: The result is a cost for each row, or those and a dict of metrics.
         give_back: Makes what the user gets after training, from the params and the state.
         has_padding: Its rows are the steps of sequences, and the last of them are padding.
+        filled: In place of `give_back`, for a model that is too large to copy as a whole.
     """
 
     subject: str
@@ -175,6 +179,7 @@ class Function:
     give_back: Callable[[Any, Any], Any]
     parts: Parts = field(default_factory=Parts)
     has_padding: bool = False
+    filled: Filler | None = None
 
     def __call__(
         self,

@@ -169,12 +169,15 @@ class WholeModel(Custom):
     """A function of a dict of fields.
 
     With the option `steps`, its output has that input's lengths, as must those in `same_lengths`.
+    The option `max_lengths` pairs inputs with the most steps that they may have.
     """
 
     rowwise = False
 
     def setup(self) -> Spec:
         shape, self._follows = super().setup().shape, self.options.get("steps")
+        for at, most in self.options.get("max_lengths", ()):
+            self.limit_length(at, most)
         for at in self.options.get("same_lengths", ()):
             self.pair_steps(self.options["steps"], at)
         return Spec(shape, steps=() if self._follows is None else self.inputs[self._follows].steps)

@@ -22,6 +22,7 @@ from oarlock.topology.functions.function import (
     PROBED_ROWS,
     PROBED_STEPS,
     Callee,
+    Filler,
     Function,
     Given,
     Padded,
@@ -77,12 +78,16 @@ class Model:
 
     Attributes:
         static: The names of the parameters that no trainer trains.
+        max_lengths: The most steps that it can take, for those sequence fields that have a limit.
+        filled: See `Function`. It takes the place of `joined`.
     """
 
     params: Any
     state: Any
     parts: Parts = dataclasses.field(default_factory=Parts, kw_only=True)
     static: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
+    max_lengths: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
+    filled: Filler | None = dataclasses.field(default=None, kw_only=True)
 
     first_argument = "params"
 
@@ -126,9 +131,7 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
     # The closures below outlive this call in caches, which must not hold the initial arrays.
     model = replace(model, params=None, state=None)
     fields = _data_layers(inputs, params)
-    builder = _Builder(
-        fields, initial, model.static, [*callees] if isinstance(loss, Mapping) else []
-    )
+    builder = _Builder(fields, initial, model, [*callees] if isinstance(loss, Mapping) else [])
     shapes = builder.batch()
 
     def wrapped(callee: Callee) -> Function:
@@ -137,7 +140,16 @@ def from_model(model: Model, loss: Any, predict: Any, inputs: Inputs) -> Topolog
             returned, state = model.call(callee, given._replace(inputs=batch))
             return callee.with_state(returned) if passes_state else (returned, state)
 
-        return Function(callee.subject, call, params, state, True, model.joined, model.parts)
+        return Function(
+            callee.subject,
+            call,
+            params,
+            state,
+            True,
+            model.joined,
+            model.parts,
+            filled=model.filled,
+        )
 
     functions = {name: wrapped(callee) for name, callee in callees.items()}
     predictions = []
@@ -167,12 +179,12 @@ class _Builder:
         self,
         fields: Mapping[str, Layer],
         initial: Initial,
-        static: Collection[str],
+        model: Model,
         losses: list[str],
     ) -> None:
         self._fields = fields
         self._initial = initial
-        self._static = static
+        self._static, self._max_lengths = model.static, model.max_lengths
         self._names = [*fields, *losses]
 
     def batch(self, halved: Collection[str] = ()) -> dict[str, Any]:
@@ -197,6 +209,9 @@ class _Builder:
         attrs = {
             slot: Param(slot, is_static=slot in self._static or None) for slot in self._initial
         }
+        limits = self._max_lengths
+        if limited := [(at, limits[each]) for at, each in enumerate(reads) if each in limits]:
+            options["max_lengths"] = limited
         conf = start(type, name, inputs)
         return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
 

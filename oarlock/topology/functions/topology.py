@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, UnknownNameError, choices
@@ -48,11 +49,13 @@ class Topology:
             raise UnknownNameError(
                 f"No layer {layer!r} runs a function of yours. {choices(layer, self._code)}"
             )
-        function, arrays = self._code[layer].function, {}
+        function = self._code[layer].function
         slots = bound_slots(next(conf for conf in self.config.layers if conf.name == layer))
         dtypes = {**function.params.dtypes, **function.state.dtypes}
-        for slot, shape in {**function.params.shapes, **function.state.shapes}.items():
-            name = slots[slot]
+        shapes = {**function.params.shapes, **function.state.shapes}
+
+        def read(slot: str) -> NDArray[Any]:
+            name, shape = slots[slot], shapes[slot]
             array = unpacked(np.array(pool[name]), shape, dtypes[slot]) if name in pool else None
             if array is None or not same_layout(array.shape, shape):
                 found = "is missing" if array is None else f"has shape {array.shape}"
@@ -60,7 +63,17 @@ class Topology:
                     f"Parameter {name!r} {found} in the pool, but the model needs it with shape "
                     f"{shape}. Was the pool made for another topology?"
                 )
-            arrays[slot] = array.reshape(shape)
+            return array.reshape(shape)
+
+        def shared(slot: str) -> NDArray[Any]:
+            """The initial array if it is still equal, so that a frozen weight is not held twice."""
+            array, initial = read(slot), self.initial_values[slots[slot]]
+            is_same = array.dtype == initial.dtype and np.array_equal(_bits(array), _bits(initial))
+            return initial if is_same else array
+
+        if function.filled:
+            return function.filled(shared)
+        arrays = {slot: read(slot) for slot in shapes}
         return function.give_back(function.params.build(arrays), function.state.build(arrays))
 
     def __repr__(self) -> str:
@@ -72,6 +85,10 @@ class Topology:
         if len(found := losses[:1] or list(self._code)) > 1:
             raise ArgumentError(f"The layers {found} all run functions. Choose one with layer=.")
         return found[0]
+
+
+def _bits(array: NDArray[Any]) -> NDArray[Any]:
+    return array.reshape(-1).view(f"u{min(array.itemsize, 8)}")
 
 
 def refresh_code(topology: object) -> None:

@@ -100,13 +100,19 @@ def _rounded_up(count: int, least: int, factor: int) -> int:
 
 def check_lengths(rules: Sequence[LengthRule], batch: Mapping[str, Any]) -> None:
     """Raise Unfit for the first sample that breaks a rule. Its text starts with the field."""
-    for subject, steps, other in rules:
+    for subject, steps, other, most in rules:
         levels = batch[steps.field].levels
         lengths = levels[steps.level].lengths
         if steps.level:
             lengths = lengths[: levels[0].lengths.sum()]
         what = "a sub-sequence of" if steps.level else "a sequence of"
-        if other is None:
+        if most is not None:
+            (bad,) = np.nonzero(lengths > most)
+            complaint = (
+                f"has {what} {lengths[bad[:1]].sum()} steps, but {subject} takes at most {most}. "
+                "Truncate it, or if the model has more positions, pass a higher max_length."
+            )
+        elif other is None:
             (bad,) = np.nonzero(lengths == 0)
             complaint = f"has {what} no steps, which has no meaning for {subject}."
         else:

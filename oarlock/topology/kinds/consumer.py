@@ -11,11 +11,15 @@ _NESTINGS = ("one row a sample", "a sequence", "a nested sequence")
 
 
 class LengthRule(NamedTuple):
-    """For the feeder to check: `steps` has the lengths of `other`, or with none is never empty."""
+    """For the feeder to check: `steps` has the lengths of `other`, or at `most` that many steps.
+
+    With neither, it is never empty.
+    """
 
     subject: str
     steps: Steps
     other: Steps | None
+    most: int | None = None
 
 
 class Consumer(ABC):
@@ -127,6 +131,11 @@ class Consumer(ABC):
         steps = self.inputs[index].steps[level]
         if steps.field:
             self.length_rules.append(LengthRule(self._in_a_sentence(), steps, None))
+
+    def limit_length(self, index: int, most: int) -> None:
+        """Have the feeder refuse a sample in which an input has more steps."""
+        steps = self.inputs[index].steps[0]
+        self.length_rules.append(LengthRule(self._in_a_sentence(), steps, None, most))
 
     def paired(self, values: Sequence[Value]) -> list[Value]:
         """The inputs of one batch, laid out as `pair_steps` asked."""

@@ -1,7 +1,7 @@
 """PyTorch modules as topologies."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -15,7 +15,12 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def from_torch(
-    loss: Losses, model: Any, inputs: Inputs, *, predict: UsersFunction | None = None
+    loss: Losses,
+    model: Any,
+    inputs: Inputs,
+    *,
+    predict: UsersFunction | None = None,
+    max_length: int | Mapping[str, int] | None = None,
 ) -> Topology:
     """A topology from a PyTorch module, and a loss in JAX that calls it.
 
@@ -32,10 +37,16 @@ def from_torch(
         loss: `loss(model, batch)` gives a cost for each sample, as for `from_function`.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(model, batch)` gives what `infer` returns.
+        max_length: The most steps that the module takes, for all sequence fields or by field. No
+            batch is padded further, and a longer sample is refused. By default it is what the
+            config of a Transformers model says.
+
+    Raises:
+        ConfigError: The module needs an operator that is missing, or a result depends on padding.
     """
     library("torch.nn", "from_torch", model)
     adapter = import_module("oarlock.topology.functions.pytorch.model")
-    made: Topology = adapter.topology_of(loss, model, inputs, predict)
+    made: Topology = adapter.topology_of(loss, model, inputs, predict, max_length)
     return made
 
 

@@ -38,17 +38,27 @@ def _gru(x: Array, h: Array, state: State) -> State:
 
 
 def _direction(
-    cell: Cell, x: Array, start: State, weights: Sequence[Array], has_biases: bool, reverse: bool
+    cell: Cell,
+    x: Array,
+    start: State,
+    weights: Sequence[Array],
+    has_biases: bool,
+    reverse: bool,
+    mask: Array | None,
 ) -> tuple[State, Array]:
     w_input, w_hidden, *rest = weights
     b_input, b_hidden, *projection = rest if has_biases else (None, None, *rest)
 
-    def step(state: State, projected: Array) -> tuple[State, Array]:
+    def step(state: State, given: tuple[Array, Array | None]) -> tuple[State, Array]:
+        projected, is_real = given
         output, *others = cell(projected, linear(state[0], w_hidden, b_hidden), state)
         output = linear(output, *projection) if projection else output
-        return (output, *others), output
+        after = output, *others
+        if is_real is not None:
+            after = jax.tree.map(partial(jnp.where, is_real[:, None]), after, state)
+        return after, output
 
-    return lax.scan(step, start, linear(x, w_input, b_input), reverse=reverse)
+    return lax.scan(step, start, (linear(x, w_input, b_input), mask), reverse=reverse)
 
 
 def _layers(
@@ -64,7 +74,9 @@ def _layers(
     batch_first: bool,
     *,
     key: Array | None = None,
+    mask: Array | None = None,
 ) -> tuple[Array, ...]:
+    """Where `mask`, which is [steps, samples], is false, a step leaves the state as it is."""
     starts = hx if isinstance(hx, Sequence) else [hx]
     directions = 1 + bidirectional
     each = len(params) // (num_layers * directions)
@@ -75,7 +87,9 @@ def _layers(
         outputs = []
         for at in range(layer * directions, (layer + 1) * directions):
             start, weights = tuple(part[at] for part in starts), params[at * each : (at + 1) * each]
-            end, output = _direction(cell, x, start, weights, has_biases, bool(at % directions))
+            end, output = _direction(
+                cell, x, start, weights, has_biases, bool(at % directions), mask
+            )
             ends.append(end)
             outputs.append(output)
         x = jnp.concatenate(outputs, -1)

@@ -1,17 +1,15 @@
 """One call of a module as a graph of ATen operators, with no operator that writes in place."""
 
 import logging
-import random
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from io import StringIO
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -23,8 +21,14 @@ from oarlock.topology.functions.pytorch import hugging_face, structure
 from oarlock.topology.functions.pytorch.gradients import mark_stopped_gradients, recording_backward
 from oarlock.topology.functions.pytorch.guards import Guards
 from oarlock.topology.functions.pytorch.interpreter import check_operators
+from oarlock.topology.functions.pytorch.recurrent import whole_recurrent_layers
 from oarlock.topology.functions.pytorch.skeleton import Skeleton, module_name, named_tensors
 from oarlock.topology.functions.pytorch.tensors import as_array
+from oarlock.topology.functions.pytorch.watching import (
+    TensorCalls,
+    assigned_buffers,
+    no_outside_randomness,
+)
 
 
 class Call(NamedTuple):
@@ -70,14 +74,21 @@ class Program:
 class _Caller(torch.nn.Module):  # type: ignore[misc]
     """Export takes a module's `forward`, with tensors in and out."""
 
-    def __init__(self, module: Any, call: Call, results: list[Any]) -> None:
+    def __init__(self, skeleton: Skeleton, module: Any, call: Call, results: list[Any]) -> None:
         super().__init__()
         self.module = module
+        self._watcher = partial(TensorCalls, skeleton)
         self._call, self._report = call, results.append
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         call = self._call
-        with recording_backward(), _Branches():
+        with (
+            no_outside_randomness(call.path),
+            recording_backward(),
+            whole_recurrent_layers(),
+            assigned_buffers(self.module),
+            self._watcher(self.module),
+        ):
             returned = getattr(self.module.get_submodule(call.path), call.attribute)
             if call.arguments is not None:
                 # A module may write to its argument.
@@ -100,34 +111,6 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
                 "hold JAX arrays. Return its tensors in a tuple, a dict or a dataclass."
             )
         return leaf
-
-
-class _Branches(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Decides `if torch.rand([]) < 0`, which is how Transformers runs a LayerDrop of 0."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._draw = self._never = None
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "__bool__" and args[0] is self._never:
-            return False
-        if name == "register_hook":
-            raise ConfigError(
-                "The module registers a backward hook, which would never be called, since JAX "
-                "computes the gradients. To change a gradient, use a torch.autograd.Function."
-            )
-        result = function(*args, **(kwargs or {}))
-        if function is torch.rand:
-            self._draw = result
-        elif name in ("lt", "__lt__") and args[0] is self._draw and _is_zero(args[1]):
-            self._never = result
-        return result
-
-
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, int | float) and value == 0
 
 
 def _is_traced(value: Any) -> bool:
@@ -159,7 +142,7 @@ def export(
     results: list[Any] = []
     with _quiet(), torch.enable_grad(), _explained(call):
         exported = torch.export.export(
-            _Caller(module, call, results),
+            _Caller(skeleton, module, call, results),
             examples,
             dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
             strict=False,
@@ -178,8 +161,7 @@ def export(
         elif spec.kind != InputKind.CONSTANT_TENSOR:
             sources.append(names[spec.target])
         else:
-            constant = exported.constants[spec.target]
-            sources.append(skeleton.name_of(constant) or _constant(constant, call))
+            sources.append(as_array(exported.constants[spec.target]))
     targets = [
         None if spec.kind == OutputKind.USER_OUTPUT else names[spec.target]
         for spec in signature.output_specs
@@ -198,16 +180,6 @@ def _prepared(skeleton: Skeleton, training: Collection[str]) -> Any:
                 each.register_buffer(name, value, persistent=False)
         hugging_face.prepare(each)
     return module
-
-
-def _constant(tensor: Any, call: Call) -> Any:
-    if tensor.requires_grad:
-        raise ConfigError(
-            f"{module_name(call.path)} uses a parameter of shape {tuple(tensor.shape)} that it "
-            "reaches through a closure, a global or a plain list, so that it would not be trained. "
-            "Keep it in an attribute or an nn.ModuleList, and write a method in place of a lambda."
-        )
-    return as_array(tensor)
 
 
 def _decompositions() -> Any:
@@ -235,8 +207,6 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _explained(call: Call) -> Iterator[None]:
-    """Refuse what Python decides anew on each call, since a graph would keep the first outcome."""
-    python, numpy = random.getstate(), np.random.get_state()
     try:
         yield
     except GuardOnDataDependentSymNode as error:
@@ -245,17 +215,6 @@ def _explained(call: Call) -> Iterator[None]:
             f"compiled step cannot do{_place(error)}. Use torch.where or torch.cond there, or do "
             f"that part in the loss. {hugging_face.RANDOM_SETTINGS}"
         ) from error
-    finally:
-        drew = random.getstate() != python or not all(
-            map(np.array_equal, np.random.get_state(), numpy)
-        )
-        random.setstate(python)
-        np.random.set_state(numpy)
-    if drew:
-        raise ConfigError(
-            f"{module_name(call.path)} draws random numbers from NumPy or Python, which would be "
-            f"the same at every step. Draw them with torch. {hugging_face.RANDOM_SETTINGS}"
-        )
 
 
 def _place(error: Exception) -> str:

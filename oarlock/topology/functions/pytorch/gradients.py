@@ -18,22 +18,24 @@ aten = torch.ops.aten
 _library = torch.library.Library("oarlock", "FRAGMENT")
 
 
-def _define(schema: str, shapes: Any = lambda first, *_: torch.empty_like(first)) -> Any:
+def define_operator(schema: str, shapes: Any = lambda first, *_: first.clone()) -> Any:
+    """An operator that only graphs hold. `shapes` gives tensors like its results."""
     name = _library.define(schema)
-    _library.impl(name, shapes, "Meta")
+    _library.impl(name, shapes, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.oarlock, name).default
 
 
-STOP_GRADIENT = _define("stop_gradient(Tensor value) -> Tensor")
-PASS_GRADIENT = _define("pass_gradient(Tensor value, Tensor receiver) -> Tensor")
-COTANGENT = _define("cotangent(Tensor result) -> Tensor")
-WITH_GRADIENT = _define(
+STOP_GRADIENT = define_operator("stop_gradient(Tensor value) -> Tensor")
+PASS_GRADIENT = define_operator("pass_gradient(Tensor value, Tensor receiver) -> Tensor")
+COTANGENT = define_operator("cotangent(Tensor result) -> Tensor")
+WITH_GRADIENT = define_operator(
     "with_gradient(Tensor[] results, Tensor[] cotangents, Tensor[] inputs, Tensor[] gradients)"
     " -> Tensor[]",
-    lambda results, *_: [torch.empty_like(each) for each in results],
+    lambda results, *_: [each.clone() for each in results],
 )
 
+_APPLY = torch.autograd.Function.apply.__func__
 _DETACHING = (aten.detach.default, aten.detach_.default, aten.data.default)
 
 
@@ -49,6 +51,8 @@ def mark_stopped_gradients(module: Any) -> None:
             written, viewed = _aliased(node, is_write=True), _aliased(node, is_write=False)
             if node.target in _DETACHING or (viewed and (node in ungraded or viewed in detached)):
                 detached.add(node)
+                if node.target in _DETACHING:
+                    node.target = aten.alias.default
             elif not viewed:
                 for source in node.all_input_nodes:
                     if source is not written and (node in ungraded or source in detached):
@@ -159,6 +163,8 @@ def _is_inexact(value: Any) -> bool:
 def _apply(function: Any, *arguments: Any) -> Any:
     if function is CheckpointFunction:
         return arguments[0](*arguments[2:])
+    if function.forward.__module__.startswith("torch."):
+        return _APPLY(function, *arguments)  # Torch's own, behind an operator that is recorded.
     context = _Context(arguments)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:

@@ -64,6 +64,7 @@ def with_own_padding(
     if len(args) > len(named) or kwargs.keys() & named[: len(args)]:
         return args, kwargs
     given = dict(zip(named, args, strict=False)) | kwargs
+    given = {name: v.values if isinstance(v, Padded) else v for name, v in given.items()}
     masks = {name: f.mask for name, each in given.items() for f in fields if f.values is each}
     main = next(
         (name for name in ("input_ids", "inputs_embeds", model.main_input_name) if name in masks),

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from oarlock.base.errors import ConfigError, OarlockError
 from oarlock.topology.functions.aten import registry
@@ -49,7 +51,7 @@ _pass_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 _BUILT_IN: dict[Any, Callable[..., Any]] = {
     aten.sym_size.int: lambda array, axis: array.shape[axis],
     aten.sym_numel.default: lambda array: math.prod(array.shape),
-    aten._local_scalar_dense.default: lambda array: array.reshape(()),
+    aten._local_scalar_dense.default: lambda array: jax.lax.stop_gradient(array.reshape(())),
     aten._assert_tensor_metadata.default: lambda *_, **__: None,
     aten.sym_constrain_range.default: lambda *_, **__: None,
     aten.sym_constrain_range_for_size.default: lambda *_, **__: None,
@@ -81,7 +83,7 @@ def check_operators(graph: Any) -> None:
         if node.op != "call_function":
             continue
         name, value = str(node.target), node.meta.get("val")
-        if name in registry.REFUSED and name not in registry.OPERATORS:
+        if name in registry.REFUSED and not _function(node.target):
             problem = f"{name}, but {registry.REFUSED[name]}."
         elif not (node.target in _CONTROL or _function(node.target)):
             problem = (
@@ -148,9 +150,29 @@ class Interpreter:
             return jax.lax.cond(jnp.reshape(which, ()), *branches)
         if str(node.target) in registry.RANDOM:
             kwargs["key"] = self._key_of(node)
+        if str(node.target).startswith("aten.as_strided"):
+            stored = node.args[0].meta["val"]
+            kwargs["strides"] = (
+                [*map(self._size, stored.stride())],
+                self._size(stored.storage_offset()),
+            )
         function = _function(node.target)
         assert function is not None
         return function(*args, **kwargs)
+
+    def _size(self, size: Any) -> Any:
+        """The value of one of torch's symbolic sizes."""
+        if not isinstance(size, torch.SymInt):
+            return size
+        known = {
+            recorded.node.expr: actual
+            for node in self._graph.graph.find_nodes(op="placeholder")
+            for recorded, actual in zip(
+                node.meta["val"].shape, self._values[node].shape, strict=True
+            )
+            if isinstance(recorded, torch.SymInt)
+        }
+        return sympy_interp(PythonReferenceAnalysis, known, size.node.expr)
 
     def _key_of(self, node: Any) -> jax.Array:
         """By its place among the random operators, which is the same for any shape's graph."""

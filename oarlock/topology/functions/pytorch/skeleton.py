@@ -4,12 +4,12 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError
-from oarlock.topology.functions.pytorch.tensors import as_array, as_tensor
+from oarlock.topology.functions.pytorch.memory import own_tensor
+from oarlock.topology.functions.pytorch.tensors import as_array
 
 _LARGEST_CONSTANT = 1 << 22
 """In bytes. The pool also holds larger tensors that the `state_dict` leaves out."""
@@ -58,11 +58,10 @@ class Skeleton:
         return _copied(self.module, {id(each): each for each in self.tensors.values()})
 
     def filled(self, values: Callable[[str], Any]) -> Any:
-        """A whole module. `values` gives a tensor or an array by name, which nothing else holds."""
+        """A whole module. `values` gives an array by name, as `own_tensor` takes it."""
         tensors = {}
         for name, blank in self.tensors.items():
-            value = values(name) if blank.numel() else blank.detach()
-            tensor = as_tensor(value) if isinstance(value, np.ndarray) else value
+            tensor = own_tensor(values(name)) if blank.numel() else blank.detach()
             tensors[id(blank)] = _like(blank, tensor.to(blank.dtype).reshape(blank.shape))
         return _copied(self.module, tensors)
 
@@ -86,8 +85,11 @@ def _like(tensor: Any, values: Any) -> Any:
 def _copied(module: Any, tensors: dict[int, Any]) -> Any:
     """A deep copy with other tensors, by the `id` of those that they replace."""
     # Torch does not copy a result of autograd, such as the `weight` that `weight_norm` leaves.
-    results = [v for each in module.modules() for v in vars(each).values() if torch.is_tensor(v)]
-    return copy.deepcopy(module, {id(each): each.detach() for each in results} | tensors)
+    attributes = (value for each in module.modules() for value in vars(each).values())
+    results = [each for each in attributes if torch.is_tensor(each) and not each.is_leaf]
+    return copy.deepcopy(
+        module, {id(each): each.detach().clone().requires_grad_() for each in results} | tensors
+    )
 
 
 def _check(module: Any) -> None:

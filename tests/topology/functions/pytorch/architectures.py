@@ -4,6 +4,7 @@ import peft
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from transformers import AutoModelForAudioClassification as Audio
 from transformers import AutoModelForCausalLM as Causal
 from transformers import AutoModelForImageClassification as Image
@@ -43,12 +44,12 @@ SMALL = {
 def small(head, model_type, **settings):
     """A builder of a model with those of the SMALL sizes that it has, and no dropout."""
 
-    def build():
+    def build(**more):
         usual = transformers.AutoConfig.for_model(model_type)
         known = {*usual.to_dict(), *usual.attribute_map}
         sizes = {name: value for name, value in SMALL.items() if name in known}
-        rates = {name: 0.0 for name in known if "drop" in name and "use" not in name}
-        given = sizes | rates | {"num_labels": CLASSES} | settings
+        rates = {name: 0.0 for name in known if "drop" in name}
+        given = sizes | rates | {"num_labels": CLASSES} | settings | more
         return head.from_config(transformers.AutoConfig.for_model(model_type, **given))
 
     return build
@@ -63,12 +64,15 @@ class Recurrent(nn.Module):
     def __init__(self, cell):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, 8)
-        self.cell = cell(8, 8, num_layers=2, batch_first=True)
-        self.head = nn.Linear(8, CLASSES)
+        self.cell = cell(8, 8, num_layers=2, bidirectional=True, batch_first=True)
+        self.head = nn.Linear(32, CLASSES)
 
     def forward(self, ids, lengths):
-        steps, _ = self.cell(self.embedding(ids))
-        return self.head(steps[torch.arange(ids.shape[0]), lengths - 1])
+        packed = pack_padded_sequence(self.embedding(ids), lengths.cpu(), True, False)
+        steps, state = self.cell(packed)
+        last = state[0] if isinstance(state, tuple) else state
+        mean = pad_packed_sequence(steps, batch_first=True)[0].sum(1) / lengths[:, None]
+        return self.head(torch.cat([last[-2], last[-1], mean], 1))
 
 
 BERT = small(Text, "bert")
@@ -82,7 +86,7 @@ WAV2VEC2 = {
     "num_conv_pos_embeddings": 4,
     "num_conv_pos_embedding_groups": 2,
 }
-WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 64}
+WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 24}
 
 ARCHITECTURES = {
     "bert": (BERT, ClassifyText()),
@@ -98,7 +102,7 @@ ARCHITECTURES = {
         small(
             Image,
             "convnext",
-            num_stages=2,
+            num_hidden_layers=2,
             hidden_sizes=[4, 8],
             depths=[1, 1],
             layer_scale_init_value=0.5,
