@@ -18,15 +18,17 @@ def fit(folder, passes=1):
     SGDTrainer(optimizer.Adam()).train([1.0], MODEL, pool, passes, checkpoint=folder)
 
 
-TAKERS = {
+STORED = {
     "run": fit,
     "folder": Checkpoints,
     "saved.npz": lambda path: parameters.create(MODEL).save(path),
     "loaded.npz": parameters.load,
     "saved.pb": lambda path: topology.save(MODEL, path),
     "loaded.pb": topology.load,
+    "best.safetensors": handlers.SaveBest,
+}
+LOCAL = {
     "graph.dot": lambda path: topology.draw(MODEL, path),
-    "best.npz": handlers.SaveBest,
     "log.csv": handlers.CSVLog,
     "log.jsonl": handlers.JSONLinesLog,
     "rows.csv": readers.csv,
@@ -40,25 +42,31 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", TAKERS)
-@pytest.mark.parametrize("root", ["s3://bucket", "simplecache::s3://bucket", Path("s3://bucket")])
-def test_a_url_is_refused_by_name(root, name):
-    with pytest.raises(ArgumentError, match=r"is a URL \(s3://\)"):
-        TAKERS[name](root / name if isinstance(root, Path) else f"{root}/{name}")
+@pytest.mark.parametrize("name", LOCAL)
+@pytest.mark.parametrize("root", ["memory://b", "simplecache::memory://b", Path("memory://b")])
+def test_a_url_is_refused_by_name_where_none_can_work(root, name):
+    with pytest.raises(ArgumentError, match=r"is a URL \(memory://\)"):
+        LOCAL[name](root / name if isinstance(root, Path) else f"{root}/{name}")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_an_unknown_scheme_or_a_url_in_a_path_is_refused(name):
+    with pytest.raises(ArgumentError, match="nowhere://b.*fsspec refuses"):
+        STORED[name](f"nowhere://b/{name}")
+    with pytest.raises(ArgumentError, match="is a URL.*as a string"):
+        STORED[name](Path("memory://b") / name)
     assert not os.listdir()
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        "demo --out gs://b/demo",
-        "inspect gs://b/run",
-        "convert w.npz gs://b/w.npz",
-        "train gs://b/model.pb --data rows.csv --out run",
-        "train model.pb --data rows.csv --out gs://b/run",
-        "infer model.pb --weights w.npz --data rows.csv --out gs://b/out.csv",
-        "export model.pb gs://b/model.onnx --weights w.npz",
-        "plot gs://b/log.csv",
+        "demo --out memory://b/demo",
+        "train model.pb --data rows.csv --out memory://b/run",
+        "infer model.pb --weights w.npz --data rows.csv --out memory://b/out.csv",
+        "export model.pb memory://b/model.onnx --weights w.npz",
+        "plot memory://b/log.csv",
     ],
 )
 def test_a_command_refuses_one_in_a_line(line, capsys):
@@ -66,13 +74,13 @@ def test_a_command_refuses_one_in_a_line(line, capsys):
     parameters.create(MODEL).save("w.npz")
     Path("rows.csv").write_text("x\n1\n")
     assert cli.main(line.split()) == 1
-    assert "is a URL (gs://)" in capsys.readouterr().err
+    assert "is a URL (memory://)" in capsys.readouterr().err
     assert sorted(os.listdir()) == ["model.pb", "rows.csv", "w.npz"]
 
 
 def test_a_caffe_solver_refuses_one_for_its_snapshots():
     Path("solver.prototxt").write_text(
-        """base_lr: 0.1 lr_policy: "fixed" max_iter: 1 snapshot_prefix: "s3://b/net"
+        """base_lr: 0.1 lr_policy: "fixed" max_iter: 1 snapshot_prefix: "memory://b/net"
         net_param {
           layer { name: "x" type: "DummyData" top: "x" dummy_data_param { shape { dim: [1, 1] } } }
           layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" loss_weight: 1

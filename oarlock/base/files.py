@@ -36,14 +36,15 @@ def refuse_url(path: str, name: str) -> None:
     """The system would take `s3://bucket` for a local folder named `s3:`."""
     if found := _URL.match(path):
         raise ArgumentError(
-            f"{name} must be a local path, but {path!r} is a URL ({found[1]}://). Mount that "
-            "storage, or use a local path and copy the files. For a local folder that has this "
-            "name, put ./ in front, in a string."
+            f"{name} must be a local path, but {path!r} is a URL ({found[1]}://). Only "
+            "weights, topologies and the checkpoint folder of train() can be at a URL, given as a "
+            "string. For other files, mount that storage or copy them. For a local folder that has "
+            "this name, put ./ in front, in a string."
         )
 
 
 @contextmanager
-def file_errors(action: str, path: PathLike) -> Iterator[None]:
+def file_errors(action: str, path: object) -> Iterator[None]:
     """Raise an OSError from the block again as "Cannot <action> <path>: <reason>", errno kept."""
     try:
         yield

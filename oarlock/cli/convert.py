@@ -2,11 +2,11 @@
 
 import argparse
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError, choices
-from oarlock.base.files import as_path, file_errors
+from oarlock.base.files import file_errors
+from oarlock.base.urls import Location, as_location, downloaded, is_same_file, uploaded
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -62,10 +62,10 @@ def run(options: argparse.Namespace) -> None:
     from oarlock.cli.opening import open_any
     from oarlock.proto.io import TEXT_SUFFIXES
 
-    source, target = as_path(options.source), as_path(options.target)
+    source, target = as_location(options.source), as_location(options.target)
     opened = open_any(source, options)
     with file_errors("write", target):
-        if source.exists() and target.exists() and source.samefile(target):
+        if is_same_file(source, target):
             raise ArgumentError(f"Writing {target} would destroy the source. Name another target.")
     if opened.weights is not None and target.suffix.lower() not in TEXT_SUFFIXES:
         _convert_weights(opened, options)
@@ -85,7 +85,7 @@ def _convert_weights(opened: "Opened", options: argparse.Namespace) -> None:
     arrays, model = _without(opened.weights.arrays, options.skip), opened.weights.topology
     if options.topology:
         plain = argparse.Namespace(**{**vars(options), "averaged": False})
-        model = model_in(open_any(as_path(options.topology), plain).config)
+        model = model_in(open_any(as_location(options.topology), plain).config)
         if model is None:
             raise ArgumentError(f"--topology needs a ModelConfig, and {options.topology} has none.")
         arrays = _shaped_for(model, arrays, options)
@@ -96,7 +96,7 @@ def _convert_weights(opened: "Opened", options: argparse.Namespace) -> None:
     print(f"Wrote {count} to {options.target} ({opened.format} to {format}).")
 
 
-def _convert_config(config: "Message", source: Path, target: Path) -> None:
+def _convert_config(config: "Message", source: Location, target: Location) -> None:
     from oarlock.parameters.formats.sealed import SEAL_FIELD
     from oarlock.proto.io import TEXT_SUFFIXES, unknown_fields, walk, write_message
 
@@ -108,13 +108,14 @@ def _convert_config(config: "Message", source: Path, target: Path) -> None:
                 "not know. Text would lose it."
             )
     try:
-        write_message(config, target)
+        with uploaded(target) as local:
+            write_message(config, local)
     except ArgumentError as error:
         raise ArgumentError(f"{source} is a config, and not weights. {error}") from None
     print(f"Wrote a {config.DESCRIPTOR.name} to {target} as {'text' if as_text else 'binary'}.")
 
 
-def _message_of(opened: "Opened", source: Path) -> "Message":
+def _message_of(opened: "Opened", source: Location) -> "Message":
     """Weights that are a protobuf message have a text form too."""
     from oarlock.proto import caffe2_pb2, caffe_pb2
     from oarlock.proto.io import parsed, read_content
@@ -124,8 +125,11 @@ def _message_of(opened: "Opened", source: Path) -> "Message":
         "caffe2_init_net": caffe2_pb2.NetDef,
         "caffe2_tensors": caffe2_pb2.TensorProtos,
     }
-    kind = kinds.get(opened.format)
-    if kind is None or (message := parsed(kind, read_content(source))) is None:
+    message = None
+    if kind := kinds.get(opened.format):
+        with downloaded(source) as local:
+            message = parsed(kind, read_content(local))
+    if message is None:
         raise ArgumentError(
             f"{source} holds weights and no config, so it has no text form. To see them, run: "
             f"oarlock inspect {source}"

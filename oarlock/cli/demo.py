@@ -90,8 +90,7 @@ def _require_writable(folder: Path, *files: Path) -> None:
 def _require_no_other_model(model: "ModelConfig", topology_file: Path, weights_file: Path) -> None:
     """The demo replaces only what an earlier demo wrote."""
     from oarlock import parameters, topology
-    from oarlock.cli.runs.folder import RECORD
-    from oarlock.parameters.checkpoints import holds_checkpoint
+    from oarlock.base.runs import RECORD, holds_checkpoint
     from oarlock.topology.migrations import migrated
 
     folder, names = topology_file.parent, {each.name for each in model.parameters}

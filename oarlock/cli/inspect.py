@@ -3,7 +3,7 @@
 import argparse
 
 from oarlock.base.errors import ArgumentError
-from oarlock.base.files import as_path
+from oarlock.base.urls import as_location
 from oarlock.cli.convert import add_source_arguments
 
 
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
     from oarlock.cli.overview import overview, topology_in
     from oarlock.topology.display.drawing import draw
 
-    path = as_path(options.file)
+    path = as_location(options.file)
     opened = open_any(path, options)
     if options.graph is None:
         print(overview(opened, path))

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from oarlock import topology
 from oarlock.base.errors import ArgumentError, FileFormatError
-from oarlock.base.files import file_errors
-from oarlock.cli.runs.folder import MODEL, WEIGHTS
-from oarlock.parameters.checkpoints import holds_checkpoint
-from oarlock.parameters.formats.choice import read_any
+from oarlock.base.runs import MODEL
+from oarlock.base.urls import Location, downloaded
+from oarlock.parameters.formats.choice import is_model_folder, read_any
 from oarlock.parameters.formats.common import NotWeightsError, Weights
 from oarlock.proto import ModelConfig, TrainerConfig, caffe2_pb2, caffe_pb2
 from oarlock.proto.guessing import identify
 from oarlock.proto.io import TEXT_SUFFIXES, looks_like_text, parse_text, read_content
+from oarlock.topology.files import load_at
 
 _CONFIGS: list[type[Message]] = [
     ModelConfig,
@@ -40,13 +39,13 @@ class Opened:
     config: Message | None = None
 
 
-def open_any(path: Path, options: argparse.Namespace) -> Opened:
+def open_any(path: Location, options: argparse.Namespace) -> Opened:
     """Read weights or a config, told apart by content. A Paddle script needs `options.run`."""
-    is_script = path.suffix in _SCRIPTS and os.path.isfile(path)
+    is_script = isinstance(path, Path) and path.suffix in _SCRIPTS and os.path.isfile(path)
     if is_script and options.run:
         from oarlock.compat.paddle import parse_config
 
-        return Opened("TrainerConfig", config=parse_config(path, options.config_args))
+        return Opened("TrainerConfig", config=parse_config(str(path), options.config_args))
     try:
         return _open_data(path, options)
     except FileFormatError as error:
@@ -58,16 +57,15 @@ def open_any(path: Path, options: argparse.Namespace) -> Opened:
         ) from error
 
 
-def _open_data(path: Path, options: argparse.Namespace) -> Opened:
-    if _is_model_folder(path):
-        format, weights = read_any(path / WEIGHTS, averaged=options.averaged)
-        model = topology.load(path / MODEL)
-        return Opened(format, replace(weights, topology=model), model)
+def _open_data(path: Location, options: argparse.Namespace) -> Opened:
     try:
         format, weights = read_any(path, averaged=options.averaged)
     except NotWeightsError as error:
-        config = _read_config(path, error)
+        with downloaded(path) as local:
+            config = _read_config(local, error)
         return Opened(config.DESCRIPTOR.name, config=config)
+    if is_model_folder(path):
+        weights = replace(weights, topology=load_at(path / MODEL))
     return Opened(format, weights, weights.topology)
 
 
@@ -76,13 +74,6 @@ def model_in(config: Message | None) -> ModelConfig | None:
     if isinstance(config, TrainerConfig):
         return config.model_config
     return config if isinstance(config, ModelConfig) else None
-
-
-def _is_model_folder(path: Path) -> bool:
-    """As the demo leaves, and a run whose checkpoints were deleted."""
-    with file_errors("read", path):
-        both = (path / MODEL).is_file() and (path / WEIGHTS).is_file()
-        return both and not holds_checkpoint(path)
 
 
 def _read_config(path: Path, not_weights: NotWeightsError) -> Message:

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from oarlock.base.errors import OarlockError
 from oarlock.base.tables import printable, text_table
+from oarlock.base.urls import Location, downloaded
 from oarlock.cli.opening import Opened, model_in
 from oarlock.parameters.formats.caffe2 import tensor_weights
 from oarlock.parameters.listing import NUMBER_COLUMNS, listing
@@ -19,7 +20,7 @@ from oarlock.topology import summary
 _MOST_WIDTH = 80
 
 
-def overview(opened: Opened, path: Path) -> str:
+def overview(opened: Opened, path: Location) -> str:
     """A line that says what the file is, then a table for its config and one for its weights."""
     note = opened.weights.note if opened.weights else ""
     parts = [printable(f"{path}: {opened.format}{note and ', '}{note}")]
@@ -30,16 +31,17 @@ def overview(opened: Opened, path: Path) -> str:
     return "\n\n".join(parts)
 
 
-def topology_in(config: Message | None, path: Path) -> ModelConfig | None:
+def topology_in(config: Message | None, path: Location) -> ModelConfig | None:
     """The topology that a config holds or, for a Caffe net, becomes."""
     if isinstance(config, caffe_pb2.NetParameter):
         from oarlock.compat.caffe.net import topology_of
 
-        return topology_of(path)
+        with downloaded(path) as local:
+            return topology_of(local)
     return model_in(config)
 
 
-def _config_tables(config: Message, path: Path) -> Iterator[str]:
+def _config_tables(config: Message, path: Location) -> Iterator[str]:
     try:
         model = topology_in(config, path)
     except OarlockError as error:
@@ -54,7 +56,7 @@ def _config_tables(config: Message, path: Path) -> Iterator[str]:
         rows = [(op.type, ", ".join(op.input), ", ".join(op.output)) for op in config.op]
         yield text_table([("operator", "inputs", "outputs"), *rows])
     elif isinstance(config, caffe2_pb2.TensorProtos):
-        yield _arrays(tensor_weights(config, path).arrays.items())
+        yield _arrays(tensor_weights(config, Path(str(path))).arrays.items())
     elif isinstance(config, caffe_pb2.BlobProto):
         yield _arrays([("blob", blob_to_array(config, str(path)))])
     elif isinstance(config, caffe_pb2.SolverState):

@@ -1,34 +1,31 @@
-"""The files of a checkpoint, which also open as plain weights."""
+"""The files of a checkpoint, which also open as plain weights.
+
+In format 1 they hold everything. Format 2 is written only where something is left out of them, and
+its manifest says what: `bases` are files of frozen weights that a run's checkpoints share, `zeros`
+are arrays of zeros, and `repeats` are arrays that equal a weight.
+"""
 
 import errno
 import hashlib
 import json
-import os
-import re
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import FileFormatError, MissingFileError, OarlockError
-from oarlock.base.files import file_errors, read_bytes
-from oarlock.parameters.files import open_weights, weights_bytes
+from oarlock.base.files import file_errors
+from oarlock.base.runs import ARRAYS, BASE, MANIFEST, TOPOLOGY, WEIGHTS, list_checkpoints
+from oarlock.base.urls import Location, Url, staging
+from oarlock.parameters.files import Chunks, open_weights, weights_chunks
 
-FORMAT_VERSION = 1
-FILES = _MANIFEST, _WEIGHTS, _ARRAYS, _TOPOLOGY = (
-    "manifest.json",
-    "weights.safetensors",
-    "state.safetensors",
-    "topology.pb",
-)
-
-_CONTENTS = (_WEIGHTS, _ARRAYS, _TOPOLOGY)
-_NAME = re.compile(r"checkpoint-(\d+)-step-\d+")
+FORMATS = _WHOLE, _PARTIAL = 1, 2
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -37,82 +34,121 @@ class _Damaged(FileFormatError):
     """An older checkpoint may do instead."""
 
 
+class Base(NamedTuple):
+    """A file of frozen weights in a run's folder."""
+
+    file: str
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint's content. `run` is the trainer's, and may refer to `arrays` by name."""
+    """A checkpoint's content. `run` is the trainer's, and may refer to `arrays` by name.
 
-    path: Path
+    `bases` says, for each of the weights that came from a base in its run's folder, from which.
+    """
+
+    path: Location
     run: dict[str, Any]
     weights: dict[str, NDArray[Any]]
     arrays: dict[str, NDArray[Any]]
     topology: bytes
+    bases: Mapping[str, Base] = field(default_factory=dict)
 
 
 def checkpoint_files(
-    run: Mapping[str, Any], weights: Arrays, arrays: Arrays, topology: bytes
-) -> dict[str, bytes]:
-    """The content of each file. The manifest has the others' checksums, and its own."""
-    files = {
-        _WEIGHTS: weights_bytes(weights),
-        _ARRAYS: weights_bytes(arrays),
-        _TOPOLOGY: topology,
+    run: Mapping[str, Any],
+    weights: Mapping[str, NDArray[Any] | Base],
+    arrays: Mapping[str, NDArray[Any] | str],
+    topology: bytes,
+) -> Iterator[tuple[str, Chunks]]:
+    """Each file's name and content, to be written in turn, since the last has their checksums.
+
+    Args:
+        weights: Each one's values, or the base that has them.
+        arrays: Each one's values, or the name of a weight that it equals. Zeros that take no
+            memory, as `np.broadcast_to` gives them, take none in the file.
+    """
+    own = {name: each for name, each in weights.items() if not isinstance(each, Base)}
+    given = {name: each for name, each in arrays.items() if not isinstance(each, str)}
+    zeros = {name: [it.dtype.name, it.shape] for name, it in given.items() if _is_one_zero(it)}
+    contents: dict[str, Chunks] = {
+        WEIGHTS: weights_chunks(own),
+        ARRAYS: weights_chunks({name: it for name, it in given.items() if name not in zeros}),
+        TOPOLOGY: [topology],
     }
+    digests = {name: hashlib.sha256() for name in contents}
+    for name, chunks in contents.items():
+        yield name, hashed(chunks, digests[name])
+    bases: dict[str, Any] = {}
+    for name, each in weights.items():
+        if isinstance(each, Base):
+            base = bases.setdefault(each.file, {"sha256": each.sha256, "parameters": []})
+            base["parameters"].append(name)
+    repeats = {name: each for name, each in arrays.items() if isinstance(each, str)}
+    parts = {"bases": bases, "zeros": zeros, "repeats": repeats}
+    left_out = {name: part for name, part in parts.items() if part}
     manifest: dict[str, Any] = {
-        "format": FORMAT_VERSION,
-        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        "format": _PARTIAL if left_out else _WHOLE,
+        "files": {name: digest.hexdigest() for name, digest in digests.items()},
         "parameters": list(weights),
+        **left_out,
         "run": run,
     }
-    return {**files, _MANIFEST: json.dumps({**manifest, "sha256": _digest(manifest)}).encode()}
+    yield MANIFEST, [json.dumps({**manifest, "sha256": _digest(manifest)}).encode()]
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
-    # An entry knows its type from the listing, so one that a live run prunes just now still counts.
-    with file_errors("read", folder), os.scandir(folder) as entries:
-        found = [folder / at.name for at in entries if _NAME.fullmatch(at.name) and at.is_dir()]
-    return sorted(found, key=_serial)
+def hashed(chunks: Chunks, digest: "hashlib._Hash") -> Chunks:
+    """The same chunks, each of which is added to `digest` as it passes."""
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
 
 
-def holds_checkpoint(folder: Path) -> bool:
-    """Whether `folder` is a checkpoint or a run's folder, whole or not."""
-    return (folder / _MANIFEST).exists() or bool(list_checkpoints(folder))
+def read_manifest(checkpoint: Location) -> dict[str, Any] | None:
+    """A checkpoint's manifest, or None if that is missing or damaged."""
+    path = checkpoint / MANIFEST
+    with file_errors("read", path), suppress(ValueError, RecursionError, FileNotFoundError):
+        manifest = json.loads(path.read_bytes())
+        if isinstance(manifest, dict) and manifest.pop("sha256", None) == _digest(manifest):
+            return manifest
+    return None
 
 
-def checkpoint_name(earlier: Sequence[Path], step: int) -> str:
-    """A name that sorts after the `earlier` checkpoints, even those of the same or a later step."""
-    return f"checkpoint-{max(map(_serial, earlier), default=0) + 1:06}-step-{step}"
-
-
-def read_newest(folder: Path) -> Saved:
+def read_newest(folder: Location) -> Saved:
     """One checkpoint, or the newest whole one in a run's folder, with a warning for each newer.
 
     The run may be going on, and remove a checkpoint as soon as it has written a newer one.
     """
     listed = list_checkpoints(folder)
-    if not listed and (folder / _MANIFEST).exists():
-        try:
-            return _read(folder)
-        except _Damaged:
-            with file_errors("read", folder):
-                folder.stat()
-            raise
-    while True:
-        try:
-            return _read_first_whole(folder, listed)
-        except OarlockError:
-            earlier, listed = listed, list_checkpoints(folder)
-            if listed == earlier:
+    with file_errors("read", folder):
+        if not listed and (folder / MANIFEST).exists():
+            try:
+                return _read(folder)
+            except _Damaged:
+                _mark_of(folder).stat()
                 raise
+        while True:
+            try:
+                return _read_first_whole(folder, listed)
+            except OarlockError:
+                earlier, listed = listed, list_checkpoints(folder)
+                if listed == earlier:
+                    raise
 
 
-def _read_first_whole(folder: Path, listed: Sequence[Path]) -> Saved:
+def _mark_of(checkpoint: Location) -> Location:
+    """What exists as long as a checkpoint has not been pruned."""
+    return checkpoint / MANIFEST if isinstance(checkpoint, Url) else checkpoint
+
+
+def _read_first_whole(folder: Location, listed: Sequence[Location]) -> Saved:
     errors: list[_Damaged] = []
     for path in reversed(listed):
         try:
             saved = _read(path)
         except _Damaged as error:
-            if not path.exists():
+            if not _mark_of(path).exists():
                 raise
             errors.append(error)
             continue
@@ -126,56 +162,97 @@ def _read_first_whole(folder: Path, listed: Sequence[Path]) -> Saved:
     )
 
 
-def _read(path: Path) -> Saved:
-    try:
-        manifest = json.loads(read_bytes(path / _MANIFEST))
-        whole = isinstance(manifest, dict) and manifest.pop("sha256", None) == _digest(manifest)
-    except (ValueError, RecursionError, MissingFileError):
-        whole = False
-    if not whole:
-        raise _altered(path / _MANIFEST)
-    if manifest["format"] != FORMAT_VERSION:
+def _read(path: Location) -> Saved:
+    if (manifest := read_manifest(path)) is None:
+        raise _altered(path, MANIFEST)
+    if manifest["format"] not in FORMATS:
         raise FileFormatError(
             f"Checkpoint {path} has format {manifest['format']}, and this version of oarlock reads "
-            f"format {FORMAT_VERSION}. Upgrade oarlock to read it."
+            f"formats {' and '.join(map(str, FORMATS))}. Upgrade oarlock to read it."
         )
+    bases = {
+        name: Base(file, base["sha256"])
+        for file, base in manifest.get("bases", {}).items()
+        for name in base["parameters"]
+    }
+    shared = dict(bases.values())
+    digests = {name: manifest["files"][name] for name in (WEIGHTS, ARRAYS, TOPOLOGY)} | shared
     # All is opened before anything is read, which may take longer than a live run keeps it.
     with ExitStack() as stack:
-        files = {name: stack.enter_context(_open(path / name)) for name in _CONTENTS}
+        local = stack.enter_context(_local_files(path, digests))
+        files = {name: stack.enter_context(_open(path, name, local[name])) for name in digests}
         try:
-            read_weights = stack.enter_context(open_weights(path / _WEIGHTS))
-            read_arrays = stack.enter_context(open_weights(path / _ARRAYS))
+            read = {
+                name: stack.enter_context(open_weights(local[name]))
+                for name in (WEIGHTS, ARRAYS, *shared)
+            }
         finally:
             # Damage is the better explanation for a file that did not open.
             for name, file in files.items():
-                _verify(path / name, file, manifest["files"][name])
-        weights = read_weights()
-        with file_errors("read", path / _TOPOLOGY):
-            files[_TOPOLOGY].seek(0)
-            topology = files[_TOPOLOGY].read()
-        ordered = {name: weights[name] for name in manifest["parameters"]}
-        return Saved(path, manifest["run"], ordered, read_arrays(), topology)
+                with file_errors("read", local[name]):
+                    if hashlib.file_digest(file, "sha256").hexdigest() != digests[name]:
+                        raise _altered(path, name)
+        weights, arrays = read[WEIGHTS](), read[ARRAYS]()
+        for name in shared:
+            weights |= _only(read[name](), manifest["bases"][name]["parameters"])
+        with file_errors("read", local[TOPOLOGY]):
+            files[TOPOLOGY].seek(0)
+            topology = files[TOPOLOGY].read()
+    for name, (dtype, shape) in manifest.get("zeros", {}).items():
+        arrays[name] = np.zeros(shape, dtype)
+    arrays |= {name: weights[weight] for name, weight in manifest.get("repeats", {}).items()}
+    ordered = _only(weights, manifest["parameters"])
+    beside = [name for name in shared if _find(path, name).parent == path.parent.resolve()]
+    bases = {name: base for name, base in bases.items() if base.file in beside}
+    return Saved(path, manifest["run"], ordered, arrays, topology, bases)
 
 
-def _open(path: Path) -> BufferedReader:
+@contextmanager
+def _local_files(checkpoint: Location, names: Collection[str]) -> Iterator[dict[str, Path]]:
+    """Where each of its files can be opened, if it is there at all."""
+    if isinstance(checkpoint, Path):
+        yield {name: _find(checkpoint, name) for name in names}
+        return
+    with staging(checkpoint) as folder:
+        for name in names:
+            with file_errors("read", checkpoint / name), suppress(FileNotFoundError):
+                _find(checkpoint, name).download(folder / name)
+        yield {name: folder / name for name in names}
+
+
+def _find(checkpoint: Any, name: str) -> Any:
+    """A base is in the run's folder, unless it was put into a checkpoint that has left that."""
+    if "/" in name or "\\" in name:
+        raise _altered(checkpoint, MANIFEST)
+    inside = checkpoint / name
+    if not BASE.fullmatch(name) or inside.exists():
+        return inside
+    return checkpoint.resolve().parent / name
+
+
+def _open(checkpoint: Location, name: str, path: Path) -> BufferedReader:
     with file_errors("read", path):
         if not path.is_file():
-            raise _altered(path)
+            raise _altered(checkpoint, name)
         return path.open("rb")
 
 
-def _verify(path: Path, file: BufferedReader, digest: str) -> None:
-    with file_errors("read", path):
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            raise _altered(path)
+def _altered(checkpoint: Location, name: str) -> _Damaged:
+    if BASE.fullmatch(name):
+        return _Damaged(
+            f"Checkpoint {checkpoint} has its frozen weights in its run's {name}, which is missing "
+            "or altered. Copy that file from the run's folder, into the checkpoint or beside it."
+        )
+    return _Damaged(f"Checkpoint {checkpoint} is damaged: its {name} is missing or altered.")
 
 
-def _altered(path: Path) -> _Damaged:
-    return _Damaged(f"Checkpoint {path.parent} is damaged: its {path.name} is missing or altered.")
+def _only(arrays: Arrays, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    return {name: arrays[name] for name in names}
 
 
-def _serial(path: Path) -> int:
-    return int(path.name.split("-")[1])
+def _is_one_zero(array: NDArray[Any]) -> bool:
+    is_one = bool(array.ndim and array.size) and not any(array.strides)
+    return is_one and not any(np.asarray(array.flat[0]).tobytes())
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

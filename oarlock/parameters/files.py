@@ -5,26 +5,34 @@ version of that library knows. A complex array is then stored with a last axis f
 imaginary parts, and a float or an integer of 8 bits or fewer as bytes. The metadata names those.
 """
 
-import io
 import json
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save, save_file
 
-from oarlock.base.errors import ArgumentError, FileAccessError, FileFormatError
+from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
+from oarlock.base.urls import Location, Url
 from oarlock.parameters.formats.common import check_room, type_name
 
 FORMATS = _PLAIN, _ENCODED = "1", "1.1"
 
+Chunks = Iterable[bytes | memoryview]
+
+_METADATA = "__metadata__"
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000
+_CHUNK_BYTES = 4 << 20
+_CODES = {"bool": "BOOL", "bfloat16": "BF16"}
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _PARTS: dict[str, np.dtype[Any]] = {
     "complex64": np.dtype(np.float32),
@@ -35,64 +43,87 @@ _PARTS: dict[str, np.dtype[Any]] = {
 def write_weights(
     arrays: Mapping[str, NDArray[Any]], path: Path, notes: Mapping[str, str] | None = None
 ) -> None:
-    """Write arrays atomically. safetensors sorts them, so the order is noted too."""
-    stored, metadata = _encoded(arrays)
-    metadata.update(notes or {})
-    metadata["oarlock.order"] = json.dumps(list(arrays))
-    with atomic_path(path) as temporary:
-        try:
-            save_file(stored, temporary, {"oarlock.format": _PLAIN, **metadata})
-        except SafetensorError as error:
-            raise FileAccessError(f"Cannot write {path}: {error}.") from error
-        with temporary.open("r+b") as file:
-            header = _sorted_header(file)
-            file.seek(0)
-            file.write(header)
+    """Write arrays atomically. The file has them sorted, so the order is noted too."""
+    order = json.dumps(list(arrays))
+    metadata = {"oarlock.format": _PLAIN, **(notes or {}), "oarlock.order": order}
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.writelines(weights_chunks(arrays, metadata))
 
 
-def weights_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
-    """The content of a file that `read_weights` reads, in sorted order."""
-    stored, metadata = _encoded(arrays)
-    content = save(stored, metadata or None)
-    if not metadata:
-        return content
-    header = _sorted_header(io.BytesIO(content))
-    return header + memoryview(content)[len(header) :]
+def weights_chunks(arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> Chunks:
+    """The content of a safetensors file, in pieces of the arrays' own memory.
+
+    The library writes only to a local path or to one bytes object, and its metadata in random
+    order. A JAX array among `arrays` comes to the host for its turn alone.
+    """
+    # The widest come first, so that each array is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].dtype.itemsize, name))
+    header: dict[str, Any] = {}
+    dtypes, end = {}, 0
+    for name in names:
+        dtype, shape = np.dtype(arrays[name].dtype), list(arrays[name].shape)
+        stored = _stored_type(name, arrays[name])
+        if stored.name != dtype.name:
+            dtypes[name], shape = dtype.name, [*shape, dtype.itemsize // stored.itemsize]
+        start, end = end, end + math.prod(shape) * stored.itemsize
+        code = _CODES.get(stored.name) or f"{stored.kind.upper()}{8 * stored.itemsize}"
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    metadata = dict(notes or {})
+    if dtypes:
+        listed = json.dumps(dtypes, sort_keys=True)
+        metadata |= {"oarlock.format": _ENCODED, "oarlock.dtypes": listed}
+    if metadata:
+        header = {_METADATA: dict(sorted(metadata.items())), **header}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    for name in names:
+        array = on_host(arrays[name])
+        if array.dtype.byteorder == ">":
+            array = array.astype(array.dtype.newbyteorder("<"))
+        memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        yield from (memory[at : at + _CHUNK_BYTES] for at in range(0, len(memory), _CHUNK_BYTES))
 
 
-def _sorted_header(file: BinaryIO) -> bytes:
-    """The start of a file with its metadata sorted, which the library writes in random order."""
-    prefix = file.read(8)
-    size = int.from_bytes(prefix, "little")
-    header = json.loads(file.read(size))
-    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-    # No JSON for it is shorter than this, so it fits where the library's was.
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":"))
-    return prefix + text.encode().ljust(size)
+def on_host(array: Any) -> NDArray[Any]:
+    """An array's values, in its own memory if that is the host's. They must not be kept."""
+    if isinstance(array, jax.Array):
+        # JAX keeps what it has fetched for as long as the array that was asked lives.
+        parts = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    return np.asarray(array)
 
 
-def _encoded(arrays: Mapping[str, NDArray[Any]]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The arrays as the library takes them, and the metadata that tells how to get them back."""
-    stored, dtypes = {}, {}
-    for name, given in arrays.items():
-        if name == "__metadata__":
-            raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
-        # safetensors copies an array's memory as it lies, whatever its strides.
-        array = np.asarray(given, order="C")
-        if array.dtype.kind in "biu" or array.dtype.name in _FLOAT_TYPES:
-            stored[name] = array
-        elif (stand_in := _stand_in(array.dtype.name)) is not None:
-            dtypes[name] = array.dtype.name
-            native = array.astype(array.dtype.newbyteorder("="), copy=False)
-            stored[name] = native[..., None].view(stand_in)
-        else:
-            # The library would write some of these, to a file that it then cannot read.
-            raise ArgumentError(
-                f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
-                f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
-            )
-    metadata = {"oarlock.format": _ENCODED, "oarlock.dtypes": json.dumps(dtypes, sort_keys=True)}
-    return stored, metadata if dtypes else {}
+def read_notes(path: Location) -> dict[str, str] | None:
+    """The metadata of a safetensors file, or None if it is no such file. It reads no arrays."""
+
+    def part(start: int, size: int) -> bytes:
+        if isinstance(path, Url):
+            return path.read_bytes(start, start + size)
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    with file_errors("read", path), suppress(ValueError, TypeError, AttributeError, RecursionError):
+        if path.is_file():
+            size = int.from_bytes(part(0, _LENGTH_BYTES), "little")
+            if 0 < size <= _LONGEST_HEADER:
+                return dict(json.loads(part(_LENGTH_BYTES, size)).get(_METADATA, {}))
+    return None
+
+
+def _stored_type(name: str, array: Any) -> np.dtype[Any]:
+    if name == _METADATA:
+        raise ArgumentError(f"safetensors reserves the name {name!r}. Rename that parameter.")
+    dtype: np.dtype[Any] = np.dtype(array.dtype)
+    if dtype.kind in "biu" or dtype.name in _FLOAT_TYPES:
+        return dtype
+    if (stand_in := _stand_in(dtype.name)) is None:
+        raise ArgumentError(
+            f"Parameter {name!r} is {type_name(array)}, which safetensors cannot hold. Convert "
+            f"it to one of {', '.join(_FLOAT_TYPES)}, or leave it out."
+        )
+    return stand_in
 
 
 def _stand_in(dtype: str) -> np.dtype[Any] | None:

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from oarlock.base import checks
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, StaleEventError
-from oarlock.base.files import PathLike, as_path
+from oarlock.base.files import PathLike
 from oarlock.base.tables import html_table
+from oarlock.base.urls import Location, as_location
 from oarlock.parameters.copies import note_assigned, watched
 from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
@@ -74,7 +75,8 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
     ) -> None:
         """Write all parameters atomically, in the `format` that is named, or else by the suffix.
 
-        `.safetensors` is the native format. `topology` goes into a merged Paddle model.
+        `.safetensors` is the native format. `topology` goes into a merged Paddle model. `path` may
+        be an fsspec URL, as in `pool.save("s3://bucket/weights.safetensors")`.
         """
         with self._store.lock:
             arrays = {name: self._store.read(name) for name in self}
@@ -177,10 +179,16 @@ def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     """Read a pool from a weight file in any format, told by its content, or from a folder.
 
     The folder may be a checkpoint, a run (its newest checkpoint), or a Paddle pass or `save_dir`.
-    A run with `EarlyStopping(restore_best=True)` gives its best weights so far.
-    `averaged` takes the averaged weights of a run that was trained with `ema=`.
+    A run with `EarlyStopping(restore_best=True)` gives its best weights so far, and one of
+    `oarlock train --ema` its averages. `averaged` takes those of any run that was trained with
+    `ema=`. `path` may be an fsspec URL, as in `parameters.load("s3://bucket/run")`.
     """
-    _, weights = read_any(as_path(path), averaged=checks.flag("averaged", averaged))
+    return load_at(as_location(path), averaged=checks.flag("averaged", averaged))
+
+
+def load_at(path: Location, *, averaged: bool = False) -> ParameterPool:
+    """`load`, for arguments that have been checked."""
+    _, weights = read_any(path, averaged=averaged)
     pool = pool_that_owns(weights.arrays)
     pool._repeats = weights.repeats
     return pool

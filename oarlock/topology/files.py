@@ -1,7 +1,9 @@
 """Topologies as files."""
 
-from oarlock.base.errors import FileFormatError
-from oarlock.base.files import PathLike, as_path
+from oarlock.base.errors import FileFormatError, MissingFileError
+from oarlock.base.files import PathLike, file_errors
+from oarlock.base.runs import MANIFEST, MODEL, TOPOLOGY, list_checkpoints
+from oarlock.base.urls import Location, as_location, downloaded, uploaded
 from oarlock.proto import ModelConfig, TrainerConfig
 from oarlock.proto.io import read_message, write_message
 from oarlock.topology.compiler.graph import TopologyLike, model_config
@@ -12,9 +14,24 @@ _HOLDERS: list[type[ModelConfig | TrainerConfig]] = [ModelConfig, TrainerConfig]
 def load(path: PathLike) -> ModelConfig:
     """Read a ModelConfig, or a TrainerConfig's model, from a text or binary file.
 
-    The layers need not be of types that oarlock can run.
+    `path` may also be a checkpoint or a run's folder, as in `topology.load("run")`, and an fsspec
+    URL. The layers need not be of types that oarlock can run.
     """
-    message = read_message(as_path(path), _HOLDERS)
+    return load_at(as_location(path))
+
+
+def load_at(path: Location) -> ModelConfig:
+    """`load`, for a path that has been checked."""
+    file = _file_of(path)
+    while True:
+        try:
+            with downloaded(file) as local:
+                message = read_message(local, _HOLDERS)
+            break
+        except MissingFileError:
+            # A live run may just have pruned that checkpoint.
+            if file == (file := _file_of(path)):
+                raise
     model = message.model_config if isinstance(message, TrainerConfig) else message
     if not model.layers:
         raise FileFormatError(f"{path} holds no layers.")
@@ -26,4 +43,16 @@ def save(config: TopologyLike, path: PathLike) -> None:
 
     Of a Topology it writes the config alone: names and shapes, but no code and no initial values.
     """
-    write_message(model_config(config), as_path(path))
+    with uploaded(as_location(path)) as local:
+        write_message(model_config(config), local)
+
+
+def _file_of(path: Location) -> Location:
+    with file_errors("read", path):
+        if not path.is_dir():
+            return path
+        if (path / MODEL).exists():
+            return path / MODEL
+        if checkpoints := list_checkpoints(path):
+            return checkpoints[-1] / TOPOLOGY
+        return path / TOPOLOGY if (path / MANIFEST).exists() else path

@@ -194,6 +194,7 @@ class SGDTrainer(ITrainer):
             saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
             owners = [*(each.owner for each in options.rule_makers), *handlers]
             checkpointer = Checkpointer(saving, session, settings, owners)
+            handlers[:0] = checkpointer.handlers
         with ExitStack() as stack:
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)

@@ -70,9 +70,11 @@ def test_the_flags_train_as_the_same_arguments_do_in_python(trained):
     samples = list(zip(standardized(TRAIN_X), TRAIN_Y, strict=True))
     trainer.train(readers.shuffle(samples, 64, 3), config, pool, 3, batch_size=16)
     averaged = trainer.averaged(config, pool)
+    latest = parameters.load(max(Path("run").glob("checkpoint-*")))
     for name in pool:
         np.testing.assert_allclose(weights()[name], averaged[name], atol=1e-5)
-        np.testing.assert_allclose(parameters.load("run")[name], pool[name], atol=1e-5)
+        np.testing.assert_array_equal(parameters.load("run")[name], weights()[name])
+        np.testing.assert_allclose(latest[name], pool[name], atol=1e-5)
     assert topology.load("run/model.pbtxt") == config
 
     header, rows = table(Path("run/log.csv").read_text())
@@ -85,6 +87,18 @@ def test_the_flags_train_as_the_same_arguments_do_in_python(trained):
         "  label: column 'shape', as the classes '=square', 'tall', 'wide'",
     ]
     assert f"| test cost {-np.log(chances).mean():.4g}" in trained[1].splitlines()[5]
+
+
+@pytest.mark.parametrize("lost", [None, "weights.safetensors", "checkpoint-*"])
+def test_a_runs_folder_gives_python_and_every_command_the_same_weights(lost):
+    expected, predicted = dict(weights()), oarlock("infer run --data test.csv")
+    for each in Path("run").glob(lost) if lost else ():
+        shutil.rmtree(each) if each.is_dir() else each.unlink()
+    oarlock("convert run converted.npz")
+    for pool in map(parameters.load, ["run", "converted.npz"]):
+        assert all(np.array_equal(pool[name], expected[name]) for name in expected)
+    assert oarlock("infer run --data test.csv") == predicted
+    assert topology.load("run") == classifier()
 
 
 def test_a_resume_keeps_the_flags_left_out_and_equals_an_unbroken_run():

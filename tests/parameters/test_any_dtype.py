@@ -37,8 +37,8 @@ def test_files_checkpoints_and_messages_keep_every_bit(dtypes, version, tmp_path
     assert_same(parameters.load(path), arrays)
     with safe_open(path, "numpy") as file:
         assert file.metadata()["oarlock.format"] == version
-    for name, content in checkpoint_files({}, arrays, arrays, b"").items():
-        (tmp_path / name).write_bytes(content)
+    for name, chunks in checkpoint_files({}, arrays, arrays, b""):
+        (tmp_path / name).write_bytes(b"".join(chunks))
     assert_same(parameters.load(tmp_path), arrays)
     assert_same(unpacked(packed(arrays))[0], arrays)
 

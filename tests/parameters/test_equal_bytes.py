@@ -9,12 +9,24 @@ import pytest
 from safetensors.numpy import load_file
 
 from oarlock import parameters, topology
+from oarlock.compat import caffe
 from oarlock.parameters import ParameterPool
 from oarlock.topology import data_type
 from oarlock.trainer import SGDTrainer, optimizer
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
-NAMES = ["safetensors", "npz", "tar", "tar.gz", "caffemodel", "pb", "tensors.pb", "bin", "d/"]
+NAMES = [
+    "safetensors",
+    "npz",
+    "tar",
+    "tar.gz",
+    "paddle",
+    "caffemodel",
+    "pb",
+    "tensors.pb",
+    "bin",
+    "d/",
+]
 
 
 def content(folder):
@@ -32,6 +44,20 @@ def test_neither_the_time_nor_the_layout_in_memory_shows_in_a_file(ending, tmp_p
         )
         found.add(content(tmp_path / str(at)))
     assert len(found) == 1
+
+
+@pytest.mark.slow
+def test_the_time_does_not_show_in_a_caffe_nets_hdf5_file(tmp_path):
+    """HDF5 asks the system for the time, in seconds, so that has to pass."""
+    (tmp_path / "net.prototxt").write_text(
+        """input: "x" input_shape { dim: [1, 3] }
+        layer { name: "f" type: "InnerProduct" bottom: "x" top: "f"
+                inner_product_param { num_output: 2 weight_filler { value: 1 } } }"""
+    )
+    for name in ("a.h5", "b.h5"):
+        caffe.Net(tmp_path / "net.prototxt", caffe.TEST).save_hdf5(tmp_path / name)
+        time.sleep(1.1)
+    assert (tmp_path / "a.h5").read_bytes() == (tmp_path / "b.h5").read_bytes()
 
 
 def test_odd_names_and_dtypes_are_saved_alike_and_still_open(tmp_path):

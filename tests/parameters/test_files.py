@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from oarlock import ArgumentError, FileAccessError, FileFormatError, parameters
@@ -80,17 +79,16 @@ def test_a_format_1_file_stays_readable():
     ("failure", "raised"),
     [
         (OSError(errno.ENOSPC, "No space left on device"), FileAccessError),
-        (SafetensorError("No space left on device"), FileAccessError),
         (KeyboardInterrupt(), KeyboardInterrupt),
     ],
 )
 def test_a_failed_save_leaves_the_earlier_file_and_no_litter(path, monkeypatch, failure, raised):
-    def fail(arrays, temporary, metadata):
-        temporary.write_bytes(b"half a file")
+    def fail(arrays, metadata):
+        yield b"half a file"
         raise failure
 
     ParameterPool({"w": W}).save(path)
-    monkeypatch.setattr("oarlock.parameters.files.save_file", fail)
+    monkeypatch.setattr("oarlock.parameters.files.weights_chunks", fail)
     with pytest.raises(raised):
         ParameterPool({"w": W + 1}).save(path)
     assert list(path.parent.iterdir()) == [path]

@@ -4,18 +4,21 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from oarlock import parameters, topology
+from oarlock import topology
 from oarlock.base.errors import ArgumentError, CheckpointError, ConfigError, FileFormatError
-from oarlock.base.files import as_path, file_errors, read_bytes, write_bytes
+from oarlock.base.files import as_path, file_errors, write_bytes
+from oarlock.base.runs import LOG, MODEL, RECORD, WEIGHTS, list_checkpoints
+from oarlock.base.urls import Location, as_location, is_same_file
 from oarlock.cli.runs.feeds import Feed, Feeds
 from oarlock.cli.runs.flags import Settings
 from oarlock.parameters import ParameterPool
-from oarlock.parameters.checkpoints import list_checkpoints, read_newest
+from oarlock.parameters.formats.choice import read_any
+from oarlock.parameters.pool import load_at, pool_that_owns
 from oarlock.proto import ModelConfig
+from oarlock.topology import files as topology_files
 from oarlock.topology.migrations import migrated
 
 FORMAT_VERSION = 1
-RECORD, MODEL, WEIGHTS, LOG = "run.json", "model.pbtxt", "weights.safetensors", "log.csv"
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,13 @@ class Record:
         write_bytes(folder / RECORD, f"{text}\n".encode())
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Location) -> Record | None:
     """The record of a folder that `oarlock train` wrote, and None for any other."""
     path = folder / RECORD
     with file_errors("read", path):
         if not path.exists():
             return None
-    content = read_bytes(path)
+        content = path.read_bytes()
     try:
         stored = json.loads(content)
         version = stored.pop("format")
@@ -98,27 +101,29 @@ class Trained:
     record: Record | None
 
 
-def open_model(path: Path, weights: str | None = None) -> Trained:
+def open_model(given: str | Path, weights: str | None = None) -> Trained:
     """The model in a folder, in a checkpoint, or in a topology's file with `weights`."""
+    path = as_location(given)
     with file_errors("read", path):
         path.stat()
-    if path.is_dir() and not (path / MODEL).exists():
-        config = ModelConfig.FromString(read_newest(path).topology)
-    else:
-        config = topology.load(path / MODEL if path.is_dir() else path)
-    if weights is None and not path.is_dir():
+        is_folder = path.is_dir()
+        in_checkpoint = is_folder and not (path / MODEL).exists()
+    stored = read_any(path)[1] if in_checkpoint else None
+    config = stored.topology if stored and stored.topology else topology_files.load_at(path)
+    if weights is None and not is_folder:
         raise ArgumentError(f"{path} holds no weights. Name their file with --weights.")
-    source = path if weights is None else as_path(weights)
+    source = path if weights is None else as_location(weights)
     # How the inputs are prepared belongs to the weights, wherever the topology comes from.
     run = run_behind(source) or run_behind(path)
     record = None if run is None else read_record(run)
     fed = [each.name for each in config.layers if each.HasField("input_type")]
     if record and (unknown := [name for name in fed if name not in record.feeds]):
         raise ConfigError(f"The run in {run} has no data layer {unknown[0]!r}, which {path} has.")
-    return Trained(config, load_weights(source), record)
+    pool = pool_that_owns(stored.arrays) if stored and weights is None else load_at(source)
+    return Trained(config, pool, record)
 
 
-def run_behind(path: Path) -> Path | None:
+def run_behind(path: Location) -> Location | None:
     """The folder of `oarlock train` that `path` is, or is a model, weights or checkpoint of."""
     path = path.resolve()
     with file_errors("read", path):
@@ -129,22 +134,15 @@ def run_behind(path: Path) -> Path | None:
         return path if (path / RECORD).exists() else None
 
 
-def load_weights(path: Path) -> ParameterPool:
-    """A weight file, a folder's own one, or else whatever `parameters.load` finds in a folder."""
-    with file_errors("read", path):
-        own = (path / WEIGHTS).is_file() and (path / MODEL).is_file()
-    return parameters.load(path / WEIGHTS if own else path)
-
-
 def output_path(given: str, *read: str | None) -> Path:
     """A file to write, which must not be one that the command reads or that a run consists of."""
-    target, sources = as_path(given), [as_path(each) for each in read if each is not None]
+    target, sources = as_path(given), [as_location(each) for each in read if each is not None]
     with file_errors("write", target):
         if not target.exists():
             return target
         if not target.is_file():
             raise ArgumentError(f"Cannot write {target}: it is not a plain file. Name a file.")
         inside = (each / name for each in sources for name in (RECORD, MODEL, WEIGHTS, LOG))
-        if any(each.exists() and each.samefile(target) for each in (*sources, *inside)):
+        if any(is_same_file(each, target) for each in (*sources, *inside)):
             raise ArgumentError(f"Writing {target} would destroy an input. Name another file.")
     return target

@@ -32,7 +32,7 @@ def predict(options: argparse.Namespace, settings: Settings) -> None:
         target = output_path(options.out, options.model, options.data, options.weights)
         if target.suffix.lower() in _OTHER_FORMATS:
             raise ArgumentError(f"--out writes CSV or JSON Lines: end {target} in .csv or .jsonl.")
-    trained = open_model(as_path(options.model), options.weights)
+    trained = open_model(options.model, options.weights)
     graph = Graph(trained.config)
     outputs = list(dict.fromkeys(options.output or predictions(graph)))
     layers = [name for name in graph.needed_for(outputs) if name in graph.inputs]

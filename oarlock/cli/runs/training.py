@@ -9,6 +9,8 @@ from typing import Any
 from oarlock import distributed, parameters, topology
 from oarlock.base.errors import ArgumentError, CheckpointError, ConfigError, choices
 from oarlock.base.files import as_path, file_errors
+from oarlock.base.runs import LOG, MODEL, WEIGHTS, list_checkpoints
+from oarlock.base.urls import Location, as_location
 from oarlock.cli.runs import folder as files
 from oarlock.cli.runs.feeds import (
     Feeds,
@@ -29,9 +31,10 @@ from oarlock.cli.runs.folder import Record
 from oarlock.cli.runs.samples import Samples, source_at
 from oarlock.distributed.processes import WORLD
 from oarlock.parameters import ParameterPool
-from oarlock.parameters.checkpoints import list_checkpoints
+from oarlock.parameters.pool import load_at
 from oarlock.proto import ModelConfig
 from oarlock.topology import data_type
+from oarlock.topology import files as topology_files
 from oarlock.topology.compiler.compiled import require_cost
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import (
@@ -54,14 +57,14 @@ _TRAINERS_OWN = ("clip_norm", "seed", "accumulate", "precision", "ema", "freeze"
 def train(options: argparse.Namespace, given: Settings) -> None:
     """Check everything, and only then write in the run's folder."""
     distributed.initialize()
-    model, data, folder = map(as_path, (options.model, options.data, options.out))
+    data, folder = as_path(options.data, "--data"), as_path(options.out, "--out")
     test = None if options.test is None else as_path(options.test)
     for source_path in filter(None, (data, test)):
-        if source_path.resolve() == (folder / files.LOG).resolve():
+        if source_path.resolve() == (folder / LOG).resolve():
             raise ArgumentError(f"The run's log would replace {source_path}. Choose another --out.")
     stored = files.read_record(folder) if folder.is_dir() and list_checkpoints(folder) else None
     types = {**(stored.settings if stored else {}), **given}.get("type")
-    graph = _typed(topology.load(model), types)
+    graph = _typed(topology.load(options.model), types)
     require_cost(graph)
     before = files.record_to_resume(folder, graph.config)
     settings = resumed_settings(given, before.settings, folder) if before else first_settings(given)
@@ -82,8 +85,8 @@ def train(options: argparse.Namespace, given: Settings) -> None:
     else:
         earlier: Feeds = {}
         if settings["weights"] is not None:
-            notes = _start_from(as_path(settings["weights"]), pool)
-            earlier = _feeds_behind(as_path(settings["weights"]), graph)
+            start = as_location(settings["weights"])
+            notes, earlier = _start_from(start, pool), _feeds_behind(start, graph)
         feeds = source.learn(graph.inputs, earlier, classes=True)
         samples = Samples(source, feeds, _to_standardize(graph, feeds, settings))
     tests = None if test is None else Samples(source_at(test, graph, settings), samples.feeds)
@@ -114,7 +117,7 @@ def train(options: argparse.Namespace, given: Settings) -> None:
         tests,
         [
             _Reporter(folder, graph.config, record, opening, resumes=before is not None),
-            handlers.CSVLog(folder / files.LOG, every=settings["log_every"]),
+            handlers.CSVLog(folder / LOG, every=settings["log_every"]),
         ],
         settings["batch_size"],
         checkpoint=Checkpoints(folder, settings["checkpoint_every"]),
@@ -138,7 +141,7 @@ class _Reporter:
         if not distributed.is_root():
             return
         if weights is not None:
-            weights.save(self._folder / files.WEIGHTS)
+            weights.save(self._folder / WEIGHTS)
         passes = self._record.settings["passes"]
         if isinstance(event, BeginTraining):
             self._begin(event.step)
@@ -153,7 +156,7 @@ class _Reporter:
             replace(self._record, finished=True).write(self._folder)
             if not self._trained:
                 print(f"It has had its {passes} passes already. Raise --passes to go on.")
-            print(f"The model is in {self._folder}, and its log in {self._folder / files.LOG}.")
+            print(f"The model is in {self._folder}, and its log in {self._folder / LOG}.")
 
     def _begin(self, step: int) -> None:
         folder = self._folder
@@ -161,15 +164,12 @@ class _Reporter:
             raise CheckpointError(f"{folder} changed while the data was read. Start again.")
         if not step:
             # Those of a start that left no checkpoint would not go with the new record.
-            with file_errors("remove", folder / files.WEIGHTS):
-                (folder / files.WEIGHTS).unlink(missing_ok=True)
+            with file_errors("remove", folder / WEIGHTS):
+                (folder / WEIGHTS).unlink(missing_ok=True)
         self._record.write(folder)
         # An equal file may be the user's own, with comments.
-        if (
-            not (folder / files.MODEL).exists()
-            or topology.load(folder / files.MODEL) != self._config
-        ):
-            topology.save(self._config, folder / files.MODEL)
+        if not (folder / MODEL).exists() or topology.load(folder / MODEL) != self._config:
+            topology.save(self._config, folder / MODEL)
         resumed = [f"Resuming the run in {folder} after step {step:,}."] if step else []
         print(*self._opening, *resumed, sep="\n", flush=True)
 
@@ -213,9 +213,9 @@ def _rule(settings: Settings) -> Any:
     return getattr(optimizer, RULES[settings["optimizer"]])(**options)
 
 
-def _start_from(path: Path, pool: ParameterPool) -> list[str]:
+def _start_from(path: Location, pool: ParameterPool) -> list[str]:
     """Copy the weights that fit, and say which do not."""
-    other = files.load_weights(path)
+    other = load_at(path)
     report = pool.update(other, strict=False)
     if not report.updated:
         raise ConfigError(f"No weight in {path} fits the model: {report}.")
@@ -225,12 +225,12 @@ def _start_from(path: Path, pool: ParameterPool) -> list[str]:
     return notes
 
 
-def _feeds_behind(path: Path, graph: Graph) -> Feeds:
+def _feeds_behind(path: Location, graph: Graph) -> Feeds:
     """How the run that made some weights fed the data layers that it shares with this model."""
     run = files.run_behind(path)
     if run is None or (record := files.read_record(run)) is None:
         return {}
-    inputs = Graph(topology.load(run / files.MODEL)).inputs
+    inputs = Graph(topology_files.load_at(run / MODEL)).inputs
     return {
         name: record.feeds[name]
         for name, data in graph.inputs.items()

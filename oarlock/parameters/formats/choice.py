@@ -7,8 +7,10 @@ from pathlib import Path
 
 from oarlock.base.checks import describe, one_of
 from oarlock.base.errors import ArgumentError, FileFormatError
-from oarlock.base.files import PathLike, as_path, file_errors, refuse_stream
-from oarlock.parameters.checkpoints import holds_checkpoint, read_newest
+from oarlock.base.files import PathLike, file_errors, refuse_stream
+from oarlock.base.runs import MODEL, WEIGHTS, holds_checkpoint, is_the_commands
+from oarlock.base.urls import Location, Url, as_location, downloaded, uploaded
+from oarlock.parameters.checkpoints import read_newest
 from oarlock.parameters.files import read_weights, write_weights
 from oarlock.parameters.formats import caffe, caffe2, npz, paddle, paddle_folder, paddle_tar, singa
 from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights, check_text
@@ -36,38 +38,46 @@ _HEAD = 512
 _AVERAGE = "average."
 
 
-def read_any(path: Path, *, averaged: bool = False) -> tuple[str, Weights]:
+def read_any(path: Location, *, averaged: bool = False) -> tuple[str, Weights]:
     """The name of the format, and the content, of a file, a folder or a SINGA snapshot's prefix."""
     try:
         with file_errors("read", path):
-            refuse_stream("read", path)
-            passed = None
-            if path.is_dir() and (
-                holds_checkpoint(path)
-                or not ((passed := paddle_folder.find_pass(path)) or singa.records_of(path))
-            ):
+            if path.is_dir() and holds_checkpoint(path):
                 return "checkpoint", _read_checkpoint(path, averaged)
-            if averaged:
-                raise ArgumentError(f"Only a checkpoint has averaged weights, and {path} is none.")
-            if passed:
-                note = "" if passed == path else passed.name
-                return "paddle_folder", replace(paddle_folder.read_folder(passed), note=note)
-            if not path.is_file() or path.suffix == ".desc":
-                prefix = path.with_suffix("") if path.suffix == ".desc" else path
-                path = singa.find_records(prefix) or path
-            with path.open("rb") as file:
-                return _read_file(path, file.read(_HEAD))
+            if is_model_folder(path):
+                path = path / WEIGHTS
+            is_pass = bool(paddle_folder.PASS_NAME.fullmatch(path.name))
+            with downloaded(path, _snapshot_files(path), folders=is_pass) as local:
+                return _read_local(local, averaged)
     except MemoryError as error:
         raise FileFormatError(f"{path} is too large for this process's memory.") from error
+
+
+def is_model_folder(path: Location) -> bool:
+    """As the demo leaves, and a run of `oarlock train` whose checkpoints were deleted."""
+    with file_errors("read", path):
+        both = path.is_dir() and (path / MODEL).is_file() and (path / WEIGHTS).is_file()
+        return both and not holds_checkpoint(path)
 
 
 def write_any(
     arrays: Arrays, target: PathLike, format: str | None, topology: ModelConfig | None = None
 ) -> str:
     """Write atomically, in `format` or else the one that `target` names, and return its name."""
-    path = as_path(target)
+    location = as_location(target)
     format = format_for(target) if format is None else one_of("format", format, FORMATS)
     check_text(arrays)
+    if format == "paddle_folder" and isinstance(location, Url):
+        raise ArgumentError(
+            f"A Paddle folder cannot be written to the URL {location}: if that were cut short, the "
+            "rest would pass for the whole. Save one file, such as a .tar or a .safetensors."
+        )
+    with uploaded(location) as path:
+        _write_local(arrays, path, format, topology)
+    return format
+
+
+def _write_local(arrays: Arrays, path: Path, format: str, topology: ModelConfig | None) -> None:
     if topology is None:
         if format == "singa" and path.suffix.lower() not in singa.SUFFIXES:
             path = Path(f"{path}{singa.SUFFIXES[0]}")
@@ -79,18 +89,17 @@ def write_any(
             "topology is the ModelConfig to store in a merged Paddle model (.paddle), but got "
             f"{describe(topology)} for the format {format!r}."
         )
-    return format
 
 
 def format_for(target: PathLike) -> str:
     """The format that a name asks for."""
-    path = as_path(target)
+    path = as_location(target)
     if os.fspath(target).endswith(("/", os.sep)) or paddle_folder.PASS_NAME.fullmatch(path.name):
         return "paddle_folder"
     for format, (_, endings) in FORMATS.items():
         if path.name.lower().endswith(endings):
             return format
-    if os.path.isdir(path):
+    if isinstance(path, Path) and os.path.isdir(path):
         return "paddle_folder"
     known = ", ".join(ending for _, endings in FORMATS.values() for ending in endings)
     raise ArgumentError(
@@ -99,7 +108,35 @@ def format_for(target: PathLike) -> str:
     )
 
 
-def _read_checkpoint(folder: Path, averaged: bool) -> Weights:
+def _snapshot_files(path: Location) -> list[str]:
+    """The files that go with `path`, if that is one of a SINGA snapshot's, or its prefix."""
+    endings = (*singa.SUFFIXES, ".desc")
+    if path.suffix not in endings and path.exists():
+        return []
+    stem = path.name.removesuffix(path.suffix) if path.suffix in endings else path.name
+    return [stem + each for each in ([".desc"] if path.suffix in singa.SUFFIXES else endings)]
+
+
+def _read_local(path: Path, averaged: bool) -> tuple[str, Weights]:
+    with file_errors("read", path):
+        refuse_stream("read", path)
+        passed = paddle_folder.find_pass(path) if path.is_dir() else None
+        if path.is_dir() and not (passed or singa.records_of(path)):
+            return "checkpoint", _read_checkpoint(path, averaged)
+        if averaged:
+            raise ArgumentError(f"Only a checkpoint has averaged weights, and {path} is none.")
+        if passed:
+            note = "" if passed == path else passed.name
+            return "paddle_folder", replace(paddle_folder.read_folder(passed), note=note)
+        if not path.is_file() or path.suffix == ".desc":
+            prefix = path.with_suffix("") if path.suffix == ".desc" else path
+            path = singa.find_records(prefix) or path
+        with path.open("rb") as file:
+            return _read_file(path, file.read(_HEAD))
+
+
+def _read_checkpoint(folder: Location, averaged: bool) -> Weights:
+    """One checkpoint is asked for its own weights, and a run for those that it ends with."""
     saved = read_newest(folder)
     averages = {
         name: saved.arrays[_AVERAGE + name]
@@ -108,12 +145,15 @@ def _read_checkpoint(folder: Path, averaged: bool) -> Weights:
     }
     if averaged and not averages:
         raise ArgumentError(f"{saved.path} has no averaged weights: it was trained without ema=.")
-    notes = [] if saved.path == folder else [saved.path.name]
+    is_run = saved.path != folder
+    best = saved.run.get("best", {}) if is_run and not averaged else {}
+    # The averages are what `oarlock train --ema` is asked for. Before an update there are none.
+    averaged = averaged or (is_run and not best and is_the_commands(folder))
+    averages = averages if saved.run.get("updates", 1) else {}
+    notes = [saved.path.name] if is_run else []
     notes.append(f"step {saved.run.get('step')} in pass {saved.run.get('pass_id')}")
     if averages:
         notes.append("averaged weights" if averaged else "which also has averaged weights")
-    # One checkpoint is asked for its own weights, and a run for those that it ends with.
-    best = {} if averaged or saved.path == folder else saved.run.get("best", {})
     if best:
         notes.append("the best weights until then")
     weights = saved.weights | {name: saved.arrays[stored] for name, stored in best.items()}

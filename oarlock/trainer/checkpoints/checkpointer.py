@@ -1,18 +1,20 @@
 """When a run is saved, and putting it back. Of several processes, only the root has the folder."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from oarlock.base.errors import CheckpointError
-from oarlock.base.files import as_path
 from oarlock.base.leniency import LENIENT
+from oarlock.base.urls import as_location
 from oarlock.distributed.arrays import packed, unpacked
-from oarlock.parameters.checkpoints import Saved, checkpoint_files, list_checkpoints, read_newest
+from oarlock.parameters.checkpoints import Saved, checkpoint_files, read_newest
 from oarlock.trainer.checkpoints import Checkpoints, contents
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.frozen import FrozenWeights
 from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
 from oarlock.trainer.checkpoints.pairing import with_states_paired
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
@@ -34,6 +36,9 @@ class Checkpointer:
     Args:
         settings: What must not change on a resume.
         owners: The handlers and update equations. Those that have a `state_dict` are saved.
+
+    Attributes:
+        handlers: Its own, which must get the run's events.
     """
 
     def __init__(
@@ -47,9 +52,13 @@ class Checkpointer:
         self._session = session
         self._group = session.options.placement.group
         self._settings = settings
-        self._statefuls = statefuls(owners)
+        self._keeper = options._keeper()
+        self.handlers = [self._keeper] if self._keeper else []
+        self._statefuls = statefuls([*owners, *self.handlers])
         self.inner = InnerHandlers(owners, self._statefuls.values())
         self._folder: Folder | None = None
+        self._frozen: FrozenWeights | None = None
+        self._saved_at = time.monotonic()
         self._saved: Saved | None = None
         self._latest: tuple[object, ...] | None = None
         self._random_at_first: Any = None
@@ -57,7 +66,9 @@ class Checkpointer:
     def open(self) -> None:
         """Take the folder."""
         if self._group.rank == 0:
-            self._folder = Folder(as_path(self._options.folder).absolute(), self._options.keep)
+            path, keep = as_location(self._options.folder).absolute(), self._options.keep
+            self._folder = Folder(path, keep, self._options.keep_best or 0)
+            self._frozen = FrozenWeights(self._session, self._folder)
 
     def close(self, *, wait: bool) -> None:
         """Give the folder up, after the latest save if there is time to `wait`."""
@@ -87,8 +98,16 @@ class Checkpointer:
         """Whether to save after the latest batch. It raises if an earlier save has failed."""
         if self._folder:
             self._folder.raise_error()
-        every = self._options.every
-        return every is not None and self._session.clock.steps % every == 0
+        every, minutes = self._options.every, self._options.minutes
+        if every is not None and self._session.clock.steps % every == 0:
+            return True
+        if minutes is None and self._keeper is None:
+            return False
+        due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        if self._folder and (score := self._score()) is not None:
+            due = due or self._folder.is_among_the_best(score)
+        # The root's clock and the root's folder decide for all.
+        return bool(self._group.all_gather("whether a checkpoint is due", bool(due))[0])
 
     def save(self, cursor: Cursor, ahead: int) -> None:
         """Copy the run, which has read `ahead` more batches, and write it in the background."""
@@ -96,7 +115,7 @@ class Checkpointer:
         if self._latest != (place := self._place(cursor)) and cursor.trace and cursor.batches:
             cursor.trace.ahead = ahead
             self._write(cursor, cursor.trace)
-            self._latest = place
+            self._latest, self._saved_at = place, time.monotonic()
 
     def restore(self, *, last_time: bool = False) -> Cursor | None:
         """Put the newest checkpoint back, if any. It can be done again until `last_time`."""
@@ -105,6 +124,8 @@ class Checkpointer:
         if saved is None:
             return None
         contents.restore_session(self._session, saved)
+        if self._frozen:
+            self._frozen.adopt(saved)
         run, decoded = saved.run, partial(decode, arrays=saved.arrays)
         LENIENT.set(run.get("lenient", True))
         # A handler that restores an inner one itself has the last word.
@@ -138,7 +159,7 @@ class Checkpointer:
         return cursor
 
     def _write(self, cursor: Cursor, trace: Trace) -> None:
-        session, folder = self._session, self._folder
+        session, folder, frozen = self._session, self._folder, self._frozen
         if folder:
             # Waiting first means that there is never more than one copy in memory.
             folder.wait()
@@ -146,10 +167,10 @@ class Checkpointer:
         others = self._others_readers(trace)
         with session.store.lock:
             arrays = contents.state_arrays(session, keep=folder is not None)
-            if folder is None:
+            if folder is None or frozen is None:
                 return
-            weights = contents.weights_of(session)
-        owners = self._statefuls | self.inner.in_use()
+            weights = contents.weights_of(session, frozen.stored())
+        owners, score = self._statefuls | self.inner.in_use(), self._score()
         run = {
             **contents.session_fields(session, arrays),
             "pass_id": cursor.pass_id,
@@ -162,11 +183,15 @@ class Checkpointer:
             "trace": encode(vars(trace), arrays, "the reader"),
             "other_processes": encode(others, arrays, "the reader"),
             "figures": encode(cursor.totals.state_dict(), arrays, "the pass"),
-            **_states(owners, arrays),
+            **_states(owners, arrays, frozen),
+            **(self._keeper.entries(score) if self._keeper else {}),
             "lenient": LENIENT.get(),
         }
         topology = session.graph.config.SerializeToString(deterministic=True)
-        folder.save(session.clock.steps, partial(checkpoint_files, run, weights, arrays, topology))
+        folder.save(session.clock.steps, checkpoint_files(run, weights, arrays, topology), score)
+
+    def _score(self) -> float | None:
+        return self._keeper.score_at(self._session.clock) if self._keeper else None
 
     def _others_readers(self, trace: Trace) -> list[Any]:
         """For each process but the root, what its own reader needs for a resume."""
@@ -177,11 +202,15 @@ class Checkpointer:
         return [decode(note, arrays) for arrays, note in map(unpacked, payloads[1:])]
 
     def _read(self) -> Saved | None:
-        if self._folder is None or not (checkpoints := list_checkpoints(self._folder.path)):
+        if self._folder is None or not (checkpoints := self._folder.checkpoints()):
             return None
         saved = read_newest(self._folder.path)
         saved = without_retired_parameters(saved, self._session.graph, self._session.options.freeze)
-        self._folder.damaged = checkpoints[checkpoints.index(saved.path) + 1 :]
+        # At a URL, another run may have saved since the listing. This one is then stopped later.
+        sound = checkpoints.index(saved.path) + 1 if saved.path in checkpoints else len(checkpoints)
+        self._folder.damaged = checkpoints[sound:]
+        if self._keeper:
+            self._folder.scores = self._keeper.scores_of(checkpoints[:sound])
         self._require_same_run(saved)
         saved = with_costs_regrouped(saved, self._session)
         return with_states_paired(saved, self._statefuls | self.inner.found)
@@ -218,12 +247,21 @@ class Checkpointer:
         return self._session.clock.steps, cursor.pass_id, cursor.phase, cursor.begun, untested
 
 
-def _states(owners: dict[str, Stateful], arrays: dict[str, Any]) -> dict[str, Any]:
+def _states(
+    owners: dict[str, Stateful], arrays: dict[str, Any], frozen: FrozenWeights
+) -> dict[str, Any]:
     """The manifest's entries for the states, and for the best weights if one restores those."""
+    restored = [it._final_weights() for it in owners.values() if isinstance(it, ReadyMade)]
+    best = {name: array for each in restored for name, array in each.items()}
     names: dict[int, str] = {}
-    states = {name: encode(it.state_dict(), arrays, name, names) for name, it in owners.items()}
-    restored = (it._final_weights() for it in owners.values() if isinstance(it, ReadyMade))
-    if not (best := {name: array for each in restored for name, array in each.items()}):
+    for name in frozen.repeated_in(best):
+        names[id(best[name])] = stored = f"value.{len(arrays)}"
+        arrays[stored] = name
+    known = dict(names)
+    states = {
+        name: encode(it.state_dict(), arrays, name, names, known) for name, it in owners.items()
+    }
+    if not best:
         return {"states": states}
     # They are usually part of a state, and then are not stored twice.
     encode([each for each in best.values() if id(each) not in names], arrays, "the best", names)

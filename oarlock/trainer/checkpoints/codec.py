@@ -17,13 +17,19 @@ _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozense
 
 
 def encode(
-    value: Any, arrays: dict[str, NDArray[Any]], owner: str, names: dict[int, str] | None = None
+    value: Any,
+    arrays: dict[str, NDArray[Any]],
+    owner: str,
+    names: dict[int, str] | None = None,
+    known: Mapping[int, str] | None = None,
 ) -> Any:
     """A copy of `value` as JSON. Its arrays go to `arrays`; `owner` is named if it cannot be.
 
     Every JSON object has one key, which says what it stands for. `names` gets the name that each
-    array is stored under, by its `id`.
+    array is stored under, by its `id`. `known` has the same for those that `arrays` has already.
     """
+    if known and id(value) in known:
+        return {"array": known[id(value)]}
     if isinstance(value, np.ndarray | np.generic | jax.Array) and _is_numeric(value.dtype):
         arrays[name := f"value.{len(arrays)}"] = np.array(value, order="C")
         if names is not None:
@@ -36,14 +42,14 @@ def encode(
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, Mapping):
-        return {"dict": [encode(list(pair), arrays, owner, names) for pair in value.items()]}
+        return {"dict": [encode(list(pair), arrays, owner, names, known) for pair in value.items()]}
     if isinstance(value, list):
-        return [encode(each, arrays, owner, names) for each in value]
+        return [encode(each, arrays, owner, names, known) for each in value]
     if isinstance(value, deque):
-        return {"deque": [encode(list(value), arrays, owner, names), value.maxlen]}
+        return {"deque": [encode(list(value), arrays, owner, names, known), value.maxlen]}
     for name, kind in _CONTAINERS.items():
         if isinstance(value, kind):
-            return {name: encode(list(value), arrays, owner, names)}
+            return {name: encode(list(value), arrays, owner, names, known)}
     raise ArgumentError(
         f"The state_dict of {owner} holds {describe(value)}, which a checkpoint cannot store. Use "
         "numbers, text, arrays, and lists, tuples, sets or dicts of those."

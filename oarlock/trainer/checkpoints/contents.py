@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import CheckpointError
-from oarlock.parameters.checkpoints import Saved
+from oarlock.parameters.checkpoints import Base, Saved
+from oarlock.parameters.files import on_host
 from oarlock.proto import ModelConfig
 from oarlock.proto.dtypes import as_declared
 from oarlock.topology.migrations import migrated
@@ -27,20 +28,29 @@ _USUAL_SETTINGS = {"accumulate": 1, "ema": None, "objectives": None, "gradient":
 
 
 def state_arrays(session: Session, *, keep: bool) -> HostArrays:
-    """Copies of the state's arrays. Every process must ask, but gets them only to `keep`."""
+    """Copies of the state's arrays. Every process must ask, but gets them only to `keep`.
+
+    A state that its rule has never used is zeros, which take no memory here and no room on disk.
+    """
     readable, arrays = session.options.placement.readable, {}
+    idle = [at for at, rule in enumerate(session.rules) if rule.unwrapped.ignores_state]
+    unused = tuple(f"{_numbered('optimizer', at)}." for at in idle)
     # One at a time, since the devices may not hold the whole state.
     for name, leaf in _named(session, session.get_state(), bool(session.clock.pending)).items():
         whole = readable(leaf)
         if keep:
-            arrays[name] = np.array(_raw(whole), order="C")
+            array = on_host(_raw(whole))
+            if name.startswith(unused) and _is_zeros(array):
+                arrays[name] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+            else:
+                arrays[name] = np.array(array, order="C")
     return arrays
 
 
-def weights_of(session: Session) -> HostArrays:
-    """A copy of the whole pool. Frozen weights are not checked."""
+def weights_of(session: Session, bases: Mapping[str, Base]) -> dict[str, Any]:
+    """For each of the pool's weights its base, or else a copy. Frozen ones are not checked."""
     store = session.store
-    weights = {name: store.read(name) for name in store.names()}
+    weights: dict[str, Any] = {name: bases.get(name) or store.read(name) for name in store.names()}
     for name in (*session.trained, *session.buffers):
         if not np.isfinite(weights[name]).all():
             raise CheckpointError(
@@ -172,7 +182,15 @@ def _raw(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
+def _is_zeros(array: NDArray[Any]) -> bool:
+    """By its bits, so that -0.0 is kept."""
+    return not np.count_nonzero(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
 def _like(leaf: Any, stored: NDArray[Any]) -> Any:
+    if isinstance(leaf, np.ndarray) and _is_zeros(stored):
+        # A state that is not in use stays off the device, where it takes no memory.
+        return np.zeros(leaf.shape, leaf.dtype)
     raw = _raw(leaf)
     array = jax.device_put(stored.astype(raw.dtype).reshape(raw.shape))
     return (

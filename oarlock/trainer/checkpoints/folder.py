@@ -1,72 +1,101 @@
-"""A run's folder: one owner at a time, and saves that are atomic, durable and in the background."""
+"""A run's folder: saves that are made in the background, and which of them are kept."""
 
-import errno
-import os
-import re
-import sys
+import hashlib
 import threading
-import warnings
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Protocol
 
 from oarlock.base.errors import CheckpointError
-from oarlock.base.files import file_errors, sync, sync_folder
-from oarlock.parameters.checkpoints import FILES, checkpoint_name, list_checkpoints
-
-_LOCK = ".lock"
-_LEFT_OVER = re.compile(r"\.checkpoint-\d+-step-\d+\.(unfinished|pruned)")
-
-_held: set[int] = set()
-
-
-def _drop_inherited_locks() -> None:
-    """A forked child that outlived its killed parent would keep the restarted run out."""
-    while _held:
-        os.close(_held.pop())
+from oarlock.base.files import file_errors
+from oarlock.base.runs import BASE, FILES, MANIFEST, base_name, entries
+from oarlock.base.urls import Location, Url
+from oarlock.parameters.checkpoints import Base, hashed, read_manifest
+from oarlock.parameters.files import Chunks, weights_chunks
+from oarlock.trainer.checkpoints.bucket import Bucket
+from oarlock.trainer.checkpoints.disk import Disk
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_inherited_locks)
+class Storage(Protocol):
+    """Keeps a folder whole, whenever the process dies. Its methods may raise any OSError."""
+
+    def checkpoints(self) -> list[Location]:
+        """Those that were finished, oldest first."""
+
+    def claim(self) -> None:
+        """Before anything is written: make sure that the folder is this run's, or raise."""
+
+    def next_name(self, step: int) -> str:
+        """That of the next checkpoint."""
+
+    def add_file(self, name: str, chunks: Chunks) -> None:
+        """Write a new file, to which no checkpoint refers yet."""
+
+    def add_checkpoint(self, name: str, files: Iterable[tuple[str, Chunks]]) -> bool:
+        """Write the files in turn. False means that it was dropped, after `close`."""
+
+    def remove_checkpoint(self, name: str) -> None:
+        """Remove it, unless it holds a file of the user's: then it is theirs now."""
+
+    def close(self) -> None:
+        """Let another run have the folder."""
 
 
 class Folder:
-    """Holds the folder's lock from construction to `close`.
+    """A run has it from construction to `close`.
 
     Attributes:
         damaged: Checkpoints that do not count among those to keep.
+        scores: For each checkpoint that has one, a number of which less is better.
     """
 
-    def __init__(self, path: Path, keep: int | None) -> None:
+    def __init__(self, path: Location, keep: int | None, keep_best: int = 0) -> None:
         self.path = path
-        self.damaged: Collection[Path] = ()
-        self._keep = keep
+        self.damaged: Collection[Location] = ()
+        self.scores: dict[Location, float] = {}
+        self._keep, self._keep_best = keep, keep_best
         self._writer: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._closed = False
+        self._latest: tuple[int, Location] | None = None
         with file_errors("keep checkpoints in", path):
             if all((path / name).exists() for name in FILES):
                 raise CheckpointError(
                     f"{path} is one checkpoint, and not a run's folder. Pass the folder that holds "
                     "it, or to resume from this very one, copy it into a new folder and pass that."
                 )
-            path.mkdir(parents=True, exist_ok=True)
-            sync_folder(path.parent)
-            self._lock = _lock(path / _LOCK)
-        _held.add(self._lock)
-        with suppress(OSError):
-            for each in path.iterdir():
-                if _LEFT_OVER.fullmatch(each.name):
-                    _remove(each)
+            self._storage: Storage = Bucket(path) if isinstance(path, Url) else Disk(path)
 
-    def save(self, step: int, files: Callable[[], dict[str, bytes]]) -> None:
-        """Start writing a checkpoint. `files` is called in the background for its content."""
+    def checkpoints(self) -> list[Location]:
+        """Those in it, oldest first."""
+        return self._storage.checkpoints()
+
+    def bases(self) -> list[str]:
+        """The names of its files of frozen weights."""
+        return list(filter(BASE.fullmatch, entries(self.path)))
+
+    def add_base(self, arrays: Mapping[str, Any], in_use: Collection[str]) -> Base:
+        """Write frozen weights now, between two saves. The bases `in_use` are still needed."""
+        name, digest = base_name([*self.bases(), *in_use]), hashlib.sha256()
+        with file_errors("write the frozen weights to", self.path / name):
+            self._storage.claim()
+            # A run that is killed before each first checkpoint must not pile them up.
+            self._prune_bases(in_use)
+            self._storage.add_file(name, hashed(weights_chunks(arrays), digest))
+        return Base(name, digest.hexdigest())
+
+    def save(
+        self, step: int, files: Iterable[tuple[str, Chunks]], score: float | None = None
+    ) -> None:
+        """Start writing a checkpoint. `files` is read in the background."""
         self.wait()
         # A daemon, so that a second Ctrl-C need not wait for it.
         self._writer = threading.Thread(
-            target=self._write, args=(step, files), name="oarlock-checkpoint", daemon=True
+            target=self._write, args=(step, files, score), name="oarlock-checkpoint", daemon=True
         )
         self._writer.start()
+
+    def is_among_the_best(self, score: float) -> bool:
+        """Whether a checkpoint with this score would be kept for it."""
+        return sum(each <= score for each in list(self.scores.values())) < self._keep_best
 
     def raise_error(self) -> None:
         """Raise, once, what a save has failed with."""
@@ -82,96 +111,57 @@ class Folder:
 
     def close(self) -> None:
         """Let another run have the folder. A save that is still going on is dropped."""
-        self._closed = True
-        if self._lock in _held:
-            with suppress(OSError):
-                (self.path / _LOCK).unlink()
-            _held.remove(self._lock)
-            os.close(self._lock)
+        self._storage.close()
 
-    def _write(self, step: int, files: Callable[[], dict[str, bytes]]) -> None:
+    def _write(self, step: int, files: Iterable[tuple[str, Chunks]], score: float | None) -> None:
         try:
-            earlier = list_checkpoints(self.path)
-            target = self.path / checkpoint_name(earlier, step)
-            unfinished = self.path / f".{target.name}.unfinished"
+            with file_errors("keep checkpoints in", self.path):
+                self._storage.claim()
+            target = self.path / self._storage.next_name(step)
             with file_errors("write the checkpoint", target):
-                try:
-                    unfinished.mkdir()
-                    for name, content in files().items():
-                        (unfinished / name).write_bytes(content)
-                        sync(unfinished / name)
-                    sync_folder(unfinished)
-                    if self._closed:
-                        return
-                    unfinished.rename(target)
-                    sync_folder(self.path)
-                finally:
-                    _remove(unfinished)
-            self._prune([*earlier, target])
+                if not self._storage.add_checkpoint(target.name, files):
+                    return
+            before, self._latest = self._latest, (step, target)
+            outdated = before[1] if before and before[0] == step else None
+            if score is not None:
+                if outdated and self.scores.get(outdated) == score:
+                    del self.scores[outdated]
+                self.scores[target] = score
+            self._prune(outdated)
+            self._prune_bases(())
         except BaseException as error:
             self._error = error
 
-    def _prune(self, checkpoints: list[Path]) -> None:
-        if self._keep is None:
-            return
-        oldest_kept = [each for each in checkpoints if each not in self.damaged][-self._keep :][0]
-        for each in checkpoints[: checkpoints.index(oldest_kept)]:
-            with file_errors("remove the old checkpoint", each):
-                # One that holds a file of the user's is theirs now.
-                if not each.is_symlink() and set(os.listdir(each)) <= set(FILES):
-                    _remove(each.rename(each.with_name(f".{each.name}.pruned")))
+    def _prune(self, outdated: Location | None) -> None:
+        """`outdated` is of the same step as the newest, as when `every` falls on a pass's end."""
+        checkpoints = self.checkpoints()
+        sound = [each for each in checkpoints if each not in self.damaged]
+        # Of equal scores the earlier wins, as it does for the handlers.
+        ranked = sorted((it for it in sound if it in self.scores), key=self.scores.__getitem__)
+        newest = [each for each in sound if each != outdated][-(self._keep or len(sound)) :]
+        older = checkpoints[: checkpoints.index(newest[0])] if self._keep else []
+        for each in checkpoints:
+            if (each in older or each == outdated) and each not in ranked[: self._keep_best]:
+                with file_errors("remove the old checkpoint", each):
+                    self._storage.remove_checkpoint(each.name)
 
+    def _prune_bases(self, in_use: Collection[str]) -> None:
+        """Any folder with a manifest counts, since a checkpoint may be renamed to keep it."""
+        found = entries(self.path)
+        unused = set(filter(BASE.fullmatch, found)) - set(in_use)
+        for name in sorted((name for name, is_dir in found.items() if is_dir), reverse=True):
+            if unused:
+                needs = self._bases_needed_by(self.path / name)
+                unused -= unused if needs is None else set(needs)
+        for name in unused:
+            with file_errors("remove the old frozen weights", self.path / name):
+                (self.path / name).unlink(missing_ok=True)
 
-def _remove(checkpoint: Path) -> None:
-    """Delete our own files, and the folder if that leaves it empty."""
-    with suppress(OSError):
-        for name in FILES:
-            (checkpoint / name).unlink(missing_ok=True)
-        checkpoint.rmdir()
-
-
-def _lock(path: Path) -> int:
-    """The system drops this lock when its process ends, however that happens."""
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    def _bases_needed_by(self, folder: Location) -> Collection[str] | None:
+        """None if its manifest cannot say."""
         try:
-            if not _try_lock(descriptor, path.parent):
-                return descriptor
-            # The last owner may have removed this file between our opening and locking it.
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    return descriptor
-        except BaseException:
-            os.close(descriptor)
-            raise
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int, folder: Path) -> bool:
-    """False on a file system without locks, as Lustre and NFS can be mounted."""
-    try:
-        _take(descriptor)
-    except OSError as error:
-        if isinstance(error, BlockingIOError) or error.errno == errno.EACCES:
-            raise CheckpointError(
-                f"Another run is using the checkpoint folder {folder}. Wait for it to end, or "
-                "give this run a folder of its own."
-            ) from None
-        warnings.warn(
-            f"Cannot lock {folder}: {error.strerror or error}. Checkpoints are saved as usual, but "
-            "nothing keeps a second run out of that folder.",
-            stacklevel=1,
-        )
-        return False
-    return True
-
-
-def _take(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if (manifest := read_manifest(folder)) is not None:
+                return list(manifest.get("bases", ()))
+            return None if (folder / MANIFEST).exists() else ()
+        except OSError:
+            return None

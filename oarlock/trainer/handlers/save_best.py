@@ -1,18 +1,16 @@
 """Keeping the best weights in a file."""
 
 import itertools
-import os
 import secrets
 import warnings
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from oarlock.base.errors import ArgumentError
-from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.base.files import PathLike, file_errors
 from oarlock.base.ranks import is_root
-from oarlock.parameters.files import write_weights
+from oarlock.base.runs import entries
+from oarlock.base.urls import Location, as_location, uploaded
+from oarlock.parameters.files import read_notes, write_weights
 from oarlock.trainer.events import BaseEvent, BeginTraining, EndPass, TestResult
 from oarlock.trainer.handlers.monitor import Mode, Monitor, Source
 
@@ -25,7 +23,7 @@ class SaveBest(Monitor):
 
     The run's own file is replaced atomically. Any other file at `path` is moved aside with a
     warning, as from `best.safetensors` to `best.1.safetensors`, since scores are compared only
-    within a run. The other arguments are those of `EarlyStopping`.
+    within a run. `path` may be an fsspec URL. The other arguments are those of `EarlyStopping`.
     """
 
     _run: str
@@ -41,7 +39,7 @@ class SaveBest(Monitor):
         reader: str | None = None,
     ) -> None:
         super().__init__(monitor, mode, source, min_delta, reader)
-        self._path = as_path(path).absolute()
+        self._path = as_location(path).absolute()
         if self._path.suffix.lower() != ".safetensors":
             raise ArgumentError(f"SaveBest needs a path that ends in .safetensors, got {path}.")
 
@@ -80,7 +78,8 @@ class SaveBest(Monitor):
             if is_root():
                 if self._holds_another_file():
                     self._move_aside()
-                write_weights(weights, self._path, {_RUN: self._run})
+                with uploaded(self._path) as local:
+                    write_weights(weights, local, {_RUN: self._run})
 
     def _forget(self) -> None:
         super()._forget()
@@ -88,13 +87,15 @@ class SaveBest(Monitor):
         self._run = secrets.token_hex(8)
 
     def _holds_another_file(self) -> bool:
-        return os.path.isfile(self._path) and _run_of_file(self._path) != self._run
+        with file_errors("read", self._path):
+            return self._path.is_file() and _run_of_file(self._path) != self._run
 
     def _move_aside(self) -> None:
         # A symbolic link is written through, so it is the target that has to move.
-        file = Path(os.path.realpath(self._path))
-        names = (file.with_name(f"{file.stem}.{n}{file.suffix}") for n in itertools.count(1))
-        aside = next(each for each in names if not os.path.lexists(each))
+        file: Any = self._path.resolve()
+        stem, taken = file.name.removesuffix(file.suffix), entries(file.parent)
+        names = (f"{stem}.{n}{file.suffix}" for n in itertools.count(1))
+        aside = file.parent / next(name for name in names if name not in taken)
         with file_errors("move aside", file):
             file.rename(aside)
         warnings.warn(
@@ -109,12 +110,7 @@ def _run_of_state(state: dict[str, Any]) -> str | None:
     return run
 
 
-def _run_of_file(path: Path) -> str | None:
+def _run_of_file(path: Location) -> str | None:
     """The mark of the run that wrote it, or None if there is no such file of weights."""
-    if not os.path.isfile(path):
-        return None
-    try:
-        with safe_open(path, framework="numpy") as file:
-            return str((file.metadata() or {}).get(_RUN, _UNMARKED))
-    except (SafetensorError, OSError):
-        return None
+    notes = read_notes(path)
+    return None if notes is None else str(notes.get(_RUN, _UNMARKED))

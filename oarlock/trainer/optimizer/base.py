@@ -114,6 +114,10 @@ class BuiltInRule(Rule):
         self._constant_for: dict[str, Any] | None = None
 
     @property
+    def ignores_state(self) -> bool:
+        return not self._optimizer._uses_state
+
+    @property
     def learning_rate(self) -> Rate:
         return self._optimizer.learning_rate
 

@@ -114,6 +114,11 @@ class Rule(ABC):
         return self
 
     @property
+    def ignores_state(self) -> bool:
+        """Whether, as it is set now, its updates neither read nor change its state."""
+        return False
+
+    @property
     def learning_rate(self) -> Any:
         """A built-in rule's rate or schedule, as it is set now. Other rules have None."""
         return None

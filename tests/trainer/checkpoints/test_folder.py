@@ -18,8 +18,10 @@ from oarlock import (
     parameters,
     topology,
 )
+from oarlock.base.runs import FILES
 from oarlock.parameters import checkpoints
 from oarlock.trainer import BeginPass, Checkpoints, EndIteration, EndPass, SGDTrainer, optimizer
+from oarlock.trainer.checkpoints import disk
 from tests.trainer.checkpoints.runs import SAMPLES, names, run, stop_at
 from tests.trainer.models import assert_identical, classifier
 
@@ -29,7 +31,7 @@ KEPT = Path(__file__).parent / "kept"
 def test_a_checkpoint_opens_as_weights_with_or_without_oarlock(tmp_path):
     weights, _ = run(SAMPLES, tmp_path)
     newest = tmp_path / names(tmp_path)[-1]
-    assert names(newest) == sorted(checkpoints.FILES)
+    assert names(newest) == sorted(FILES)
     assert_identical(parameters.load(tmp_path), weights)
     assert_identical(parameters.load(newest), weights)
     plain = load_file(newest / "weights.safetensors")
@@ -38,7 +40,7 @@ def test_a_checkpoint_opens_as_weights_with_or_without_oarlock(tmp_path):
 
 
 def test_slow_saves_are_all_made_in_the_background_each_of_its_own_step(tmp_path, monkeypatch):
-    write, unfinished, weights, overlaps = Path.write_bytes, set(), {}, []
+    write, unfinished, weights, overlaps = disk._write, set(), {}, []
 
     def slowly(path, content):
         unfinished.add(path.parent.name)
@@ -50,9 +52,9 @@ def test_slow_saves_are_all_made_in_the_background_each_of_its_own_step(tmp_path
             weights[event.step] = dict(event.parameters)
             overlaps.append(len(list(tmp_path.glob("checkpoint-*"))) < event.step - 1)
 
-    monkeypatch.setattr(Path, "write_bytes", slowly)
+    monkeypatch.setattr(disk, "_write", slowly)
     run(SAMPLES, Checkpoints(tmp_path, every=1, keep=None), [handler], num_passes=1)
-    assert len(unfinished) == len(names(tmp_path)) == 7
+    assert (len(unfinished), len(names(tmp_path))) == (7, 6)
     assert all(name.startswith(".") for name in unfinished)
     assert any(overlaps)
     for name in names(tmp_path):
@@ -61,13 +63,13 @@ def test_slow_saves_are_all_made_in_the_background_each_of_its_own_step(tmp_path
 
 def test_a_full_disk_reaches_the_caller_and_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
     weights, _ = run(SAMPLES, tmp_path, [stop_at(EndIteration, 2)])
-    before, write = names(tmp_path), Path.write_bytes
+    before, write = names(tmp_path), disk._write
 
     def full(path, content):
-        write(path, content[:10])
+        write(path, [b"a start"])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr(disk, "_write", full)
     with pytest.raises(FileAccessError, match="Cannot write the checkpoint .*No space") as caught:
         run(SAMPLES, Checkpoints(tmp_path, keep=1), num_passes=1)
     assert (caught.value.errno, names(tmp_path)) == (errno.ENOSPC, before)
@@ -80,7 +82,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("file", checkpoints.FILES)
+@pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(file, damage, tmp_path):
     options = Checkpoints(tmp_path, every=2, keep=2)
@@ -95,9 +97,9 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(file, damage, tmp
 
 def test_with_no_whole_checkpoint_or_a_newer_format_it_does_not_start_over(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 2)
+        patch.setattr(checkpoints, "_WHOLE", 3)
         run(SAMPLES, tmp_path, num_passes=1)
-    with pytest.raises(FileFormatError, match="has format 2.*Upgrade"):
+    with pytest.raises(FileFormatError, match="has format 3.*Upgrade"):
         run(SAMPLES, tmp_path)
     flip_a_bit(tmp_path / names(tmp_path)[0] / "manifest.json")
     with pytest.raises(FileFormatError, match="no whole one"):

@@ -56,7 +56,7 @@ def test_stopping_and_resuming_at_every_step_and_event(reader, tmp_path):
 def test_every_checkpoint_of_a_run_leads_to_the_same_end(tmp_path):
     expected = run(plain_generator, Checkpoints(tmp_path / "all", every=4, keep=None))
     saved = names(tmp_path / "all")
-    assert [int(name.split("-")[-1]) for name in saved] == [4, 6, 8, 12, 12, 16, 18]
+    assert [int(name.split("-")[-1]) for name in saved] == [4, 6, 8, 12, 16, 18]
     assert_same_run(run(plain_generator), expected)
     for name in saved:
         shutil.copytree(tmp_path / "all" / name, tmp_path / name / name)
