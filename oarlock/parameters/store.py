@@ -4,6 +4,7 @@ A step donates its arrays, so they are gone until it puts their successors back.
 `put`, hold `lock`, or have `before_next_use` bring them back on demand.
 """
 
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -59,6 +60,12 @@ class Store(Protocol):
     def read(self, name: str) -> NDArray[Any]:
         """A copy."""
 
+    def peek(self, name: str) -> Any:
+        """The NumPy or JAX array itself, to look at while `lock` is held."""
+
+    def version(self, name: str) -> object:
+        """Something that equals what it was before only if the values have not changed since."""
+
     def lend(self, name: str) -> NDArray[Any]:
         """An array whose edits count until it is next donated."""
 
@@ -113,6 +120,7 @@ class DeviceStore:
     def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
         """Keep `arrays`, which nothing else may refer to, unless they are read-only."""
         self.lock = threading.RLock()
+        self._versions: dict[str, object] = {}
         self._values: dict[str, Any] = dict(arrays)
         # The device's copies of those arrays that JAX would narrow, as it does float64.
         self._narrowed: Arrays = {}
@@ -137,6 +145,14 @@ class DeviceStore:
         # A mere view of a device array would stop the step from reusing its memory.
         with self.lock:
             return np.array(_held(name, self._find(name)), order="C")
+
+    def peek(self, name: str) -> Any:
+        return _held(name, self._find(name))
+
+    def version(self, name: str) -> object:
+        with self.lock:
+            self._find(name)
+            return object() if name in self._lent else self._versions.setdefault(name, object())
 
     def lend(self, name: str) -> NDArray[Any]:
         with self.lock:
@@ -210,13 +226,16 @@ class DeviceStore:
 
     def put(self, arrays: Mapping[str, jax.Array]) -> None:
         self._values.update(arrays)
+        for name in self._versions.keys() & arrays.keys():
+            del self._versions[name]
 
     def recall(self) -> None:
         with self.lock:
             self.make_current()
             for name, value in list(self._values.items()):
                 if getattr(self._narrowed.get(name, value), "committed", False):
-                    self._replace(name, self.read(name))
+                    self._values[name] = self.read(name)
+                    self._narrowed.pop(name, None)
 
     def make_current(self) -> None:
         if self._catch_up is not None:
@@ -228,6 +247,7 @@ class DeviceStore:
     def _replace(self, name: str, value: Any) -> None:
         self._values[name] = value
         self._narrowed.pop(name, None)
+        self._versions.pop(name, None)
         self._shared.discard(name)
 
     def _on_device(self, name: str, place: Place | None) -> jax.Array:
@@ -272,6 +292,16 @@ class ForeignStore:
 
     def read(self, name: str) -> NDArray[Any]:
         return np.array(self._read(name), order="C")
+
+    def peek(self, name: str) -> Any:
+        return np.asarray(self._read(name))
+
+    def version(self, name: str) -> object:
+        array = np.ascontiguousarray(self._read(name))
+        content = (
+            array.tobytes() if array.dtype.hasobject else array.reshape(-1).view(np.uint8).data
+        )
+        return array.dtype, array.shape, hashlib.sha256(content).digest()
 
     def lend(self, name: str) -> NDArray[Any]:
         return self._pool.get_parameter(name, ParameterFlag.READ_WRITE)

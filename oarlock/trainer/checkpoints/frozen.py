@@ -1,6 +1,5 @@
 """Frozen weights, which a run's folder holds once and all its checkpoints refer to."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,7 +18,7 @@ _LEAST_SHARE = 0.1
 
 
 class FrozenWeights:
-    """Knows which weights are still as some base has them."""
+    """Knows which weights are still as some base has them, without looking at their values."""
 
     def __init__(self, session: Session, folder: Folder) -> None:
         self._session, self._folder = session, folder
@@ -35,7 +34,7 @@ class FrozenWeights:
             self._bases = {
                 name: base
                 for name, base in saved.bases.items()
-                if name in self._versions and _same_form(store.read(name), saved.weights[name])
+                if name in self._versions and _same_form(store.peek(name), saved.weights[name])
             }
 
     def stored(self) -> dict[str, Base]:
@@ -48,12 +47,12 @@ class FrozenWeights:
         present = self._folder.bases() if self._bases else []
         kept = {name: self._bases[name] for name in steady if name in self._bases}
         self._bases = {name: base for name, base in kept.items() if base.file in present}
-        sizes = {name: store.read(name).nbytes for name in store.names() if name not in self._bases}
+        sizes = {name: store.peek(name).nbytes for name in store.names() if name not in self._bases}
         new = [name for name in steady if name in sizes]
         if sum(map(sizes.__getitem__, new)) >= max(
             _LEAST_BYTES, _LEAST_SHARE * sum(sizes.values())
         ):
-            arrays = {name: store.read(name) for name in new}
+            arrays = {name: store.peek(name) for name in new}
             base = self._folder.add_base(arrays, {each.file for each in kept.values()})
             self._bases |= dict.fromkeys(new, base)
         return dict(self._bases)
@@ -65,7 +64,7 @@ class FrozenWeights:
         with store.lock:
             for name in names:
                 key, array = (name, self._bases[name]), weights[name]
-                if self._equal.get(key) is not array and _same_bits(array, store.read(name)):
+                if self._equal.get(key) is not array and _same_bits(array, store.peek(name)):
                     self._equal[key] = array
         return [
             name for name in names if self._equal.get((name, self._bases[name])) is weights[name]
@@ -74,11 +73,7 @@ class FrozenWeights:
     def _versions_now(self) -> dict[str, object]:
         session, store = self._session, self._session.store
         moving = {*session.trained, *session.buffers}
-        return {
-            name: hashlib.sha256(store.read(name).tobytes()).digest()
-            for name in store.names()
-            if name not in moving
-        }
+        return {name: store.version(name) for name in store.names() if name not in moving}
 
 
 def _same_form(first: Any, second: Any) -> bool:

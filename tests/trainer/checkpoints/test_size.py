@@ -188,7 +188,7 @@ def test_little_that_is_frozen_stays_in_a_checkpoint_of_format_1(tmp_path):
     assert json.loads((only / "manifest.json").read_text())["format"] == 1
 
 
-@pytest.mark.parametrize(("freeze", "most"), [((), 1.6)])
+@pytest.mark.parametrize(("freeze", "most"), [((), 1.6), ("_a.*", 0.3)])
 def test_a_save_copies_only_what_is_trained_and_that_once(freeze, most, tmp_path):
     model = parse_network(layer.square_error_cost(layer.fc(layer.fc(X, 8000, name="a"), 1), Y))
     pool, trainer = parameters.create(model), SGDTrainer(optimizer.Momentum(1e-4), freeze=freeze)
