@@ -33,14 +33,14 @@ EXTRAS = {
     "equinox": ["equinox"],
     "flax": ["flax"],
     "images": ["PIL"],
-    "onnx": ["onnx"],
+    "onnx": ["onnx", "onnxruntime"],
     "optax": ["optax"],
     "plot": ["matplotlib"],
     "tensorboard": ["tensorboardX"],
     "torch": ["torch"],
 }
 FOR_DEVELOPERS = {"bench", "lint", "test", "test-slow"}
-OTHERS = ["datasets", "grain", "onnxruntime", "tensorboard", "transformers"]
+OTHERS = ["datasets", "grain", "tensorboard", "transformers"]
 
 
 def python(*arguments, cwd=ROOT, path=ROOT):
@@ -276,7 +276,7 @@ def test_each_extra_works_from_the_wheel_with_what_it_declares(site, tmp_path):
         if not declared & set(map(canonicalize_name, names))
         and module not in sys.stdlib_module_names
     ]
-    assert {"onnxruntime", "pytest", "tensorboard"} <= set(absent)
+    assert {"pytest", "tensorboard"} <= set(absent)
     # -P keeps the script's own folder off the path.
     printed = python("-P", ROOT / "tests" / "use_each_extra.py", *absent, cwd=tmp_path, path=site)
     assert sorted(re.findall(r"^used (\w+)$", printed, re.MULTILINE)) == sorted(EXTRAS)

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stage", action="append", help="a stage that picks a Caffe net's layers; may be repeated"
     )
+    parser.add_argument(
+        "--no-check",
+        action="store_true",
+        help="write the file without first comparing it with the model in ONNX Runtime",
+    )
 
 
 def run(options: argparse.Namespace) -> None:

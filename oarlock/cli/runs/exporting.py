@@ -11,8 +11,10 @@ from oarlock.base.files import as_path, write_bytes
 from oarlock.cli.dispatch import is_caffe_net
 from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import classes_of
-from oarlock.compat.onnx.exporter import onnx_bytes, outputs_of
-from oarlock.compat.onnx.message import require_onnx
+from oarlock.compat.onnx.exporter import Export
+from oarlock.compat.onnx.message import require
+from oarlock.compat.onnx.outputs import outputs_of
+from oarlock.compat.onnx.refusals import layer_title
 from oarlock.topology.compiler.graph import Graph
 
 _ADVICE = re.compile(r"To feed the net yourself.*input_shapes=\{'(.*)': \((.*)\)\}")
@@ -26,7 +28,7 @@ def export(options: argparse.Namespace) -> None:
         raise ArgumentError(
             f"The file to write must end in .onnx, got {target}. Weights go after --weights."
         )
-    require_onnx()
+    require("onnx")
     is_caffe = is_caffe_net(options.model)
     if (options.shape or options.stage) and not is_caffe:
         raise ArgumentError(
@@ -35,9 +37,11 @@ def export(options: argparse.Namespace) -> None:
     trained = (
         _caffe_net(options) if is_caffe else open_model(as_path(options.model), options.weights)
     )
-    graph, feeds = Graph(trained.config), trained.record.feeds if trained.record else {}
-    outputs = outputs_of(graph, options.output)
-    inputs = [name for name in graph.needed_for(outputs) if name in graph.inputs]
+    job = Export(trained.config, trained.pool, options.output)
+    graph, inputs, outputs = job.graph, list(job.inputs), job.outputs
+    if costs := [name for name in outputs if name in graph.costs]:
+        raise ConfigError(f"Cannot export {layer_title(graph, costs[0])}. Name what it reads.")
+    feeds = trained.record.feeds if trained.record else {}
     fed = {name: feeds[name] for name in inputs if name in feeds}
     notes = {
         **{f"columns/{name}": feed.columns for name, feed in fed.items()},
@@ -50,13 +54,14 @@ def export(options: argparse.Namespace) -> None:
         for name, feed in fed.items()
         if feed.mean
     }
-    write_bytes(target, onnx_bytes(graph, trained.pool, outputs, scales, metadata))
+    file = job.file(scales, metadata, check=not options.no_check)
+    write_bytes(target, file.content)
     print(f"Wrote {target}.")
-    for role, names in (("input", inputs), ("output", outputs)):
-        for name in names:
-            shape = " x ".join(map(str, ("batch", *graph.vertices[name].kind.output.shape)))
-            is_double = name in fed and fed[name].dtype == "float64"
-            print(f"  {role} {name}: {shape}{', float64' * is_double}")
+    for role, tensors in (("input", file.body.inputs), ("output", file.body.outputs)):
+        for each in tensors:
+            shape = " x ".join("any" if length is None else str(length) for length in each.shape)
+            is_usual = each.dtype in (np.float32, np.int64)
+            print(f"  {role} {each.name}: {shape}{'' if is_usual else f', {each.dtype}'}")
     if is_caffe and _transforms(options.model, inputs):
         print("The data layer's transform_param is not in it: crop and scale the inputs first.")
 

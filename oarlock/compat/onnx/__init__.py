@@ -1,4 +1,4 @@
-"""Writing dense and convolutional topologies as ONNX files."""
+"""Writing a model as an ONNX file."""
 
 from oarlock.compat.onnx.exporter import export
 

@@ -1,163 +1,282 @@
 """An ONNX graph while it is put together, as plain Python values."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import ast
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from oarlock.proto.shapes import Shape
-from oarlock.topology.compiler.vertex import Vertex
-from oarlock.topology.kinds.base import BIAS
+Dim = Any
+"""The length of an axis: an int, or one of JAX's symbolic dimensions."""
+
+Dims = Sequence[Dim]
+DType = np.dtype[Any]
+
+BOOL, INT32, INT64, FLOAT32 = map(np.dtype, ("bool", "int32", "int64", "float32"))
+_TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
+_RESULTS = dict.fromkeys(_TESTS, BOOL) | dict.fromkeys(("ArgMax", "ArgMin", "Shape"), INT64)
+_SMALL = 16
 
 
 class Refusal(Exception):
-    """A layer has a setting with no translation. The message goes on from "Layer x, which"."""
+    """An operation has no translation. Any message says in which form, as in "on integers"."""
 
 
-class Tensor(NamedTuple):
-    """A value of the graph, and its axes after that of the batch."""
+@dataclass(eq=False)
+class Tensor:
+    """A value of the graph.
+
+    Attributes:
+        shape: None where no rule has needed it.
+        node: What computes it. An input and a constant have none.
+        value: A constant's numbers.
+        is_fixed: It depends on constants alone, so a runtime computes it once.
+        depth: How many bodies of loops and branches it is inside.
+        stands_for: The one operation that its nodes spell out, where they add to it or replace it.
+    """
 
     name: str
-    shape: Shape
+    dtype: DType
+    shape: Any = None
+    node: "Node | None" = None
+    value: NDArray[Any] | None = None
+    is_fixed: bool = False
+    depth: int = 0
+    stands_for: "Node | None" = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Node:
-    """One ONNX operation."""
+    """One ONNX operation. An input that is None is left out."""
 
     type: str
-    inputs: list[str]
-    outputs: list[str]
+    inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Body:
+    """The whole graph, or that of a loop or a branch."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    known: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+    is_branch: bool = False
+
+
+def held_as(dtype: Any) -> DType:
+    """The type that a graph computes such values in. Runtimes lack kernels for the narrow ones."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype("float64") if dtype.itemsize > 4 else FLOAT32
+    if dtype in (BOOL, INT32, INT64):
+        return np.dtype(str(dtype))
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 8:
+        return INT32 if dtype.itemsize < 4 else INT64
+    raise Refusal(f"on values of type {dtype}")
+
+
+def is_static(*dims: Dim) -> bool:
+    """Whether all are plain numbers."""
+    return all(isinstance(each, int | np.integer) for each in dims)
 
 
 class Builder:
-    """The nodes and constants so far. No name that it makes up is one of those `reserved`."""
+    """Adds nodes, each once, and outside the loops whose values it does not read.
 
-    def __init__(self, weights: Mapping[str, NDArray[Any]], reserved: Iterable[str]) -> None:
-        self.nodes: list[Node] = []
-        self.constants: dict[str, NDArray[Any]] = {}
-        self.weights = weights
-        self._stored: dict[tuple[str, Shape], str] = {}
+    Attributes:
+        main: The whole graph.
+        scope: What the names of new values start with.
+        symbols: The value of each symbolic dimension, as an int64 vector of one.
+    """
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.main = Body()
+        self.scope = ""
+        self.symbols: dict[str, Tensor] = {}
+        self._bodies = [self.main]
         self._taken = set(reserved)
+        self._counts: Counter[str] = Counter()
+        self._constants: dict[Hashable, Tensor] = {}
 
     def fresh(self, wanted: str) -> str:
         """`wanted`, with a number if it is taken."""
-        name, count = wanted, 0
+        name = wanted
         while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name)
         return name
 
-    def constant(self, wanted: str, value: Any) -> str:
-        """Store whole numbers as int64, and all others as float32."""
-        name, array = self.fresh(wanted), np.asarray(value)
-        self.constants[name] = np.asarray(array, np.int64 if array.dtype.kind == "i" else "float32")
-        return name
+    def constant(self, value: Any, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
+        """An initializer. Small ones with no name are shared."""
+        array = np.asarray(value, dtype)
+        key = (
+            object() if name or array.size > _SMALL else (array.dtype, array.shape, array.tobytes())
+        )
+        if key not in self._constants:
+            name = self.fresh(name or "constant")
+            self._constants[key] = Tensor(name, array.dtype, array.shape, None, array, True)
+        return self._constants[key]
 
-    def parameter(self, name: str, shape: Shape) -> str:
-        """A parameter in that shape. Layers that share it also share the constant."""
-        if (name, shape) not in self._stored:
-            array = np.asarray(self.weights[name], np.float32).reshape(shape)
-            self._stored[name, shape] = self.constant(name, array)
-        return self._stored[name, shape]
+    def op(self, type: str, *inputs: Any, shape: Dims | None = None, **attributes: Any) -> Tensor:
+        """Add a node with one output, which has the type of its first operand.
 
-
-class Site:
-    """One layer's place in the graph: what its translation reads, and how it adds nodes.
-
-    Attributes:
-        kind: The layer, of the class that its type is registered for.
-        shape: The axes of a sample of its output.
-    """
-
-    def __init__(self, builder: Builder, vertex: Vertex, inputs: Sequence[Tensor]) -> None:
-        self._builder, self._slots = builder, vertex.slots
-        self.kind: Any = vertex.kind
-        self.conf, self.shape = vertex.kind.conf, vertex.kind.output.shape
-        self.inputs = inputs
-
-    def op(self, type: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, and return its output. An input that is not a name becomes a constant."""
-        return self.outputs(1, type, *inputs, **attributes)[0]
-
-    def outputs(self, count: int, type: str, *inputs: Any, **attributes: Any) -> list[str]:
-        """The same for a node with `count` outputs."""
-        builder = self._builder
-        made = [builder.fresh(f"{self.conf.name}/{type}") for _ in range(count)]
-        names = [
-            each if isinstance(each, str) else builder.constant(f"{made[0]}/{at}", each)
-            for at, each in enumerate(inputs)
-        ]
-        builder.nodes.append(Node(type, names, made, attributes))
+        Among the inputs, a number becomes a constant of that type, and a list an int64 vector.
+        """
+        operands = inputs[1:] if type == "Where" else inputs
+        like = next((each.dtype for each in operands if isinstance(each, Tensor)), INT64)
+        dtype = attributes.get("to", _RESULTS.get(type, like))
+        (made,) = self.node(type, [self._input(each, like) for each in inputs], [dtype], attributes)
+        if shape is not None:
+            made.shape = tuple(shape)
         return made
 
-    def cast(self, name: str, type: Literal["FLOAT", "INT64"]) -> str:
-        """A value in another of ONNX's types."""
-        return self.op("Cast", name, to={"FLOAT": 1, "INT64": 7}[type])
+    def _input(self, given: Any, like: DType) -> Tensor | None:
+        if given is None or isinstance(given, Tensor):
+            return given
+        if isinstance(given, list | tuple):
+            return self.vector(given)
+        if is_static(given) or isinstance(given, float | np.floating):
+            return self.constant(given, like)
+        return self.cast(self.scalar(given), like)
 
-    def look_up(self, slot: str, ids: str) -> str:
-        """The rows of a weight. An id out of range is an error when the graph runs."""
-        # Gather would count a negative id from the end.
-        ids = self.op("Where", self.op("Less", ids, 0), self.kind.weights[slot].shape[0], ids)
-        return self.op("Gather", self.weight(slot), ids)
+    def node(
+        self,
+        type: str,
+        inputs: Sequence[Tensor | None],
+        dtypes: Sequence[DType],
+        attributes: dict[str, Any],
+        *,
+        here: bool = False,
+    ) -> list[Tensor]:
+        """Add a node with outputs of these types. With `here` it is new, and in this body."""
+        given = [each for each in inputs if each]
+        is_fixed = not here and all(each.is_fixed for each in given)
+        # What only one branch needs must not run for both.
+        floor = max(at for at, body in enumerate(self._bodies) if body.is_branch or not at)
+        depth = max([0 if is_fixed else floor, *(each.depth for each in given)])
+        depth = len(self._bodies) - 1 if here else depth
+        body, key = self._bodies[depth], object() if here else (type, *inputs, repr(attributes))
+        if key not in body.known:
+            node = Node(type, inputs, attributes)
+            name = f"{self.scope}/{type}".lstrip("/")
+            node.outputs = [
+                Tensor(self.fresh(name), each, None, node, None, is_fixed, depth) for each in dtypes
+            ]
+            body.nodes.append(node)
+            body.known[key] = node.outputs
+        return list(body.known[key])
 
-    def shaped(self, tensor: Tensor, shape: Shape) -> str:
-        """`tensor` with samples of `shape`."""
-        if tensor.shape == tuple(shape):
-            return tensor.name
-        # In a Reshape, 0 keeps that axis as it is.
-        return self.op("Reshape", tensor.name, [0, *shape])
+    def body(
+        self,
+        inputs: Sequence[tuple[DType, Dims]],
+        make: Callable[..., Sequence[Tensor]],
+        *,
+        is_branch: bool = False,
+    ) -> Body:
+        """The graph of a loop or a branch, whose outputs `make` gives from its inputs."""
+        body, depth = Body(is_branch=is_branch), len(self._bodies)
+        name = f"{self.scope}/carried"
+        body.inputs = [Tensor(self.fresh(name), t, tuple(s), depth=depth) for t, s in inputs]
+        self._bodies.append(body)
+        try:
+            body.outputs = [self.copy(each) for each in make(*body.inputs)]
+        finally:
+            self._bodies.pop()
+        return body
 
-    def input(self, index: int = 0, shape: Shape | None = None) -> str:
-        """An input, with samples of `shape`, or else of the output's shape."""
-        return self.shaped(self.inputs[index], self.shape if shape is None else shape)
+    def copy(self, x: Tensor) -> Tensor:
+        """The same value under a new name, as the output of a graph needs."""
+        (made,) = self.node("Identity", [x], [x.dtype], {}, here=True)
+        made.shape = x.shape
+        return made
 
-    def rows(self, index: int = 0) -> str:
-        """An input, with flat samples."""
-        return self.input(index, (self.kind.inputs[index].size,))
+    def scalar(self, dim: Dim) -> Tensor:
+        """A length as an int64."""
+        if is_static(dim):
+            return self.constant(dim, INT64)
+        return self.op("Squeeze", self.vector([dim]), [0], shape=())
 
-    def result(self, name: str) -> Tensor:
-        """A value whose samples have the output's shape."""
-        return Tensor(name, self.shape)
+    def vector(self, dims: Dims) -> Tensor:
+        """Lengths, or vectors of one, as an int64 vector."""
+        if is_static(*dims):
+            return self.constant(dims, INT64)
+        # The text of a symbolic dimension is the one form of it that JAX makes public.
+        parts = [
+            each if isinstance(each, Tensor) else self._evaluated(_parsed(each)) for each in dims
+        ]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
-    def has(self, slot: str) -> bool:
-        """Whether the layer has that weight."""
-        return slot in self._slots
+    def _evaluated(self, term: ast.expr) -> Tensor:
+        match term:
+            case ast.Constant(value):
+                return self.constant([value], INT64)
+            case ast.Name(name):
+                return self.symbols[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.op("Neg", self._evaluated(operand))
+            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))):
+                return reduce(lambda a, b: self.op("Mul", a, b), [self._evaluated(left)] * power)
+            case ast.BinOp(left, operator, right):
+                name = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul"}[type(operator)]
+                return self.op(name, self._evaluated(left), self._evaluated(right))
+            case ast.Call(ast.Name("floordiv"), arguments):
+                a, b = map(self._evaluated, arguments)
+                return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+            case ast.Call(ast.Name("mod" | "max" | "min" as name), arguments):
+                return self.op(name.title(), *map(self._evaluated, arguments))
+        raise Refusal(f"with the length {ast.unparse(term)}")
 
-    def weight(self, slot: str, shape: Shape | None = None) -> str:
-        """A weight in `shape`, or else in the shape that the layer declares."""
-        declared = self.kind.weights[slot].shape
-        return self._builder.parameter(self._slots[slot], declared if shape is None else shape)
+    def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        """`x` in another type."""
+        to = np.dtype(dtype)
+        return x if x.dtype == to else self.op("Cast", x, to=to, shape=x.shape)
 
-    def values(self, slot: str) -> NDArray[np.float64]:
-        """A weight's numbers, flat, for a constant that is computed from them."""
-        return np.asarray(self._builder.weights[self._slots[slot]], np.float64).reshape(-1)
+    def reshape(self, x: Tensor, shape: Dims) -> Tensor:
+        """`x` in another shape."""
+        shape = tuple(shape)
+        if x.node and x.node.type == "Reshape" and x.shape != shape:
+            x = x.node.inputs[0] or x
+        if x.shape == shape:
+            return x
+        if 0 in shape or sum(not is_static(each) for each in shape) > 1:
+            return self.op("Reshape", x, shape, allowzero=1, shape=shape)
+        return self.op("Reshape", x, [e if is_static(e) else -1 for e in shape], shape=shape)
 
-    def sum(self, terms: Iterable[str]) -> str:
-        """The sum of values of one shape."""
-        return reduce(lambda a, b: self.op("Add", a, b), terms)
+    def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
+        """`x` with its axes in this order."""
+        axes = [int(each) for each in order]
+        shape = [x.shape[each] for each in axes]
+        if x.node and x.node.type == "Transpose":
+            axes = [x.node.attributes["perm"][each] for each in axes]
+            x = x.node.inputs[0] or x
+        return x if axes == sorted(axes) else self.op("Transpose", x, perm=axes, shape=shape)
 
-    def biased(self, name: str, shape: Shape) -> str:
-        """Add the layer's bias in that shape, if it has one."""
-        return self.op("Add", name, self.weight(BIAS, shape)) if self.has(BIAS) else name
+    def expand(self, x: Tensor, shape: Dims) -> Tensor:
+        """`x`, broadcast."""
+        # ONNX Runtime drops an Expand that only turns lengths of 1 into 0.
+        x = self.constant(0, x.dtype) if 0 in shape else x
+        return x if x.shape == tuple(shape) else self.op("Expand", x, tuple(shape), shape=shape)
+
+    def iota(self, shape: Dims, axis: int) -> Tensor:
+        """The int64 positions along one axis of `shape`, with 1 for the other lengths."""
+        places = self.op("Range", 0, self.scalar(shape[axis]), 1, shape=[shape[axis]])
+        return self.reshape(places, [n if at == axis else 1 for at, n in enumerate(shape)])
+
+    def where(self, condition: Tensor, a: Any, b: Any) -> Tensor:
+        """`a` where the condition holds, and `b` elsewhere. Runtimes cannot pick booleans."""
+        if all(each.dtype != BOOL for each in (a, b) if isinstance(each, Tensor)):
+            return self.op("Where", condition, a, b)
+        otherwise = self.op("And", self.op("Not", condition), b)
+        return self.op("Or", self.op("And", condition, a), otherwise)
 
 
-Translation = Callable[[Site], Tensor]
-TRANSLATIONS: dict[str, Translation] = {}
-
-T = TypeVar("T", bound=Translation)
-
-
-def translates(*types: str) -> Callable[[T], T]:
-    """Register what gives the output of layers of these types, before their activation."""
-
-    def register(translation: T) -> T:
-        TRANSLATIONS.update(dict.fromkeys(types, translation))
-        return translation
-
-    return register
+def _parsed(dim: Dim) -> ast.expr:
+    return ast.parse(str(dim).replace("^", "**"), mode="eval").body

@@ -1,32 +1,38 @@
-"""Choosing the layers to export, refusing those that cannot be, and translating them in order."""
+"""Exporting a model: tracing it as freely as it allows, lowering that, and checking the file."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.base.checks import describe
+from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.files import PathLike, as_path, write_bytes
-from oarlock.compat.onnx import dense, images, mixed  # noqa: F401
-from oarlock.compat.onnx.activations import ACTIVATIONS, finished
-from oarlock.compat.onnx.arrays import changes_rows
-from oarlock.compat.onnx.builder import TRANSLATIONS, Builder, Node, Refusal, Site, Tensor
-from oarlock.compat.onnx.message import require_onnx, serialized
+from oarlock.compat.onnx.assembly import Standardization, assembled
+from oarlock.compat.onnx.builder import Body
+from oarlock.compat.onnx.checking import disagreement
+from oarlock.compat.onnx.message import prune, require, serialized
+from oarlock.compat.onnx.outputs import outputs_of
+from oarlock.compat.onnx.refusals import check_layers, check_operations, needs_numbers
+from oarlock.compat.onnx.tracing import SHORTEST, Sizes, Traced, length_rules, traced
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
-from oarlock.topology import Layer
+from oarlock.proto.dtypes import unpacked
+from oarlock.proto.shapes import parameter_dtype, parameter_shape
 from oarlock.topology.compiler.compiled import check_parameters
 from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
-from oarlock.topology.compiler.vertex import Vertex
-from oarlock.trainer.inference import Output
-
-Standardization = Mapping[str, NDArray[Any]]
-"""By input, a row of means and a row of scales. Their dtype is that of the input."""
-
-_MOST_NAMED = 8
+from oarlock.topology.functions.function import PROBED_ROWS
+from oarlock.topology.functions.kinds import WholeModel
+from oarlock.topology.functions.topology import unpinned
+from oarlock.topology.kinds.array.axes import ConcatAxis, Reshape, SliceAxis
+from oarlock.trainer.inference import Output, infer
 
 
 def export(
@@ -36,140 +42,175 @@ def export(
     output: Output | Sequence[Output] | None = None,
     *,
     data_types: DataTypes | None = None,
+    max_length: int | None = None,
+    check: bool = True,
 ) -> None:
-    """Write what `infer` computes as an ONNX file with a free batch size, atomically.
+    """Write what `infer` computes as an ONNX file with a free batch size and lengths, atomically.
 
-    Inputs and outputs have the names of their layers. Only the layers that the outputs depend on
-    are written, and one that is neither dense nor convolutional raises ConfigError.
+    Inputs and outputs have the names of their layers. A sequence is `<name>`, padded at its end,
+    and a boolean `<name>_mask`. Only what the outputs depend on is written. An operation with no
+    translation raises ConfigError, which says where it is.
 
     Args:
         output: A layer, its name, or a list of those. By default they are the topology's outputs,
             or if those are costs, the predictions that the costs read.
         data_types: As in `infer`.
+        max_length: The most steps that the file takes in a sequence. A model that cannot be traced
+            with a free length needs it, and then computes that many steps for every batch.
+        check: First run the file in ONNX Runtime on made-up samples, and refuse it unless it gives
+            what `infer` does.
+
+    Example:
+        export(model, pool, "model.onnx")
+        session = onnxruntime.InferenceSession("model.onnx")
+        (scores,) = session.run(None, {"words": ids, "words_mask": mask})
     """
     target = as_path(path)
-    graph = Graph(topology, data_types)
-    write_bytes(target, onnx_bytes(graph, parameters, outputs_of(graph, output), {}, {}))
+    job = Export(topology, parameters, output, data_types)
+    write_bytes(target, job.file(max_length=max_length, check=check).content)
 
 
-def outputs_of(graph: Graph, output: Output | Sequence[Output] | None) -> list[str]:
-    """The names of the layers that `output` stands for."""
-    if output is None:
-        return _predictions(graph)
-    given = output if isinstance(output, list | tuple) else [output]
-    names: list[Any] = [each.name if isinstance(each, Layer) else each for each in given]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ArgumentError(
-            "output must be a layer of the topology, its name, or a list of those, got "
-            f"{describe(output)}."
+@dataclass(frozen=True)
+class File:
+    """The bytes to write, and the graph in them."""
+
+    content: bytes = field(repr=False)
+    body: Body = field(repr=False)
+
+
+class Export:
+    """A model's outputs and the weights that they need.
+
+    Attributes:
+        inputs: The data layers that the outputs depend on.
+    """
+
+    def __init__(
+        self,
+        topology: TopologyLike,
+        parameters: IParameterPool,
+        output: Output | Sequence[Output] | None = None,
+        data_types: DataTypes | None = None,
+    ) -> None:
+        require("onnx")
+        self._model, self._data_types = (topology, parameters), data_types
+        # A pin would keep the symbolic shapes, to trace on them again when training goes on.
+        self.graph = graph = Graph(unpinned(topology), data_types)
+        self.outputs = outputs_of(graph, output)
+        self._vertices = {name: graph.vertices[name] for name in graph.needed_for(self.outputs)}
+        self.inputs = {name: data for name, data in graph.inputs.items() if name in self._vertices}
+        if fed := [name for name in self.outputs if name in graph.inputs]:
+            raise ArgumentError(
+                f"The output {fed[0]!r} is a data layer. Name a layer that reads it."
+            )
+        check_layers(graph, self.outputs)
+        self._has_steps = any(data.output.steps for data in self.inputs.values())
+        used = dict.fromkeys(name for v in self._vertices.values() for name in v.slots.values())
+        store = store_of(parameters)
+        check_parameters(graph, used, store.shapes())
+        with store.lock:
+            self._weights = {name: self._weight(name, store.read(name)) for name in used}
+
+    def _weight(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        config = self.graph.parameters[name]
+        array = unpacked(array, parameter_shape(config), parameter_dtype(config))
+        return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
+
+    def file(
+        self,
+        standardization: Standardization | None = None,
+        metadata: Mapping[str, str] | None = None,
+        *,
+        max_length: int | None = None,
+        check: bool = True,
+    ) -> File:
+        """The first that passes the check. `standardization` is for some inputs to go through."""
+        most = None if max_length is None else whole_number("max_length", max_length)
+        graph, scales, errors, fault = self.graph, standardization or {}, [], None
+        for sizes in self._ways(most, check):
+            try:
+                sizes, trace = self._traced(sizes)
+            except Exception as error:
+                errors.append(error)
+                continue
+            made = assembled(graph, self.outputs, self._weights, trace, sizes, scales)
+            prune(made.body)
+            check_operations(graph, made.body)
+            content = serialized(made.body, metadata or {})
+            limits = [sizes.most, *(rule.most for rule in length_rules(graph, self._vertices))]
+            limited = replace(sizes, most=min(filter(None, limits), default=None))
+            fault = check and disagreement(content, made, self.inputs, limited, scales, self._infer)
+            if not fault:
+                return File(content, made.body)
+        if fault:
+            raise ConfigError(
+                f"The ONNX file would not give what infer does, so it was not written: {fault}. "
+                "Look for code that compares a size with ==, or for a value that a function "
+                "closes over and that has changed. If such samples cannot occur, turn off `check`."
+            )
+        self._raise_own_errors()
+        raise needs_numbers(graph, errors[-1], self._has_steps and not most) from errors[-1]
+
+    def _ways(self, most: int | None, check: bool) -> Iterator[Sizes]:
+        """From the least padding to the most."""
+        sizes = Sizes(self._parts(), most=most if self._has_steps else None)
+        # Only the check can tell that a function's results do not depend on its padding.
+        is_masked = check or not any(
+            isinstance(v.kind, WholeModel) for v in self._vertices.values()
         )
-    return list(dict.fromkeys(names))
+        if not self._has_steps:
+            yield sizes
+            return
+        if is_masked and sum(bool(data.output.steps) for data in self.inputs.values()) > 1:
+            yield sizes
+        if is_masked:
+            yield replace(sizes, shared=True)
+        if not (most or 0) % SHORTEST:
+            yield replace(sizes, shared=True, rounded=True)
+        if most:
+            yield replace(sizes, shared=True, fixed=True)
 
+    def _traced(self, sizes: Sizes) -> tuple[Sizes, Traced]:
+        """A model that cuts a table of positions to the length needs to know that it is enough.
 
-def _predictions(graph: Graph) -> list[str]:
-    """As for `infer`, but a Caffe net also lists accuracies and unread labels as outputs."""
-    outputs = [name for name in graph.outputs if name not in graph.inputs]
-    if not outputs:
-        raise ConfigError("The topology lists no output layer. Name the layer to export.")
-    judges = {
-        name: vertex
-        for name in graph.needed_for(outputs)
-        if (vertex := graph.vertices[name]).kind.conf.type == "accuracy" or name in graph.costs
-    }
-    plain = [name for name in outputs if not judges.keys() & graph.needed_for([name])]
-    # What a cost with weights of its own reads is not yet a prediction, so it must be refused.
-    read = [name if vertex.slots else vertex.sources[0][0] for name, vertex in judges.items()]
-    return plain or list(dict.fromkeys(_before_splits(graph, name) for name in read))
-
-
-def _before_splits(graph: Graph, name: str) -> str:
-    """Caffe gives each reader of a blob a copy, under a name that it makes up."""
-    vertex = graph.vertices[name]
-    is_copy = vertex.kind.conf.type == "addto" and re.search(r"_[0-9]+_split_[0-9]+$", name)
-    return _before_splits(graph, vertex.sources[0][0]) if is_copy else name
-
-
-def onnx_bytes(
-    graph: Graph,
-    parameters: IParameterPool,
-    outputs: Sequence[str],
-    standardization: Standardization,
-    metadata: Mapping[str, str],
-) -> bytes:
-    """The file's content. `standardization` has a mean and a scale for some inputs to go by."""
-    require_onnx()
-    vertices = {name: graph.vertices[name] for name in graph.needed_for(outputs)}
-    if fed := [name for name in outputs if name in graph.inputs]:
-        raise ArgumentError(f"The output {fed[0]!r} is a data layer. Name a layer that reads it.")
-    _refuse([(vertex, _complaint(vertex)) for vertex in vertices.values()])
-    store = store_of(parameters)
-    used = dict.fromkeys(name for vertex in vertices.values() for name in vertex.slots.values())
-    check_parameters(graph, used, store.shapes())
-    with store.lock:
-        builder = Builder({name: store.read(name) for name in used}, vertices)
-
-    tensors: dict[str, Tensor] = {}
-    regrouped: set[str] = set()
-    for name, vertex in vertices.items():
-        if changes_rows(vertex.kind) or any(source in regrouped for source, _ in vertex.sources):
-            regrouped.add(name)
-        site = Site(builder, vertex, [tensors[source] for source, _ in vertex.sources])
-        if name in graph.inputs:
-            tensors[name] = site.result(_standardized(builder, site, standardization.get(name)))
-            continue
-        before = len(builder.nodes)
+        The error then has the table's height. Whichever number is tried, a trace that succeeds
+        holds for every length up to it.
+        """
         try:
-            y = finished(site, site.shaped(TRANSLATIONS[site.conf.type](site), site.shape))
-        except Refusal as refusal:
-            _refuse([(vertex, str(refusal))])
-        if len(builder.nodes) > before and builder.nodes[-1].outputs == [y]:
-            builder.nodes[-1].outputs[0] = y = name
-        elif name in outputs:
-            builder.nodes.append(Node("Identity", [y], [name], {}))
-        tensors[name] = site.result(y)
-    return serialized(
-        builder,
-        {name: data.output for name, data in graph.inputs.items() if name in vertices},
-        {name: vertices[name].kind.output for name in outputs},
-        regrouped,
-        [name for name, moments in standardization.items() if moments.dtype == np.float64],
-        metadata,
-    )
+            return sizes, traced(self.graph, self.outputs, self._weights, sizes)
+        except Exception as error:
+            numbers = {
+                int(each) for each in re.findall(r"\b[0-9]+\b", str(error).partition("\n")[0])
+            }
+            bounds = sorted(n for n in numbers if SHORTEST <= n < 2**31) if self._has_steps else []
+            for most in [] if sizes.most else reversed(bounds[-3:]):
+                with suppress(Exception):
+                    sizes = replace(sizes, most=most)
+                    return sizes, traced(self.graph, self.outputs, self._weights, sizes)
+            raise
 
+    def _parts(self) -> int:
+        """What the batch size must be a multiple of, for the layers that cut that axis."""
+        rows: dict[str, Fraction] = {}
+        parts = 1
+        for name, vertex in self._vertices.items():
+            kind, given = vertex.kind, [rows[source] for source, _ in vertex.sources]
+            rows[name] = given[0] if given else Fraction(1)
+            if isinstance(kind, Reshape):
+                rows[name] *= Fraction(kind.inputs[0].size, kind.output.size)
+            elif isinstance(kind, SliceAxis) and not kind.axis:
+                parts = math.lcm(parts, (given[0] / kind.parts).denominator)
+                rows[name] *= Fraction(kind.settings.stop - kind.settings.start, kind.parts)
+            elif isinstance(kind, ConcatAxis) and not kind.axis:
+                rows[name] = sum(given, Fraction())
+            parts = math.lcm(parts, rows[name].denominator)
+        return parts
 
-def _standardized(builder: Builder, site: Site, moments: NDArray[Any] | None) -> str:
-    name: str = site.conf.name
-    if moments is None:
-        return name
-    mean, scale = builder.fresh(f"{name}/mean"), builder.fresh(f"{name}/scale")
-    builder.constants[mean], builder.constants[scale] = moments.reshape(2, *site.shape)
-    scaled = site.op("Div", site.op("Sub", name, mean), scale)
-    return scaled if moments.dtype == np.float32 else site.cast(scaled, "FLOAT")
+    def _infer(self, samples: list[dict[str, Any]]) -> Any:
+        options: Any = {"batch_size": len(samples), "data_types": self._data_types}
+        return infer(*self._model, samples, self.outputs, **options)
 
-
-def _complaint(vertex: Vertex) -> str | None:
-    """Why a layer cannot be exported, or "" if its type says it all."""
-    kind, spec = vertex.kind, vertex.kind.output
-    if kind.conf.type == "data":
-        return "is a sequence" if spec.steps else "is sparse" if spec.sparse else None
-    if kind.conf.type not in TRANSLATIONS:
-        return ""
-    if kind.applies_activation and kind.conf.active_type not in ACTIVATIONS:
-        return f"has the activation {kind.conf.active_type}"
-    extras = [extra for _, extra in vertex.sources if extra]
-    return f"reads the extra output {extras[0]!r}" if extras else None
-
-
-def _refuse(complaints: Sequence[tuple[Vertex, str | None]]) -> None:
-    faults = [
-        f"{vertex.kind.conf.name!r} ({vertex.kind.conf.type}){complaint and ', which '}{complaint}"
-        for vertex, complaint in complaints
-        if complaint is not None
-    ]
-    if faults:
-        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
-        raise ConfigError(
-            f"Cannot export layer{'s' * (len(faults) > 1)} {'; '.join(faults[:_MOST_NAMED])}"
-            f"{more}. The ONNX export covers dense and convolutional layers. To export the part "
-            "before, name an earlier layer as the output."
-        )
+    def _raise_own_errors(self) -> None:
+        """What fails on plain sizes too is no fault of the export."""
+        sizes = Sizes(self._parts(), shared=True, fixed=True, most=SHORTEST)
+        traced(self.graph, self.outputs, self._weights, sizes, rows=PROBED_ROWS)

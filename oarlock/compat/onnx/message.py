@@ -1,13 +1,15 @@
 """A finished graph as the bytes of an ONNX file. The onnx package is imported on use."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from oarlock import __version__
 from oarlock.base.errors import ConfigError, MissingExtraError
-from oarlock.compat.onnx.builder import Builder
-from oarlock.topology.compiler.values import Spec
+from oarlock.compat.onnx.builder import Body, Node, Tensor, is_static
 
 # Old enough for the runtimes that people have, and the first with LayerNormalization.
 OPSET, _IR_VERSION = 17, 8
@@ -15,56 +17,98 @@ OPSET, _IR_VERSION = 17, 8
 _MOST_BYTES = 2**31 - 2**24
 
 
-def require_onnx() -> Any:
-    """The onnx package."""
+def require(package: str) -> Any:
+    """onnx or onnxruntime."""
     try:
-        return import_module("onnx")
+        return import_module(package)
     except ImportError as error:
-        raise MissingExtraError.of("Exporting to ONNX", "onnx", "onnx") from error
+        raise MissingExtraError.of("Exporting to ONNX", package, "onnx") from error
 
 
-def serialized(
-    builder: Builder,
-    inputs: Mapping[str, Spec],
-    outputs: Mapping[str, Spec],
-    regrouped: Collection[str],
-    doubles: Collection[str],
-    metadata: Mapping[str, str],
-) -> bytes:
-    """The model, whose inputs and outputs start with the axis "batch", unless `regrouped`.
+def _bodies(node: Node) -> list[Body]:
+    return [each for each in node.attributes.values() if isinstance(each, Body)]
 
-    Real numbers are float32, except in the inputs that `doubles` names.
-    """
-    onnx = require_onnx()
-    helper = onnx.helper
-    if (size := sum(each.nbytes for each in builder.constants.values())) > _MOST_BYTES:
+
+def nodes_of(body: Body) -> Iterator[Node]:
+    """Also those inside loops and branches."""
+    for node in body.nodes:
+        for inner in _bodies(node):
+            yield from nodes_of(inner)
+        yield node
+
+
+def prune(body: Body, live: set[Tensor] | None = None) -> None:
+    """Drop the nodes that no output depends on."""
+    live = set() if live is None else live
+    live.update(body.outputs)
+    kept = []
+    for node in reversed(body.nodes):
+        if live.intersection(node.outputs):
+            kept.append(node)
+            live.update(filter(None, node.inputs))
+            for inner in _bodies(node):
+                prune(inner, live)
+    body.nodes = kept[::-1]
+
+
+def _initializers(body: Body) -> dict[str, Any]:
+    """One that is only ever reshaped is stored in that shape, where tools look for weights."""
+    uses = Counter(each for node in nodes_of(body) for each in node.inputs if each)
+    arrays = {each.name: each.value for each in uses if each.value is not None}
+    kept = []
+    for node in body.nodes:
+        x, y = node.inputs[0] if node.inputs else None, node.outputs[0]
+        if node.type == "Reshape" and x and x.value is not None and y.is_fixed and uses[x] == 1:
+            arrays[x.name], y.name = x.value.reshape(y.shape), x.name
+        else:
+            kept.append(node)
+    body.nodes = kept
+    read = {each.name for node in nodes_of(body) for each in node.inputs if each}
+    return {name: array for name, array in arrays.items() if name in read}
+
+
+def serialized(body: Body, metadata: Mapping[str, str]) -> bytes:
+    """The model of a pruned graph."""
+    onnx, arrays = require("onnx"), _initializers(body)
+    if (size := sum(each.nbytes for each in arrays.values())) > _MOST_BYTES:
         raise ConfigError(
             f"The weights take {size / 2**30:.2f} GiB, and one ONNX file holds less than 2. Export "
             "a part of the model, by naming an earlier layer as the output."
         )
-
-    def declared(name: str, spec: Spec) -> Any:
-        real = onnx.TensorProto.DOUBLE if name in doubles else onnx.TensorProto.FLOAT
-        type = real if spec.classes is None else onnx.TensorProto.INT64
-        rows = None if name in regrouped else "batch"
-        return helper.make_tensor_value_info(name, type, [rows, *spec.shape])
-
     model = onnx.ModelProto(
         ir_version=_IR_VERSION,
-        opset_import=[helper.make_opsetid("", OPSET)],
+        opset_import=[onnx.helper.make_opsetid("", OPSET)],
         producer_name="oarlock",
         producer_version=__version__,
+        graph=_graph(onnx.helper, body, "oarlock"),
     )
-    helper.set_model_props(model, dict(metadata))
-    graph = model.graph
-    graph.name = "oarlock"
-    graph.input.extend(declared(*each) for each in inputs.items())
-    graph.output.extend(declared(*each) for each in outputs.items())
-    graph.node.extend(
-        helper.make_node(node.type, node.inputs, node.outputs, node.outputs[0], **node.attributes)
-        for node in builder.nodes
-    )
-    for name, array in builder.constants.items():
-        graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.helper.set_model_props(model, dict(metadata))
+    for name, array in arrays.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     content: bytes = model.SerializeToString()
     return content
+
+
+def _graph(helper: Any, body: Body, name: str) -> Any:
+    def declared(x: Tensor) -> Any:
+        shape = x.shape and [
+            n if isinstance(n, str) else int(n) if is_static(n) else None for n in x.shape
+        ]
+        return helper.make_tensor_value_info(
+            x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape
+        )
+
+    def attribute(value: Any, name: str) -> Any:
+        if isinstance(value, np.dtype):
+            return helper.np_dtype_to_tensor_dtype(value)
+        return _graph(helper, value, name) if isinstance(value, Body) else value
+
+    def written(node: Node) -> Any:
+        inputs, outputs = (
+            [e.name if e else "" for e in all] for all in (node.inputs, node.outputs)
+        )
+        settings = {k: attribute(v, f"{outputs[0]}/{k}") for k, v in node.attributes.items()}
+        return helper.make_node(node.type, inputs, outputs, outputs[0], **settings)
+
+    ends = [list(map(declared, each)) for each in (body.inputs, body.outputs)]
+    return helper.make_graph(list(map(written, body.nodes)), name, *ends)

@@ -8,6 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.device import is_exporting
 from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
 from oarlock.topology.compiler.saturation import with_residual
@@ -20,6 +21,8 @@ Activation = Callable[[jax.Array], jax.Array]
 
 def _clip_value_only(x: jax.Array, low: float, high: float) -> jax.Array:
     """Paddle takes an activation's derivative from its output, so the clip stops no gradient."""
+    if is_exporting():
+        return jnp.clip(x, low, high)
     inside = (low <= x) & (x <= high)
     beyond = jax.lax.stop_gradient(jnp.clip(x, low, high)) + _zero_with_unit_gradient(x)
     return jnp.where(inside, x, beyond)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.cpu.bags import summed_rows
 from oarlock.backend.cpu.repeats import first_places
+from oarlock.backend.device import is_exporting
 from oarlock.topology.inputs.ragged import SparseRows, poisoned, resized
 
 
@@ -57,6 +58,10 @@ def look_up(table: Table, ids: jax.Array) -> jax.Array:
     if isinstance(table, TableRows):
         # 0 / 0 is NaN. Choosing by `where` would keep XLA from vectorising the loop.
         return _rows_or_zeros(table, ids) + (0 / fine.astype(jnp.float32))[:, None]
+    if is_exporting():
+        # Other runtimes multiply far faster than they choose.
+        factors = poisoned((ids >= 0).astype(table.dtype), fine)
+        return jnp.take(table, ids, axis=0, mode="clip") * factors[:, None]
     return poisoned(_rows_or_zeros(table, ids), fine)
 
 

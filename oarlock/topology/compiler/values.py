@@ -174,5 +174,5 @@ def _mapped(function: Callable[[jax.Array], jax.Array], residual: Residual) -> j
 
 
 def _same_lengths(first: jax.Array, second: jax.Array) -> jax.Array:
-    common = min(len(first), len(second))
+    common = jax.core.min_dim(len(first), len(second))
     return (first[:common] == second[:common]).all() & (first.sum() == second.sum())

@@ -121,7 +121,7 @@ class Loop:
         step = self._step
         (each_step,) = arrays["levels"]
         steps, room = arrays["data"].shape[:2]
-        capacity = min(steps * room, level.capacity * each_step.longest)
+        capacity = jax.core.min_dim(steps * room, level.capacity * each_step.longest)
         outer = level
         for agent, at in step.links.items():
             if step.spec(agent).steps == step.spec(name).steps:

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oarlock.backend.device import is_exporting
+
 
 def _static() -> Any:
     return field(metadata={"static": True})
@@ -67,6 +69,11 @@ class Level:
     def max(self, rows: jax.Array) -> jax.Array:
         """The maximum of each sequence's rows, with no gradient. It is -inf for an empty one."""
         rows = jax.lax.stop_gradient(rows)
+        # ONNX has no scatter that takes the maximum.
+        if is_exporting():
+            padded, is_real = self.to_padded(rows), jnp.issubdtype(rows.dtype, jnp.floating)
+            lowest = -jnp.inf if is_real else jnp.iinfo(rows.dtype).min  # type: ignore[no-untyped-call]
+            return jnp.where(along(self.mask, padded), padded, lowest).max(axis=1)
         return jax.ops.segment_max(rows, self.segments, len(self.lengths), indices_are_sorted=True)
 
     def spread(self, values: jax.Array) -> jax.Array:
@@ -105,7 +112,7 @@ def whole_samples(levels: Levels) -> Level:
     if len(levels) == 1:
         return levels[0]
     outer, inner = levels
-    longest = min(inner.capacity, outer.longest * inner.longest)
+    longest = jax.core.min_dim(inner.capacity, outer.longest * inner.longest)
     return Level(outer.sum(jnp.asarray(inner.lengths)), inner.capacity, longest)
 
 
@@ -116,6 +123,10 @@ def along(mask: jax.Array, array: jax.Array) -> jax.Array:
 
 def resized(rows: jax.Array, capacity: int) -> jax.Array:
     """The same packed rows with more or less padding."""
+    if is_exporting() and len(rows) != capacity:
+        # Which of two symbolic sizes is the larger is known only when it runs.
+        at = jnp.arange(capacity)
+        return jnp.take(rows, jnp.where(at < len(rows), at, 0), axis=0, mode="clip")
     if len(rows) >= capacity:
         return rows[:capacity]
     more = jnp.broadcast_to(

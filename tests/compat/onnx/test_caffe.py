@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from oarlock import ConfigError
 from oarlock.cli import main
 from oarlock.compat.caffe import TEST, Net
 from oarlock.compat.onnx import export
@@ -21,8 +20,9 @@ embed euclidean_loss flatten_reshape gradient_ties hinge_loss in_place_dropout i
 loss_weight lrn_across lrn_within mini_inception mini_residual pool_ave_divisor pool_global
 pool_max_ceil power_exp_log relu_prelu_elu scale_bias_broadcast shared_weights
 sigmoid_cross_entropy_loss sigmoid_tanh_absval_bnll softmax softmax_loss_edges
-softmax_loss_normalization state_rules v1_layers
+softmax_loss_normalization state_rules v1_layers lstm
 """.split()  # noqa: SIM905
+QUICK = {"contrastive_siamese", "mini_residual"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,9 @@ def assert_as_in_caffe(found, wanted, name):
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted, 1e-4, 1e-5 * scale, False, name)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[] if each in QUICK else pytest.mark.slow) for each in CASES]
+)
 def test_every_blob_before_the_losses_is_caffes(name, shared):
     folder = shared(f"reference/caffe/net/{name}")
     case = json.loads((folder / "case.json").read_text())
@@ -63,7 +65,7 @@ def test_every_blob_before_the_losses_is_caffes(name, shared):
         for blob, array in (stored["blob"] | stored["output"]).items()
         if not (blob in graph.inputs or is_figure(blob))
     }
-    export(config, net.parameters, "net.onnx", list(wanted))
+    export(config, net.parameters, "net.onnx", list(wanted), check=name not in QUICK)
     for blob, found in run_file("net.onnx", stored["input"]).items():
         assert_as_in_caffe(found, wanted[blob], blob)
 
@@ -78,12 +80,13 @@ def with_random_weights(prototxt, **options):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("deploy", "scores"),
     [
         ("examples/mnist/lenet.prototxt", "ip2"),
         ("examples/cifar10/cifar10_full.prototxt", "ip1"),
-        pytest.param("models/bvlc_alexnet/deploy.prototxt", "fc8", marks=pytest.mark.slow),
+        ("models/bvlc_alexnet/deploy.prototxt", "fc8"),
     ],
 )
 def test_caffes_own_nets_from_the_shell(deploy, scores, shared):
@@ -98,6 +101,7 @@ def test_caffes_own_nets_from_the_shell(deploy, scores, shared):
         assert_as_in_caffe(found, wanted[blob], blob)
 
 
+@pytest.mark.slow
 def test_a_training_net_gives_the_scores_that_its_loss_reads(shared):
     folder = shared("corpus/caffe/examples/mnist")
     with_random_weights(folder / "lenet.prototxt")
@@ -121,7 +125,7 @@ def test_a_net_with_stages_and_two_losses(shared):
     prototxt = shared("corpus/caffe/examples/mnist/mnist_autoencoder.prototxt")
     shapes = {"data": (1, 1, 4, 196)}
     Net(prototxt, TEST, stages=["test-on-test"], input_shapes=shapes).save("net.caffemodel")
-    flags = "--weights net.caffemodel --stage test-on-test --shape data=1,1,4,196"
+    flags = "--weights net.caffemodel --stage test-on-test --shape data=1,1,4,196 --no-check"
     out = oarlock(f"export {prototxt} net.onnx {flags}")
     assert "output decode1: batch x 784\n  output decode1neuron: batch x 784\n" in out
 
@@ -135,11 +139,5 @@ def test_a_layer_that_the_weights_lack_is_refused_unless_it_is_left_out(shared, 
     assert main(words) == 1
     assert "no weights for layer 'head'" in capsys.readouterr().err
     assert not Path("net.onnx").exists()
-    assert main([*words, "--output", "ip1"]) == 0
+    assert main([*words, "--output", "ip1", "--no-check"]) == 0
     assert [each.shape for each in session_of("net.onnx").get_outputs()] == [["batch", 500]]
-
-
-def test_an_lstm_is_refused_by_name(shared):
-    net = Net(shared("reference/caffe/net/lstm/net.prototxt"), TEST)
-    with pytest.raises(ConfigError, match=r"'[^']+' \(stream_lstm\)"):
-        export(net.topology, net.parameters, "net.onnx")

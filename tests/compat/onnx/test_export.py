@@ -21,7 +21,7 @@ def path(tmp_path):
 def exported(path, *outputs, **options):
     config = parse_network(*outputs)
     pool = parameters.create(config)
-    export(config, pool, path, **options)
+    export(config, pool, path, check=False, **options)
     return pool
 
 
@@ -62,23 +62,66 @@ def test_outputs_keep_their_names_whatever_those_are(path):
     assert [list(each.dims) for each in onnx.load(path).graph.initializer].count([2, 2]) == 1
 
 
-@pytest.mark.parametrize("id", [-1, 4])
-def test_an_id_out_of_range_is_an_error_in_the_runtime(id, path):
-    exported(path, layer.embedding(integer("word", 4), 2))
-    with pytest.raises(Exception, match="out of data bounds"):
-        run_file(path, {"word": np.array([id])})
+def test_sequences_are_padded_and_inputs_that_infer_would_refuse_are_errors(path):
+    words, tags = (integer(name, 4, nesting=1) for name in ("words", "tags"))
+    both = layer.addto([layer.embedding(words, 2), layer.embedding(tags, 2)], name="both")
+    exported(path, both, layer.last_seq(both, name="last"), max_length=5)
+    session = session_of(path)
+    assert [
+        (e.name, e.shape, e.type) for e in session.get_inputs()[:2] + session.get_outputs()
+    ] == [
+        ("words", ["batch", "words_length"], "tensor(int64)"),
+        ("words_mask", ["batch", "words_length"], "tensor(bool)"),
+        ("both", ["batch", "words_length", 2], "tensor(float)"),
+        ("both_mask", ["batch", "words_length"], "tensor(bool)"),
+        ("last", ["batch", 2], "tensor(float)"),
+    ]
+    ids, mask = np.ones((2, 7), "int64"), np.arange(7)[None] < [[2], [5]]
+    fine = {"words": ids, "words_mask": mask, "tags": ids[:, :6], "tags_mask": mask[:, :6]}
+    assert np.array_equal(session.run(["both_mask"], fine)[0], mask)
+    for changes, complaint in [
+        *(({"words": ids * each}, "words must hold ids from 0 to 3") for each in (-1, 4, 2**32)),
+        ({"words_mask": mask ^ [[1, 0, 1, 0, 0, 0, 0], [0] * 7] > 0}, "true up to the end of each"),
+        ({"words_mask": mask[::-1]}, "must have the lengths of"),
+        ({"words_mask": mask[:1]}, "words_mask must have the shape of words|must have the lengths"),
+        ({"words_mask": mask | [[False], [True]]}, "words must have at most 5 steps"),
+        ({"words_mask": mask & False, "tags_mask": mask[:, :6] & False}, "no empty sequence"),
+    ]:
+        with pytest.raises(Exception, match=complaint):
+            session.run(["last"], fine | changes)
 
 
-def test_other_layers_are_refused_by_name_and_the_earlier_file_stays(path):
-    words = layer.embedding(layer.data("words", data_type.integer_value_sequence(5)), 2)
-    last = layer.last_seq(layer.lstm(words, 2, name="memory"), name="last")
+def test_a_layer_with_the_name_of_a_mask_is_refused(path):
+    with pytest.raises(ConfigError, match="'x_mask', which is also the name of a layer"):
+        exported(path, layer.pooling(dense("x", 2, nesting=1), name="x_mask"))
+
+
+def test_a_refusal_names_the_layer_and_the_earlier_file_stays(path):
+    bag = layer.fc(layer.data("bag", data_type.sparse_binary_vector(5)), 2)
     side = layer.fc(dense("x", 2), 2, name="side")
     path.write_text("earlier")
-    with pytest.raises(ConfigError, match=r"is a sequence; 'memory' \(lstm\); 'last' \(seqlastins"):
-        exported(path, layer.addto([last, side]))
+    with pytest.raises(ConfigError, match=r"layer 'bag' \(data\), which is sparse"):
+        exported(path, layer.addto([bag, side]))
     assert path.read_text() == "earlier"
-    exported(path, layer.addto([last, side]), output="side")
+    exported(path, layer.addto([bag, side]), output="side")
     assert [each.name for each in session_of(path).get_inputs()] == ["x"]
+
+
+def test_runtimes_get_the_operators_that_they_have_kernels_for(path):
+    x = layer.batch_norm(layer.img_conv(image("x", 2, 6, 6), 3, 4), "relu")
+    x = layer.img_pool(layer.img_pool(x, 2, 1), 2, pool_type="avg")
+    for act in ("elu", "leaky_relu", "softrelu"):
+        x = layer.fc(x, 3, act)
+    pool = exported(path, layer.layer_norm(x, "softmax"))
+    graph = onnx.load(path).graph
+    fixed, computed = {"", *(each.name for each in graph.initializer)}, []
+    for node in graph.node:
+        fixed.update(node.output) if fixed >= {*node.input} else computed.append(node.op_type)
+    assert " ".join(computed) == (
+        "Conv BatchNormalization Relu MaxPool AveragePool Reshape Gemm Elu Gemm LeakyRelu Gemm "
+        "Softplus LayerNormalization Softmax Identity"
+    )
+    assert {each.name for each in graph.initializer} >= set(pool)
 
 
 def test_a_cost_that_holds_the_classifier_is_refused(path):
@@ -108,7 +151,9 @@ def test_weights_beyond_one_file_are_refused(path, monkeypatch):
         exported(path, layer.fc(dense("x", 2), 3))
 
 
-def test_the_missing_extra_is_named(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnx", None)
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+def test_the_missing_extra_is_named(package, path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    config = parse_network(layer.fc(dense("x", 2), 3))
     with pytest.raises(MissingExtraError, match="extra 'onnx'"):
-        exported(path, layer.fc(dense("x", 2), 3))
+        export(config, parameters.create(config), path)

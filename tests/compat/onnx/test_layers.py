@@ -1,21 +1,20 @@
 """Exported layers in ONNX Runtime, against the float64 references of the layers' catalogue."""
 
 import math
+import zlib
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from oarlock import ConfigError, parameters
 from oarlock.compat.onnx import export
-from oarlock.compat.onnx.builder import TRANSLATIONS
 from oarlock.parameters import ParameterPool
 from oarlock.topology import layer, parse_network
-from oarlock.topology.compiler.activations import ACTIVATIONS
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.kinds.base import KINDS
-from tests.compat.onnx.runtime import run_file
+from tests.compat.onnx.runtime import run_file, session_of
 from tests.topology.catalogue import CASES
 from tests.topology.catalogue.case import Case, by_key, conf_of, dense, image
 from tests.topology.catalogue.checks import RELATIVE, widened
@@ -45,48 +44,68 @@ ON_SAMPLES = [
 ]
 
 
-def layers_of(case):
-    graph = Graph(case.config())
-    return [graph.vertices[name].kind for name in graph.needed_for(["out"])]
+REFUSED = {
+    "hsigmoid-uneven-two-inputs": r"shift_right_arithmetic in layer 'out' \(hsigmoid\)",
+    "hsigmoid-uneven-paddle": r"shift_right_arithmetic in layer 'out' \(hsigmoid\)",
+    "group that generates": r"layer 'g\+group' \(recurrent_layer_group\), which is a beam search",
+    "conv projection and operator": r"filters whose shape depends on the batch in layer 'out'",
+    "convt projection and operator": r"filters whose shape depends on the batch in layer 'out'",
+}
+OF_THE_BATCH = {
+    "stream_lstm",
+    "accuracy",
+    "softmax_cost",
+    "batch_sum_cost",
+    "batch-norm-never-global",
+}
+QUICK = {"bidirectional_lstm", "crf_decoding", "group with attention"}
 
 
-def is_covered(kind):
-    conf, spec = kind.conf, kind.output
-    if conf.type == "data":
-        return not (spec.steps or spec.sparse)
-    filters_as_input = any(each.type != "dot_mul" for each in conf.operator_confs)
-    random = conf.array_conf.function == "dropout"
-    return conf.type in TRANSLATIONS and not (filters_as_input or random or conf.beam_size > 1)
+def assert_close(found, wanted, case):
+    for own, each in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert own.shape == np.shape(each), case.name
+        np.testing.assert_allclose(own, each, RELATIVE, case.absolute, False, case.name)
 
 
-def check(case, path):
+def check(case, path, **options):
+    """The whole batch with spare padding, and then each sample alone with none."""
     config = case.config()
     params, fields = case.draw(config)
-    export(config, ParameterPool(params), path, "out")
-    if case.name in TINY_SIGMOIDS:
-        (found,) = ReferenceEvaluator(str(path)).run(None, fields)
-    else:
-        found = run_file(path, fields)["out"]
+    export(config, ParameterPool(params), path, "out", **{"check": False, **options})
     wanted = case.reference(widened(by_key(params, fields)))
-    assert found.shape == wanted.shape, case.name
-    np.testing.assert_allclose(found, wanted, RELATIVE, case.absolute, False, case.name)
+    if case.name in TINY_SIGMOIDS:
+        assert_close(ReferenceEvaluator(str(path)).run(None, fields), wanted, case)
+        return
+    session = session_of(path)
+    assert_close(run_file(session, fields, spare=2)["out"], wanted, case)
+    if (
+        not (case.mixes_samples or case.name in OF_THE_BATCH)
+        and session.get_outputs()[0].shape[0] == "batch"
+    ):
+        for at in range(len(wanted)):
+            alone = {name: each[at : at + 1] for name, each in fields.items()}
+            assert_close(run_file(session, alone)["out"], wanted[at : at + 1], case)
 
 
-def test_each_case_matches_its_reference_or_is_refused_by_name(tmp_path):
-    path, types, activations = tmp_path / "model.onnx", set(), set()
-    for case in [*CASES, *ON_SAMPLES]:
-        kinds = layers_of(case)
-        if outside := [kind.conf for kind in kinds if not is_covered(kind)]:
-            config = case.config()
-            with pytest.raises(ConfigError) as error:
-                export(config, ParameterPool(case.draw(config)[0]), path, "out")
-            assert f"{outside[0].name!r} ({outside[0].type})" in str(error.value)
-        elif len(kinds) > 1:
-            check(case, path)
-            types |= {type(kind) for kind in kinds}
-            activations |= {kind.conf.active_type or "linear" for kind in kinds}
-    assert types >= {KINDS[name] for name in TRANSLATIONS}
-    assert activations == set(ACTIVATIONS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=[] if case.name in QUICK else pytest.mark.slow)
+        for case in [*CASES, *ON_SAMPLES]
+        if not case.name.startswith("data-")
+    ],
+)
+def test_each_case_matches_its_reference_or_is_refused_by_name(case, tmp_path):
+    graph = Graph(case.config())
+    sparse = [name for name in graph.needed_for(["out"]) if graph.vertices[name].kind.output.sparse]
+    if sparse or case.name in REFUSED:
+        words = REFUSED.get(case.name) or rf"layer '{sparse[0]}' \(data\), which is sparse"
+        with pytest.raises(ConfigError, match=words):
+            check(case, tmp_path / "model.onnx")
+    else:
+        # The export's own check compiles twice, which is too slow for every case.
+        own_check = case.name not in QUICK and zlib.crc32(case.name.encode()) % 8 == 0
+        check(case, tmp_path / "model.onnx", check=own_check)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +114,7 @@ def test_each_case_matches_its_reference_or_is_refused_by_name(tmp_path):
 )
 def test_a_zero_row_stays_zero_and_a_nan_shows(norm, wanted, tmp_path):
     path, x = tmp_path / "norm.onnx", np.float32([[0, 0], [3, 4], [0, np.nan]])
-    export(parse_network(norm(dense("x", 2), "out")), ParameterPool({}), path)
+    export(parse_network(norm(dense("x", 2), "out")), ParameterPool({}), path, check=False)
     found = run_file(path, {"x": x})["out"]
     np.testing.assert_allclose(found, [[0, 0], wanted, [np.nan] * 2], 1e-6)
 
@@ -106,7 +125,7 @@ def test_a_batch_norm_that_tests_on_the_batch_gives_a_single_row_its_averages(ro
     config = parse_network(layer.batch_norm(dense("x", 2), name="out", use_global_stats=False))
     pool = parameters.create(config)
     pool["_out.w1"], pool["_out.w2"] = [[1, 2]], [[4, 0.25]]
-    export(config, pool, path)
+    export(config, pool, path, check=False)
     wanted = [[1, 4]] if rows == 1 else [[-1, 1], [1, -1]]
     np.testing.assert_allclose(run_file(path, {"x": x})["out"], wanted, 1e-4)
 
@@ -115,6 +134,7 @@ def pair(random, least, most):
     return tuple(random.integers(least, most + 1, 2).tolist())
 
 
+@pytest.mark.slow
 def test_pools_of_any_geometry(tmp_path):
     random = np.random.default_rng(0)
     for _ in range(120):
@@ -131,6 +151,7 @@ def test_pools_of_any_geometry(tmp_path):
         check(pool.case(str(pool), values={"x": lambda x: x - 3}), tmp_path / "pool.onnx")
 
 
+@pytest.mark.slow
 def test_convolutions_of_any_geometry(tmp_path):
     random = np.random.default_rng(0)
     for _ in range(80):
@@ -158,6 +179,7 @@ def round_up(config):
     conf_of(config).size = 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9, 10])
 @pytest.mark.parametrize(("scale", "power"), [(0.7, 0.75), (0, 0.75), (0.7, -0.5)])
 def test_response_norm_with_settings_that_an_lrn_node_would_refuse(size, scale, power, tmp_path):

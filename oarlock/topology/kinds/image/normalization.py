@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.cpu.normalization import normalize
 from oarlock.backend.cpu.windows import Windows
+from oarlock.backend.device import is_exporting
 from oarlock.base.checks import number, whole_number
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, finish, one_layer, start
@@ -104,7 +105,7 @@ class BatchNorm(MovingStatisticsKind):
         from_batch = (run.training and learns) or self.tests_on_the_batch
         from_batch &= not (conf.frozen_statistics or (not input.levels and self.is_single(count)))
         # How many rows of a sequence are real is known only when it runs.
-        single = self.is_single(input.valid.sum()) if input.levels else False
+        single = self.is_single(input.valid.sum()) if input.levels or is_exporting() else False
         if from_batch and samples_last and run.training:
             y, mean, variance = normalize(conf.epsilon, x, scale)
         else:

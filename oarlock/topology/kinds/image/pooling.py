@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from oarlock.backend.cpu import pooling as kernels
 from oarlock.backend.cpu.windows import Windows
+from oarlock.backend.device import is_exporting
 from oarlock.base.checks import one_of
 from oarlock.base.errors import choices
 from oarlock.topology.builder.node import Layer, finish, one_layer, start
@@ -171,6 +172,8 @@ class Pool(LayerKind):
 
     def _pooled(self, x: jax.Array, height_axis: int) -> jax.Array:
         """The maximum or the sum of each window."""
+        if is_exporting():
+            return self._by_windows(x)
         for windows, axis in ((self.columns, height_axis + 1), (self.rows, height_axis)):
             if self._takes_maximum:
                 x = _maximum(x, windows, axis, self.pool.first_tie_only)
@@ -179,6 +182,20 @@ class Pool(LayerKind):
             else:
                 x = reduce(jnp.add, windows.taps(x, axis, 0))
         return x
+
+    def _by_windows(self, x: jax.Array) -> jax.Array:
+        """`_pooled` as the one operation that other runtimes have a kernel for."""
+        axes = self.rows, self.columns
+        padding = [
+            (e.padding, max(0, (e.count - 1) * e.stride + e.window - e.length - e.padding))
+            for e in axes
+        ]
+        start, combine = (-np.inf, jax.lax.max) if self._takes_maximum else (0.0, jax.lax.add)
+        window, strides = (1, 1, *(e.window for e in axes)), (1, 1, *(e.stride for e in axes))
+        y: jax.Array = jax.lax.reduce_window(
+            x, start, combine, window, strides, [(0, 0), (0, 0), *padding]
+        )
+        return y
 
     def _averaged(self, y: jax.Array, other_axes: tuple[int, int]) -> jax.Array:
         if self._takes_maximum:

@@ -125,7 +125,7 @@ class _Reduction(LayerKind):
         if stride <= 0:
             return whole_samples(levels), ()
         (level,) = levels
-        capacity = min(level.capacity, level.capacity // stride + len(level.lengths))
+        capacity = jax.core.min_dim(level.capacity, level.capacity // stride + len(level.lengths))
         windows = Level(-(-level.lengths // stride), capacity, -(-level.longest // stride))
         before = windows.positions
         if self.conf.select_first:

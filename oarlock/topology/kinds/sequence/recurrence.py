@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from oarlock.backend.cpu.products import summed_outer
 from oarlock.backend.cpu.rows import rows_or_zeros
 from oarlock.backend.cpu.stages import apart
-from oarlock.backend.device import is_cpu
+from oarlock.backend.device import is_cpu, is_exporting
 from oarlock.topology.inputs.ragged import Level, along
 
 State = tuple[jax.Array, ...]
@@ -50,10 +50,10 @@ class Schedule(NamedTuple):
 def schedule(level: Level, *, reverse: bool = False) -> Schedule:
     """Plan a walk along each sequence of `level`."""
     lengths = jnp.asarray(level.lengths, jnp.int32)
-    lanes = min(len(lengths), -(-level.capacity // level.longest))
+    lanes = min(len(lengths), -(-level.capacity // level.longest)) if is_cpu() else len(lengths)
     # On an accelerator a turn costs the same however wide it is, so fewer turns are better.
-    if lanes == len(lengths) or not is_cpu():
-        lanes, bound, turns = len(lengths), level.longest, lengths.max()
+    if lanes == len(lengths):
+        bound, turns = level.longest, lengths.max()
         lane, first = jnp.arange(lanes), jnp.zeros_like(lengths)
     else:
         bound = level.capacity // lanes + level.longest
@@ -91,7 +91,9 @@ def walk(
     small: Any = (),
 ) -> State:
     """The state after each row, as arrays of these `widths`. It is zero before each sequence."""
-    states: State = _walk(step, tuple(widths), plan, x, tuple(matrices), small)
+    states: State = (_scan if is_exporting() else _walk)(
+        step, tuple(widths), plan, x, tuple(matrices), small
+    )
     return states
 
 
@@ -169,6 +171,26 @@ def _forward(
     start = _zeros(plan.rows.shape[1], widths, x), _zeros(len(x), widths, x), real
     _, states, mixed = jax.lax.fori_loop(0, plan.turns, turn, start)
     return states, (plan, mixed, matrices, small, states)
+
+
+def _scan(
+    step: Step, widths: Sequence[int], plan: Schedule, x: jax.Array, matrices: State, small: Any
+) -> State:
+    """For one sequence a lane. Other runtimes would copy a whole array for each turn's write."""
+
+    def turn(state: State, rows: jax.Array) -> tuple[State, State]:
+        state = step(rows, state, _Mixer(rows, matrices), small)
+        return state, state
+
+    start = _zeros(plan.rows.shape[1], widths, x)
+    stacked = jax.lax.scan(turn, start, jnp.take(x, plan.rows, axis=0, mode="clip"))[1]
+    places = (
+        jnp.zeros(len(x), jnp.int32)
+        .at[plan.rows.ravel()]
+        .set(jnp.arange(plan.rows.size), mode="drop")
+    )
+    rows = (jnp.take(e.reshape(-1, e.shape[2]), places, axis=0, mode="clip") for e in stacked)
+    return _kept(tuple(rows), plan.valid)
 
 
 def _backward(step: Step, widths: Sequence[int], saved: Any, d_states: State) -> tuple[Any, ...]:

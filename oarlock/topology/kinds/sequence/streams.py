@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.device import is_exporting
 from oarlock.base.checks import number
 from oarlock.topology.attr import Param
 from oarlock.topology.builder.node import Layer, finish, layers, one_layer, start
@@ -82,18 +84,27 @@ class SummedBatchNorm(ArrayKind, MovingStatisticsKind):
         means, variances, count = (weights[slot] for slot in SUMS)
         learns = self.learns_statistics(run.frozen)
         from_batch = (run.training and learns) or self.tests_on_the_batch
-        if not from_batch or self.is_single(len(inputs[0].data)):
-            share = jnp.where(count == 0, 0, 1 / count)
-            mean, variance = means * share, variances * share
-        else:
-            mean = x.mean(axis=(0, 2), keepdims=True)
-            variance = jnp.square(x - mean).mean(axis=(0, 2), keepdims=True)
+        share = jnp.where(count == 0, 0, 1 / count)
+        mean, variance = means * share, variances * share
+        if from_batch and is_exporting():
+            # How many rows there are is known only when it runs.
+            single, (own_mean, own_variance) = self.is_single(inputs[0].valid.sum()), _moments(x)
+            mean = jnp.where(single, mean, own_mean)
+            variance = jnp.where(single, variance, own_variance)
+        elif from_batch and not self.is_single(len(inputs[0].data)):
+            mean, variance = _moments(x)
             values = x.size // self.channels
             unbiased = variance * (values / max(values - 1, 1))
-            for slot, latest in zip(SUMS, (mean, unbiased, 1), strict=True) if learns else ():
+            latests: tuple[Any, ...] = mean, unbiased, 1
+            for slot, latest in zip(SUMS, latests, strict=True) if learns else ():
                 run.update(slot, conf.moving_average_fraction * weights[slot] + latest)
         y = ((x - mean) * jax.lax.rsqrt(variance + conf.epsilon)).reshape(given.shape)
         return Value(y) if turned is None else Value.from_samples_last(y)
+
+
+def _moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = x.mean(axis=(0, 2), keepdims=True)
+    return mean, jnp.square(x - mean).mean(axis=(0, 2), keepdims=True)
 
 
 def stream_lstm(

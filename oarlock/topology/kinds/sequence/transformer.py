@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
+from oarlock.backend.device import is_exporting
 from oarlock.base.checks import number, whole_number
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, finish, one_layer, start
@@ -170,7 +172,19 @@ class PositionEncoding(LayerKind):
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         (x,) = inputs
         level, columns = whole_samples(x.levels), np.arange(self.output.size)
+        periods = 1e4 ** (columns // 2 * 2 / len(columns))
+        if is_exporting():
+            return Value(x.rows + _sinusoids(level.positions, periods), levels=x.levels)
         # In float32, the angles of late steps would lose their last digits.
-        angles = np.arange(level.longest)[:, None] / 1e4 ** (columns // 2 * 2 / len(columns))
+        angles = np.arange(level.longest)[:, None] / periods
         table = jnp.asarray(np.where(columns % 2, np.cos(angles), np.sin(angles)), x.rows.dtype)
         return Value(x.rows + table[level.positions], levels=x.levels)
+
+
+def _sinusoids(positions: jax.Array, periods: NDArray[np.float64]) -> jax.Array:
+    """The same with no table as long as the sequences: each digit of a position has an angle."""
+    angles = jnp.asarray(np.arange(len(periods))[None] % 2 * np.pi / 2, jnp.float32)
+    for worth in (1, 64, 64**2, 64**3):
+        table = np.arange(64)[:, None] * worth / periods % (2 * np.pi)
+        angles += jnp.asarray(table, jnp.float32)[positions // worth % 64]
+    return jnp.sin(angles)
