@@ -157,7 +157,7 @@ def _shaped_for(model: Any, arrays: dict[str, Any], options: argparse.Namespace)
     report = match(shapes, {name: array.shape for name, array in arrays.items()})
     if not report.complete:
         raise ConfigError(f"{options.source} does not fit {options.topology}: {report}.")
-    return {name: arrays[name].reshape(shape) for name, shape in shapes.items()}
+    return {name: arrays[report.renamed.get(name, name)].reshape(shapes[name]) for name in shapes}
 
 
 def _as_type(name: str, array: Any, dtype: str) -> Any:

@@ -1,7 +1,7 @@
 """Initial values."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,12 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
         raise ArgumentError("parameters.create needs at least one topology.")
     configs: dict[str, ParameterConfig] = {}
     given: dict[str, NDArray[Any]] = {}
+    ties: dict[str, Sequence[str]] = {}
     models = []
     for topology in topologies:
         if isinstance(topology, WithInitialValues):
             given |= {k: v for k, v in topology.initial_values.items() if k not in configs}
+            ties.update(topology._ties())
             topology = topology.config
         if not isinstance(topology, ModelConfig):
             raise ArgumentError(
@@ -70,6 +72,7 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
         }
     )
     pool._masters = frozenset(name for name, config in configs.items() if _has_master(config))
+    pool._ties = ties
     return pool
 
 

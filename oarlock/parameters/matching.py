@@ -1,8 +1,11 @@
 """How the arrays of one pool fit those of another."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
+from oarlock.base.errors import ArgumentError, choices
+from oarlock.parameters.renaming import counterparts
 from oarlock.proto.shapes import Shape, same_layout
 
 _MOST_SHOWN = 8
@@ -13,17 +16,18 @@ class UpdateReport:
     """What `pool.update(other)` copied, and what it could not.
 
     `missing` names are the pool's alone, and `extra` ones the other's. `misshapen` gives the
-    pool's shape and then the other's.
+    pool's shape and then the other's. `renamed` gives the other's name where that differs.
     """
 
     updated: list[str]
     missing: list[str]
     extra: list[str]
     misshapen: dict[str, tuple[Shape, Shape]]
+    renamed: dict[str, str] = field(default_factory=dict)
 
     @property
     def complete(self) -> bool:
-        """Whether every name of either pool was copied."""
+        """Whether every name of either pool was copied, or skipped on request."""
         return not (self.missing or self.extra or self.misshapen)
 
     def __str__(self) -> str:
@@ -40,21 +44,55 @@ class UpdateReport:
 
 
 def match(
-    ours: Mapping[str, Shape], theirs: Mapping[str, Shape], repeats: Collection[str] = ()
+    shapes: Mapping[str, Shape],
+    given: Mapping[str, Shape],
+    *,
+    repeats: Collection[str] = (),
+    skip: Sequence[str] = (),
+    ties: Mapping[str, Sequence[str]] | None = None,
+    are_equal: Callable[[str, str], bool] = str.__eq__,
 ) -> UpdateReport:
-    """Sort all names by whether they fit. The `repeats` among theirs need no place in ours."""
-    common = [name for name in ours if name in theirs]
+    """Sort our names, and those `given`, by whether they fit.
+
+    Args:
+        repeats: The given names that need no place in ours.
+        skip: Patterns of the names to leave out, on either side.
+        ties: The further names of our tied parameters.
+        are_equal: Whether two given arrays have the same values.
+    """
+    found = counterparts({name: [name, *(ties or {}).get(name, ())] for name in shapes}, given)
+    skipped = _matching(skip, [*shapes, *given])
+    used = {each for name in skipped for each in found.get(name, ())} | skipped | {*repeats}
+    sources = {}
+    for name in shapes:
+        if name not in skipped and (names := [n for n in found.get(name, ()) if n not in skipped]):
+            sources[name] = first = names[0]
+            # What is tied here may have been trained apart there.
+            used.update([first, *(other for other in names[1:] if are_equal(first, other))])
     misshapen = {
-        name: (ours[name], theirs[name])
-        for name in common
-        if not same_layout(ours[name], theirs[name])
+        name: (shapes[name], given[source])
+        for name, source in sources.items()
+        if not same_layout(shapes[name], given[source])
     }
     return UpdateReport(
-        updated=[name for name in common if name not in misshapen],
-        missing=[name for name in ours if name not in theirs],
-        extra=[name for name in theirs if name not in ours and name not in repeats],
+        updated=[name for name in sources if name not in misshapen],
+        missing=[name for name in shapes if name not in sources and name not in skipped],
+        extra=[name for name in given if name not in used],
         misshapen=misshapen,
+        renamed={name: source for name, source in sources.items() if source != name},
     )
+
+
+def _matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
+    matched: set[str] = set()
+    for pattern in patterns:
+        if not (found := [n for n in names if n == pattern or fnmatchcase(n, pattern)]):
+            raise ArgumentError(
+                f"skip has {pattern!r}, which matches no name of the pool or of the weights given. "
+                f"{choices(pattern, dict.fromkeys(names))}"
+            )
+        matched.update(found)
+    return matched
 
 
 def _some(items: Iterable[str]) -> str:

@@ -1,6 +1,8 @@
 """The pool as users see it: a mapping from names to NumPy arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,6 +36,8 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
     _repeats: frozenset[str] = frozenset()
     # In a pool from `create`, the half-precision parameters that training would make float32.
     _masters: frozenset[str] = frozenset()
+    # In a pool from `create`, the further names that the model has for a tied parameter.
+    _ties: Mapping[str, Sequence[str]] = MappingProxyType({})
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
@@ -83,31 +87,55 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         write_any(arrays, path, format, topology)
 
     def update(
-        self, other: Mapping[str, ArrayLike] | IParameterPool, *, strict: bool = True
+        self,
+        other: Mapping[str, ArrayLike] | IParameterPool | PathLike,
+        *,
+        strict: bool = True,
+        skip: str | Sequence[str] = (),
     ) -> UpdateReport:
-        """Copy in the values of another pool or dict, by name.
+        """Copy in, by name, the values of a pool, a dict, or a path that `parameters.load` takes.
 
-        A name that is missing, extra or of another shape is an error, and nothing is copied. With
-        `strict=False` all that fits is copied, and the report lists the rest. Axes of length 1 do
-        not matter, and a flat array fits any shape of its size.
+        A name that is missing, extra or of another shape is an error, and nothing is copied. Axes
+        of length 1 do not matter, and a flat array fits any shape of its size. Nor does a base
+        model's prefix on one side, or the name under which a tied weight is stored.
+
+            pool.update("bert-base-uncased/", skip=["classifier.*", "cls.*"])
+
+        Args:
+            strict: If false, all that fits is copied, and the report lists the rest.
+            skip: Names or patterns, of the pool's or the other's, to leave out.
         """
-        strict = checks.flag("strict", strict)
+        strict, skip = checks.flag("strict", strict), [skip] if isinstance(skip, str) else skip
+        if not (isinstance(skip, Sequence) and all(isinstance(each, str) for each in skip)):
+            raise ArgumentError(f"skip must be a list of names or patterns, got {describe(skip)}.")
+        what = "given"
+        if is_path := isinstance(other, str | os.PathLike):
+            what, other = f"in {as_location(other)}", load(other)
         if not isinstance(other, Mapping | IParameterPool):
             raise ArgumentError(
-                f"update takes a pool or a dict of arrays, got {describe(other)}. For a file, call "
-                "pool.update(parameters.load(path))."
+                f"update takes a pool, a dict of arrays or a path, got {describe(other)}."
             )
         source = store_of(other if isinstance(other, IParameterPool) else ParameterPool(other))
         shapes = self._store.shapes()
         source = with_integers_unpacked(source, self._store)
-        report = match(shapes, source.shapes(), getattr(other, "_repeats", ()))
+        report = match(
+            shapes,
+            source.shapes(),
+            repeats=getattr(other, "_repeats", ()),
+            skip=skip,
+            ties=self._ties,
+            are_equal=lambda *names: np.array_equal(*map(source.read, names)),
+        )
+        if is_path and not report.updated:
+            raise ConfigError(f"None of the weights {what} fit the pool: {report}.")
         if strict and not report.complete:
             raise ConfigError(
-                f"The weights given do not fit the pool, so none were copied: {report}. To copy "
-                "those that fit, pass strict=False."
+                f"The weights {what} do not fit the pool, so none were copied: {report}. Leave "
+                "some out with skip=, or to copy all that fit, pass strict=False."
             )
         values = {
-            name: _numbers(name, source.read(name)).reshape(shapes[name]) for name in report.updated
+            name: _numbers(name, source.read(report.renamed.get(name, name))).reshape(shapes[name])
+            for name in report.updated
         }
         with self._store.lock:
             for name, value in values.items():
@@ -178,7 +206,8 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
 def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     """Read a pool from a weight file in any format, told by its content, or from a folder.
 
-    The folder may be a checkpoint, a run (its newest checkpoint), or a Paddle pass or `save_dir`.
+    The folder may be a checkpoint, a run (its newest checkpoint), a Paddle pass or `save_dir`, or
+    a Hugging Face model's, whose safetensors may be sharded.
     A run with `EarlyStopping(restore_best=True)` gives its best weights so far, and one of
     `oarlock train --ema` its averages. `averaged` takes those of any run that was trained with
     `ema=`. `path` may be an fsspec URL, as in `parameters.load("s3://bucket/run")`.

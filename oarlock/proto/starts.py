@@ -1,6 +1,6 @@
 """Initial values that a ModelConfig does not hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from oarlock.proto.model_config_pb2 import ModelConfig
@@ -18,3 +18,5 @@ class WithInitialValues(Protocol):
 
     @property
     def initial_values(self) -> Mapping[str, Any]: ...
+
+    def _ties(self) -> Mapping[str, Sequence[str]]: ...

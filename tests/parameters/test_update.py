@@ -60,9 +60,11 @@ def test_a_value_that_is_refused_leaves_the_others_unwritten(pool, count, messag
     assert not pool["w"].any()
 
 
-def test_update_with_a_path_says_what_to_call(pool):
-    with pytest.raises(ArgumentError, match=r"parameters.load\(path\)"):
-        pool.update("weights.npz")
+def test_update_says_what_it_takes(pool):
+    with pytest.raises(ArgumentError, match="a pool, a dict of arrays or a path"):
+        pool.update(["weights.npz"])
+    with pytest.raises(ArgumentError, match="skip must be a list of names"):
+        pool.update(pool, skip=[1])
 
 
 def test_a_freed_parameter_keeps_its_name_and_is_refused_until_written(pool, tmp_path):

@@ -12,7 +12,16 @@ from oarlock.base.runs import MODEL, WEIGHTS, holds_checkpoint, is_the_commands
 from oarlock.base.urls import Location, Url, as_location, downloaded, uploaded
 from oarlock.parameters.checkpoints import read_newest
 from oarlock.parameters.files import read_weights, write_weights
-from oarlock.parameters.formats import caffe, caffe2, npz, paddle, paddle_folder, paddle_tar, singa
+from oarlock.parameters.formats import (
+    caffe,
+    caffe2,
+    hub,
+    npz,
+    paddle,
+    paddle_folder,
+    paddle_tar,
+    singa,
+)
 from oarlock.parameters.formats.common import Arrays, NotWeightsError, Weights, check_text
 from oarlock.parameters.formats.sealed import SEAL_FIELD, read_sealed
 from oarlock.parameters.formats.strays import caffe_messages, check_no_strays
@@ -46,6 +55,10 @@ def read_any(path: Location, *, averaged: bool = False) -> tuple[str, Weights]:
                 return "checkpoint", _read_checkpoint(path, averaged)
             if is_model_folder(path):
                 path = path / WEIGHTS
+            elif path.is_dir():
+                path = hub.weights_in(path) or path
+            if path.name.endswith(hub.INDEX) and not averaged:
+                return "safetensors", hub.read_shards(path)
             is_pass = bool(paddle_folder.PASS_NAME.fullmatch(path.name))
             with downloaded(path, _snapshot_files(path), folders=is_pass) as local:
                 return _read_local(local, averaged)

@@ -79,6 +79,15 @@ class Topology:
     def __repr__(self) -> str:
         return f"<Topology of {len(self.config.layers)} layers, with code for {list(self._code)}>"
 
+    def _ties(self) -> dict[str, list[str]]:
+        """The further names that the model has for each of its tied parameters."""
+        return {
+            name: sorted(parts.names(name) - self.initial_values.keys())
+            for parts in {code.function.parts for code in self._code.values()}
+            if parts.ties
+            for name in self.initial_values
+        }
+
     def _only_layer(self) -> str:
         losses = [each.name for each in self.config.layers if each.type.endswith("function_cost")]
         # The losses of one model have the same parameters and state.
