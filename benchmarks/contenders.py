@@ -51,6 +51,11 @@ CONTENDERS = {
     "lightning": Contender("Lightning", "lightning", "lightning"),
     "keras": Contender("Keras", "keras", "keras"),
     "fused": Contender("Keras, fused steps", "keras", "keras", {"fused": True}),
+    "transformers": Contender("Transformers' Trainer", "transformers", "transformers"),
+}
+SUITES = {
+    "speed": [name for name in CONTENDERS if name != "transformers"],
+    "fine-tuning": ["oarlock", "torch", "transformers"],
 }
 
 

@@ -21,6 +21,9 @@ def data_for(workload, fashion_folder, polarity_folder):
         data = data.first(_COLOUR_IMAGES)
         framed = np.pad(data.inputs.reshape(-1, 28, 28), [(0, 0), (2, 2), (2, 2)])
         data = Data(np.tile(framed.reshape(len(framed), -1), 3), data.labels)
+    if workload.model == "encoder":
+        # Every round then has the same sentences, and no new length to compile for.
+        data = data.first(workload.checked * workload.batch_size)
     return data.first(len(data.labels) // workload.batch_size * workload.batch_size)
 
 

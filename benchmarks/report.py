@@ -41,11 +41,18 @@ class Results:
     speeds: dict[str, dict[str, Speed]] = field(default_factory=dict)
     starts: dict[str, dict[str, Start]] = field(default_factory=dict)
     growth: dict[int, int] = field(default_factory=dict)
+    suite: str = "speed"
 
     @property
     def name(self):
         """Runs on different releases of JAX have their own files, and places in the manual."""
-        return "-".join(["speed", "jax", *self.versions.get("jax", "").split(".")[:2]]).rstrip("-")
+        return "-".join([self.suite, "jax", *self.versions.get("jax", "").split(".")[:2]]).rstrip(
+            "-"
+        )
+
+    @property
+    def has_chart(self):
+        return bool(self.speeds) and self.suite == "speed"
 
     def setting(self):
         libraries = ", ".join(f"{name} {number}" for name, number in self.versions.items())
@@ -103,9 +110,11 @@ def _speed_tables(results):
     ]:
         if top in names and bottom in names:
             rows.append([title, *(f"{c[top].median / c[bottom].median:.2f}" for c in columns)])
-    yield f"Each figure is the median of {results.rounds} rounds of {results.seconds:g} seconds."
+    length = f" of {results.seconds:g} seconds" if results.suite == "speed" else ""
+    yield f"Each figure is the median of {results.rounds} rounds{length}."
     yield _table(["Samples a second", *(f"`{name}`" for name in results.speeds)], rows)
-    yield f"![Samples a second of each contender on each workload]({results.name}.svg)"
+    if results.has_chart:
+        yield f"![Samples a second of each contender on each workload]({results.name}.svg)"
 
 
 def _start_table(starts):
@@ -165,7 +174,7 @@ def write(results, folder):
     folder.mkdir(parents=True, exist_ok=True)
     text = markdown(results)
     (folder / f"{results.name}.md").write_text(text, encoding="utf-8")
-    if results.speeds:
+    if results.has_chart:
         draw(results, folder)
     return text
 
@@ -177,5 +186,5 @@ def update_page(results, page):
     if len(parts) != 3:
         raise SystemExit(f"{page} needs the line {mark.strip()} before and after the tables.")
     page.write_text(mark.join([parts[0], f"\n{markdown(results)}\n", parts[2]]), encoding="utf-8")
-    if results.speeds:
+    if results.has_chart:
         draw(results, page.parent)

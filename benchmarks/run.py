@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import report
-from benchmarks.contenders import CONTENDERS, Process
+from benchmarks.contenders import CONTENDERS, SUITES, Process
 from benchmarks.data import POLARITY_FILES, data_for
 from benchmarks.workloads import WORKLOADS
 
@@ -101,28 +101,30 @@ def write_data(name, folder, options):
     return files
 
 
-def measure(options, folder):
+def measure(suite, options, folder):
+    workloads = [name for name in options.workloads if WORKLOADS[name].suite == suite]
+    contenders = [name for name in options.contenders if name in SUITES[suite]]
+    if not (workloads and contenders):
+        return None
     # As installing does, so that oarlock is not the one library that is imported from source.
     compileall.compile_dir(ROOT / "oarlock", quiet=2)
-    results = report.Results(options.rounds, options.seconds)
-    files = {name: write_data(name, folder, options) for name in options.workloads}
+    results = report.Results(options.rounds, options.seconds, suite=suite)
+    files = {name: write_data(name, folder, options) for name in workloads}
     with ExitStack() as stack:
-        processes = [
-            stack.enter_context(Process(each, options.jax_python)) for each in options.contenders
-        ]
+        processes = [stack.enter_context(Process(each, options.jax_python)) for each in contenders]
         results.versions = {
             CONTENDERS[each.name].library: each.ask("version") for each in processes
         }
         print(results.setting(), flush=True)
-        for name in options.workloads if "speed" in options.parts else ():
+        for name in workloads if "speed" in options.parts else ():
             results.speeds[name] = measure_speed(name, files[name][0], processes, options)
             print(report.speed_lines(name, results.speeds[name]), flush=True)
-    starters = [each for each in STARTERS if each in options.contenders]
-    for name in options.workloads if "start" in options.parts and starters else ():
+    starters = [each for each in STARTERS if each in contenders]
+    for name in workloads if "start" in options.parts and starters else ():
         results.starts[name] = {
             each: measure_start(name, files[name][1], each, options) for each in starters
         }
-    if "growth" in options.parts and "mlp" in files and "oarlock" in options.contenders:
+    if "growth" in options.parts and "mlp" in files and "oarlock" in contenders:
         results.growth = measure_growth(files["mlp"][1], options)
     return results
 
@@ -168,19 +170,26 @@ def parse_options():
         if not options.workloads:
             print(f"Leaving out the workloads on sentences, which need {need}.")
         chosen = [name for name in chosen if WORKLOADS[name].image]
+    if not any(set(options.contenders) & {*SUITES[WORKLOADS[name].suite]} for name in chosen):
+        parser.error("none of those contenders runs any of those workloads")
     options.workloads = chosen
     return options
 
 
-def main():
-    options = parse_options()
-    with tempfile.TemporaryDirectory() as folder:
-        results = measure(options, Path(folder))
-    print(f"\n{report.write(results, options.out)}\nThe tables and the chart are in {options.out}.")
+def publish(results, options):
+    print(f"\n{report.write(results, options.out)}\nThis is also in {options.out}.")
     if options.update_docs:
         report.update_page(results, ROOT / "docs/performance.md")
     if results.growth and max(results.growth.values()) > MOST_GROWTH * min(results.growth.values()):
         sys.exit("oarlock's memory grew with the length of the data.")
+
+
+def main():
+    options = parse_options()
+    for suite in SUITES:
+        with tempfile.TemporaryDirectory() as folder:
+            if results := measure(suite, options, Path(folder)):
+                publish(results, options)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.workloads import EPSILON, MOMENTUM, RATE, repeated, resnet_blocks
 from oarlock import parameters
-from oarlock.topology import attr, data_type, layer, parse_network
+from oarlock.topology import attr, data_type, from_torch, layer, parse_network
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
 
 
@@ -83,10 +83,30 @@ def build(workload):
     return topology, pool
 
 
+def build_encoder(workload):
+    import optax
+
+    from benchmarks import encoder
+
+    def loss(net, batch):
+        ids, mask = batch["x"]
+        logits = net(input_ids=ids, attention_mask=mask).logits
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
+
+    words = data_type.integer_value_sequence(workload.shapes["table"][0])
+    inputs = {"x": words, "label": data_type.integer_value(2)}
+    topology = from_torch(loss, encoder.module(workload), inputs)
+    return topology, parameters.create(topology), optimizer.Adam(encoder.RATE)
+
+
 def prepare(workload, data, *, own_equation=False):
-    topology, pool = build(workload)
-    equation = momentum if workload.momentum else descent
-    trainer = SGDTrainer(equation if own_equation else optimizer.Momentum(RATE, workload.momentum))
+    if workload.model == "encoder":
+        topology, pool, rule = build_encoder(workload)
+    else:
+        topology, pool = build(workload)
+        equation = momentum if workload.momentum else descent
+        rule = equation if own_equation else optimizer.Momentum(RATE, workload.momentum)
+    trainer = SGDTrainer(rule)
     inputs = data.inputs if workload.image else [row[row >= 0].tolist() for row in data.inputs]
     samples = list(zip(inputs, data.labels.tolist(), strict=True))
 

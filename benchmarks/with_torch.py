@@ -142,7 +142,25 @@ def take_step(model, optimizer, batch):
     return cost.item()
 
 
+def prepare_encoder(workload, data):
+    from benchmarks import encoder
+
+    net, ready = encoder.module(workload), encoder.ready_batches(workload, data)
+    optimizer = encoder.adam(net)
+
+    def step(batch):
+        optimizer.zero_grad()
+        cost = net(**batch).loss
+        cost.backward()
+        optimizer.step()
+        return cost.item()
+
+    return lambda batches, clock: statistics.fmean(map(step, repeated(ready, batches)))
+
+
 def prepare(workload, data):
+    if workload.model == "encoder":
+        return prepare_encoder(workload, data)
     model, optimizer, ready = parts(workload, data)
 
     def train(batches, clock):

@@ -19,11 +19,13 @@ class Workload:
     Attributes:
         model: Which of each contender's networks it is.
         shapes: By layer: [in, out], or [out, in, height, width]. An LSTM's gates are in PyTorch's
-            order, and its recurrent matrix is "state".
+            order, and its recurrent matrix is "state". An encoder's "blocks" are their number,
+            their heads and their inner width.
         image: A sample's (channels, height, width), or None for sentences.
         checked: On how many batches the contenders' costs are compared.
         fused: How many steps Keras fuses. Every run is a multiple of it. With 1 that contender is
             left out: XLA's convolutions are so slow in a loop that it would take minutes.
+        suite: Workloads of one suite have the same contenders, and one table.
     """
 
     model: str
@@ -33,6 +35,7 @@ class Workload:
     checked: int
     fused: int
     momentum: float = MOMENTUM
+    suite: str = "speed"
 
     def initial_weights(self):
         """Biases start at 0, and batch norm's scales at 1."""
@@ -67,12 +70,14 @@ _MLP = {"fc1": (784, 128), "fc2": (128, 64), "out": (64, 10)}
 _LENET = {"conv1": (20, 1, 5, 5), "conv2": (50, 20, 5, 5), "fc1": (800, 500), "out": (500, 10)}
 _LSTM = {"table": (22_000, 128), "lstm": (128, 512), "state": (128, 512), "out": (128, 2)}
 _BAG = {"table": (1_000_000, 64), "out": (64, 2)}
+_ENCODER = {"table": (30_522, 384), "blocks": (6, 12, 1536)}
 WORKLOADS = {
     "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32),
     "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4),
     "lstm": Workload("lstm", _LSTM, None, 64, checked=8, fused=4),
     "embedding": Workload("bag", _BAG, None, 256, checked=4, fused=2, momentum=0.0),
     "resnet20": Workload("resnet", resnet_shapes(), (3, 32, 32), 64, checked=2, fused=1),
+    "encoder": Workload("encoder", _ENCODER, None, 32, checked=4, fused=4, suite="fine-tuning"),
 }
 
 

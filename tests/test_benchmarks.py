@@ -22,6 +22,7 @@ SMALL_SHAPES = {
     "embedding": {"table": (50, 4), "out": (4, 2)},
     # With 2 and 4 channels, the backward pass of torch 2.13 corrupts its heap.
     "resnet20": resnet_shapes((8, 16), blocks=1),
+    "encoder": {"table": (50, 16), "blocks": (1, 2, 16)},
 }
 
 
@@ -57,7 +58,9 @@ def test_oarlock_does_the_work_of_pytorch():
     code = (
         "from tests.test_benchmarks import *\n"
         "import jax; jax.config.update('jax_disable_most_optimizations', True)\n"
-        "print(json.dumps([costs_of(name, ['oarlock', 'torch']) for name in WORKLOADS]))"
+        "peers = {'speed': ['torch'], 'fine-tuning': ['torch', 'transformers']}\n"
+        "print(json.dumps([costs_of(n, ['oarlock', *peers[w.suite]])"
+        " for n, w in WORKLOADS.items()]))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
     for costs in json.loads(output):
