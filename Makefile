@@ -3,9 +3,11 @@ VENV ?= .venv
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
+TIMM_VENV := .venv-timm
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: demo test test-slow lint bench kills api-reference paddle-table proto check-proto
+.PHONY: fine-tune-classifier fine-tune-lora fine-tune-images
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -29,6 +31,12 @@ bench: $(VENV)/.installed-bench
 
 kills: $(VENV)/.installed-test-slow
 	$(BIN)/python -m benchmarks.kills $(ARGS)
+
+fine-tune-classifier fine-tune-lora: fine-tune-%: $(VENV)/.installed-test-slow
+	$(BIN)/python examples/fine_tune_$*.py $(ARGS)
+
+fine-tune-images: $(TIMM_VENV)/.installed
+	$(TIMM_VENV)/bin/python examples/fine_tune_images.py $(ARGS)
 
 api-reference: $(VENV)/.installed
 	$(BIN)/python docs/api_reference.py
@@ -81,5 +89,13 @@ $(PROTO_VENV)/.installed: Makefile $(PROTO_VENV)/bin/python
 		grpcio-tools==1.71.2 mypy-protobuf==3.6.0 protobuf==5.29.6
 	@touch $@
 
+# timm needs torchvision, which imports only beside the build of torch that it was made for.
+$(TIMM_VENV)/.installed: pyproject.toml constraints.txt $(TIMM_VENV)/bin/python
+	$(call ensure_venv,$(TIMM_VENV))
+	grep -v '^torch==' constraints.txt > $(TIMM_VENV)/constraints.txt
+	$(TIMM_VENV)/bin/python -m pip install -q --disable-pip-version-check \
+		-c $(TIMM_VENV)/constraints.txt -e '.[images,optax]' timm torch==2.14.1 torchvision==0.29.1
+	@touch $@
+
 # A missing interpreter makes the stamps out of date.
-$(BIN)/python $(PROTO_VENV)/bin/python:
+$(BIN)/python $(PROTO_VENV)/bin/python $(TIMM_VENV)/bin/python:
