@@ -118,11 +118,10 @@ def mul(self: Scalar, other: Scalar) -> Array:
 def div(self: Scalar, other: Scalar, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return elementwise(jnp.divide, self, other, floats=True)
-    return elementwise(_floored if rounding_mode == "floor" else _truncated, self, other)
-
-
-def _truncated(x: Array, y: Array) -> Array:
-    return jnp.trunc(x / y) if is_inexact(x.dtype) else lax.div(x, y)
+    if rounding_mode == "floor":
+        return elementwise(_floored, self, other)
+    # A quotient in half precision is rounded before it is truncated.
+    return jnp.trunc(elementwise(lax.div, self, other))
 
 
 def _floored(x: Array, y: Array) -> Array:

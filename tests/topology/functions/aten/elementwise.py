@@ -87,6 +87,7 @@ PROMOTION = [
     call("mul.Tensor", floats([1e-3]).astype(np.float16), 1e6),
     call("mul.Tensor", X, 1j),
     call("div.Tensor", BYTES, 255),
+    call("div.Tensor_mode", half(floats([1, 3])), half(floats([0.1, 0.2])), rounding_mode="trunc"),
     call("lt.Scalar", WHOLE, 5.5),
     call("lt.Scalar", WHOLE, 2**40),
     call("eq.Scalar", half(floats([0.1, 0.2])), 0.1),
