@@ -65,6 +65,12 @@ def use_torch():
     np.testing.assert_allclose(model.trained(fitted(model)).weight.detach(), SLOPES.T, atol=0.01)
 
 
+def use_fsspec():
+    fitted(LINE).save("memory://line.safetensors")
+    found = parameters.load("memory://line.safetensors")["_line.w0"]
+    np.testing.assert_allclose(found, SLOPES, atol=0.01)
+
+
 def use_optax():
     import optax
 

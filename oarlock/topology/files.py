@@ -43,8 +43,9 @@ def save(config: TopologyLike, path: PathLike) -> None:
 
     Of a Topology it writes the config alone: names and shapes, but no code and no initial values.
     """
+    message = model_config(config)
     with uploaded(as_location(path)) as local:
-        write_message(model_config(config), local)
+        write_message(message, local)
 
 
 def _file_of(path: Location) -> Location:

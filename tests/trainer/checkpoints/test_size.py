@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from benchmarks import saves as benchmark
 from oarlock import FileFormatError, parameters, topology
 from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import Checkpoints, EndIteration, SGDTrainer, handlers, optimizer
@@ -240,3 +242,11 @@ def test_a_checkpoint_of_format_2_resumes(tmp_path):
         parameters.load(checkpoints(run)[-1])["_head.w0"][:, 0], w, atol=1e-5
     )
     np.testing.assert_array_equal(weights["_a.w0"], start["_a.w0"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_whole_process_holds_one_more_copy_while_it_saves(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    plain, saving = (benchmark._measured(2048, "sgd", 0, each) for each in (None, str(tmp_path)))
+    assert saving["peak"] - plain["peak"] < 1.5 * plain["weights"]
