@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from itertools import cycle, islice
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -224,8 +225,9 @@ def main():
             imports.append("s3fs")
         multiprocessing.set_forkserver_preload(imports)
         print(row("scenario", {each: each for each in COLUMNS}), flush=True)
-        for at, name in enumerate(names):
-            share = len(range(at, options.kills, len(names)))
+        # JAX caches only the first process's programs, so restarts of two cost the most.
+        turns = [*names, *(each for each in names if each != "processes")]
+        for name, share in Counter(islice(cycle(turns), options.kills)).items():
             folder_of = makers.get(name, lambda run: Folder(str(scratch / run)))
             total += (counts := survive(name, share, chance, folder_of, scratch / "output.txt"))
             print(row(name, counts), flush=True)

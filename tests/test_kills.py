@@ -16,7 +16,8 @@ from benchmarks import kills, s3
 def test_killed_runs_end_as_unbroken_ones(names):
     if names == ["s3"] and (reason := s3.missing()):
         pytest.skip(reason)
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills", str(2 * len(names))]
+    shares = {name: 1 if name == "processes" else 2 for name in names}
+    command = [sys.executable, "-m", "benchmarks.kills", "--kills", str(sum(shares.values()))]
     done = subprocess.run(
         [*command, "--scenarios", *names],
         cwd=Path(__file__).parents[1],
@@ -27,7 +28,7 @@ def test_killed_runs_end_as_unbroken_ones(names):
     )
     assert done.returncode == 0, done.stderr
     rows = [line.split()[:2] for line in done.stdout.splitlines()[1:-2]]
-    assert rows == [[name, "2"] for name in names]
+    assert rows == [[name, str(share)] for name, share in shares.items()]
 
 
 def test_what_a_kill_left_is_told_from_the_files(tmp_path):
