@@ -47,7 +47,7 @@ def assert_same_work(costs):
         np.testing.assert_allclose(found, expected, rtol=2e-5, err_msg=contender)
 
 
-@pytest.mark.parametrize("name", ["lenet", "embedding"])
+@pytest.mark.parametrize("name", [pytest.param("lenet", marks=pytest.mark.slow), "embedding"])
 def test_oarlock_does_the_work_of_the_jax_loop(name):
     assert_same_work(costs_of(name, ["oarlock", "equation", "jax"]))
 

@@ -58,7 +58,7 @@ def test_linear_regression_finds_the_least_squares_line(run):
     np.testing.assert_allclose(trained, exact, atol=0.005)
 
 
-@pytest.mark.parametrize("model", ["mlp", "convnet"])
+@pytest.mark.parametrize("model", ["mlp", pytest.param("convnet", marks=pytest.mark.slow)])
 def test_fashion_mnist_learns_from_a_folder(model, run, tmp_path):
     for seed, (prefix, count) in enumerate({"train": 64, "t10k": 20}.items()):
         images, labels = stripes(count, seed)

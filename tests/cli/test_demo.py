@@ -40,6 +40,7 @@ def failure(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_saves_a_model_with_the_accuracy_that_it_prints(tmp_path):
     done = subprocess.run(
         [*MODULE, "demo"], env=ENVIRONMENT, capture_output=True, text=True, timeout=300

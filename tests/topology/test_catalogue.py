@@ -26,7 +26,18 @@ def each_of(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
-@each_of(CASES)
+def first_of_each_kind_quickly(cases):
+    """A further case of the same type, activation and projection is slow."""
+    seen, marked = set(), []
+    for case in cases:
+        conf = conf_of(case.config())
+        kind = conf.type, conf.active_type, *(each.proj_conf.type for each in conf.inputs[:1])
+        marked.append(pytest.param(case, marks=[pytest.mark.slow] * (kind in seen), id=case.name))
+        seen.add(kind)
+    return pytest.mark.parametrize("case", marked)
+
+
+@first_of_each_kind_quickly(CASES)
 def test_output_and_gradients_match_the_reference(case):
     check_case(case)
 
@@ -38,7 +49,7 @@ def has_sequences(case):
 AMONG_NEIGHBOURS = [case for case in CASES if has_sequences(case) and not case.mixes_samples]
 
 
-@each_of(AMONG_NEIGHBOURS)
+@first_of_each_kind_quickly(AMONG_NEIGHBOURS)
 def test_a_sample_does_not_depend_on_its_neighbours(case):
     check_neighbours(case)
 

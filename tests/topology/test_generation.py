@@ -102,9 +102,9 @@ def assert_same(found, expected):
     [
         (1, 6, 1, True, False),
         pytest.param(3, 9, 2, True, False, marks=pytest.mark.slow),
-        (3, 9, 8, True, True),
+        pytest.param(3, 9, 8, True, True, marks=pytest.mark.slow),
         (7, 4, 5, True, True),
-        (2, 5, 2, False, True),
+        pytest.param(2, 5, 2, False, True, marks=pytest.mark.slow),
     ],
 )
 def test_search_follows_the_rules_on_random_models(beam, longest, results, log, paddle):
@@ -267,6 +267,7 @@ def test_a_generator_says_what_the_same_step_was_trained_to_say():
     assert all(-0.1 < hypotheses[0].score < 0 for hypotheses in found)
 
 
+@pytest.mark.slow
 def test_the_books_translator_trains_and_generates(shared):
     folder = shared("corpus/paddle/parsed")
     training = topology.load(folder / "book_08_nmt_train.protostr")

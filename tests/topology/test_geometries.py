@@ -10,12 +10,14 @@ from tests.topology.catalogue.checks import check_case
 from tests.topology.catalogue.convolution import Conv
 from tests.topology.catalogue.pooling import ZEROS_AND_ONES, Pool
 
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= 3)) for n in range(10)]
+
 
 def pair(draw, least, most):
     return draw.randint(least, most), draw.randint(least, most)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_convolution(seed):
     draw = random.Random(seed)
     while True:
@@ -49,7 +51,7 @@ def test_geometries_whose_plain_convolution_aborts_xla(conv):
     check_case(conv.case(repr(conv)))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_pooling(seed):
     draw = random.Random(seed)
     while True:

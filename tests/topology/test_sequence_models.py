@@ -101,6 +101,7 @@ def test_an_lstms_gradient_can_be_mapped_and_differentiated_again():
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_an_lstms_hessian_equals_the_differences_of_its_gradient():
     x = layer.data("x", data_type.dense_vector_sequence(2))
     config = parse_network(layer.pooling(layer.lstm(x, 2), "sum", name="out"))
@@ -278,6 +279,7 @@ def test_paddles_own_cells_load_with_their_layouts(shared):
 
 
 @pytest.mark.parametrize("book", ["book_06_stacked_lstm", "book_07_srl"])
+@pytest.mark.slow
 def test_the_books_recurrent_models_train(book, shared):
     config = topology.load(shared(f"corpus/paddle/parsed/{book}.protostr"))
     sizes = {conf.name: conf.size for conf in config.layers if conf.type == "data"}

@@ -21,6 +21,16 @@ SLOW = (
     "flatten_reshape",
     "mini_inception",
     "mini_residual",
+    "pool_ave_divisor",
+    "sgd_batchnorm",
+    "sgd_clip_iter_size",
+    "sgd_frozen",
+    "sgd_l1",
+    "sgd_multifixed",
+    "sgd_multipliers",
+    "shared_weights_two_losses",
+    "softmax_loss_edges",
+    "softmax_loss_normalization",
     "v1_layers",
 )
 

@@ -59,6 +59,7 @@ def nnx_loss(model, batch):
 new_nnx_net = nnx.jit(lambda: NnxNet(nnx.Rngs(0)))
 
 
+@pytest.mark.slow
 def test_nnx():
     @nnx.jit
     def step(model, optimizer, batch):
@@ -133,6 +134,7 @@ class LinenNet(linen.Module):
         return linen.Dense(1)(linen.BatchNorm(not train, momentum=0.8)(x))[:, 0]
 
 
+@pytest.mark.slow
 def test_linen():
     net = LinenNet()
     variables = jax.jit(net.init, static_argnums=2)(jax.random.key(0), X, False)

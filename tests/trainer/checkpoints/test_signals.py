@@ -38,9 +38,9 @@ def assert_resumes(folder):
     ("number", "mode"),
     [
         (signal.SIGTERM, "busy"),
-        (signal.SIGINT, "busy"),
-        (signal.SIGTERM, "stalled"),
-        (signal.SIGINT, "stalled thread"),
+        pytest.param(signal.SIGINT, "busy", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "stalled", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "stalled thread", marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_saves_and_then_ends_the_process_as_it_would(number, mode, tmp_path):
@@ -55,6 +55,7 @@ def test_a_signal_saves_and_then_ends_the_process_as_it_would(number, mode, tmp_
     assert_resumes(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait(tmp_path):
     with ready_child(tmp_path, "stuck") as child:
         child.send_signal(signal.SIGINT)
@@ -65,6 +66,7 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path):
     assert_resumes(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_run_holds_its_folder_until_it_dies(tmp_path):
     with ready_child(tmp_path, "stuck"), pytest.raises(CheckpointError, match="Another run"):
         run(plain_generator, tmp_path)

@@ -40,7 +40,9 @@ def derive(random, x):
     ](x)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 10)) for n in range(30)]
+)
 def test_random_views_and_writes(seed):
     def program(*arguments):
         random, live = np.random.default_rng(seed), list(arguments)
