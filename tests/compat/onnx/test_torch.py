@@ -6,6 +6,7 @@ import pytest
 
 from oarlock import parameters, topology
 from oarlock.compat.onnx import export
+from oarlock.topology import data_type
 from tests.compat.onnx.runtime import run_file, session_of
 
 pytestmark = pytest.mark.slow
@@ -40,3 +41,22 @@ def test_a_module_gives_what_it_does_in_pytorch(name, tmp_path):
             wanted = task.torch_predict(net.eval(), samples)
         for own, each in zip(run_file(session, fields, spare)["prediction"], wanted, strict=True):
             np.testing.assert_allclose(own, each.numpy(), 1e-4, 1e-5)
+
+
+def test_a_branch_on_the_length_bounds_the_file(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Windowed(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.shape[1] <= 100 else -x)
+
+    def predict(net, batch):
+        return net(batch["x"].values)
+
+    net, path, inputs = Windowed(2, 2), tmp_path / "model.onnx", {"x": data_type.array((None, 2))}
+    model = topology.from_torch(lambda *e: predict(*e)[:, 0, 0], net, inputs, predict=predict)
+    export(model, parameters.create(model), path)
+    (found,) = run_file(path, {"x": [np.ones((100, 2))]})["prediction"]
+    np.testing.assert_allclose(found, net(torch.ones(1, 100, 2))[0].detach().numpy(), 1e-5)
+    with pytest.raises(Exception, match="x must have at most 100 steps"):
+        run_file(path, {"x": [np.ones((101, 2))]})

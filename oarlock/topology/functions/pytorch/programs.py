@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from oarlock.base.errors import ConfigError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.pytorch import structure
 from oarlock.topology.functions.pytorch.exporting import Call, Program, export
@@ -33,16 +32,11 @@ class Programs:
         key = call._replace(arguments=structure.signature(call.arguments))
         with _EXPORTING:
             known = self._exported[key, *dtypes, *(each.ndim for each in arrays)]
-            for _, program in known:
-                if all(map(program.guards.allow, examples)):
-                    return program
-            program = self._export(call, examples, dtypes, [shapes for shapes, _ in known])
-            known.append((examples[0], program))
-        if examples[1:] and not all(map(program.guards.allow, examples)):
-            raise ConfigError(
-                f"{module_name(call.path)} does not run as one graph for all inputs of the shapes "
-                f"{[each.shape for each in arrays]}. Fix the length."
-            )
+            fitting = (each for _, each in known if all(map(each.guards.allow, examples)))
+            if (program := next(fitting, None)) is None:
+                program = self._export(call, examples, dtypes, [shapes for shapes, _ in known])
+                known.append((examples[0], program))
+        program.guards.check_all([each.shape for each in arrays], module_name(call.path))
         return program
 
     def _export(
