@@ -114,8 +114,9 @@ def traced(
         )
 
     with exporting(), _symbolic_len():
-        jaxpr, results = jax.make_jaxpr(forward, return_shape=True)(*arguments)
-    return Traced(jaxpr, arguments, results, batch)
+        trace = jax.jit(forward).trace(*arguments)
+        # In this form, what JAX holds as one high-level primitive is spelled out.
+        return Traced(trace.lojax.jaxpr, arguments, trace.out_info, batch)
 
 
 def _packed(values: jax.Array, mask: jax.Array) -> Packed:

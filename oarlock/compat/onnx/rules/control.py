@@ -94,7 +94,10 @@ def _while(b: Lowering, *given: Tensor, cond_nconsts: int, body_nconsts: int, **
 def _scan(
     b: Lowering, *given: Tensor, jaxpr: Any, length: Any, reverse: bool, **counts: Any
 ) -> Any:
-    fixed, carried = counts["num_consts"], counts["num_carry"]
+    if "ft_in" in counts:  # As jax 0.12 has them.
+        fixed, carried, _ = (len(list(each)) for each in counts["ft_in"].unpack())
+    else:
+        fixed, carried = counts["num_consts"], counts["num_carry"]
     shared, start, rows = given[:fixed], given[fixed : fixed + carried], given[fixed + carried :]
 
     def turn(number: Tensor, goes_on: Tensor, *state: Tensor) -> list[Tensor]:
