@@ -1,6 +1,6 @@
 """The events that handlers receive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -67,7 +67,9 @@ class Running(Protocol):
 
     def at_exit(self, callback: Callable[[], object]) -> None: ...
 
-    def note_handler(self, handler: object) -> None: ...
+    def note_handler(self, handler: object, caller: object) -> None: ...
+
+    def note_error(self, error: Exception, event: "BaseEvent", handler: Handler) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,9 +110,7 @@ class BaseEvent:
         return self._run
 
 
-def deliver(
-    event: BaseEvent, run: Running, handlers: Sequence[Callable[[Any], object]]
-) -> StopTraining | None:
+def deliver(event: BaseEvent, run: Running, handlers: Iterable[Handler]) -> StopTraining | None:
     """Give the event to every handler, also after one has asked to stop, and return that request.
 
     The event shows the weights for just this long.
@@ -123,6 +123,9 @@ def deliver(
                 handler(event)
             except StopTraining as request:
                 stop = request
+            except Exception as error:
+                run.note_error(error, event, handler)
+                raise
     finally:
         if event._view is not None:
             event._view._shown = None
@@ -133,7 +136,7 @@ def deliver(
 def note_handler(event: BaseEvent, handler: object) -> None:
     """Tell the run that a ready-made handler with a state gets its events, whoever calls it."""
     if (run := getattr(event, "_run", None)) is not None:
-        run.note_handler(handler)
+        run.note_handler(handler, event._handler)
 
 
 def session_at(event: BaseEvent) -> Session | None:

@@ -5,15 +5,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from oarlock.base.errors import DivergenceError
 from oarlock.base.leniency import LENIENT
+from oarlock.distributed.errors import PeerError
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike
 from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.checkpoints.recovery import Recovery
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.data.generators import random_state, set_random_state
@@ -41,6 +44,8 @@ from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
 from oarlock.trainer.validation import Validation
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -75,6 +80,11 @@ class Loop:
         self._exits = ExitStack()
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
+        self._event: BaseEvent | None = None
+        self._handlers_error: Exception | None = None
+        self._recovery: Recovery | None = None
+        if self.checkpointer:
+            self._recovery = Recovery(self.checkpointer, self.session, self.handlers)
         self._cursor: Cursor | None = None
         self._ahead = ReadAhead(iter(()), self._guard)
 
@@ -93,10 +103,18 @@ class Loop:
         """Call this when `run` ends, in any way."""
         self._exits.callback(callback)
 
-    def note_handler(self, handler: object) -> None:
-        """Have checkpoints hold its state."""
-        if self.checkpointer:
+    def note_handler(self, handler: object, caller: object) -> None:
+        """Have checkpoints hold its state. `caller` is the handler in the list that leads to it."""
+        if self.checkpointer and self._recovery:
+            self._recovery.note_stateful(caller)
             self.checkpointer.inner.note(handler)
+
+    def note_error(self, error: Exception, event: BaseEvent, handler: Handler) -> None:
+        """A handler has raised. The run may yet be saved, if it is alone and at a plain event."""
+        self._handlers_error = error
+        is_plain = event is self._event and not self._next_events and self._group.size == 1
+        if self._recovery and self._cursor and is_plain:
+            self._recovery.step_back(error, event, handler, self._cursor)
 
     def test(self, reader: ReaderLike[Any] | str | None, announcer: object) -> TestResult:
         """Measure a reader for a handler, which is the `announcer` if all are to get the result."""
@@ -159,10 +177,32 @@ class Loop:
             stack.callback(self._executor.settle)
             try:
                 self._run_passes(num_passes)
-            except (StopTraining, Interrupted):
+            except (StopTraining, Interrupted) as stop:
                 self._save()
+                if checkpointer and isinstance(stop, StopTraining):
+                    checkpointer.identity.note_stop()
                 return True
+            except Exception as error:
+                if checkpointer and self._cursor and self._cursor.batches:
+                    self._save_after(error, checkpointer)
+                raise
         return False
+
+    def _save_after(self, error: Exception, checkpointer: Checkpointer) -> None:
+        """Processes save together, so all must have met the error."""
+        if isinstance(error, DivergenceError | PeerError):
+            return
+        if self._recovery and self._recovery.error is error:
+            self._executor.settle()
+            if self._group.all_come_to(f"a {type(error).__name__} at step {self._clock.steps}"):
+                self._save()
+                checkpointer.wait()
+                error.add_note(f"The run is saved at step {self._clock.steps}.")
+        elif error is self._handlers_error:
+            error.add_note(
+                "The run was not saved at this event, where handlers' work may be half done. A "
+                "resume goes on from the save before."
+            )
 
     def _run_passes(self, num_passes: int) -> None:
         checkpointer, clock = self.checkpointer, self._clock
@@ -204,9 +244,10 @@ class Loop:
             with self._timing("reader"), self._guard.waiting():
                 batches = stack.enter_context(pass_batches(cursor, self.reader, self.feeder))
             self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard, cursor)
+            self._finish_event(cursor)
             self._train_on(self._ahead, cursor)
         self.session.single_samples.end_pass()
-        self._executor.end_pass()
+        self._stepped(self._executor.end_pass)
         self._test_pass(cursor)
         cursor.phase = Phase.ENDED
         self._announce(EndPass(*cursor.totals.summary(), pass_id, self._clock.steps))
@@ -220,13 +261,39 @@ class Loop:
             try:
                 with self._guard.waiting():
                     tested = self._tested(name, readers[name], f"after pass {cursor.pass_id}")
-            except Interrupted:
+            except (Interrupted, Exception) as error:
                 # A resume runs this test from its start, so what it has drawn must not count.
                 set_random_state(generators)
+                if self._recovery and isinstance(error, Exception):
+                    self._recovery.error = error
                 raise
             tested._announcers = None if self.validation.is_first(name, readers[name]) else ()
             cursor.count_test(due[at + 1 :])
-            self._announce(tested)
+            try:
+                self._announce(tested)
+            except Exception as error:
+                if self._recovery and self._recovery.error is error:
+                    set_random_state(generators)
+                raise
+
+    def _finish_event(self, cursor: Cursor) -> None:
+        """Send the latest batch's event to the handlers that an error kept it from."""
+        if self._recovery and (found := self._recovery.unfinished_batch()):
+            (size, update, report), session = found, self.session
+            numbers = cursor.pass_id, cursor.batches - 1, self._clock.steps, size
+            reading = report, session.reporter, self._executor.fetch
+            rate = session.rules[0].learning_rate
+            self._announce(CompleteTrainOneBatch(*numbers, *reading, rate, update))
+
+    def _stepped(self, step: Callable[..., T], *arguments: Any) -> T:
+        if (recovery := self._recovery) is None:
+            return step(*arguments)
+        recovery.before_step()
+        try:
+            return step(*arguments)
+        except Exception as error:
+            recovery.undo(error)
+            raise
 
     def _train_on(self, ahead: ReadAhead, cursor: Cursor) -> None:
         session, executor, clock, pass_id = (
@@ -258,7 +325,7 @@ class Loop:
             for rule in rules:
                 rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
             rate, update = rules[0].learning_rate, clock.updates // every + 1
-            report = executor.advance(upcoming)
+            report = self._stepped(executor.advance, upcoming)
             if clock.passes <= cursor.reader_pass:
                 clock.passes = cursor.reader_pass + 1
             batch = upcoming.popleft()
@@ -309,7 +376,12 @@ class Loop:
         if self._watch:
             self._watch.switch("handlers")
         self._copies.active = True
-        stop = deliver(event, self, self.handlers)
+        if recovery := self._recovery:
+            self._event = event
+            stop = deliver(event, self, recovery.begin_event(event))
+            recovery.delivered(event)
+        else:
+            stop = deliver(event, self, self.handlers)
         while self._next_events:
             stop = deliver(self._next_events.popleft(), self, self.handlers) or stop
         self._copies.finish()

@@ -26,6 +26,7 @@ from oarlock.topology.compiler.graph import DataTypes, TopologyLike, unique_name
 from oarlock.topology.functions.topology import refresh_code
 from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.checkpoints.identity import Identity
 from oarlock.trainer.data.feeder import Feeder, Feeding
 from oarlock.trainer.events import Handler, TestResult
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
@@ -190,12 +191,13 @@ class SGDTrainer(ITrainer):
         options.placement.begin(model.graph, store, settings | call)
         session, checkpointer = self._session(model, store), None
         self._latest[model.key] = session.clock
+        identity = Identity(session, num_passes)
         if checkpoint is not None:
             saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
             owners = [*(each.owner for each in options.rule_makers), *handlers]
-            checkpointer = Checkpointer(saving, session, settings, owners)
+            checkpointer = Checkpointer(saving, session, settings, owners, identity)
             handlers[:0] = checkpointer.handlers
-        with ExitStack() as stack:
+        with ExitStack() as stack, identity.counting():
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
             if flag("progress", progress):

@@ -155,7 +155,7 @@ class _Reporter:
         elif isinstance(event, EndTraining):
             replace(self._record, finished=True).write(self._folder)
             if not self._trained:
-                print(f"It has had its {passes} passes already. Raise --passes to go on.")
+                print("Raise --passes to go on.")
             print(f"The model is in {self._folder}, and its log in {self._folder / LOG}.")
 
     def _begin(self, step: int) -> None:

@@ -54,6 +54,9 @@ class Optimizer(MakesRule):
     def _make_rule(self, configs: Sequence[ParameterConfig]) -> CompiledRule:
         return CompiledRule(configs, self._rule)
 
+    def _settings(self) -> object:
+        return self._rule.config.SerializePartialToString(), self._rule._momentum, self._rule._l2
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
             raise ArgumentError(

@@ -15,6 +15,7 @@ from oarlock.trainer.checkpoints import Checkpoints, contents
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.frozen import FrozenWeights
+from oarlock.trainer.checkpoints.identity import Identity
 from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
 from oarlock.trainer.checkpoints.pairing import with_states_paired
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
@@ -39,6 +40,7 @@ class Checkpointer:
 
     Attributes:
         handlers: Its own, which must get the run's events.
+        unfinished: What `Recovery` notes of an event that a handler's error has cut short.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class Checkpointer:
         session: Session,
         settings: dict[str, Any],
         owners: Sequence[object],
+        identity: Identity,
     ) -> None:
+        self.identity = identity
+        self.unfinished: dict[str, Any] = {}
         self._options = options
         self._session = session
         self._group = session.options.placement.group
@@ -63,12 +68,22 @@ class Checkpointer:
         self._latest: tuple[object, ...] | None = None
         self._random_at_first: Any = None
 
+    @property
+    def is_restoring(self) -> bool:
+        """Whether the checkpoint will be put back once more."""
+        return self._saved is not None
+
     def open(self) -> None:
         """Take the folder."""
         if self._group.rank == 0:
             path, keep = as_location(self._options.folder).absolute(), self._options.keep
             self._folder = Folder(path, keep, self._options.keep_best or 0)
             self._frozen = FrozenWeights(self._session, self._folder)
+
+    def wait(self) -> None:
+        """Let the latest save end."""
+        if self._folder:
+            self._folder.wait()
 
     def close(self, *, wait: bool) -> None:
         """Give the folder up, after the latest save if there is time to `wait`."""
@@ -134,6 +149,7 @@ class Checkpointer:
                 self.inner.note(each)
                 each.load_state_dict(decoded(run["states"][name]))
         self._random_at_first = decoded(run["random_at_first"])
+        self.unfinished = decoded(run.get("unfinished")) or {}
         totals = MetricTotals(self._session.reporter)
         totals.load_state_dict(decoded(run["figures"]))
         cursor = Cursor(
@@ -185,6 +201,8 @@ class Checkpointer:
             "figures": encode(cursor.totals.state_dict(), arrays, "the pass"),
             **_states(owners, arrays, frozen),
             **(self._keeper.entries(score) if self._keeper else {}),
+            "identity": self.identity.stored(),
+            "unfinished": encode(self.unfinished, arrays, "the event"),
             "lenient": LENIENT.get(),
         }
         topology = session.graph.config.SerializeToString(deterministic=True)
@@ -202,7 +220,10 @@ class Checkpointer:
         return [decode(note, arrays) for arrays, note in map(unpacked, payloads[1:])]
 
     def _read(self) -> Saved | None:
-        if self._folder is None or not (checkpoints := self._folder.checkpoints()):
+        if self._folder is None:
+            return None
+        if not (checkpoints := self._folder.checkpoints()):
+            self.identity.begin(self._folder.path)
             return None
         saved = read_newest(self._folder.path)
         saved = without_retired_parameters(saved, self._session.graph, self._session.options.freeze)
@@ -211,13 +232,12 @@ class Checkpointer:
         self._folder.damaged = checkpoints[sound:]
         if self._keeper:
             self._folder.scores = self._keeper.scores_of(checkpoints[:sound])
-        self._require_same_run(saved)
+        _refuse(saved, contents.difference(self._session, self._settings, saved))
+        saved = self.identity.fitted(saved)
+        _refuse(saved, contents.misfit(self._session, saved))
+        self.identity.admit(self._folder.path, saved)
         saved = with_costs_regrouped(saved, self._session)
         return with_states_paired(saved, self._statefuls | self.inner.found)
-
-    def _require_same_run(self, saved: Saved) -> None:
-        if difference := contents.difference(self._session, self._settings, saved):
-            raise CheckpointError(f"Cannot resume from {saved.path}: {difference}. {_WAY_OUT}")
 
     def _from_root(self, saved: Saved | None) -> Saved | None:
         """What the root has read."""
@@ -239,12 +259,18 @@ class Checkpointer:
             for kind in "wa"
         )
         saved = Saved(Path(note[0]), note[1], weights, others, bytes.fromhex(note[2]))
-        self._require_same_run(saved)
+        _refuse(saved, contents.misfit(self._session, saved))
         return saved
 
     def _place(self, cursor: Cursor) -> tuple[object, ...]:
         untested = cursor.trace.untested if cursor.trace else ()
-        return self._session.clock.steps, cursor.pass_id, cursor.phase, cursor.begun, untested
+        place = cursor.pass_id, cursor.phase, cursor.begun, untested, bool(self.unfinished)
+        return self._session.clock.steps, *place
+
+
+def _refuse(saved: Saved, difference: str | None) -> None:
+    if difference:
+        raise CheckpointError(f"Cannot resume from {saved.path}: {difference}. {_WAY_OUT}")
 
 
 def _states(

@@ -20,7 +20,11 @@ from oarlock.trainer.step.state import TrainState
 
 HostArrays = dict[str, NDArray[Any]]
 
-_CLOCK = {"steps": "step", "updates": "updates", "pending": "window", "passes": "passes"}
+_CLOCK = {
+    "steps": "step",
+    "pending": "window",
+    **{name: name for name in ("updates", "passes", "skipped", "last_skipped")},
+}
 """The stored name of each of the clock's fields."""
 
 _USUAL_SETTINGS = {"accumulate": 1, "ema": None, "objectives": None, "gradient": None}
@@ -34,12 +38,12 @@ def state_arrays(session: Session, *, keep: bool) -> HostArrays:
     """
     readable, arrays = session.options.placement.readable, {}
     idle = [at for at, rule in enumerate(session.rules) if rule.unwrapped.ignores_state]
-    unused = tuple(f"{_numbered('optimizer', at)}." for at in idle)
+    unused = tuple(map(state_prefix, idle))
     # One at a time, since the devices may not hold the whole state.
     for name, leaf in _named(session, session.get_state(), bool(session.clock.pending)).items():
         whole = readable(leaf)
         if keep:
-            array = on_host(_raw(whole))
+            array = on_host(raw(whole))
             if name.startswith(unused) and _is_zeros(array):
                 arrays[name] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
             else:
@@ -73,7 +77,7 @@ def session_fields(session: Session, arrays: HostArrays) -> dict[str, Any]:
 def restore_session(session: Session, saved: Saved) -> None:
     """Put back the weights, the state and the clock of a checkpoint that has no `difference`."""
     store, configs = session.store, session.graph.parameters
-    run = {"updates": saved.run["step"], "window": 0, **saved.run}
+    run = {"updates": saved.run["step"], "window": 0, "skipped": 0, "last_skipped": 0} | saved.run
     with store.lock, session.options.placement.making_state():
         # As at the first step, the pool gets the types that are trained in, so nothing is rounded.
         session.check_out(store)
@@ -98,10 +102,7 @@ def restore_session(session: Session, saved: Saved) -> None:
 
 
 def difference(session: Session, settings: Mapping[str, Any], saved: Saved) -> str | None:
-    """Why the session cannot go on from a checkpoint, if it cannot.
-
-    A rule whose state the checkpoint has in another form changes to that form.
-    """
+    """Why the session cannot go on from a checkpoint, if it cannot."""
     ours = session.graph.config
     if ours != (theirs := migrated(ModelConfig.FromString(saved.topology), ours)):
         return f"its topology differs from this one{_where(ours, theirs)}"
@@ -115,19 +116,24 @@ def difference(session: Session, settings: Mapping[str, Any], saved: Saved) -> s
     for rule, names in zip(session.rules, saved.run.get("trained_by", ()), strict=False):
         if others := set(names) ^ set(rule.names):
             return f"parameter {min(others)!r} is trained by other objectives in the two runs"
+    return None
+
+
+def misfit(session: Session, saved: Saved) -> str | None:
+    """Why the rules cannot use its state. A rule takes on the form that its state is stored in."""
     if not all(_fit_rule(session, at, saved) for at in range(len(session.rules))):
         return "its optimizer's state does not fit this update equation"
     return None
 
 
 def _fit_rule(session: Session, at: int, saved: Saved) -> bool:
-    rule, stem = session.rules[at], f"{_numbered('optimizer', at)}."
+    rule, stem = session.rules[at], state_prefix(at)
     stored = {
         k.removeprefix(stem): it.shape for k, it in saved.arrays.items() if k.startswith(stem)
     }
 
     def fits(opt_state: Any) -> bool:
-        shapes = {name: _raw(it).shape for name, it in rule.named_state(opt_state).items()}
+        shapes = {name: raw(it).shape for name, it in rule.named_state(opt_state).items()}
         return shapes.keys() == stored.keys() and all(
             _squeezed(shape) == _squeezed(stored[name]) for name, shape in shapes.items()
         )
@@ -147,14 +153,18 @@ def _named(session: Session, state: TrainState, with_window: bool) -> dict[str, 
     """The state's arrays under their stored names."""
     named = {f"average.{name}": each for name, each in state.averages.items()}
     for at, (rule, opt_state) in enumerate(zip(session.rules, state.opt_states, strict=True)):
-        stem = _numbered("optimizer", at)
-        named |= {f"{stem}.{name}": it for name, it in rule.named_state(opt_state).items()}
+        named |= {state_prefix(at) + name: it for name, it in rule.named_state(opt_state).items()}
     if with_window and (window := state.window):
         gradients = [group[name] for group in window.gradients for name in session.trained]
         used = [window.used[name] for name in session.trained if name in window.used]
         sums = [*gradients, window.totals, window.normalisers, *used]
         named |= {f"window.{at}": each for at, each in enumerate(sums)}
     return named
+
+
+def state_prefix(objective: int) -> str:
+    """What the stored names of its rule's arrays start with."""
+    return f"{_numbered('optimizer', objective)}."
 
 
 def _numbered(stem: str, objective: int) -> str:
@@ -178,7 +188,8 @@ def _is_key(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _raw(leaf: Any) -> Any:
+def raw(leaf: Any) -> Any:
+    """An array as it is stored, which for a random key is its data."""
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
@@ -191,8 +202,8 @@ def _like(leaf: Any, stored: NDArray[Any]) -> Any:
     if isinstance(leaf, np.ndarray) and _is_zeros(stored):
         # A state that is not in use stays off the device, where it takes no memory.
         return np.zeros(leaf.shape, leaf.dtype)
-    raw = _raw(leaf)
-    array = jax.device_put(stored.astype(raw.dtype).reshape(raw.shape))
+    like = raw(leaf)
+    array = jax.device_put(stored.astype(like.dtype).reshape(like.shape))
     return (
         jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
     )

@@ -28,6 +28,10 @@ class MakesRule(ABC):
     def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
         """The rule for these trainable parameters."""
 
+    def _settings(self) -> object:
+        """Something whose repr tells this rule from one with another rate or other settings."""
+        return {name: it for name, it in vars(self).items() if isinstance(it, int | float | str)}
+
 
 class Optimizer(ABC):
     """An update equation in two parts, so that it need not be recorded again for each batch.

@@ -8,7 +8,6 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import Message
 
 from oarlock.trainer.rules.equations.real_arrays import parts_of, reachable
 
@@ -57,8 +56,7 @@ def numbers_in(value: Any) -> str:
         return digest(value)
     codes, objects = reachable(value)
     literals = sorted(repr([it for it in code.co_consts if _is_number(it)]) for code in codes)
-    messages = [it.SerializePartialToString() for it in objects if issubclass(type(it), Message)]
-    return digest((literals, list(filter(_is_number, objects)), messages))
+    return digest((literals, list(filter(_is_number, objects))))
 
 
 def _is_number(value: Any) -> bool:

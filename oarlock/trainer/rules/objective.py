@@ -131,7 +131,7 @@ class RuleMaker:
             settings = {name: numbers_in(each) for name, each in rule.settings.given().items()}
             return Fingerprint([self.name], [], "", digest(settings))
         if isinstance(self._given, MakesRule):
-            return Fingerprint([self.name], [], "", numbers_in(self._given))
+            return Fingerprint([self.name], [], "", digest(self._given._settings()))
         return of_equation(self.equation)
 
     def rule(self, graph: Graph, names: Sequence[str]) -> Rule:
