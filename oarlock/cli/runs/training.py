@@ -48,6 +48,7 @@ from oarlock.trainer import (
     handlers,
     optimizer,
 )
+from oarlock.trainer.checkpoints.identity import quietly
 from oarlock.trainer.handlers.progress_bar import figures_of, is_watched
 
 _SGD_RATE = 0.01
@@ -109,19 +110,20 @@ def train(options: argparse.Namespace, given: Settings) -> None:
         *(describe_feed(name, feed) for name, feed in samples.feeds.items()),
         *notes,
     ]
-    trainer.train(
-        samples.shuffled(settings["seed"]),
-        graph.config,
-        pool,
-        settings["passes"],
-        tests,
-        [
-            _Reporter(folder, graph.config, record, opening, resumes=before is not None),
-            handlers.CSVLog(folder / LOG, every=settings["log_every"]),
-        ],
-        settings["batch_size"],
-        checkpoint=Checkpoints(folder, settings["checkpoint_every"]),
-    )
+    with quietly():
+        trainer.train(
+            samples.shuffled(settings["seed"]),
+            graph.config,
+            pool,
+            settings["passes"],
+            tests,
+            [
+                _Reporter(folder, graph.config, record, opening, resumes=before is not None),
+                handlers.CSVLog(folder / LOG, every=settings["log_every"]),
+            ],
+            settings["batch_size"],
+            checkpoint=Checkpoints(folder, settings["checkpoint_every"]),
+        )
 
 
 class _Reporter:
@@ -155,7 +157,7 @@ class _Reporter:
         elif isinstance(event, EndTraining):
             replace(self._record, finished=True).write(self._folder)
             if not self._trained:
-                print("Raise --passes to go on.")
+                print(f"It has had its {passes} passes already. Raise --passes to go on.")
             print(f"The model is in {self._folder}, and its log in {self._folder / LOG}.")
 
     def _begin(self, step: int) -> None:

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,17 @@ Stage = dict[str, Any]
 _RULES_LIBRARIES = ("oarlock", "jax", "optax", "python")
 _LIBRARIES = (*_RULES_LIBRARIES, "equinox", "flax", "peft", "torch", "transformers")
 _OWN_FOLDER = "give this run a folder of its own"
+_QUIET = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a caller that says itself when a run is finished."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
 
 
 class Identity:
@@ -220,4 +232,5 @@ def _warn(message: str) -> None:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+    if not _QUIET.get():
+        print(message, file=sys.stderr)
