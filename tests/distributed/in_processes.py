@@ -25,6 +25,7 @@ from oarlock.trainer import (
     EndTraining,
     SGDTrainer,
     StopTraining,
+    TestResult,
     optimizer,
 )
 from tests.distributed import cases
@@ -270,6 +271,39 @@ def a_stop_in_one_process_stops_all():
 
     assert stopped_and_resumed("after", at_step(3, stop), drawn) == 3
     assert stopped_and_resumed("before", at_step(3, stop, BeginIteration)) == 2
+
+
+@scenario
+def named_tests_resume_between_them_with_each_processs_own_generator():
+    def noisy(samples):
+        def drawn():
+            return ({**it, "x": it["x"] + np.random.normal(0, 0.1, 4)} for it in samples)
+
+        return readers.shard(drawn, presplit=True)
+
+    def script(folder, stop=None):
+        def note(event):
+            np.random.rand(1 + rank())
+            if isinstance(event, TestResult):
+                results.append((event.name, event.step, event.cost))
+
+        np.random.seed(rank())
+        tests = {"dev": noisy(SAMPLES[:3]), "shifted": noisy(SAMPLES[3:8])}
+        options = {"num_passes": 2, "test_data_reader": tests, "checkpoint": folder}
+        return train(noisy(SAMPLES[:10]), [note, *filter(None, [stop])], **options)
+
+    results = []
+    weights, expected = script(None), list(results)
+    assert [name for name, _, _ in expected] == ["dev", "shifted"] * 2
+    results.clear()
+    for step, kind in [(3, CompleteTrainOneBatch), (expected[0][1], TestResult)]:
+        script("named", at_step(step, lambda _: IS_LAST and throw(StopTraining()), kind))
+    assert results == expected[:1]
+    models.assert_identical(script("named"), weights)
+    assert results == expected
+    with pytest.raises(ProcessError, match="the names of the test readers"):
+        train(test_data_reader={f"dev {rank()}": SAMPLES})
+    return expected
 
 
 @scenario

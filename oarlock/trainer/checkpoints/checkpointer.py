@@ -170,7 +170,8 @@ class Checkpointer:
                 cursor.origin = None
         elif self._group.rank:
             self._random_at_first, *own = others[self._group.rank - 1]
-            trace.random_at_start, trace.random_now, trace.fingerprint = own
+            trace.random_at_start, trace.random_now, trace.fingerprint, *draws = own
+            trace.draws = draws[0] if draws else None
         self._latest = self._place(cursor)
         return cursor
 
@@ -215,7 +216,7 @@ class Checkpointer:
         """For each process but the root, what its own reader needs for a resume."""
         arrays: dict[str, Any] = {}
         own = self._random_at_first, trace.random_at_start, trace.random_now, trace.fingerprint
-        note = encode(own, arrays, "the reader") if self._group.rank else None
+        note = encode((*own, trace.draws), arrays, "the reader") if self._group.rank else None
         _, payloads = self._group.all_gather_bytes(_TAG, None, packed(arrays, note))
         return [decode(note, arrays) for arrays, note in map(unpacked, payloads[1:])]
 

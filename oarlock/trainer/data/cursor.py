@@ -11,6 +11,7 @@ import numpy as np
 
 from oarlock.distributed.arrays import narrowed
 from oarlock.topology.inputs.ragged import Packed, SparseRows
+from oarlock.trainer.data.draws import Draws
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import MetricTotals, Report
 
@@ -42,6 +43,7 @@ class Trace:
             then finished in that way.
         starts: How many random readers had been started.
         untested: After the first of the pass's tests, the names of the readers still to come.
+        draws: The fields of the pass's `Draws`. None if a version without those began it.
     """
 
     checksum: int = 0
@@ -59,6 +61,7 @@ class Trace:
     fresh_rounds: bool = False
     starts: int = 0
     untested: tuple[str | None, ...] = ()
+    draws: Any = None
 
     def add(self, batch: HostBatch) -> None:
         """Count one more batch."""
@@ -81,6 +84,7 @@ class Cursor:
             differently.
         bookmarks: The loader's state before batches that have been read ahead, by their ends.
         generators: The loader's own torch generators.
+        draws: Kept along with `trace`.
     """
 
     pass_id: int
@@ -94,6 +98,7 @@ class Cursor:
     regrouped: bool = False
     bookmarks: dict[int, Any] = field(default_factory=dict)
     generators: list[Any] = field(default_factory=list)
+    draws: Draws | None = None
 
     def count(self, batch: HostBatch, report: Report) -> None:
         """Move on by one batch."""

@@ -1,5 +1,6 @@
 """Opening a pass, and for a resumed one finding its place in the data again."""
 
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,14 +10,17 @@ from typing import Any, NamedTuple
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.passes import reading_pass
-from oarlock.base.ranks import world_size
+from oarlock.base.ranks import rank, world_size
 from oarlock.base.rounds import OUTSIDE, Rounds
+from oarlock.distributed.processes import WORLD
 from oarlock.readers.foreign import generators_of, has_workers_waiting, is_torch_loader
 from oarlock.readers.protocol import ReadyBatches, reading
 from oarlock.readers.seeking import from_item, has_method
 from oarlock.trainer.data.cursor import Cursor, Phase, Trace, checksum
+from oarlock.trainer.data.draws import Draws
 from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.data.generators import drawn_since, random_state, set_random_state
+from oarlock.trainer.data.global_batch import GlobalBatchFeeder
 from oarlock.trainer.data.loader_state import Bookmarks
 
 Source = Callable[[], Iterable[Any]]
@@ -45,19 +49,28 @@ def pass_batches(cursor: Cursor, reader: Source, feeder: Feeder) -> Iterator[Ite
                 items = stack.enter_context(reading(reader, _READER))
             yield rounds.reading(feeder.batches(items, _source(cursor)))
             return
+        # A process that has no record of its own gets the root's, which is of another reader.
+        is_recorded = trace.draws is not None and trace.draws["rank"] == rank()
+        cursor.draws = draws = Draws(**trace.draws) if is_recorded else Draws()
+        trace.draws, threads = vars(draws), threading.enumerate()
         if not cursor.batches:
             trace.fresh_rounds = True
             trace.random_at_start, trace.fingerprint = random_state(), _fingerprint(reader)
             opened = stack.enter_context(_opened(cursor, trace, reader, feeder))
+            draws.note_threads(threads)
             yield _noted(cursor, trace, opened)
             return
 
         _expect(cursor, trace.fingerprint in (None, _fingerprint(reader) or trace.fingerprint))
-        opened = (
-            _from_bookmark(cursor, trace, reader, feeder, stack)
-            or _by_seeking(cursor, trace, reader, feeder, stack)
-            or _replayed(cursor, trace, reader, feeder, stack)
-        )
+        if cursor.phase is Phase.TRAINING:
+            draws.require_repeatable(cursor.origin)
+        elif draws.jumps is None:
+            cursor.origin = None
+        shortcut = None
+        if not _draws_steadily(draws, feeder):
+            shortcut = _from_bookmark(cursor, trace, reader, feeder, stack)
+            shortcut = shortcut or _by_seeking(cursor, trace, reader, feeder, stack)
+        opened = shortcut or _replayed(cursor, trace, draws, reader, feeder, stack)
         if cursor.phase is not Phase.TRAINING:
             _expect(cursor, next(opened.batches, None) is None)
             set_random_state(trace.random_now, cursor.generators)
@@ -66,12 +79,17 @@ def pass_batches(cursor: Cursor, reader: Source, feeder: Feeder) -> Iterator[Ite
         batches = _noted(cursor, trace, opened)
         # Asking for one more than there is lets a sampler do what it does at its end.
         ahead = list(islice(batches, trace.ahead + trace.exhausted))
-        # A generator that the reader draws from is now where it belongs. Others are put there, as
-        # are those of a torch loader, from which a test loader may have drawn too.
-        drawn = set(drawn_since(trace.random_at_start))
-        if is_torch_loader(opened.loader):
-            drawn.discard("torch")
-        kept = {name: state for name, state in trace.random_now.items() if name not in drawn}
+        if is_recorded:
+            kept = draws.settled(trace.random_at_start, trace.random_now, cursor.generators)
+        else:
+            draws.note_threads(threads)
+            draws.note(cursor.batches, trace.random_at_start, random_state(cursor.generators))
+            # With no record, a generator that the reader draws from is taken to be its own. A
+            # test loader may have drawn from those of a torch loader too.
+            drawn = set(drawn_since(trace.random_at_start))
+            if is_torch_loader(opened.loader):
+                drawn.discard("torch")
+            kept = {name: state for name, state in trace.random_now.items() if name not in drawn}
         set_random_state(kept, cursor.generators)
         yield chain(ahead, batches)
 
@@ -152,6 +170,13 @@ def _noted(cursor: Cursor, trace: Trace, opened: _Open) -> Iterator[HostBatch]:
     trace.exhausted = True
 
 
+def _draws_steadily(draws: Draws, feeder: Feeder) -> bool:
+    """Then only a replay gives the same numbers. All processes must take the same way."""
+    if isinstance(feeder, GlobalBatchFeeder):
+        return any(WORLD.all_gather("a resume", bool(draws.steady)))
+    return bool(draws.steady)
+
+
 def _from_bookmark(
     cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open | None:
@@ -210,11 +235,12 @@ def _missed_no_round(trace: Trace, opened: _Open) -> bool:
 
 
 def _replayed(
-    cursor: Cursor, trace: Trace, reader: Source, feeder: Feeder, stack: ExitStack
+    cursor: Cursor, trace: Trace, draws: Draws, reader: Source, feeder: Feeder, stack: ExitStack
 ) -> _Open:
     """The pass after its last trained batch, read again from its start."""
     set_random_state(trace.random_at_start)
     opened = stack.enter_context(_opened(cursor, trace, reader, feeder))
+    opened = opened._replace(batches=draws.repeating(opened.batches, cursor.generators))
     seen = Trace()
     for batch in islice(opened.batches, cursor.batches):
         seen.add(batch)
@@ -254,8 +280,9 @@ def _expect(cursor: Cursor, same: bool) -> None:
             f"The data of pass {cursor.pass_id} differs from what {cursor.origin} was trained "
             f"on in that pass's first {cursor.batches} batch(es). If the reader carries state "
             "from pass to pass, as one that shuffles a list in place does, start the script again "
-            "with Checkpoints(folder, replay_all=True). A mapper on threads must take its random "
-            "numbers from an argument `rng`. To go on regardless, pass "
+            "with Checkpoints(folder, replay_all=True), which works if nothing else draws from a "
+            "global generator that it uses. A mapper on threads must take its random numbers from "
+            "an argument `rng`. To go on regardless, pass "
             "check_data=False. For a new run use another folder, and a new pool: this one now "
             "holds the checkpoint's weights."
         )
