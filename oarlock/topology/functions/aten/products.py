@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from oarlock.backend.cpu.half_weights import half_product
+from oarlock.backend.device import is_cpu
 from oarlock.base.errors import ConfigError
 from oarlock.topology.functions.aten.arithmetic import scaled
 from oarlock.topology.functions.aten.promotion import Scalar, aligned, cast, is_number, wide
@@ -20,9 +22,15 @@ def matmul(self: Array, other: Array) -> Array:
     return jnp.matmul(self, other)
 
 
+def _times_weight(x: Array, weight: Array, axis: int, dtype: DTypeLike) -> Array:
+    if is_cpu() and weight.ndim == 2 and weight.dtype in (jnp.bfloat16, jnp.float16):
+        return half_product(x, weight, axis).astype(dtype)
+    return lax.dot_general(x, weight, (((x.ndim - 1,), (axis,)), ((), ())), None, dtype)
+
+
 @operator("addmm", "addmv")
 def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
-    y = scaled(jnp.matmul(mat1, mat2, preferred_element_type=wide(mat1.dtype)), alpha)
+    y = scaled(_times_weight(mat1, mat2, 0, wide(mat1.dtype)), alpha)
     # With no weight, not even a NaN counts.
     if not (is_number(beta) and beta == 0):
         y = jnp.add(*aligned(y, scaled(self.astype(y.dtype), beta)))
@@ -80,7 +88,7 @@ def grouped_mm(
 
 @operator("linear", whole=True)
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
-    y = lax.dot_general(input, weight, (((input.ndim - 1,), (weight.ndim - 1,)), ((), ())))
+    y = _times_weight(input, weight, weight.ndim - 1, jnp.result_type(input, weight))
     return y if bias is None else jnp.add(*aligned(y, bias))
 
 

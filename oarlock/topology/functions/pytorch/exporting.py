@@ -18,6 +18,7 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.aten import registry
 from oarlock.topology.functions.pytorch import hugging_face, structure
+from oarlock.topology.functions.pytorch.attributes import assignments
 from oarlock.topology.functions.pytorch.gradients import mark_stopped_gradients, recording_backward
 from oarlock.topology.functions.pytorch.guards import Guards
 from oarlock.topology.functions.pytorch.interpreter import check_operators
@@ -26,7 +27,6 @@ from oarlock.topology.functions.pytorch.skeleton import Skeleton, module_name, n
 from oarlock.topology.functions.pytorch.tensors import as_array
 from oarlock.topology.functions.pytorch.watching import (
     TensorCalls,
-    assigned_buffers,
     no_outside_randomness,
 )
 
@@ -37,13 +37,14 @@ class Call(NamedTuple):
     Attributes:
         path: That of the module which is called.
         attribute: Its method, or an attribute that it computes.
-        arguments: `(args, kwargs)` with a Slot for each array, or None to read the attribute.
+        given: `(args, kwargs)`, or None to read the attribute, and then the attributes that
+            earlier calls have assigned. It has a Slot for each array.
         training: The paths of the modules that are in training mode.
     """
 
     path: str
     attribute: str
-    arguments: Any
+    given: Any
     training: frozenset[str]
 
 
@@ -61,7 +62,8 @@ class Program:
     Attributes:
         sources: For each input of the graph: a tensor's name, a constant, or a Slot of the call.
         targets: For each output: the name of the tensor that it is written to, or else None.
-        result: What the call returns, with a Slot for each output that has no target.
+        result: What the call returns and the attributes that it assigns, with a Slot for each
+            output that has no target.
     """
 
     graph: Any
@@ -82,19 +84,23 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         call = self._call
+        # A module may write to its argument.
+        inputs = [each.clone() for each in tensors]
+        arguments, earlier = structure.joined(call.given, inputs)
+        watcher = self._watcher(self.module, inputs)
         with (
             no_outside_randomness(call.path),
             recording_backward(),
             whole_recurrent_layers(),
-            assigned_buffers(self.module),
-            self._watcher(self.module),
+            assignments(self.module, earlier, watcher.is_state) as assigned,
+            watcher,
         ):
             returned = getattr(self.module.get_submodule(call.path), call.attribute)
-            if call.arguments is not None:
-                # A module may write to its argument.
-                args, kwargs = structure.joined(call.arguments, [each.clone() for each in tensors])
-                returned = returned(*args, **kwargs)
-        result, outputs = structure.split(structure.mapped(self._plain, returned), _is_traced)
+            if arguments is not None:
+                returned = returned(*arguments[0], **arguments[1])
+        result, outputs = structure.split(
+            structure.mapped(self._plain, (returned, assigned)), _is_traced
+        )
         self._report(result)
         # Each is then a node of its own, which marking the gradients leaves in place.
         return tuple(each.clone() if torch.is_tensor(each) else each for each in outputs)

@@ -29,7 +29,7 @@ class Programs:
         """A graph that is right for arrays of these shapes, which may be symbolic."""
         dtypes = [torch_dtype(each.dtype) for each in arrays]
         examples = examples_of([each.shape for each in arrays])
-        key = call._replace(arguments=structure.signature(call.arguments))
+        key = call._replace(given=structure.signature(call.given))
         with _EXPORTING:
             known = self._exported[key, *dtypes, *(each.ndim for each in arrays)]
             fitting = (each for _, each in known if all(map(each.guards.allow, examples)))

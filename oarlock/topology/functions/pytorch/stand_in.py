@@ -13,6 +13,7 @@ import torch
 from oarlock.base.errors import ConfigError
 from oarlock.topology.functions.function import Padded
 from oarlock.topology.functions.pytorch import hugging_face, structure
+from oarlock.topology.functions.pytorch.attributes import Attributes
 from oarlock.topology.functions.pytorch.exporting import Call, Submodule
 from oarlock.topology.functions.pytorch.interpreter import Interpreter
 from oarlock.topology.functions.pytorch.programs import Programs
@@ -54,12 +55,13 @@ class Run:
         self._paths = {id(each): path for path, each in self.module.named_modules()}
         self._programs, self._key, self._fields, self._held = programs, key, fields, held
         self._calls = 0
+        self._assigned: Attributes = {}
 
     def call(self, module: Any, attribute: str, arguments: Any) -> Any:
         """Compute a method of one of the modules, or with no `arguments` an attribute."""
         if attribute in ("__call__", "forward"):
             arguments = hugging_face.with_own_padding(module, *arguments, self._fields)
-        template, given = structure.split(arguments, _is_array)
+        template, given = structure.split((arguments, self._assigned), _is_array)
         arrays = [jnp.asarray(as_array(a) if torch.is_tensor(a) else a) for a in given]
         training = frozenset(
             path for path, each in self.module.named_modules() if each.training
@@ -84,7 +86,17 @@ class Run:
                 is_trained = target in self.skeleton.trained
                 self.arrays[target] = output if is_trained else jax.lax.stop_gradient(output)
                 self.written.add(target)
-        return self.translated(structure.joined(program.result, results))
+        returned, assigned = structure.joined(program.result, results)
+        stale = {
+            (path, name) for path, _, name in (k.rpartition(".") for k in program.targets if k)
+        }
+        self._assigned = {k: v for k, v in self._assigned.items() if k not in stale} | assigned
+        return self.translated(returned)
+
+    def attribute(self, module: Any, name: str) -> Any:
+        """An attribute of one of the modules, as the calls so far have left it."""
+        at = self._paths.get(id(module), ""), name
+        return self._assigned[at] if at in self._assigned else getattr(module, name)
 
     def array(self, name: str) -> Any:
         """The value of one of the module's tensors."""
@@ -142,7 +154,7 @@ class StandIn:
         run, module = self._run, self._module
         if name in _CHANGING:
             raise self._unchangeable(f"call {name}")
-        value = getattr(module, name)
+        value = run.attribute(module, name)
         if name in _LISTING and inspect.ismethod(value):
             return partial(self._listed, value)
         if inspect.isroutine(value):

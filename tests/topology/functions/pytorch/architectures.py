@@ -49,6 +49,7 @@ def small(head, model_type, **settings):
         known = {*usual.to_dict(), *usual.attribute_map}
         sizes = {name: value for name, value in SMALL.items() if name in known}
         rates = {name: 0.0 for name in known if "drop" in name}
+        sizes = {k: v for k, v in sizes.items() if usual.attribute_map.get(k) not in settings}
         given = sizes | rates | {"num_labels": CLASSES} | settings | more
         return head.from_config(transformers.AutoConfig.for_model(model_type, **given))
 
@@ -73,6 +74,18 @@ class Recurrent(nn.Module):
         last = state[0] if isinstance(state, tuple) else state
         mean = pad_packed_sequence(steps, batch_first=True)[0].sum(1) / lengths[:, None]
         return self.head(torch.cat([last[-2], last[-1], mean], 1))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, CLASSES)
+        layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, ids, lengths):
+        is_padding = torch.arange(ids.shape[1]) >= lengths[:, None]
+        return self.head(self.encoder(self.embedding(ids), src_key_padding_mask=is_padding)[:, 0])
 
 
 BERT = small(Text, "bert")
@@ -102,7 +115,7 @@ ARCHITECTURES = {
         small(
             Image,
             "convnext",
-            num_hidden_layers=2,
+            num_stages=2,
             hidden_sizes=[4, 8],
             depths=[1, 1],
             layer_scale_init_value=0.5,
@@ -112,4 +125,38 @@ ARCHITECTURES = {
     "whisper": (small(Speech, "whisper", **WHISPER), Translate(8, 20)),
     "wav2vec2": (small(Audio, "wav2vec2", apply_spec_augment=False, **WAV2VEC2), Classify(100)),
     "lstm": (lambda: Recurrent(nn.LSTM), ClassifyUnpadded()),
+    "distilbert": (small(Text, "distilbert", hidden_dim=24), ClassifyText()),
+    "deberta-v2": (
+        small(
+            Text,
+            "deberta-v2",
+            relative_attention=True,
+            pos_att_type=["c2p", "p2c"],
+            position_buckets=8,
+            pooler_hidden_size=16,
+        ),
+        ClassifyText(),
+    ),
+    "bloom": (small(Causal, "bloom"), NextToken()),
+    "opt": (small(Causal, "opt", ffn_dim=24, word_embed_proj_dim=16), NextToken()),
+    "mixtral": (small(Causal, "mixtral", num_local_experts=4), NextToken()),
+    "swin": (
+        small(
+            Image,
+            "swin",
+            image_size=16,
+            patch_size=2,
+            embed_dim=8,
+            window_size=2,
+            num_layers=2,
+            depths=[2, 1],
+            num_heads=[2, 2],
+            drop_path_rate=0.0,
+        ),
+        Classify(3, 16, 16),
+    ),
+    "torch-transformer": (Encoder, ClassifyUnpadded()),
 }
+
+IN_CI = ["bert", "roberta", "gpt2", "qwen2-lora", "vit", "resnet", "whisper", "lstm"]
+"""`make test-architectures` runs all."""

@@ -87,6 +87,12 @@ def buffers(net, x):
     return x * net.unsaved * net.plain + net.total + (x + net.banned).softmax(1)
 
 
+def caching(net, x):
+    if getattr(net, "cache", None) is None:
+        net.cache = torch.arange(3).to(x)
+    return x + net.cache
+
+
 def autocast(net, x):
     with torch.autocast("cpu", torch.bfloat16):
         rounded = net.teacher(x.detach().round())
@@ -102,6 +108,7 @@ BODIES = {
     "a write to a trained weight": clamped_weight,
     "a write to a frozen weight": moving_teacher,
     "buffers": buffers,
+    "a cache": caching,
     "autocast": autocast,
     "autograd.Function": lambda net, x: Reversed.apply(3 * x, 2.0) + x,
     "checkpoint": lambda net, x: checkpoint(
@@ -142,6 +149,17 @@ def made(body):
     return topology.from_torch(TASK.loss, Around(body), TASK.inputs, predict=TASK.predict)
 
 
+def counting(net, x):
+    net.steps = getattr(net, "steps", 0) + 1
+    return x * net.steps
+
+
+def remembering(net, x):
+    before = getattr(net, "hidden", None)
+    net.hidden = x.detach()
+    return x if before is None else x + before
+
+
 def hooked(net, x):
     x.register_hook(torch.neg)
     return x
@@ -158,6 +176,8 @@ OUTSIDE = nn.Linear(3, 3)
         (lambda net, x: x * np.random.rand(), "random numbers from NumPy"),
         (lambda net, x: OUTSIDE(x), "would not be trained"),
         (hooked, "backward hook"),
+        (counting, "keeps 'steps'"),
+        (remembering, "keeps 'hidden'"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_refused(body, cause):

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +87,30 @@ def test_a_loss_uses_submodules_methods_and_parameters_and_calls_again():
     assert set(tuned.state_dict()) - set(pool) == {"twin.weight"}
     assert tuned.twin.weight is tuned.head.weight
     assert tuned.body[1].num_batches_tracked == 9
+
+
+@pytest.mark.parametrize("start", [0, torch.zeros(())])
+def test_a_loss_and_later_calls_read_what_a_call_has_left_in_an_attribute(start):
+    class Variational(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.kl = start
+
+        def forward(self, x):
+            self.kl = super().forward(x).square().mean()
+            return super().forward(x)
+
+        def doubled(self):
+            return 2 * self.kl
+
+    class Regularized(Classify):
+        def loss(self, net, batch):
+            return super().loss(net, batch) + net.kl + net.doubled()
+
+        def torch_loss(self, net, samples):
+            return super().torch_loss(net, samples) + net.kl + net.doubled()
+
+    assert_trains_as_in_torch(Variational, Regularized(3))
 
 
 def test_what_requires_no_gradient_is_not_trained_but_its_statistics_move():
@@ -246,6 +272,44 @@ def test_a_frozen_weight_is_held_once_in_its_dtype_and_no_write_reaches_another_
             each.zero_()
     assert torch.equal(model.trained(pool)[0].weight, start[0].weight)
     assert torch.equal(model.trained(parameters.create(model))[1].weight, start[1].weight)
+
+
+@pytest.mark.optimized
+def test_the_step_holds_no_wider_copy_of_a_half_precision_base():
+    def loss(net, batch):
+        return net(jnp.tile(batch["x"][:, :1], 512).astype(jnp.bfloat16) * net[0].bias).sum(axis=1)
+
+    net = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))).bfloat16()
+    model = topology.from_torch(loss, net, TASK.inputs)
+    weights, x = model.initial_values, np.float32([[1, 0, 0], [2, 0, 0]])
+
+    def cost(trained, frozen):
+        function = model._code["cost"].function
+        return function(True, frozen | trained, {"x": x}, jax.random.key(0), 1).output.sum()
+
+    first = {name: weights[name] for name in ("0.weight", "0.bias")}
+    step = jax.jit(jax.grad(cost)).lower(first, weights).compile()
+    assert step.memory_analysis().temp_size_in_bytes < sum(w.nbytes for w in weights.values())
+    net(torch.tensor(x[:, :1]).bfloat16() * net[0].bias).sum().backward()
+    for name, ours in step(first, weights).items():
+        theirs = net.get_parameter(name).grad.float()
+        np.testing.assert_allclose(np.float32(ours), theirs, atol=0.02 * theirs.abs().max().item())
+
+
+DEVICES = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+from tests.topology.functions.pytorch.test_modules import *
+net = Net()
+model = model_of(net)
+pool, _ = train(model, SAMPLES[:11], devices=2, shard_weights=True)
+torch_loop(net, TASK, SAMPLES[:11])
+assert_holds(model, pool, net)
+"""
+
+
+def test_devices_and_a_batch_that_they_cannot_share_evenly_change_no_statistic(pytestconfig):
+    subprocess.run([sys.executable, "-c", DEVICES], cwd=pytestconfig.rootpath, check=True)
 
 
 def test_a_loss_cannot_change_the_module():
