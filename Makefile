@@ -7,7 +7,7 @@ TIMM_VENV := .venv-timm
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: demo test test-slow lint bench kills api-reference paddle-table proto check-proto
-.PHONY: fine-tune-classifier fine-tune-lora fine-tune-images
+.PHONY: test-architectures fine-tune-classifier fine-tune-lora fine-tune-images
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -19,6 +19,9 @@ test: $(VENV)/.installed-test
 
 test-slow: $(VENV)/.installed-test-slow
 	$(PYTEST) -m slow $(ARGS)
+
+test-architectures: $(VENV)/.installed-test-slow
+	ALL_ARCHITECTURES=1 $(PYTEST) tests/topology/functions/pytorch/test_architectures.py $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """One call of a module as a graph of ATen operators, with no operator that writes in place."""
 
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +12,7 @@ from io import StringIO
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -28,6 +30,12 @@ from oarlock.topology.functions.pytorch.tensors import as_array
 from oarlock.topology.functions.pytorch.watching import (
     TensorCalls,
     no_outside_randomness,
+)
+
+_DATA_DEPENDENT = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
 )
 
 
@@ -215,17 +223,27 @@ def _quiet() -> Iterator[None]:
 def _explained(call: Call) -> Iterator[None]:
     try:
         yield
-    except GuardOnDataDependentSymNode as error:
+    except _DATA_DEPENDENT as error:
         raise ConfigError(
             f"{module_name(call.path)} lets a tensor's values decide a branch or a shape, which a "
             f"compiled step cannot do{_place(error)}. Use torch.where or torch.cond there, or do "
-            f"that part in the loss. {hugging_face.RANDOM_SETTINGS}"
+            f"that part in the loss. {_advice(_place(error))}".strip()
         ) from error
 
 
+def _advice(place: str) -> str:
+    if "num_batches_tracked" in place:
+        return "For a batch norm, set a momentum other than None."
+    return hugging_face.RANDOM_SETTINGS if re.search("drop|skip", place) else ""
+
+
 def _place(error: Exception) -> str:
-    """The last line outside torch's and our own machinery."""
+    """The last line of a module's code, which may be one of torch's layers."""
     machinery = (*torch.__path__, __file__.rpartition("pytorch")[0])
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not each.filename.startswith(machinery) and each.line]
+    own = [
+        each
+        for each in traceback.extract_tb(error.__traceback__)
+        if not each.filename.startswith(machinery)
+        or (each.name == "forward" and each.filename.startswith(*torch.nn.__path__))
+    ]
     return f": `{own[-1].line}` in {own[-1].filename}, line {own[-1].lineno}" if own else ""

@@ -175,6 +175,7 @@ OUTSIDE = nn.Linear(3, 3)
         (lambda net, x: x + x[x > 0].sum(), "shape .*depends on"),
         (lambda net, x: x * np.random.rand(), "random numbers from NumPy"),
         (lambda net, x: OUTSIDE(x), "would not be trained"),
+        (lambda net, x: x * torch.equal(x, -x), "decide a branch"),
         (hooked, "backward hook"),
         (counting, "keeps 'steps'"),
         (remembering, "keeps 'hidden'"),
