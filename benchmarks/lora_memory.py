@@ -2,8 +2,8 @@
 
     python -m benchmarks.lora_memory --batch-size 8 --length 256
 
-Each loads the model from the Hugging Face hub, takes three steps of AdamW and saves the adapters, in
-a process of its own. The figure is Linux's high-water mark of resident memory.
+Each loads the model from the Hugging Face hub, takes three steps of AdamW and saves the adapters,
+in a process of its own. The figure is Linux's high-water mark of resident memory.
 """
 
 import argparse

@@ -63,7 +63,7 @@ class Topology:
                     f"Parameter {name!r} {found} in the pool, but the model needs it with shape "
                     f"{shape}. Was the pool made for another topology?"
                 )
-            return array.reshape(shape)
+            return np.reshape(array, shape)
 
         def shared(slot: str) -> NDArray[Any]:
             """The initial array if it is still equal, so that a frozen weight is not held twice."""

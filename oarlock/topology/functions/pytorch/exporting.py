@@ -165,7 +165,8 @@ def export(
         exported = exported.run_decompositions(_decompositions())
     graph, signature = exported.graph_module, exported.graph_signature
     check_operators(graph)
-    sources, inputs = [], []
+    sources: list[Any] = []
+    inputs: list[Any] = []
     for spec, node in zip(
         signature.input_specs, graph.graph.find_nodes(op="placeholder"), strict=True
     ):

@@ -157,7 +157,7 @@ class _Context:
 
 
 def _is_inexact(value: Any) -> bool:
-    return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+    return bool(torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()))
 
 
 def _apply(function: Any, *arguments: Any) -> Any:

@@ -47,7 +47,7 @@ def max_length(module: Any, *, of_tokens: bool) -> int | None:
 
 
 def with_own_padding(
-    module: Any, args: Sequence[Any], kwargs: dict[str, Any], fields: Sequence[Padded]
+    module: Any, fields: Sequence[Padded], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """The arguments of a call, padded as the model's tokenizer and collator would pad them.
 

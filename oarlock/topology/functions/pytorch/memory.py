@@ -69,4 +69,4 @@ def own_tensor(array: NDArray[Any]) -> Any:
     shared = _snapshots.get((array.ctypes.data, array.nbytes, array.dtype))
     if shared is not None and not array.flags.writeable:
         return torch._lazy_clone(shared.tensor)
-    return as_tensor(np.require(array, requirements="CW"))
+    return as_tensor(np.require(array, requirements=["C", "W"]))

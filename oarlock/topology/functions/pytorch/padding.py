@@ -73,7 +73,7 @@ def _check(function: Function, weights: Any, shapes: Any, inputs: Inputs, steps:
     }
 
     def results(weights: Any, batch: Any) -> dict[str, Any]:
-        key = jax.random.key(0, impl=_CONSTANT)  # type: ignore[arg-type]
+        key = jax.random.key(0, impl=_CONSTANT)
         result = function(function.is_cost, weights, batch, key, jnp.int32(1))
         state = {f"next {name!r}": each for name, each in result.state.items()}
         return {"cost" if function.is_cost else "result": result.output, **state}
@@ -81,7 +81,8 @@ def _check(function: Function, weights: Any, shapes: Any, inputs: Inputs, steps:
     with jax.default_matmul_precision("highest"):
         plain, longer = (jax.device_get(jax.jit(results)(weights, it)) for it in (batch, padded))
     floats = [each.dtype for each in weights.values() if jnp.issubdtype(each.dtype, jnp.floating)]
-    rounding = max([float(jnp.finfo(each).eps) for each in floats], default=0.0)
+    finfo: Any = jnp.finfo
+    rounding = max([float(finfo(each).eps) for each in floats], default=0.0)
     for what, expected in plain.items():
         if jnp.issubdtype(expected.dtype, jnp.floating):
             found = longer[what][tuple(map(slice, expected.shape))]

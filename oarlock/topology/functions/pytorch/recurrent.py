@@ -70,7 +70,8 @@ def _forward(layer: Any, input: Any, hx: Any = None) -> Any:
     is_packed, is_lstm = isinstance(input, PackedSequence), layer.mode == "LSTM"
     is_single = not is_packed and input.ndim == 2
     if is_packed:
-        x, mask, order, restored = input.data.values, *input[1:]
+        data, mask, order, restored = input
+        x = data.values
     else:
         x = input[:, None] if is_single else input.transpose(0, 1) if layer.batch_first else input
         mask = order = restored = None

@@ -60,7 +60,7 @@ class Run:
     def call(self, module: Any, attribute: str, arguments: Any) -> Any:
         """Compute a method of one of the modules, or with no `arguments` an attribute."""
         if attribute in ("__call__", "forward"):
-            arguments = hugging_face.with_own_padding(module, *arguments, self._fields)
+            arguments = hugging_face.with_own_padding(module, self._fields, *arguments)
         template, given = structure.split((arguments, self._assigned), _is_array)
         arrays = [jnp.asarray(as_array(a) if torch.is_tensor(a) else a) for a in given]
         training = frozenset(

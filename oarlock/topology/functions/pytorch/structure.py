@@ -34,7 +34,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 def split(value: Any, is_taken: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
     """The structure with a Slot for each leaf that is taken, and those leaves."""
     numbers: dict[int, int] = {}
-    taken = []
+    taken: list[Any] = []
 
     def slot(leaf: Any) -> Any:
         if not is_taken(leaf):
@@ -53,7 +53,7 @@ def joined(structure: Any, leaves: Sequence[Any]) -> Any:
     return mapped(lambda leaf: leaves[leaf.index] if isinstance(leaf, Slot) else leaf, structure)
 
 
-def signature(value: Any) -> Hashable:
+def signature(value: Any) -> tuple[Any, ...]:
     """Equal for structures that a module cannot tell apart."""
     if (children := _children(value)) is None:
         return type(value), value if isinstance(value, Hashable) else repr(value)

@@ -16,7 +16,8 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     if not hasattr(jnp, name):
         raise ConfigError(f"The module uses {dtype}, which JAX lacks. Convert it to another dtype.")
-    return np.dtype(getattr(jnp, name))
+    found: np.dtype[Any] = np.dtype(getattr(jnp, name))
+    return found
 
 
 def jax_dtype(dtype: Any) -> np.dtype[Any]:

@@ -90,7 +90,7 @@ def no_outside_randomness(path: str) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield
-        is_same = all(map(np.array_equal, np.random.get_state(), numpy))  # type: ignore[arg-type]
+        is_same = all(map(np.array_equal, np.random.get_state(), numpy))
         if not is_same or random.getstate() != python:
             raise ConfigError(
                 f"{module_name(path)} draws random numbers from NumPy or Python, which would be "
