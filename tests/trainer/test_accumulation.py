@@ -129,6 +129,7 @@ def test_each_batch_has_its_event_and_the_last_window_precedes_the_end_of_the_pa
     assert_close(weights[3], {name: weights[2][name] - 0.2 * last[name] for name in last})
 
 
+@pytest.mark.slow
 def test_a_resume_from_any_batch_is_exact(tmp_path):
     samples, rule = classifier_samples(20), optimizer.Adam(0.05)
     topology, start = classifier(dropout=0.3, normalize=True)

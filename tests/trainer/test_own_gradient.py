@@ -52,6 +52,7 @@ def test_value_and_grad_gives_the_usual_step_with_its_dropout_statistics_and_met
     assert_close(trained(model, samples, gradient=plain), trained(model, samples))
 
 
+@pytest.mark.slow
 def test_sequences_and_sparse_vectors_come_with_a_row_for_each_sample():
     words = layer.data("words", data_type.integer_value_sequence(7))
     tags = layer.data("tags", data_type.integer_value_sequence(2))

@@ -58,6 +58,7 @@ def test_any_lengths_up_to_200_give_at_most_20_shapes(size):
     assert 5 <= len(shapes) <= 20
 
 
+@pytest.mark.slow
 def test_1000_batches_compile_at_most_20_times_and_learn():
     lengths = np.random.default_rng(0).integers(1, 201, 4001)
     config, pool = tagger()
@@ -67,7 +68,7 @@ def test_1000_batches_compile_at_most_20_times_and_learn():
     assert pool["_out.w0"].argmax(axis=1).tolist() == [0, 1, 2, 0, 1, 2]
 
 
-@pytest.mark.parametrize("batch_size", [1, 3, 50])
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 3, 50])
 def test_cost_is_by_sequence_and_error_by_step_for_any_batch_size(batch_size):
     config, pool = tagger()
     samples, events = tagged([3, 0, 20, 1, 0, 7, 2]), []

@@ -28,7 +28,7 @@ class Watch:
         self._numpy: Any = None
 
     def __call__(self) -> States:
-        bits, words = np.random.get_bit_generator(), None
+        bits, words = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
         if type(bits) is np.random.MT19937:
             words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
         # Normal numbers are made in pairs, and taking the second leaves the words as they are.
