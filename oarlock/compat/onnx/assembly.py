@@ -53,12 +53,11 @@ def assembled(
     outputs: Sequence[str],
     weights: Mapping[str, NDArray[Any]],
     trace: Traced,
-    sizes: Sizes,
     standardization: Standardization,
 ) -> Assembled:
     """Operations that have no translation are in it as nodes of the type REFUSED."""
     inputs = {name: data for name, data in graph.inputs.items() if name in trace.arguments[1]}
-    masked = [*trace.arguments[2], *trace.results[1]]
+    sizes, masked = trace.sizes, [*trace.arguments[2], *trace.results[1]]
     if taken := [name for name in masked if mask_of(name) in (*inputs, *outputs)]:
         raise ConfigError(
             f"In an ONNX file, the mask of the sequence {taken[0]!r} is {mask_of(taken[0])!r}, "

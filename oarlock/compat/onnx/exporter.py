@@ -1,11 +1,8 @@
 """Exporting a model: tracing it as freely as it allows, lowering that, and checking the file."""
 
-import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,20 +15,19 @@ from oarlock.base.files import PathLike, as_path, write_bytes
 from oarlock.compat.onnx.assembly import Standardization, assembled
 from oarlock.compat.onnx.builder import Body
 from oarlock.compat.onnx.checking import disagreement
-from oarlock.compat.onnx.message import prune, require, serialized
+from oarlock.compat.onnx.message import require, serialized
 from oarlock.compat.onnx.outputs import outputs_of
+from oarlock.compat.onnx.pruning import prune
 from oarlock.compat.onnx.refusals import check_layers, check_operations, needs_numbers
-from oarlock.compat.onnx.tracing import SHORTEST, Sizes, Traced, length_rules, traced
+from oarlock.compat.onnx.sizes import bounded, plain, ways
+from oarlock.compat.onnx.tracing import SHORTEST, length_rules, traced
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.proto.dtypes import unpacked
 from oarlock.proto.shapes import parameter_dtype, parameter_shape
 from oarlock.topology.compiler.compiled import check_parameters
 from oarlock.topology.compiler.graph import DataTypes, Graph, TopologyLike
-from oarlock.topology.functions.function import PROBED_ROWS
-from oarlock.topology.functions.kinds import WholeModel
 from oarlock.topology.functions.topology import unpinned
-from oarlock.topology.kinds.array.axes import ConcatAxis, Reshape, SliceAxis
 from oarlock.trainer.inference import Output, infer
 
 
@@ -126,20 +122,29 @@ class Export:
     ) -> File:
         """The first that passes the check. `standardization` is for some inputs to go through."""
         most = None if max_length is None else whole_number("max_length", max_length)
-        graph, scales, errors, fault = self.graph, standardization or {}, [], None
-        for sizes in self._ways(most, check):
+        graph, scales, fault = self.graph, standardization or {}, None
+        failures: list[Exception] = []
+        trace = partial(traced, graph, self.outputs, self._weights)
+        limits = [rule.most for rule in length_rules(graph, self._vertices) if rule.most]
+        for sizes in ways(self._vertices, most, check):
             try:
-                sizes, trace = self._traced(sizes)
+                found = (
+                    bounded(trace, sizes, max(limits, default=None))
+                    if self._has_steps
+                    else trace(sizes)
+                )
             except Exception as error:
-                errors.append(error)
+                # An error about the plain length says more than one about the rounded.
+                failures.insert(len(failures) if sizes.rounded else 0, error)
                 continue
-            made = assembled(graph, self.outputs, self._weights, trace, sizes, scales)
+            made = assembled(graph, self.outputs, self._weights, found, scales)
             prune(made.body)
             check_operations(graph, made.body)
             content = serialized(made.body, metadata or {})
-            limits = [sizes.most, *(rule.most for rule in length_rules(graph, self._vertices))]
-            limited = replace(sizes, most=min(filter(None, limits), default=None))
-            fault = check and disagreement(content, made, self.inputs, limited, scales, self._infer)
+            sizes = replace(
+                sizes, most=min(filter(None, [found.sizes.most, *limits]), default=None)
+            )
+            fault = check and disagreement(content, made, self.inputs, sizes, scales, self._infer)
             if not fault:
                 return File(content, made.body)
         if fault:
@@ -148,69 +153,10 @@ class Export:
                 "Look for code that compares a size with ==, or for a value that a function "
                 "closes over and that has changed. If such samples cannot occur, turn off `check`."
             )
-        self._raise_own_errors()
-        raise needs_numbers(graph, errors[-1], self._has_steps and not most) from errors[-1]
-
-    def _ways(self, most: int | None, check: bool) -> Iterator[Sizes]:
-        """From the least padding to the most."""
-        sizes = Sizes(self._parts(), most=most if self._has_steps else None)
-        # Only the check can tell that a function's results do not depend on its padding.
-        is_masked = check or not any(
-            isinstance(v.kind, WholeModel) for v in self._vertices.values()
-        )
-        if not self._has_steps:
-            yield sizes
-            return
-        if is_masked and sum(bool(data.output.steps) for data in self.inputs.values()) > 1:
-            yield sizes
-        if is_masked:
-            yield replace(sizes, shared=True)
-        if not (most or 0) % SHORTEST:
-            yield replace(sizes, shared=True, rounded=True)
-        if most:
-            yield replace(sizes, shared=True, fixed=True)
-
-    def _traced(self, sizes: Sizes) -> tuple[Sizes, Traced]:
-        """A model that cuts a table of positions to the length needs to know that it is enough.
-
-        The error then has the table's height. Whichever number is tried, a trace that succeeds
-        holds for every length up to it.
-        """
-        try:
-            return sizes, traced(self.graph, self.outputs, self._weights, sizes)
-        except Exception as error:
-            numbers = {
-                int(each) for each in re.findall(r"\b[0-9]+\b", str(error).partition("\n")[0])
-            }
-            bounds = sorted(n for n in numbers if SHORTEST <= n < 2**31) if self._has_steps else []
-            for most in [] if sizes.most else reversed(bounds[-3:]):
-                with suppress(Exception):
-                    sizes = replace(sizes, most=most)
-                    return sizes, traced(self.graph, self.outputs, self._weights, sizes)
-            raise
-
-    def _parts(self) -> int:
-        """What the batch size must be a multiple of, for the layers that cut that axis."""
-        rows: dict[str, Fraction] = {}
-        parts = 1
-        for name, vertex in self._vertices.items():
-            kind, given = vertex.kind, [rows[source] for source, _ in vertex.sources]
-            rows[name] = given[0] if given else Fraction(1)
-            if isinstance(kind, Reshape):
-                rows[name] *= Fraction(kind.inputs[0].size, kind.output.size)
-            elif isinstance(kind, SliceAxis) and not kind.axis:
-                parts = math.lcm(parts, (given[0] / kind.parts).denominator)
-                rows[name] *= Fraction(kind.settings.stop - kind.settings.start, kind.parts)
-            elif isinstance(kind, ConcatAxis) and not kind.axis:
-                rows[name] = sum(given, Fraction())
-            parts = math.lcm(parts, rows[name].denominator)
-        return parts
+        # What fails on plain sizes too is no fault of the export, and raises its own error here.
+        trace(plain(sizes, most or SHORTEST))
+        raise needs_numbers(graph, failures[0], self._has_steps and not most) from failures[0]
 
     def _infer(self, samples: list[dict[str, Any]]) -> Any:
         options: Any = {"batch_size": len(samples), "data_types": self._data_types}
         return infer(*self._model, samples, self.outputs, **options)
-
-    def _raise_own_errors(self) -> None:
-        """What fails on plain sizes too is no fault of the export."""
-        sizes = Sizes(self._parts(), shared=True, fixed=True, most=SHORTEST)
-        traced(self.graph, self.outputs, self._weights, sizes, rows=PROBED_ROWS)

@@ -1,7 +1,7 @@
 """A finished graph as the bytes of an ONNX file. The onnx package is imported on use."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from oarlock import __version__
 from oarlock.base.errors import ConfigError, MissingExtraError
 from oarlock.compat.onnx.builder import Body, Node, Tensor, is_static
+from oarlock.compat.onnx.pruning import nodes_of
 
 # Old enough for the runtimes that people have, and the first with LayerNormalization.
 OPSET, _IR_VERSION = 17, 8
@@ -23,32 +24,6 @@ def require(package: str) -> Any:
         return import_module(package)
     except ImportError as error:
         raise MissingExtraError.of("Exporting to ONNX", package, "onnx") from error
-
-
-def _bodies(node: Node) -> list[Body]:
-    return [each for each in node.attributes.values() if isinstance(each, Body)]
-
-
-def nodes_of(body: Body) -> Iterator[Node]:
-    """Also those inside loops and branches."""
-    for node in body.nodes:
-        for inner in _bodies(node):
-            yield from nodes_of(inner)
-        yield node
-
-
-def prune(body: Body, live: set[Tensor] | None = None) -> None:
-    """Drop the nodes that no output depends on."""
-    live = set() if live is None else live
-    live.update(body.outputs)
-    kept = []
-    for node in reversed(body.nodes):
-        if live.intersection(node.outputs):
-            kept.append(node)
-            live.update(filter(None, node.inputs))
-            for inner in _bodies(node):
-                prune(inner, live)
-    body.nodes = kept[::-1]
 
 
 def _initializers(body: Body) -> dict[str, Any]:

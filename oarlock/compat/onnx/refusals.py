@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.base.errors import ConfigError
 from oarlock.compat.onnx.builder import Body
 from oarlock.compat.onnx.lowering import PACKAGE, REFUSED
-from oarlock.compat.onnx.message import nodes_of
+from oarlock.compat.onnx.pruning import nodes_of
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.running import run_vertices
 from oarlock.topology.groups.group import Group
@@ -78,6 +78,6 @@ def needs_numbers(graph: Graph, error: Exception, has_steps: bool) -> ConfigErro
         f"Cannot export {subject}{inner}{source}: it needs {sizes} as a plain number ({cause}). "
         "In a file those are free, so write jnp in place of NumPy, lax.scan in place of a Python "
         "loop, and jnp.where in place of an `if` on a size."
-        + " Or give a max_length, to which the file then pads each sequence."
+        + " Or give a max_length, the most steps that the file must take."
         * has_steps
     )

@@ -32,6 +32,7 @@ class Sizes:
 
     Attributes:
         parts: What the batch size is a multiple of.
+        rows: The batch size over `parts`, if that is not free.
         shared: All sequences have one padded length.
         rounded: That length is the one that `infer` would pad the batch to.
         fixed: That length is always `most`.
@@ -39,6 +40,7 @@ class Sizes:
     """
 
     parts: int = 1
+    rows: int | None = None
     shared: bool = False
     rounded: bool = False
     fixed: bool = False
@@ -73,6 +75,7 @@ class Traced(NamedTuple):
     arguments: Any
     results: Any
     batch: Dim
+    sizes: Sizes
 
 
 def fed_dtype(data: Data) -> Any:
@@ -81,16 +84,16 @@ def fed_dtype(data: Data) -> Any:
 
 
 def traced(
-    graph: Graph, outputs: Sequence[str], weights: Mapping[str, Any], sizes: Sizes, rows: int = 0
+    graph: Graph, outputs: Sequence[str], weights: Mapping[str, Any], sizes: Sizes
 ) -> Traced:
-    """Raises whatever the model does, if it cannot run on such sizes. `rows` fixes the batch."""
+    """Raises whatever the model does, if it cannot run on such sizes."""
     layers = graph.needed_for(outputs)
     inputs = {name: data for name, data in graph.inputs.items() if name in layers}
     symbols = sizes.symbols(inputs)
     names = ["batch", *sorted({each for axes in symbols.values() for each in axes})]
     bounds = [f"{each} <= {sizes.most // sizes.unit}" for each in names[1:]] if sizes.most else []
     batch, *free = jax.export.symbolic_shape(", ".join(names), constraints=bounds)
-    batch = (rows or batch) * sizes.parts
+    batch = (sizes.rows or batch) * sizes.parts
     lengths = {
         name: sizes.most if sizes.fixed else dim * sizes.unit
         for name, dim in zip(names[1:], free, strict=True)
@@ -116,7 +119,7 @@ def traced(
     with exporting(), _symbolic_len():
         trace = jax.jit(forward).trace(*arguments)
         # In this form, what JAX holds as one high-level primitive is spelled out.
-        return Traced(trace.lojax.jaxpr, arguments, trace.out_info, batch)
+        return Traced(trace.lojax.jaxpr, arguments, trace.out_info, batch, sizes)
 
 
 def _packed(values: jax.Array, mask: jax.Array) -> Packed:

@@ -64,16 +64,18 @@ class Level:
 
     def sum(self, rows: jax.Array) -> jax.Array:
         """The sum of each sequence's rows."""
+        # Other runtimes scatter one value at a time, but gather whole rows.
+        if is_exporting():
+            return self.to_padded(rows).sum(axis=1, dtype=rows.dtype)
         return jax.ops.segment_sum(rows, self.segments, len(self.lengths), indices_are_sorted=True)
 
     def max(self, rows: jax.Array) -> jax.Array:
         """The maximum of each sequence's rows, with no gradient. It is -inf for an empty one."""
         rows = jax.lax.stop_gradient(rows)
-        # ONNX has no scatter that takes the maximum.
         if is_exporting():
-            padded, is_real = self.to_padded(rows), jnp.issubdtype(rows.dtype, jnp.floating)
+            is_real = jnp.issubdtype(rows.dtype, jnp.floating)
             lowest = -jnp.inf if is_real else jnp.iinfo(rows.dtype).min  # type: ignore[no-untyped-call]
-            return jnp.where(along(self.mask, padded), padded, lowest).max(axis=1)
+            return self.to_padded(rows, fill=lowest).max(axis=1)
         return jax.ops.segment_max(rows, self.segments, len(self.lengths), indices_are_sorted=True)
 
     def spread(self, values: jax.Array) -> jax.Array:
@@ -81,12 +83,12 @@ class Level:
         segments = self.segments
         return jnp.take(values, jnp.where(self.valid, segments, segments[0]), axis=0, mode="clip")
 
-    def to_padded(self, rows: jax.Array, *, reverse: bool = False) -> jax.Array:
-        """[sequences, longest, ...], with each sequence at the start and zeros after it."""
+    def to_padded(self, rows: jax.Array, *, reverse: bool = False, fill: float = 0) -> jax.Array:
+        """[sequences, longest, ...], with each sequence at the start and `fill` after it."""
         steps, lengths = jnp.arange(self.longest)[None], jnp.asarray(self.lengths)[:, None]
         at = self.starts[:, None] + (lengths - 1 - steps if reverse else steps)
         at = jnp.where(self.mask, at, self.capacity)
-        return jnp.take(rows, at, axis=0, mode="fill", fill_value=rows.dtype.type(0).item())
+        return jnp.take(rows, at, axis=0, mode="fill", fill_value=rows.dtype.type(fill).item())
 
     def from_padded(self, padded: jax.Array, *, reverse: bool = False) -> jax.Array:
         """The rows again, from what `to_padded` gives."""
@@ -96,6 +98,9 @@ class Level:
 
     def repadded(self, rows: jax.Array) -> jax.Array:
         """`rows` with proper padding, through which no gradient flows."""
+        if is_exporting():
+            at = jnp.where(self.valid, jnp.arange(self.capacity), 0)
+            return jnp.take(rows, at, axis=0, mode="clip")
         return jnp.where(along(self.valid, rows), rows, jax.lax.stop_gradient(rows[:1]))
 
     def ones_if_empty(self, rows: jax.Array) -> jax.Array:

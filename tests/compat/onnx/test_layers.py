@@ -45,8 +45,6 @@ ON_SAMPLES = [
 
 
 REFUSED = {
-    "hsigmoid-uneven-two-inputs": r"shift_right_arithmetic in layer 'out' \(hsigmoid\)",
-    "hsigmoid-uneven-paddle": r"shift_right_arithmetic in layer 'out' \(hsigmoid\)",
     "group that generates": r"layer 'g\+group' \(recurrent_layer_group\), which is a beam search",
     "conv projection and operator": r"filters whose shape depends on the batch in layer 'out'",
     "convt projection and operator": r"filters whose shape depends on the batch in layer 'out'",

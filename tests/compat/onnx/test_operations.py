@@ -63,6 +63,8 @@ UNARY = "abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh exp
 UNARY += " log log1p negative round sign sin sinh sqrt square tan tanh isfinite isnan"
 ACTIVATIONS = "relu relu6 sigmoid softplus silu leaky_relu hard_tanh elu celu selu gelu mish"
 ACTIVATIONS += " hard_swish log_sigmoid softmax log_softmax standardize glu"
+BITWISE = lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor, lax.shift_left
+BITWISE += lax.shift_right_logical, lax.shift_right_arithmetic
 SCATTERS = "add", "subtract", "multiply", "max", "min"
 
 OPERATIONS = {
@@ -91,6 +93,11 @@ OPERATIONS = {
         *(f(i > 0, i % 2 == 0) for f in (jnp.logical_xor, jnp.maximum, jnp.less, jnp.not_equal)),
         *((i > 0).any(1), (i > -7).all(1), (i > 0).argmax(1), jnp.where(i <= 3, i >= 0, ~(i > 5))),
         *(jnp.pad(i > 0, [(0, 0), (1, 2)]), (i > 0).at[:, 1].set(True), jnp.sort(i > 0)),
+    ],
+    "bits": lambda x, i: [
+        f(i.astype(dtype) * 9, i[:, ::-1].astype(dtype)) % 251
+        for f in (*BITWISE, lambda a, _: ~a)
+        for dtype in ("int32", "uint8", "uint32")
     ],
     "choices": lambda x, i: [lax.select_n(i % 3, i, -i, 2 * i), jnp.where(True, x, 0)],
     "shapes": lambda x, i: [
@@ -166,6 +173,9 @@ OPERATIONS = {
         *running(x, reverse=True),
         *jax.vmap(halved_until_small)(x),
         *(halved_until_small(x)[0], lax.map(jnp.sum, x), running(x[:, :1])[0]),
+        lax.fori_loop(
+            0, 2, lambda _, c: (jax.random.split(c[0])[0], -c[1]), (jax.random.key(0), x)
+        )[1],
         lax.fori_loop(0, i[0, 0], lambda at, y: y + at, x),
     ],
     "branches": lambda x, i: [

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from oarlock import parameters, topology
+from oarlock import ConfigError, parameters, topology
 from oarlock.compat.onnx import export
 from oarlock.topology import data_type
 from tests.compat.onnx.runtime import run_file, session_of
@@ -55,7 +55,9 @@ def test_a_branch_on_the_length_bounds_the_file(tmp_path):
 
     net, path, inputs = Windowed(2, 2), tmp_path / "model.onnx", {"x": data_type.array((None, 2))}
     model = topology.from_torch(lambda *e: predict(*e)[:, 0, 0], net, inputs, predict=predict)
-    export(model, parameters.create(model), path)
+    with pytest.raises(ConfigError, match=r"inputs larger than .*100.*give a max_length"):
+        export(model, parameters.create(model), path)
+    export(model, parameters.create(model), path, max_length=100)
     (found,) = run_file(path, {"x": [np.ones((100, 2))]})["prediction"]
     np.testing.assert_allclose(found, net(torch.ones(1, 100, 2))[0].detach().numpy(), 1e-5)
     with pytest.raises(Exception, match="x must have at most 100 steps"):

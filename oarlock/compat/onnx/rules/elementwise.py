@@ -82,15 +82,6 @@ def _is_not_after(b: Lowering, x: Tensor, y: Tensor) -> Tensor:
     return b.op("Or", b.op("LessOrEqual", x, y), b.op("Not", b.op("Equal", y, y)))
 
 
-def _logical(type: str) -> Callable[..., Tensor]:
-    def translate(b: Lowering, *operands: Tensor) -> Tensor:
-        if operands[0].dtype != BOOL:
-            raise Refusal("on the bits of integers")
-        return b.op(type, *operands)
-
-    return translate
-
-
 _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "log1p": _log1p,
     "expm1": _expm1,
@@ -106,7 +97,6 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "lt_to": lambda b, x, y: b.op("Not", _is_not_after(b, y, x)),
     "is_finite": lambda b, x: b.op("Less", b.op("Abs", x), math.inf),
     "clamp": lambda b, low, x, high: b.op("Min", b.op("Max", x, low), high),
-    **{name: _logical(name.title()) for name in ("and", "or", "xor", "not")},
 }
 
 

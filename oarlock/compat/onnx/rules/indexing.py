@@ -11,6 +11,7 @@ from jax.lax import GatherScatterMode
 from oarlock.compat.onnx.builder import BOOL, INT32, INT64, Dims, Refusal, Tensor
 from oarlock.compat.onnx.lowering import Lowering, lowers
 from oarlock.compat.onnx.rules.reductions import ranking
+from oarlock.compat.onnx.rules.shapes import pad
 
 
 class _Places(NamedTuple):
@@ -86,10 +87,17 @@ def _gather(b: Lowering, x: Tensor, indices: Tensor, **settings: Any) -> Tensor:
     places = _places(b, x.shape, settings["slice_sizes"], indices, numbers.start_index_map, batched)
     kept = [e for e in range(len(x.shape)) if e not in (*numbers.collapsed_slice_dims, *batched)]
     order = _layout(len(b.shape), numbers.offset_dims, kept, places)
-    y = b.op("Gather", _as_rows(b, x, places), places.flat)
-    if settings["mode"] == GatherScatterMode.FILL_OR_DROP and places.inside:
+    rows, at = _as_rows(b, x, places), places.flat
+    if settings["mode"] != GatherScatterMode.FILL_OR_DROP or not places.inside:
+        y = b.op("Gather", rows, at)
+    elif x.is_fixed:
         fill = b.constant(settings["fill_value"], x.dtype)
-        y = b.where(b.op("Unsqueeze", places.inside, [-1]), y, fill)
+        y = b.where(b.op("Unsqueeze", places.inside, [-1]), b.op("Gather", rows, at), fill)
+    else:
+        # A spare row is quicker than choosing each value, but would copy a table of weights.
+        at = b.where(places.inside, at, rows.shape[0])
+        rows = pad(b, rows, b.constant(settings["fill_value"], x.dtype), [(0, 1, 0), (0, 0, 0)])
+        y = b.op("Gather", rows, at)
     return b.transpose(b.reshape(y, [b.shape[axis] for axis in order]), np.argsort(order))
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.device import is_exporting
 from oarlock.base.checks import one_of, whole_number
 from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
@@ -148,6 +149,8 @@ class SequenceMax(_Reduction):
 
     def reduce(self, x: Value, groups: Level) -> jax.Array:
         rows = x.rows
+        if is_exporting() and not self.conf.output_max_index:
+            return jnp.where(along(groups.lengths > 0, rows), groups.max(rows), 0)
         wins = (rows == groups.spread(groups.max(rows))) | jnp.isnan(rows)
         numbers = jnp.where(wins, -jnp.arange(len(rows))[:, None], -len(rows))
         filled = along(groups.lengths > 0, rows)

@@ -184,13 +184,9 @@ def _scan(
 
     start = _zeros(plan.rows.shape[1], widths, x)
     stacked = jax.lax.scan(turn, start, jnp.take(x, plan.rows, axis=0, mode="clip"))[1]
-    places = (
-        jnp.zeros(len(x), jnp.int32)
-        .at[plan.rows.ravel()]
-        .set(jnp.arange(plan.rows.size), mode="drop")
-    )
-    rows = (jnp.take(e.reshape(-1, e.shape[2]), places, axis=0, mode="clip") for e in stacked)
-    return _kept(tuple(rows), plan.valid)
+    numbers = jnp.arange(plan.rows.size, dtype=jnp.int32)
+    places = jnp.zeros(len(x), jnp.int32).at[plan.rows.ravel()].set(numbers, mode="drop")
+    return tuple(jnp.take(e.reshape(-1, e.shape[2]), places, axis=0, mode="clip") for e in stacked)
 
 
 def _backward(step: Step, widths: Sequence[int], saved: Any, d_states: State) -> tuple[Any, ...]:
