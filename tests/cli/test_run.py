@@ -279,7 +279,7 @@ def test_the_onnx_file_takes_the_columns_as_they_are_in_the_data():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("run model.onnx --output cost", "'cost' (multi-class-cross-entropy)"),
+        ("run model.onnx --output x", "'x' is a data layer"),
         ("model.pbtxt run/weights.safetensors", "must end in .onnx"),
         ("model.pbtxt model.onnx", "--weights"),
         ("nowhere model.onnx", "Cannot read nowhere"),

@@ -14,7 +14,6 @@ from oarlock.cli.runs.predictions import classes_of
 from oarlock.compat.onnx.exporter import Export
 from oarlock.compat.onnx.message import require
 from oarlock.compat.onnx.outputs import outputs_of
-from oarlock.compat.onnx.refusals import layer_title
 from oarlock.topology.compiler.graph import Graph
 
 _ADVICE = re.compile(r"To feed the net yourself.*input_shapes=\{'(.*)': \((.*)\)\}")
@@ -39,8 +38,6 @@ def export(options: argparse.Namespace) -> None:
     )
     job = Export(trained.config, trained.pool, options.output)
     graph, inputs, outputs = job.graph, list(job.inputs), job.outputs
-    if costs := [name for name in outputs if name in graph.costs]:
-        raise ConfigError(f"Cannot export {layer_title(graph, costs[0])}. Name what it reads.")
     feeds = trained.record.feeds if trained.record else {}
     fed = {name: feeds[name] for name in inputs if name in feeds}
     notes = {
