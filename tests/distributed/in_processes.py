@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from oarlock import ArgumentError, DataError, DivergenceError, infer, parameters, readers
+from oarlock import (
+    ArgumentError,
+    DataError,
+    DivergenceError,
+    OutOfMemoryError,
+    infer,
+    parameters,
+    readers,
+)
 from oarlock.distributed import ProcessError, initialize, is_root, rank, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
@@ -28,6 +37,7 @@ from oarlock.trainer import (
     TestResult,
     optimizer,
 )
+from oarlock.trainer.runtime import preflight
 from tests.distributed import cases
 from tests.distributed.cases import CASES, VECTORS, assert_same_run
 from tests.distributed.starting import listening_addresses
@@ -378,6 +388,32 @@ def an_error_in_one_process_raises_in_all():
     with pytest.raises(expected[0], match=expected[1]):
         train(failing, checkpoint="failing")
     models.assert_close(parameters.load("failing"), by_numpy(SAMPLES[:8]))
+
+
+@scenario
+def an_error_in_a_step_is_saved_if_all_meet_it():
+    def failing(folder, fails_here):
+        def equation(value, gradient, velocity, *, step):
+            if step == 3 and fails_here:
+                raise KeyError("lost")
+            RULE(value, gradient, velocity)
+
+        with pytest.raises((KeyError, ProcessError), match="lost"):
+            trainer = SGDTrainer(equation, devices="all")
+            trainer.train(SAMPLES, *models.regression(), batch_size=4, checkpoint=folder)
+
+    failing("in-all", True)
+    models.assert_close(parameters.load("in-all"), by_numpy(SAMPLES[:8]))
+    failing("in-one", IS_LAST)
+    assert not list_checkpoints(Path("in-one"))
+
+    def fill_memory(event):
+        lack = mock.patch.object(preflight, "_lack", return_value="needs more")
+        return IS_LAST and patches.enter_context(lack)
+
+    with ExitStack() as patches, pytest.raises(OutOfMemoryError, match="step 2.*needs more"):
+        train(SAMPLES[:21], at_step(1, fill_memory), batch_size=11, checkpoint="full")
+    models.assert_close(parameters.load("full"), by_numpy(SAMPLES[:11], batch_size=11))
 
 
 @scenario

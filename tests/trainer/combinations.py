@@ -113,6 +113,7 @@ class Case:
     accumulate: int = 1
     ema: float | None = None
     clip_norm: float | None = None
+    skip_nonfinite: int = 0
     devices: int | str | None = None
     step: bool = False
     weighted: bool = False
@@ -149,7 +150,7 @@ def drawn(seed):
     batches = rng.choice([5, 7, 11, 40, 150])
     steps = range(1, 2 * batches + 1)
     poisoned = rng.randrange(3, batches) if chance(0.2) else None
-    return Case(
+    case = Case(
         seed=seed,
         losses=("fit", "size") if objectives or chance(0.4) else ("fit",),
         rule=rng.choice(list(RULES)),
@@ -174,6 +175,9 @@ def drawn(seed):
         stop=rng.choice(steps[:poisoned]) if chance(0.5) else None,
         poisoned=poisoned,
     )
+    if poisoned is None and chance(0.3):
+        return replace(case, skip_nonfinite=1, poisoned=rng.randrange(batches))
+    return case
 
 
 def refusal(case, start):
@@ -276,7 +280,7 @@ def trainer_of(case):
         Objective(each.cost, RULES[each.rule](), only=each.only, every=each.every)
         for each in case.objectives
     ]
-    names = ("only", "freeze", "accumulate", "ema", "clip_norm", "devices")
+    names = ("only", "freeze", "accumulate", "ema", "clip_norm", "skip_nonfinite", "devices")
     return SGDTrainer(
         objectives or RULES[case.rule](),
         gradient=GRADIENTS.get(case.gradient),
@@ -294,7 +298,7 @@ def trained(case, model, checkpoint=None, stop=None):
             events.append(event)
         if isinstance(event, EndIteration):
             if case.watches:
-                assert np.isfinite(event.cost)
+                assert np.isfinite(event.cost) != event.skipped
             if event.step in case.writes:
                 event.parameters["back.w"] *= 0.5
             if event.step == stop:
@@ -310,12 +314,16 @@ def trained(case, model, checkpoint=None, stop=None):
             diverged_at = error.step
             events = [each for each in events if each.step < diverged_at]
     return {
-        "events": [(kinds[type(e)], e.step, e.num_samples, e.cost, e.metrics) for e in events],
+        "events": [(kinds[type(e)], e.step, e.num_samples, *figures(e)) for e in events],
         "diverged_at": diverged_at,
         "weights": dict(pool),
         "averages": dict(trainer.averaged(model, pool)) if case.ema and not stop else None,
         "optimizer": trainer.optimizer_state(model, pool),
     }
+
+
+def figures(event):
+    return (0, {}) if getattr(event, "skipped", False) else (event.cost, event.metrics)
 
 
 def assert_close(found, wanted, what):
@@ -385,6 +393,8 @@ IN_TWO_PROCESSES = Case(
     samples=27,
     writes=(3,),
     stop=9,
+    skip_nonfinite=1,
+    poisoned=4,
 )
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ class Run:
     Attributes:
         events: Each event's kind, step, number of samples, cost and metrics.
         goals: For each objective, or for the one rule: its `state` by name, and its `updates`.
-        diverged_at: The step of the first batch that holds a NaN, which ends the run.
+        diverged_at: The step of the first batch that holds a NaN, unless that is skipped.
     """
 
     def __init__(self, case, start, samples, test_samples):
@@ -125,18 +125,22 @@ class Run:
         given = [([it.cost], it.rule, it.only, it.every) for it in case.objectives]
         self.goals = [self._goal(*each) for each in given or [(case.losses, case.rule, None, 1)]]
         self.events, self.history, self.window = [], [], []
-        self.step, self.diverged_at = 0, None
+        self.step, self.skipped, self.diverged_at = 0, 0, None
         for _ in range(case.passes):
-            totals = defaultdict(int)
+            totals, count = defaultdict(int), 0
             for at in range(0, len(samples), case.batch_size):
                 batch = samples[at : at + case.batch_size]
-                if any(np.isnan(each["x"]).any() for each in batch):
+                if not any(np.isnan(each["x"]).any() for each in batch):
+                    sums, count = self._train_on(batch), count + len(batch)
+                    self._announce("batch", len(batch), sums)
+                    for name, each in sums.items():
+                        totals[name] += each
+                elif case.skip_nonfinite:
+                    self.step, self.skipped = self.step + 1, self.skipped + 1
+                    self.events.append(("batch", self.step, len(batch), 0, {}))
+                else:
                     self.diverged_at = self.step + 1
                     return
-                sums = self._train_on(batch)
-                self._announce("batch", len(batch), sums)
-                for name, each in sums.items():
-                    totals[name] += each
                 if self.step in case.writes:
                     self.weights["back.w"] = 0.5 * self.weights["back.w"]
             if self.window:
@@ -146,7 +150,7 @@ class Run:
                 for loss in (loss for goal in self.goals for loss in goal.losses):
                     sums |= forward(case, loss, weights, test_samples, self.step)[0]
                 self._announce("test", len(test_samples), sums)
-            self._announce("pass", len(samples), totals)
+            self._announce("pass", count, totals)
 
     def averages(self):
         """The weights, with the moving average of those that are trained and of the statistic."""
@@ -173,7 +177,7 @@ class Run:
                 sums, gradients = forward(case, loss, self.weights, batch, self.step)
                 parts.append((gradients, sums[loss][1]))
                 reported |= sums
-            if self.step % goal.every:
+            if (self.step - self.skipped) % goal.every:
                 continue
             if case.gradient:
                 own = OWN_GRADIENTS[case.gradient](case, goal, self.weights, batch, self.step)
