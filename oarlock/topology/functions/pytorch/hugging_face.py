@@ -8,10 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oarlock.topology.functions.aten import registry
 from oarlock.topology.functions.function import Padded
 
 RANDOM_SETTINGS = (
     "In a Transformers config, set any layerdrop to 0, and apply_spec_augment to False."
+)
+
+# Its mixtures of experts call this where torch has no kernel for a grouped product.
+registry.OPERATORS.setdefault(
+    "transformers.grouped_mm_fallback.default", registry.OPERATORS["aten._grouped_mm.default"]
 )
 
 

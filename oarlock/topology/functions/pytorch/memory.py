@@ -30,8 +30,10 @@ class _Snapshot:
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = None
-        if tensor.is_cpu and tensor.is_contiguous() and not tensor.const_data_ptr() % _ALIGNMENT:
-            # It is refused for memory that torch does not own, such as a mapped file.
+        is_usable = tensor.is_contiguous() and not tensor.const_data_ptr() % _ALIGNMENT
+        # A storage that NumPy has a view of is not resizable, and that view could write to it.
+        if tensor.is_cpu and is_usable and tensor.untyped_storage().resizable():
+            # It is refused for memory that torch does not own, such as shared memory.
             with suppress(RuntimeError):
                 self.tensor = torch._lazy_clone(tensor)
         if self.tensor is None:

@@ -1,6 +1,7 @@
 """A module as the parameters, the state and the call that `from_model` needs."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from oarlock.topology.functions.pytorch.padding import check_padding
 from oarlock.topology.functions.pytorch.programs import Programs
 from oarlock.topology.functions.pytorch.skeleton import Skeleton, named_tensors
 from oarlock.topology.functions.pytorch.stand_in import Run, StandIn
-from oarlock.topology.functions.topology import Topology
+from oarlock.topology.functions.topology import Topology, code_of
 
 _STREAM = 0x746F7263
 """Sets the module's random numbers apart from those that the loss draws from the same key."""
@@ -57,6 +58,9 @@ def topology_of(loss: Any, module: Any, inputs: Inputs, predict: Any, max_length
             break
         except _MoreState as found:
             state.update(found.names)
+    for code in code_of(made).values():
+        assert code.pin is not None
+        code.function.probe(code.pin.inputs, training=False)  # It may need other operators.
     if sequences:
         check_padding(made, inputs, limits)
     return made
@@ -65,9 +69,10 @@ def topology_of(loss: Any, module: Any, inputs: Inputs, predict: Any, max_length
 def _unchanging(tensor: Any) -> Any:
     """`from_model` copies a NumPy array and not one of JAX. It also checks what JAX narrows."""
     array = snapshot(tensor)
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        return array
-    return jax.device_put(array, jax.local_devices(backend="cpu")[0])
+    if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        with suppress(RuntimeError):  # JAX may have been started without its CPU backend.
+            return jax.device_put(array, jax.local_devices(backend="cpu")[0])
+    return array
 
 
 def _limits(module: Any, sequences: Inputs, given: Any) -> dict[str, int]:

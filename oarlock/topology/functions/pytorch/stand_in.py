@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,10 @@ _LISTING = {
 }
 """The methods that look tensors and modules up, and compute nothing."""
 
-_CHANGING = {"requires_grad_", "to", "apply", "load_state_dict", "disable_adapter", "set_adapter"}
+_CHANGING = {
+    *("requires_grad_", "apply", "load_state_dict", "set_adapter", "disable_adapter_layers"),
+    *("to", "type", "float", "double", "half", "bfloat16"),
+}
 
 
 class Run:
@@ -97,6 +101,17 @@ class Run:
         """An attribute of one of the modules, as the calls so far have left it."""
         at = self._paths.get(id(module), ""), name
         return self._assigned[at] if at in self._assigned else getattr(module, name)
+
+    @contextmanager
+    def setting(self, name: str, value: Any) -> Iterator[None]:
+        """Meanwhile, every module that has this attribute has another value for it."""
+        modules = self.module.named_modules()
+        changed = {(path, name): value for path, each in modules if name in vars(each)}
+        self._assigned |= changed
+        try:
+            yield
+        finally:
+            self._assigned = {k: v for k, v in self._assigned.items() if k not in changed}
 
     def array(self, name: str) -> Any:
         """The value of one of the module's tensors."""
@@ -189,6 +204,12 @@ class StandIn:
     def eval(self) -> "StandIn":
         """Go into evaluation mode, for the rest of this call of the loss."""
         return self.train(False)
+
+    def disable_adapter(self) -> AbstractContextManager[None]:
+        """As in `peft`: meanwhile, calls run the base model."""
+        if self._module.active_peft_config.peft_type != "LORA":
+            raise self._unchangeable("disable an adapter other than LoRA")
+        return self._run.setting("_disable_adapters", True)
 
     def state_dict(self) -> Any:
         """The parameters and buffers by name."""

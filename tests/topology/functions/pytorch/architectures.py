@@ -18,6 +18,7 @@ from tests.topology.functions.pytorch.tasks import (
     Classify,
     ClassifyText,
     ClassifyUnpadded,
+    Embed,
     NextToken,
     Translate,
 )
@@ -81,11 +82,16 @@ class Encoder(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, CLASSES)
         layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 1)
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
 
     def forward(self, ids, lengths):
         is_padding = torch.arange(ids.shape[1]) >= lengths[:, None]
         return self.head(self.encoder(self.embedding(ids), src_key_padding_mask=is_padding)[:, 0])
+
+
+def clip_text():
+    sizes = SMALL | {"projection_dim": CLASSES, "eos_token_id": VOCABULARY - 1}
+    return transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig(**sizes))
 
 
 BERT = small(Text, "bert")
@@ -155,6 +161,7 @@ ARCHITECTURES = {
         ),
         Classify(3, 16, 16),
     ),
+    "clip-text": (clip_text, Embed(end=[VOCABULARY - 1])),
     "torch-transformer": (Encoder, ClassifyUnpadded()),
 }
 

@@ -75,6 +75,16 @@ class ClassifyText(Classify):
         return net(**tokenized(net, [ids for ids, _ in samples])).logits
 
 
+class Embed(ClassifyText):
+    """The embedding of a text, taken at its end token, stands for the logits."""
+
+    def predict(self, net, batch):
+        return net(input_ids=batch["x"]).text_embeds
+
+    def torch_predict(self, net, samples):
+        return torch.cat([net(torch.tensor([ids])).text_embeds for ids, _ in samples])
+
+
 class ClassifyUnpadded(ClassifyText):
     """For a module of `(ids, lengths)`. PyTorch gets one sample at a time, with no padding."""
 

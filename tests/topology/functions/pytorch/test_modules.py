@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import peft
 import pytest
 import torch
 from torch import nn
@@ -111,6 +112,27 @@ def test_a_loss_and_later_calls_read_what_a_call_has_left_in_an_attribute(start)
             return super().torch_loss(net, samples) + net.kl + net.doubled()
 
     assert_trains_as_in_torch(Variational, Regularized(3))
+
+
+def test_a_loss_may_compare_a_lora_model_with_its_base():
+    class Anchored(Classify):
+        def drift(self, net, x):
+            with net.disable_adapter():
+                base = net(x)
+            return ((net(x) - base) ** 2).mean()
+
+        def loss(self, net, batch):
+            return super().loss(net, batch) + self.drift(net, batch["x"])
+
+        def torch_loss(self, net, samples):
+            x = torch.tensor(np.stack([x for x, _ in samples]))
+            return self.drift(net, x) + super().torch_loss(net, samples)
+
+    def build():
+        config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+        return peft.get_peft_model(nn.Sequential(nn.Linear(3, 3)), config)
+
+    assert_trains_as_in_torch(build, Anchored(3))
 
 
 def test_what_requires_no_gradient_is_not_trained_but_its_statistics_move():
@@ -310,6 +332,14 @@ assert_holds(model, pool, net)
 
 def test_devices_and_a_batch_that_they_cannot_share_evenly_change_no_statistic(pytestconfig):
     subprocess.run([sys.executable, "-c", DEVICES], cwd=pytestconfig.rootpath, check=True)
+
+
+def test_a_write_through_an_earlier_numpy_view_does_not_reach_the_pool():
+    net = nn.Linear(3, 3)
+    view = net.weight.detach().numpy()
+    pool, start = parameters.create(model_of(net)), view.copy()
+    view[:] = 0
+    np.testing.assert_array_equal(pool["weight"], start)
 
 
 def test_a_loss_cannot_change_the_module():

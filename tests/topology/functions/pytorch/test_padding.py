@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from oarlock import ArgumentError, ConfigError, DataError, infer, topology
-from tests.topology.functions.pytorch.architectures import BERT, GPT2, LLAMA, Recurrent
+from tests.topology.functions.pytorch.architectures import BERT, GPT2, LLAMA, Recurrent, Text, small
 from tests.topology.functions.pytorch.comparing import assert_trains_as_in_torch
 from tests.topology.functions.pytorch.tasks import ClassifyText, ClassifyUnpadded, NextToken
 
@@ -90,6 +90,13 @@ def test_ids_whose_mask_is_unknown_are_refused():
     for net in (BERT(initializer_range=0.02), GPT2()):
         with pytest.raises(ConfigError, match="depends on padding"):
             topology.from_torch(task.loss, net, task.inputs)
+
+
+def test_barts_choice_of_end_tokens_is_refused():
+    task = ClassifyText()
+    with pytest.raises(ConfigError, match="depends on|decide a branch or a shape") as caught:
+        topology.from_torch(task.loss, small(Text, "bart")(), task.inputs)
+    assert "padding" not in str(caught.value)
 
 
 def test_labels_that_are_padded_with_zeros_are_refused():
