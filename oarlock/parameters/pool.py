@@ -124,7 +124,7 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
             repeats=getattr(other, "_repeats", ()),
             skip=skip,
             ties=self._ties,
-            are_equal=lambda *names: np.array_equal(*map(source.read, names)),
+            are_equal=lambda a, b: np.array_equal(source.read(a), source.read(b)),
         )
         if is_path and not report.updated:
             raise ConfigError(f"None of the weights {what} fit the pool: {report}.")

@@ -49,6 +49,8 @@ def test_padding_is_taken_off_samples_and_batches():
         assert found(readers.batch(rows, 3)) == expected
         batch = {key: np.array([each[key] for each in rows]) for key in rows[0]}
         assert found([batch], batch_size=None) == expected
+    with pytest.raises(DataError, match="one row a sample in its 'attention_mask'"):
+        found([batch | {"attention_mask": None}], batch_size=None)
 
 
 def test_the_ids_may_have_another_name():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.memory import shortfall
+from oarlock.base.urls import Location
 from oarlock.proto import ModelConfig
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -32,7 +33,7 @@ class Weights:
     note: str = ""
 
 
-def by_name(pairs: Iterable[tuple[str, NDArray[Any]]], path: Path) -> dict[str, NDArray[Any]]:
+def by_name(pairs: Iterable[tuple[str, NDArray[Any]]], path: Location) -> dict[str, NDArray[Any]]:
     """The pairs as a dict, unless one would hide another."""
     arrays: dict[str, NDArray[Any]] = {}
     for name, array in pairs:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from oarlock.readers.foreign import samples_first
 from oarlock.topology.inputs.fields import Field, Unfit
+from oarlock.trainer.data.collation import length_of
 
 _MASK, _IDS = "attention_mask", "input_ids"
 _PADDED_ALIKE = (
@@ -54,6 +55,8 @@ class Tokenized:
         for name in masks:
             if any(given[at] is not columns[at] for at in self._groups[name]):
                 masks[name] = samples_first(masks[name])
+            if length_of(masks[name]) != len(columns[0]):
+                raise Unfit(f"needs one row a sample in its {name!r}, as in every other field.")
         rows = [
             self.of_sample({name: mask[row] for name, mask in masks.items()}, values)
             for row, values in enumerate(zip(*columns, strict=True))
