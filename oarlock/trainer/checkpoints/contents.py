@@ -54,7 +54,10 @@ def state_arrays(session: Session, *, keep: bool) -> HostArrays:
 def weights_of(session: Session, bases: Mapping[str, Base]) -> dict[str, Any]:
     """For each of the pool's weights its base, or else a copy. Frozen ones are not checked."""
     store = session.store
-    weights: dict[str, Any] = {name: bases.get(name) or store.read(name) for name in store.names()}
+    weights: dict[str, Any] = {
+        name: bases.get(name) or np.array(on_host(store.peek(name)), order="C")
+        for name in store.names()
+    }
     for name in (*session.trained, *session.buffers):
         if not np.isfinite(weights[name]).all():
             raise CheckpointError(
