@@ -172,7 +172,8 @@ def test_the_best_weights_of_a_handler_do_not_repeat_the_base(tmp_path):
         return handlers.EarlyStopping(patience=9, restore_best=True)
 
     fit(tmp_path, 1, [stopper()])
-    assert (checkpoints(tmp_path)[0] / "state.safetensors").stat().st_size < 10_000
+    state = load_file(checkpoints(tmp_path)[0] / "state.safetensors")
+    assert (130, 130) not in {each.shape for each in state.values()}
     # The best weights are then those from before this write.
     spoil = at_steps(
         [6], lambda event: event.parameters.update({"_a.w0": np.ones((130, 130))}, strict=False)
