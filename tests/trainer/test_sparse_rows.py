@@ -265,7 +265,7 @@ def test_a_step_on_an_input_a_million_wide_holds_nothing_that_large(monkeypatch)
         def run(*arguments):
             jitted = jit(*given, **options)
             temporary.append(
-                jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+                jitted.jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
             )
             return jitted(*arguments)
 
