@@ -37,15 +37,20 @@ class Guards:
             sympy.sympify(getattr(getattr(n, "node", n), "expr", n)) for n in self._sizes
         ]
 
-    def allow(self, shapes: Sequence[Shape]) -> bool:
-        """Whether the graph holds for inputs of these shapes."""
+    def allow(self, shapes: Sequence[Shape], *, with_ones: bool = False) -> bool:
+        """Whether the graph holds for inputs of these shapes.
+
+        `with_ones` lets a size such as that of `x[:, 1:]` be 1, which export rules out too.
+        """
+        conditions = [e for e in self._conditions if not (with_ones and _rules_out_one(e))]
         pairs = list(zip(self._sizes, (n for shape in shapes for n in shape), strict=True))
         values = {size: sympy.Integer(n) for size, n in pairs if size.is_Symbol}
         return (
             all(size.xreplace(values) == n for size, n in pairs)
             # Export takes a free size to be neither 0 nor 1, and records no guard for that.
-            and all(n > 1 and n in self._ranges[size] for size, n in values.items())
-            and all(each.xreplace(values) == sympy.true for each in self._conditions)
+            and all(n > 1 and n <= self._ranges[size].upper for size, n in values.items())
+            and (with_ones or all(n in self._ranges[size] for size, n in values.items()))
+            and all(each.xreplace(values) == sympy.true for each in conditions)
         )
 
     def check_all(self, shapes: Sequence[Shape], subject: str) -> None:
@@ -62,7 +67,7 @@ class Guards:
             return family.at(usual | {symbol: value})
 
         def fails(symbol: Any, value: int) -> bool:
-            return family.has(each := shapes_at(symbol, value)) and not self.allow(each)
+            return family.has(each := shapes_at(symbol, value)) and not self.allow(each, with_ones=True)
 
         for symbol, example in usual.items():
             test = partial(fails, symbol)
@@ -73,6 +78,11 @@ class Guards:
                 most = bisect_left(range(first), True, example, key=test) - 1
                 found = f"inputs larger than {shapes_at(symbol, most)}"
             raise ConfigError(f"{subject} does not run as one graph for {found}.")
+
+
+def _rules_out_one(condition: Any) -> bool:
+    form = type(condition), getattr(condition, "rhs", None)
+    return form in ((sympy.Ne, 1), (sympy.Ge, 2)) and condition.lhs.is_Add
 
 
 class _Family:
