@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from oarlock.base.errors import ArgumentError, ConfigError, MissingFileError
-from oarlock.base.files import as_path, write_bytes
+from oarlock.base.files import write_bytes
 from oarlock.cli.dispatch import is_caffe_net
 from oarlock.cli.runs.folder import Trained, open_model, output_path
 from oarlock.cli.runs.predictions import classes_of
@@ -33,9 +33,7 @@ def export(options: argparse.Namespace) -> None:
         raise ArgumentError(
             f"--shape and --stage are for a Caffe net, which {options.model} is not."
         )
-    trained = (
-        _caffe_net(options) if is_caffe else open_model(as_path(options.model), options.weights)
-    )
+    trained = _caffe_net(options) if is_caffe else open_model(options.model, options.weights)
     job = Export(trained.config, trained.pool, options.output)
     graph, inputs, outputs = job.graph, list(job.inputs), job.outputs
     feeds = trained.record.feeds if trained.record else {}

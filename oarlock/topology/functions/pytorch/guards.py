@@ -67,7 +67,9 @@ class Guards:
             return family.at(usual | {symbol: value})
 
         def fails(symbol: Any, value: int) -> bool:
-            return family.has(each := shapes_at(symbol, value)) and not self.allow(each, with_ones=True)
+            return family.has(each := shapes_at(symbol, value)) and not self.allow(
+                each, with_ones=True
+            )
 
         for symbol, example in usual.items():
             test = partial(fails, symbol)
