@@ -69,7 +69,9 @@ class Running(Protocol):
 
     def note_handler(self, handler: object, caller: object) -> None: ...
 
-    def note_error(self, error: Exception, event: "BaseEvent", handler: Handler) -> None: ...
+    def note_error(
+        self, error: Exception, event: "BaseEvent", handler: Handler, stops: bool
+    ) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -124,7 +126,7 @@ def deliver(event: BaseEvent, run: Running, handlers: Iterable[Handler]) -> Stop
             except StopTraining as request:
                 stop = request
             except Exception as error:
-                run.note_error(error, event, handler)
+                run.note_error(error, event, handler, stop is not None)
                 raise
     finally:
         if event._view is not None:

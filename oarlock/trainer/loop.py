@@ -4,6 +4,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.recovery import Recovery
+from oarlock.trainer.checkpoints.stateful import statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.data.generators import random_state, set_random_state
@@ -109,11 +111,14 @@ class Loop:
             self._recovery.note_stateful(caller)
             self.checkpointer.inner.note(handler)
 
-    def note_error(self, error: Exception, event: BaseEvent, handler: Handler) -> None:
-        """A handler has raised. The run may yet be saved, if it is alone and at a plain event."""
+    def note_error(self, error: Exception, event: BaseEvent, handler: Handler, stops: bool) -> None:
+        """A handler has raised. The run may yet be saved, if it is alone and at a plain event.
+
+        If an earlier handler `stops` the run here, a resume would not hear of that.
+        """
         self._handlers_error = error
         is_plain = event is self._event and not self._next_events and self._group.size == 1
-        if self._recovery and self._cursor and is_plain:
+        if self._recovery and self._cursor and is_plain and not stops:
             self._recovery.step_back(error, event, handler, self._cursor)
 
     def test(self, reader: ReaderLike[Any] | str | None, announcer: object) -> TestResult:
@@ -186,7 +191,7 @@ class Loop:
                 if checkpointer and self._cursor and self._cursor.batches:
                     self._save_after(error, checkpointer)
                 raise
-        return False
+        return checkpointer is not None and checkpointer.is_overtaken
 
     def _save_after(self, error: Exception, checkpointer: Checkpointer) -> None:
         """Processes save together, so all must have met the error."""
@@ -209,6 +214,7 @@ class Loop:
         resumed = checkpointer.restore() if checkpointer else None
         self._announce(BeginTraining(num_passes, clock.steps))
         if checkpointer:
+            num_passes = 0 if checkpointer.is_overtaken else num_passes
             checkpointer.check_states()
             if resumed:
                 with self._split():
@@ -284,6 +290,7 @@ class Loop:
             reading = report, session.reporter, self._executor.fetch
             rate = session.rules[0].learning_rate
             self._announce(CompleteTrainOneBatch(*numbers, *reading, rate, update))
+            self._save_if_due()
 
     def _stepped(self, step: Callable[..., T], *arguments: Any) -> T:
         if (recovery := self._recovery) is None:
@@ -306,6 +313,9 @@ class Loop:
         every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
         upcoming, skips = ahead.upcoming, session.options.skip_nonfinite
+        # An equation is called before its batch is known to be bad.
+        owners = [each.owner for each in session.options.rule_makers] if skips else []
+        equations = list(statefuls(owners).values())
         while True:
             if not upcoming:
                 fill(1)
@@ -325,6 +335,7 @@ class Loop:
             for rule in rules:
                 rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
             rate, update = rules[0].learning_rate, clock.updates // every + 1
+            states = [deepcopy(each.state_dict()) for each in equations] if equations else ()
             report = self._stepped(executor.advance, upcoming)
             if clock.passes <= cursor.reader_pass:
                 clock.passes = cursor.reader_pass + 1
@@ -338,13 +349,21 @@ class Loop:
             executor.run_ahead(upcoming)
             if skips:
                 executor.skip_if_bad()
+                if clock.last_skipped == clock.steps:
+                    for rule in rules:
+                        rule.note_batch(clock.steps, 0, cursor.reader_pass)
+                    for equation, state in zip(equations, states, strict=True):
+                        equation.load_state_dict(state)
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
-            if self.checkpointer and self.checkpointer.is_due():
-                self._save()
+            self._save_if_due()
         if ahead.fault is not None:
             self._save()
             raise ahead.fault
+
+    def _save_if_due(self) -> None:
+        if self.checkpointer and self.checkpointer.is_due():
+            self._save()
 
     def _save(self) -> None:
         if self.checkpointer and self._cursor:

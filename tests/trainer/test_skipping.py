@@ -9,6 +9,7 @@ import pytest
 
 import oarlock
 from oarlock import parameters, topology
+from oarlock.compat.paddle import optimizer as paddle
 from oarlock.topology import data_type, evaluator, layer
 from oarlock.trainer import EndIteration, EndPass, Objective, SGDTrainer, handlers, optimizer
 from tests.trainer.models import (
@@ -170,3 +171,31 @@ def test_handlers_can_read_all_of_a_skipped_batch(tmp_path):
         return {k: it for k, it in rows[-1].items() if k not in ("step", "seconds", "time")}
 
     assert last_row(spoiled(samples, 4, 5, 6, 7)) == last_row(samples)
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, value, gradient):
+        self.calls += 1
+        value -= 0.1 / self.calls * gradient
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = state
+
+
+def falling_with_the_samples():
+    decay = {"learning_rate_decay_a": 1.0, "learning_rate_decay_b": 1.0}
+    return paddle.Momentum(learning_rate=0.1, learning_rate_schedule="poly", **decay)
+
+
+@pytest.mark.parametrize("rule", [Counting, falling_with_the_samples])
+def test_a_skipped_batch_is_not_in_a_count_that_the_rule_keeps(rule):
+    expected, *_ = run(rule(), SAMPLES[:6])
+    found, skipped, _ = run(rule(), spoiled(SAMPLES[:6], 0, 3, 4), skip_nonfinite=2)
+    assert skipped == [0, 3, 4]
+    for name, value in expected.items():
+        np.testing.assert_array_equal(found[name], value)

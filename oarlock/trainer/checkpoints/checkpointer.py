@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Checkpointer:
     Attributes:
         handlers: Its own, which must get the run's events.
         unfinished: What `Recovery` notes of an event that a handler's error has cut short.
+        is_overtaken: A later call of the script has gone on with the run, so this one only loads.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Checkpointer:
     ) -> None:
         self.identity = identity
         self.unfinished: dict[str, Any] = {}
+        self.is_overtaken = False
         self._options = options
         self._session = session
         self._group = session.options.placement.group
@@ -150,6 +153,7 @@ class Checkpointer:
                 each.load_state_dict(decoded(run["states"][name]))
         self._random_at_first = decoded(run["random_at_first"])
         self.unfinished = decoded(run.get("unfinished")) or {}
+        self.is_overtaken = run["is_overtaken"]
         totals = MetricTotals(self._session.reporter)
         totals.load_state_dict(decoded(run["figures"]))
         cursor = Cursor(
@@ -210,7 +214,7 @@ class Checkpointer:
         folder.save(session.clock.steps, checkpoint_files(run, weights, arrays, topology), score)
 
     def _score(self) -> float | None:
-        return self._keeper.score_at(self._session.clock) if self._keeper else None
+        return self._keeper.score_of(self._session) if self._keeper else None
 
     def _others_readers(self, trace: Trace) -> list[Any]:
         """For each process but the root, what its own reader needs for a resume."""
@@ -236,7 +240,8 @@ class Checkpointer:
         _refuse(saved, contents.difference(self._session, self._settings, saved))
         saved = self.identity.fitted(saved)
         _refuse(saved, contents.misfit(self._session, saved))
-        self.identity.admit(self._folder.path, saved)
+        is_overtaken = self.identity.admit(self._folder.path, saved)
+        saved = replace(saved, run={**saved.run, "is_overtaken": is_overtaken})
         saved = with_costs_regrouped(saved, self._session)
         return with_states_paired(saved, self._statefuls | self.inner.found)
 

@@ -2,6 +2,9 @@
 
 A checkpoint lists the run's stages: the rules, settings and losses that it was trained with, and
 from which pass. So a script that changes the rate between two calls can be started again.
+
+It also lists the stops: the calls that a handler ended and a later call went on from. Those have
+passes left, which they must not train when the script is started again.
 """
 
 import platform
@@ -28,6 +31,7 @@ Stage = dict[str, Any]
 _RULES_LIBRARIES = ("oarlock", "jax", "optax", "python")
 _LIBRARIES = (*_RULES_LIBRARIES, "equinox", "flax", "peft", "torch", "transformers")
 _OWN_FOLDER = "give this run a folder of its own"
+_UNKNOWN = {"stages": [], "start": None, "offset": 0, "stops": [], "drifts": False}
 _QUIET = ContextVar("quiet", default=False)
 
 
@@ -55,6 +59,12 @@ class Identity:
         self._start = self._lineage.steps
         self._offset = self._start - self._first_step
         self._has_other_settings = False
+        self._stopped_with: Stage | None = None
+        # For each stop, its call's `num_passes` and the position of its stage.
+        self._stops: list[list[int]] = []
+        self._stops_passed = 0
+        # Training changes the settings, so a later call's depend on what an earlier one loaded.
+        self._drifts = False
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -67,7 +77,8 @@ class Identity:
             if self._folder is not None:
                 trained_by = clock if clock.steps > self._first_step else None
                 edits = self._session.store.edits()
-                lineage.visits[self._folder] = Visit(lineage.steps, edits, trained_by)
+                call = self._num_passes, self._stopped_with, self._stops_passed
+                lineage.visits[self._folder] = Visit(lineage.steps, edits, trained_by, *call)
 
     def begin(self, path: Location) -> None:
         """The folder holds no checkpoint."""
@@ -90,37 +101,51 @@ class Identity:
                 _warn(f"The run in {saved.path} had the rule {_named(old)}, and now {_named(new)}.")
         return refitted(saved, self._session, theirs, upgraded=upgraded)
 
-    def admit(self, path: Location, saved: Saved) -> None:
-        """Before the pool is touched: refuse what would mislead, and say what is of note."""
+    def admit(self, path: Location, saved: Saved) -> bool:
+        """Before the pool is touched: refuse what would mislead, and say what is of note.
+
+        Returns whether this call is one of the run's stops.
+        """
         run, ours, folder = saved.run, self._stage, str(path.resolve())
-        stored = {"stages": [], "start": None, "offset": 0} | run.get("identity", {})
+        stored = _UNKNOWN | run.get("identity", {})
         visit = self._lineage.visits.get(folder)
         self._require_no_later_training(folder, saved, visit, stored["start"])
 
         passes = run["pass_id"] + (run["phase"] == Phase.ENDED.value)
-        is_done = passes >= self._num_passes
+        stages, self._drifts = stored["stages"], stored["drifts"]
+        is_stop = self._follow_stops(stages, stored["stops"], visit)
+        is_done = is_stop or passes >= self._num_passes
         if is_done and visit and visit.trained_by is self._session.clock:
             raise CheckpointError(
                 f"This trainer has trained this pool for {_passes(passes)} in {folder}, and "
                 f"num_passes is {self._num_passes}, so there is nothing to do. With a checkpoint, "
                 "num_passes counts from the start of the run: raise it to go on."
             )
-        stages = stored["stages"]
         asked_for = [each for each in stages if each["from_pass"] < self._num_passes]
-        if theirs := (asked_for if is_done else stages)[-1:]:
-            self._compare(folder, ours, theirs[0])
-        # A script's later stage may start from what an earlier call has just loaded.
-        if is_done and not (visit and run["pass_id"] >= self._num_passes):
-            self._require_same_settings(folder, f"has had its {_passes(passes)}")
-        if is_done:
+        if not is_stop and (theirs := (asked_for if is_done else stages)[-1:]):
+            _warn_of_edits(folder, ours, theirs[0])
+            self._has_other_settings = _settings_differ(ours, theirs[0])
+        trained = run["pass_id"] + (run["phase"] != Phase.TRAINING.value)
+        is_later_call = visit is not None and visit.num_passes < self._num_passes
+        if trained >= self._num_passes and not (is_later_call and self._drifts):
+            self._require_same_settings(folder, f"has had its {_passes(trained)}")
+        if is_stop:
+            _say(
+                f"The run in {folder} has gone on since a handler ended this call, so it is loaded "
+                "and not trained. To train it on from here, raise num_passes."
+            )
+        elif is_done:
             _say(f"The run in {folder} has had {_passes(passes)}, so it is loaded and not trained.")
         self._folder, self._stages = folder, stages
         self._first_step, self._first_pass = run["step"], passes
         self._start = self._lineage.steps if stored["start"] is None else stored["start"]
         self._offset = stored["offset"]
+        return is_stop
 
     def note_stop(self) -> None:
         """A handler has ended the call. If it did so at once, the run was finished."""
+        if self._stage:
+            self._stopped_with = self._stage_now()
         if self._stages and self._session.clock.steps == self._first_step:
             self._require_same_settings(str(self._folder), "was ended by a handler")
             _say(f"A handler has ended the run in {self._folder}, so it is loaded and not trained.")
@@ -133,31 +158,47 @@ class Identity:
             stages = [*stages, {**self._stage, "from_pass": self._first_pass}]
         states = zip(self._session.rules, self._session.get_state().opt_states, strict=True)
         latest = {**self._stage, "states": [list(rule.named_state(it)) for rule, it in states]}
-        return {"stages": stages, "latest": latest, "start": self._start, "offset": self._offset}
+        self._drifts = self._drifts or self._stage_now() != self._stage
+        return {
+            "stages": stages,
+            "latest": latest,
+            "start": self._start,
+            "offset": self._offset,
+            "stops": self._stops,
+            "drifts": self._drifts,
+        }
 
-    def _compare(self, folder: str, ours: Stage, theirs: Stage) -> None:
-        """A library's upgrade changes traces and bytecode, which then tell nothing."""
-        if not _is_upgraded(ours, theirs, _LIBRARIES):
-            for name, traced in ours["losses"].items():
-                if theirs["losses"].get(name, traced) != traced:
-                    _warn(
-                        f"The function of {name!r} computes something else than it did in the run "
-                        f"in {folder}, whose weights are used. To start anew, {_OWN_FOLDER}."
-                    )
-        if not _is_upgraded(ours, theirs, _RULES_LIBRARIES):
-            pairs = list(_rules(ours, theirs))
-            for new, old in pairs:
-                if new.code != old.code:
-                    _warn(f"The code of the rule {_named(new)} has changed since {folder} had it.")
-            differ = any(new.settings != old.settings for new, old in pairs)
-        else:
-            differ = any(
-                new.settings != old.settings
-                for new, old in _rules(ours, theirs)
-                if not (new.own or "Optax" in new.kind)
+    def _stage_now(self) -> Stage:
+        """The call's stage, with what handlers and equations have made of the rules' settings."""
+        session, began = self._session, self._stage["rules"]
+        rules = [
+            [*fields, maker.settings_now(rule.unwrapped) or settings]
+            for maker, rule, (*fields, settings) in zip(
+                session.options.rule_makers, session.rules, began, strict=True
             )
-        others = any(ours[name] != theirs[name] for name in ("options", "injected"))
-        self._has_other_settings = differ or others
+        ]
+        return {**self._stage, "rules": rules}
+
+    def _follow_stops(
+        self, stages: list[Stage], stops: list[list[int]], visit: Visit | None
+    ) -> bool:
+        """Whether this call is the next of the stops. The call before may become one."""
+        self._stops, self._stops_passed = stops, visit.stops if visit else 0
+        if ahead := stops[self._stops_passed :]:
+            num_passes, at = ahead[0]
+            is_alike = (visit and self._drifts) or not _settings_differ(self._stage, stages[at])
+            if num_passes == self._num_passes and is_alike:
+                self._stops_passed += 1
+                return True
+        # The same call once more, as when a notebook's cell is run again, only goes on.
+        if visit and visit.stopped_with and stages and not ahead:
+            is_other = all(
+                _settings_differ(self._stage, it) for it in (stages[-1], visit.stopped_with)
+            )
+            if is_other or visit.num_passes != self._num_passes:
+                self._stops = [*stops, [visit.num_passes, len(stages) - 1]]
+                self._stops_passed += 1
+        return False
 
     def _require_same_settings(self, folder: str, ending: str) -> None:
         if self._has_other_settings:
@@ -173,7 +214,7 @@ class Identity:
         """A script may train before it comes to the folder, as it did when the run began."""
         store, steps = self._session.store, self._lineage.steps
         has_trained = steps != visit.steps if visit else start is not None and steps > start
-        was_edited = visit is not None and store.edits() not in (visit.edits, None)
+        was_edited = visit is not None and store.edits() != visit.edits
         if not (has_trained or was_edited) or all(
             np.array_equal(store.read(name), saved.weights.get(name, ()))
             for name in self._session.trained
@@ -206,6 +247,30 @@ def _stage_of(session: Session) -> Stage:
         "versions": {name: str(it) for name, it in versions.items() if it}
         | {"python": ".".join(platform.python_version_tuple()[:2])},
     }
+
+
+def _warn_of_edits(folder: str, ours: Stage, theirs: Stage) -> None:
+    """A library's upgrade changes traces and bytecode, which then tell nothing."""
+    if not _is_upgraded(ours, theirs, _LIBRARIES):
+        for name, traced in ours["losses"].items():
+            if theirs["losses"].get(name, traced) != traced:
+                _warn(
+                    f"The function of {name!r} computes something else than it did in the run "
+                    f"in {folder}, whose weights are used. To start anew, {_OWN_FOLDER}."
+                )
+    if not _is_upgraded(ours, theirs, _RULES_LIBRARIES):
+        for new, old in _rules(ours, theirs):
+            if new.code != old.code:
+                _warn(f"The code of the rule {_named(new)} has changed since {folder} had it.")
+
+
+def _settings_differ(ours: Stage, theirs: Stage) -> bool:
+    """After an upgrade, only those of built-in rules can be compared."""
+    upgraded = _is_upgraded(ours, theirs, _RULES_LIBRARIES)
+    return any(ours[name] != theirs[name] for name in ("options", "injected")) or any(
+        new.settings != old.settings and not (upgraded and (new.own or "Optax" in new.kind))
+        for new, old in _rules(ours, theirs)
+    )
 
 
 def _rules(ours: Stage, theirs: Stage) -> Iterator[tuple[Fingerprint, Fingerprint]]:

@@ -13,11 +13,17 @@ class Visit(NamedTuple):
     Attributes:
         steps, edits: Its counts then.
         trained_by: The clock of that call's trainer, if it trained.
+        num_passes: What that call asked for.
+        stopped_with: If a handler ended it, its stage with the settings as it left them.
+        stops: How many of the run's stopped calls the script has been through.
     """
 
     steps: int
     edits: int | None
     trained_by: object
+    num_passes: int
+    stopped_with: dict[str, Any] | None
+    stops: int
 
 
 @dataclass

@@ -1,24 +1,36 @@
 """The results by which `Checkpoints(keep_best=)` ranks checkpoints. Each manifest has its own."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from oarlock.base.urls import Location
 from oarlock.parameters.checkpoints import read_manifest
-from oarlock.trainer.events import EndPass, TestResult
+from oarlock.trainer.events import EndPass, TestResult, session_at
 from oarlock.trainer.handlers.monitor import Monitor
-from oarlock.trainer.session import Clock
+from oarlock.trainer.session import Session
 
 
 class KeepBest(Monitor):
     """The handler that notes the latest result. Of two scores, the lower is the better."""
 
     _latest: tuple[tuple[int | None, int | None], float] | None = None
+    _edits: int | None = None
 
-    def score_at(self, clock: Clock) -> float | None:
+    def score_of(self, session: Session) -> float | None:
         """That of the weights as they are now, if they have one."""
-        if self._latest is None or self._latest[0] != (clock.steps, clock.updates):
+        if self._latest is None or self._latest[0] != (session.clock.steps, session.clock.updates):
+            return None
+        is_of_averages = self._tests and session.options.ema is not None
+        if session.store.edits() != self._edits and not is_of_averages:
+            self._latest = None
+            warnings.warn(
+                "A handler wrote to the weights between their result and the save, so keep_best "
+                "cannot rank that checkpoint. Write to them at BeginPass or BeginIteration, or "
+                "keep the tested weights with handlers.SaveBest.",
+                stacklevel=1,
+            )
             return None
         return self._latest[1]
 
@@ -26,19 +38,22 @@ class KeepBest(Monitor):
         """What the manifest of a checkpoint with this score gets."""
         if score is None:
             return {}
-        return {"score": {"watches": self._watches(), "value": self._sign * score}}
+        value, reader = self._sign * score, self._followed
+        return {"score": {"watches": self._watches(), "reader": reader, "value": value}}
 
     def scores_of(self, checkpoints: Iterable[Location]) -> dict[Location, float]:
-        """Those that were measured by the same figure."""
+        """Those that were measured by the same figure, whether or not its reader was named."""
         manifests = {each: read_manifest(each) for each in checkpoints}
         stored = {each: it["run"].get("score") for each, it in manifests.items() if it}
         return {
             each: self._sign * score["value"]
             for each, score in stored.items()
-            if score and score["watches"] == self._watches()
+            if score
+            and self._watches() in (score["watches"], [*score["watches"], score.get("reader")])
         }
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         value = float(event.cost if self._name == "cost" else event.metrics[self._name])
         place = event.step, self._updates
+        self._edits = session.store.edits() if (session := session_at(event)) else None
         self._latest = (place, self._sign * value) if math.isfinite(value) else None

@@ -191,7 +191,9 @@ class Monitor(Follower):
     def _went_without(self, event: EndTraining) -> bool:
         """A call of one pass may be one of many, with tests still to come."""
         judged_earlier = (self.best is not None or self._waited) and not self._saw_others
-        unused = self._tests and not (self._saw_result or judged_earlier)
+        # A resume between the tests of the last pass brings only those of the later readers.
+        is_judged = self._saw_result or judged_earlier or self._step == event.step
+        unused = self._tests and not is_judged
         return unused and self._num_passes > 1 and not event.stopped
 
 

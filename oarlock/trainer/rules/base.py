@@ -124,7 +124,10 @@ class Rule(ABC):
         return None
 
     def note_batch(self, step: int, size: int, pass_number: int) -> None:  # noqa: B027
-        """Learn of the next batch, before `plan`. Its step and its pass go on across calls."""
+        """Learn of the next batch, before `plan`. Its step and its pass go on across calls.
+
+        A batch that is skipped comes once more, with the size 0.
+        """
 
     @abstractmethod
     def init(self, params: Arrays) -> Any:

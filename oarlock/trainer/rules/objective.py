@@ -128,11 +128,16 @@ class RuleMaker:
         if isinstance(rule, OptaxRule):
             return rule.fingerprint()
         if isinstance(rule, BuiltInRule):
-            settings = {name: numbers_in(each) for name, each in rule.settings.given().items()}
-            return Fingerprint([self.name], [], "", digest(settings))
+            return Fingerprint([self.name], [], "", _digest_of(rule.settings))
         if isinstance(self._given, MakesRule):
             return Fingerprint([self.name], [], "", digest(self._given._settings()))
         return of_equation(self.equation)
+
+    def settings_now(self, rule: Rule) -> str | None:
+        """The fingerprint's settings as training has left them. None if it cannot change them."""
+        if isinstance(rule, BuiltInRule):
+            return _digest_of(Settings(self.equation))
+        return numbers_in(self.equation) if isinstance(rule, _CallingRule) else None
 
     def rule(self, graph: Graph, names: Sequence[str]) -> Rule:
         """The rule for these parameters."""
@@ -148,3 +153,7 @@ class RuleMaker:
             ]
             return rule
         return BuiltInRule(configs, given) if self.is_built_in else OptaxRule(configs, given, graph)
+
+
+def _digest_of(settings: Settings) -> str:
+    return digest({name: numbers_in(each) for name, each in settings.given().items()})

@@ -15,7 +15,7 @@ import pytest
 from oarlock import CheckpointError, parameters, topology
 from oarlock.compat.paddle import optimizer as paddle
 from oarlock.topology import data_type
-from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, handlers, optimizer
+from oarlock.trainer import EndIteration, EndPass, SGDTrainer, StopTraining, handlers, optimizer
 
 INPUTS = {"x": data_type.array(())}
 
@@ -278,3 +278,107 @@ def test_the_same_script_is_known_in_another_process(tmp_path, monkeypatch):
     assert done.stderr.count("loaded and not trained") == 2
     (manifest,) = tmp_path.glob("run0/*/manifest.json")
     assert json.loads(manifest.read_text())["run"]["identity"]["stages"][0]["losses"]
+
+
+class Counting:
+    """Its rate falls with a count of its own."""
+
+    def __init__(self, rate):
+        self.rate, self.calls = rate, 0
+
+    def __call__(self, value, gradient):
+        self.calls += 1
+        value -= self.rate / 2**self.calls * gradient
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = state
+
+
+def at_step(step, error):
+    def handler(event):
+        if isinstance(event, EndIteration) and event.step == step:
+            raise error
+
+    return handler
+
+
+def halving(rule):
+    def handler(event):
+        if isinstance(event, EndIteration):
+            rule.learning_rate /= 2
+
+    return handler
+
+
+@pytest.mark.parametrize("kill", [None, 4])
+@pytest.mark.parametrize(("first_passes", "halves"), [(5, False), (6, False), (6, True)])
+def test_a_stage_that_a_handler_ended_stays_ended(tmp_path, kill, first_passes, halves):
+    def staged(kill):
+        model, first = slope(), optimizer.Momentum(100.0)
+        pool = parameters.create(model)
+        stages = [
+            (first, first_passes, [at_step(2, StopTraining), *[halving(first)] * halves]),
+            (optimizer.Momentum(1.0), 6, at_step(kill, KeyboardInterrupt)),
+        ]
+        for rule, passes, chosen in stages:
+            SGDTrainer(rule).train([1.0], model, pool, passes, None, chosen, checkpoint=tmp_path)
+        return float(model.trained(pool))
+
+    if kill:
+        with pytest.raises(KeyboardInterrupt):
+            staged(kill)
+    assert staged(None) == staged(None) == (154 if halves else 204)
+
+
+def test_a_cell_that_is_stopped_and_run_again_is_no_stage(tmp_path):
+    model, rule = slope(), optimizer.Momentum(8.0)
+    pool = parameters.create(model)
+    for step in (1, 2):
+        chosen = [halving(rule), at_step(step, StopTraining)]
+        SGDTrainer(rule).train([1.0], model, pool, 3, None, chosen, checkpoint=tmp_path)
+    assert script(tmp_path, optimizer.Momentum(8.0), 3) > 8 + 4
+
+
+def in_stages(folder, rules, handler=None):
+    model = slope()
+    pool = parameters.create(model)
+    for passes, rule in enumerate(rules, 1):
+        SGDTrainer(rule).train([1.0], model, pool, passes, None, handler, checkpoint=folder)
+    return float(model.trained(pool))
+
+
+def test_another_rate_in_a_finished_middle_stage_is_refused(tmp_path):
+    assert in_stages(tmp_path, map(optimizer.Momentum, [4.0, 2.0, 1.0])) == 7
+    with pytest.raises(CheckpointError, match="another learning rate"):
+        in_stages(tmp_path, map(optimizer.Momentum, [4.0, 3.0, 1.0]))
+
+
+def test_stages_whose_settings_training_changes_can_be_started_again(tmp_path):
+    for _ in range(2):
+        rule = optimizer.Momentum(4.0)
+        assert in_stages(tmp_path / "handler", [rule] * 3, halving(rule)) == 7
+        assert in_stages(tmp_path / "equation", [Counting(8.0)] * 3) == 7
+
+
+def test_a_new_rate_is_refused_if_only_the_last_events_are_left(tmp_path):
+    def fails(event):
+        if isinstance(event, EndPass):
+            raise ValueError
+
+    with pytest.raises(ValueError, match="saved at step 1"):
+        script(tmp_path, optimizer.Momentum(1.0), handler=fails)
+    with pytest.raises(CheckpointError, match="another learning rate"):
+        script(tmp_path, optimizer.Momentum(2.0))
+    assert script(tmp_path, optimizer.Momentum(1.0)) == 1
+
+
+def test_an_edit_in_place_is_said_too(tmp_path):
+    model, trainer = slope(), SGDTrainer(optimizer.Momentum(1.0))
+    pool = parameters.create(model)
+    trainer.train([1.0], model, pool, 1, checkpoint=tmp_path)
+    pool.get_parameter(next(iter(pool)), parameters.ParameterFlag.READ_WRITE)[...] = 9
+    with pytest.warns(UserWarning, match="pool was changed"):
+        trainer.train([1.0], model, pool, 2, checkpoint=tmp_path)

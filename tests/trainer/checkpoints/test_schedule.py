@@ -8,7 +8,7 @@ from oarlock import ArgumentError, parameters
 from oarlock.base.runs import list_checkpoints
 from oarlock.base.urls import as_location
 from oarlock.topology import attr, data_type, layer, parse_network
-from oarlock.trainer import Checkpoints, EndIteration, SGDTrainer, handlers, optimizer
+from oarlock.trainer import Checkpoints, EndIteration, EndPass, SGDTrainer, handlers, optimizer
 from oarlock.trainer.checkpoints import checkpointer
 
 X, Y = (layer.data(name, data_type.dense_vector(1)) for name in "xy")
@@ -103,3 +103,47 @@ def test_unusable_options_are_refused(options):
 def test_a_metric_that_the_run_lacks_is_named(tmp_path):
     with pytest.raises(ArgumentError, match="no metric 'accuracy'"):
         fit(Checkpoints(tmp_path, keep_best=1, monitor="accuracy"), 1)
+
+
+def test_weights_that_were_written_after_their_test_do_not_get_its_score(tmp_path):
+    def spoil(event):
+        if isinstance(event, EndPass) and event.step == 3:
+            event.parameters["_f.w0"] *= 0
+
+    saves = Checkpoints(tmp_path, keep=1, keep_best=1)
+    with pytest.warns(UserWarning, match="cannot rank that checkpoint"):
+        fit(saves, 4, chosen=spoil)
+    assert steps(saves.best()) == [2]
+
+
+def test_naming_the_reader_that_was_first_keeps_its_ranking(tmp_path):
+    fit(Checkpoints(tmp_path, keep=1, keep_best=1), 5, {"three": LIKES_3, "five": LIKES_5})
+    saves = Checkpoints(tmp_path, keep=1, keep_best=1, reader="three")
+    fit(saves, 6, {"five": LIKES_5, "three": LIKES_3})
+    assert steps(saves.best()) == [3]
+
+
+def test_a_test_that_an_error_had_put_off_gets_its_checkpoint(tmp_path):
+    def fails(event):
+        if isinstance(event, EndIteration) and event.step == 3:
+            raise ValueError
+
+    saves = Checkpoints(tmp_path, keep=1, keep_best=1)
+    with pytest.raises(ValueError, match="saved at step 3"):
+        fit(saves, 1, chosen=[fails, handlers.EvaluateEvery(1)], batches=6)
+    fit(saves, 1, chosen=handlers.EvaluateEvery(1), batches=6)
+    assert steps(saves.best()) == [3]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_resume_between_the_last_tests_misses_no_result(tmp_path):
+    def second():
+        if failures.pop():
+            raise OSError
+        return LIKES_5
+
+    saves, failures = Checkpoints(tmp_path, keep_best=1), [False, True, False]
+    with pytest.raises(OSError, match="saved at step 2"):
+        fit(saves, 2, {"three": LIKES_3, "five": second})
+    fit(saves, 2, {"three": LIKES_3, "five": second})
+    assert steps(saves.best()) == [2]
