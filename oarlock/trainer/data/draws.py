@@ -57,9 +57,12 @@ class Draws:
         own = {name: now[name] for name in self.steady if name in now}
         return not self.threads and bool(self.jumps or differing(self.left, own))
 
-    def note(self, position: int, before: States, after: States) -> None:
+    def note(self, position: int, before: States, after: States, *, whole: bool = True) -> None:
         """Count a reading that began after `position` batches."""
         drawn = differing(before, after)
+        if not whole:
+            # The resume finishes this reading, which may have its draws still to come.
+            drawn = sorted({*drawn, *self.steady})
         if position and drawn:
             self.steady = sorted({*self.steady, *drawn})
             moved = differing(self.left, {name: before[name] for name in drawn})

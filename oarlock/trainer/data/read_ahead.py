@@ -49,7 +49,7 @@ class ReadAhead:
         whole = self._read(count, abandonable=not draws.takes_turns(before) or world_size() > 1)
         after = self._states()
         draws.note_threads(threads)
-        draws.note(position, before, after)
+        draws.note(position, before, after, whole=whole)
         if not whole:
             draws.cut = cursor.batches + count, after
 

@@ -1,6 +1,7 @@
 """After an error the run is saved, and its resume is exact."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from oarlock.trainer import (
     EndIteration,
     EndPass,
     SGDTrainer,
+    StopTraining,
     TestResult,
     handlers,
     optimizer,
@@ -198,3 +200,44 @@ def test_skipped_batches_in_a_row_are_counted_across_a_resume(tmp_path):
     script(stop)
     with pytest.raises(oarlock.DivergenceError, match="step 5"):
         script(None)
+
+
+def test_an_error_does_not_make_a_resume_miss_another_handlers_stop(tmp_path):
+    def script(errors, folder):
+        def raising(error, event):
+            if isinstance(event, EndIteration) and event.step == 3:
+                raise error
+
+        (model, pool), chosen = regression(), [partial(raising, each) for each in errors]
+        trainer = SGDTrainer(optimizer.Adam(0.1))
+        trainer.train(regression_samples(), model, pool, 1, None, chosen, 4, checkpoint=folder)
+        return pool
+
+    with pytest.raises(Bug, match="not saved at this event"):
+        script([StopTraining, Bug], tmp_path)
+    assert_same(script([StopTraining], tmp_path), script([StopTraining], None))
+
+
+@pytest.mark.parametrize("read_ahead", [0, 32])
+def test_a_reader_that_fails_before_it_draws_keeps_what_others_drew(tmp_path, read_ahead):
+    def script(fails_at, folder):
+        def reader():
+            for at, sample in enumerate(regression_samples()):
+                if at == fails_at:
+                    raise Bug
+                yield {**sample, "x": sample["x"] + np.random.rand()}
+
+        def draw(event):
+            if isinstance(event, BeginIteration):
+                np.random.rand()
+
+        np.random.seed(0)
+        (model, pool), trainer = regression(), SGDTrainer(optimizer.Adam(0.1), accumulate=2)
+        trainer.train(
+            reader, model, pool, 1, None, draw, 4, checkpoint=folder, read_ahead=read_ahead
+        )
+        return pool
+
+    with pytest.raises(Bug):
+        script(12, tmp_path)
+    assert_same(script(None, tmp_path), script(None, None))
