@@ -31,7 +31,7 @@ Stage = dict[str, Any]
 _RULES_LIBRARIES = ("oarlock", "jax", "optax", "python")
 _LIBRARIES = (*_RULES_LIBRARIES, "equinox", "flax", "peft", "torch", "transformers")
 _OWN_FOLDER = "give this run a folder of its own"
-_UNKNOWN = {"stages": [], "start": None, "offset": 0, "stops": [], "drifts": False}
+_UNKNOWN: dict[str, Any] = {"stages": [], "start": None, "offset": 0, "stops": [], "drifts": False}
 _QUIET = ContextVar("quiet", default=False)
 
 

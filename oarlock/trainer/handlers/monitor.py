@@ -61,7 +61,7 @@ class Monitor(Follower):
             )
         self._reader = reader
         self._min_delta = number("min_delta", min_delta, least=0)
-        self._num_passes = 0
+        self._num_passes = self._first_step = 0
         self._saw_result = self._saw_others = False
         self._forget()
 
@@ -78,7 +78,7 @@ class Monitor(Follower):
                 self._updates = updates
                 self._judge(event)
         elif isinstance(event, BeginTraining):
-            self._num_passes = event.num_passes
+            self._num_passes, self._first_step = event.num_passes, event.step
             if self._step is not None and event.step < self._step:
                 self._begin_another_run()
             if self._tests and (validation := validation_at(event)):
@@ -191,9 +191,9 @@ class Monitor(Follower):
     def _went_without(self, event: EndTraining) -> bool:
         """A call of one pass may be one of many, with tests still to come."""
         judged_earlier = (self.best is not None or self._waited) and not self._saw_others
-        # A resume between the tests of the last pass brings only those of the later readers.
-        is_judged = self._saw_result or judged_earlier or self._step == event.step
-        unused = self._tests and not is_judged
+        # A resume may have nothing left to do but the last pass's later tests, or nothing at all.
+        has_trained = event.step > self._first_step
+        unused = self._tests and has_trained and not (self._saw_result or judged_earlier)
         return unused and self._num_passes > 1 and not event.stopped
 
 

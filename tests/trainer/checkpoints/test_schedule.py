@@ -147,3 +147,10 @@ def test_a_resume_between_the_last_tests_misses_no_result(tmp_path):
         fit(saves, 2, {"three": LIKES_3, "five": second})
     fit(saves, 2, {"three": LIKES_3, "five": second})
     assert steps(saves.best()) == [2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_finished_run_does_not_ask_for_the_test_reader_that_it_has(tmp_path):
+    fit(tmp_path, 2)
+    fit(Checkpoints(tmp_path, keep_best=1), 2)
+    assert kept(tmp_path) == [1, 2]
