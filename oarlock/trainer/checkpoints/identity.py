@@ -10,6 +10,7 @@ passes left, which they must not train when the script is started again.
 import platform
 import sys
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,7 +32,14 @@ Stage = dict[str, Any]
 _RULES_LIBRARIES = ("oarlock", "jax", "optax", "python")
 _LIBRARIES = (*_RULES_LIBRARIES, "equinox", "flax", "peft", "torch", "transformers")
 _OWN_FOLDER = "give this run a folder of its own"
-_UNKNOWN: dict[str, Any] = {"stages": [], "start": None, "offset": 0, "stops": [], "drifts": False}
+_UNKNOWN: dict[str, Any] = {
+    "stages": [],
+    "start": None,
+    "began_from": None,
+    "offset": 0,
+    "stops": [],
+    "drifts": False,
+}
 _QUIET = ContextVar("quiet", default=False)
 
 
@@ -58,6 +66,8 @@ class Identity:
         # The pool's steps when the run began, and how far they are ahead of the trainer's.
         self._start = self._lineage.steps
         self._offset = self._start - self._first_step
+        # If the script had trained the pool by then, a checksum of its weights.
+        self._began_from: int | None = None
         self._has_other_settings = False
         self._stopped_with: Stage | None = None
         # For each stop, its call's `num_passes` and the position of its stage.
@@ -83,6 +93,7 @@ class Identity:
     def begin(self, path: Location) -> None:
         """The folder holds no checkpoint."""
         self._folder, self._stage = str(path.resolve()), _stage_of(self._session)
+        self._began_from = _checksum(self._session) if self._lineage.steps else None
 
     def fitted(self, saved: Saved) -> Saved:
         """The checkpoint with its rules' state as they now need it. Another rule is refused."""
@@ -110,6 +121,13 @@ class Identity:
         stored = _UNKNOWN | run.get("identity", {})
         visit = self._lineage.visits.get(folder)
         self._require_no_later_training(folder, saved, visit, stored["start"])
+        self._began_from = stored["began_from"]
+        is_pretrained = not visit and 0 < self._lineage.steps <= (stored["start"] or 0)
+        if is_pretrained and self._began_from not in (None, _checksum(self._session)):
+            _warn(
+                f"The run in {folder} began from other weights than this pool has been trained to, "
+                f"and its own are used. To go on from the pool, {_OWN_FOLDER}."
+            )
 
         passes = run["pass_id"] + (run["phase"] == Phase.ENDED.value)
         stages, self._drifts = stored["stages"], stored["drifts"]
@@ -163,6 +181,7 @@ class Identity:
             "stages": stages,
             "latest": latest,
             "start": self._start,
+            "began_from": self._began_from,
             "offset": self._offset,
             "stops": self._stops,
             "drifts": self._drifts,
@@ -229,6 +248,13 @@ class Identity:
         _warn(f"The pool was changed since its last train(). The run in {folder} undoes that.")
 
 
+def _checksum(session: Session) -> int:
+    total = 0
+    for name in session.trained:
+        total = zlib.crc32(session.store.read(name).reshape(-1).view(np.uint8).data, total)
+    return total
+
+
 def _stage_of(session: Session) -> Stage:
     options, graph = session.options, session.graph
     pins = {
@@ -260,15 +286,21 @@ def _warn_of_edits(folder: str, ours: Stage, theirs: Stage) -> None:
                 )
     if not _is_upgraded(ours, theirs, _RULES_LIBRARIES):
         for new, old in _rules(ours, theirs):
-            if new.code != old.code:
+            if new.own and new.code != old.code:
                 _warn(f"The code of the rule {_named(new)} has changed since {folder} had it.")
 
 
 def _settings_differ(ours: Stage, theirs: Stage) -> bool:
-    """After an upgrade, only those of built-in rules can be compared."""
-    upgraded = _is_upgraded(ours, theirs, _RULES_LIBRARIES)
-    return any(ours[name] != theirs[name] for name in ("options", "injected")) or any(
-        new.settings != old.settings and not (upgraded and (new.own or "Optax" in new.kind))
+    """After an upgrade, only the plain numbers of built-in rules can be compared."""
+    if any(ours[name] != theirs[name] for name in ("options", "injected")):
+        return True
+    if _is_upgraded(ours, theirs, _RULES_LIBRARIES):
+        return any(
+            new.settings != old.settings for new, old in _rules(ours, theirs) if not new.code
+        )
+    # The only code in a rule that is not the user's own is that of its schedule.
+    return any(
+        new.settings != old.settings or (not new.own and new.code != old.code)
         for new, old in _rules(ours, theirs)
     )
 

@@ -50,6 +50,12 @@ def of_transformation(update: Any, settings: str) -> Fingerprint:
     return Fingerprint(kind, list(map(_name, own)), _code(own), settings)
 
 
+def code_in(settings: Iterable[Any]) -> str:
+    """A digest of the functions among a built-in rule's settings. Empty if there are none."""
+    functions = list(filter(callable, settings))
+    return _code(functions) if functions else ""
+
+
 def numbers_in(value: Any) -> str:
     """A digest of the numbers that a function or an object can reach, and of those in its code."""
     if isinstance(value, bool | int | float | dict):

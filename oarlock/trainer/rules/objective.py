@@ -17,7 +17,7 @@ from oarlock.trainer.rules.base import Fetch, Rule, Update
 from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
 from oarlock.trainer.rules.equations.real_arrays import objects_used
 from oarlock.trainer.rules.equations.update import EquationRule, Experience
-from oarlock.trainer.rules.fingerprints import Fingerprint, digest, numbers_in, of_equation
+from oarlock.trainer.rules.fingerprints import Fingerprint, code_in, digest, numbers_in, of_equation
 from oarlock.trainer.rules.optax import OptaxRule, Transformation
 
 UpdateEquation = Callable[..., Any] | CustomizeUpdateEquation | Transformation | MakesRule
@@ -128,7 +128,8 @@ class RuleMaker:
         if isinstance(rule, OptaxRule):
             return rule.fingerprint()
         if isinstance(rule, BuiltInRule):
-            return Fingerprint([self.name], [], "", _digest_of(rule.settings))
+            code = code_in(rule.settings.given().values())
+            return Fingerprint([self.name], [], code, _digest_of(rule.settings))
         if isinstance(self._given, MakesRule):
             return Fingerprint([self.name], [], "", digest(self._given._settings()))
         return of_equation(self.equation)

@@ -382,3 +382,27 @@ def test_an_edit_in_place_is_said_too(tmp_path):
     pool.get_parameter(next(iter(pool)), parameters.ParameterFlag.READ_WRITE)[...] = 9
     with pytest.warns(UserWarning, match="pool was changed"):
         trainer.train([1.0], model, pool, 2, checkpoint=tmp_path)
+
+
+def test_a_schedule_with_other_code_and_the_same_numbers_is_another_rate(tmp_path, monkeypatch):
+    falling, rising = (optimizer.Momentum(it) for it in (lambda n: 4.0 / n, lambda n: 4.0 * n))
+    assert script(tmp_path, falling, 2) == 6
+    with pytest.raises(CheckpointError, match="another learning rate"):
+        script(tmp_path, rising, 2)
+    assert script(tmp_path, rising, 3) == 18
+    # Another version may compile or write the same function with other constants.
+    monkeypatch.setattr(jax, "__version__", "98")
+    assert script(tmp_path, optimizer.Momentum(lambda n: 8.0 * n / 2), 3) == 18
+
+
+def test_other_training_before_the_folder_is_said(tmp_path):
+    def pretrained(rate):
+        model = slope()
+        pool = parameters.create(model)
+        SGDTrainer(optimizer.Momentum(rate)).train([1.0], model, pool)
+        SGDTrainer(optimizer.Momentum(1.0)).train([1.0], model, pool, checkpoint=tmp_path)
+        return float(model.trained(pool))
+
+    assert pretrained(10.0) == pretrained(10.0) == 11
+    with pytest.warns(UserWarning, match="began from other weights"):
+        assert pretrained(20.0) == 11
