@@ -35,7 +35,7 @@ WITH_GRADIENT = define_operator(
     lambda results, *_: [each.clone() for each in results],
 )
 
-_APPLY = torch.autograd.Function.apply.__func__
+_APPLY = vars(torch.autograd.Function)["apply"]  # A class method, from torch 2.14 on in C.
 _DETACHING = (aten.detach.default, aten.detach_.default, aten.data.default)
 
 
@@ -164,7 +164,8 @@ def _apply(function: Any, *arguments: Any) -> Any:
     if function is CheckpointFunction:
         return arguments[0](*arguments[2:])
     if function.forward.__module__.startswith("torch."):
-        return _APPLY(function, *arguments)  # Torch's own, behind an operator that is recorded.
+        # Torch's own, behind an operator that is recorded.
+        return _APPLY.__get__(None, function)(*arguments)
     context = _Context(arguments)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
