@@ -55,8 +55,8 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder with train and test")
-    parser.add_argument("--size", type=int, default=128, help="the images' height and width")
-    parser.add_argument("--passes", type=int, default=4)
+    parser.add_argument("--size", type=int, default=96, help="the images' height and width")
+    parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("build/images"))
     options = parser.parse_args()
 
