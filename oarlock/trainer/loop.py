@@ -4,7 +4,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,7 +17,6 @@ from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.recovery import Recovery
-from oarlock.trainer.checkpoints.stateful import statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.data.generators import random_state, set_random_state
@@ -43,6 +41,7 @@ from oarlock.trainer.runtime.agreement import agree_on_event
 from oarlock.trainer.runtime.executor import Executor
 from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
+from oarlock.trainer.runtime.skipping import Skipping
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
 from oarlock.trainer.validation import Validation
@@ -312,10 +311,8 @@ class Loop:
         rules, singles = [each.unwrapped for each in session.rules], session.single_samples
         every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
-        upcoming, skips = ahead.upcoming, session.options.skip_nonfinite
-        # An equation is called before its batch is known to be bad.
-        owners = [each.owner for each in session.options.rule_makers] if skips else []
-        equations = list(statefuls(owners).values())
+        upcoming = ahead.upcoming
+        skipping = Skipping(session, executor) if session.options.skip_nonfinite else None
         while True:
             if not upcoming:
                 fill(1)
@@ -335,7 +332,8 @@ class Loop:
             for rule in rules:
                 rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
             rate, update = rules[0].learning_rate, clock.updates // every + 1
-            states = [deepcopy(each.state_dict()) for each in equations] if equations else ()
+            if skipping:
+                skipping.before_step()
             report = self._stepped(executor.advance, upcoming)
             if clock.passes <= cursor.reader_pass:
                 clock.passes = cursor.reader_pass + 1
@@ -347,13 +345,8 @@ class Loop:
             if len(upcoming) <= wanted // 2:
                 fill(wanted)
             executor.run_ahead(upcoming)
-            if skips:
-                executor.skip_if_bad()
-                if clock.last_skipped == clock.steps:
-                    for rule in rules:
-                        rule.note_batch(clock.steps, 0, cursor.reader_pass)
-                    for equation, state in zip(equations, states, strict=True):
-                        equation.load_state_dict(state)
+            if skipping:
+                skipping.after_step(cursor.reader_pass)
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
             self._save_if_due()

@@ -7,7 +7,6 @@ It also lists the stops: the calls that a handler ended and a later call went on
 passes left, which they must not train when the script is started again.
 """
 
-import platform
 import sys
 import warnings
 import zlib
@@ -22,16 +21,19 @@ from oarlock.base.errors import CheckpointError
 from oarlock.base.urls import Location
 from oarlock.parameters.checkpoints import Saved
 from oarlock.trainer.checkpoints.lineage import Visit, lineage_of
-from oarlock.trainer.checkpoints.refitting import injected_settings, refitted
+from oarlock.trainer.checkpoints.refitting import refitted
+from oarlock.trainer.checkpoints.stages import (
+    OWN_FOLDER,
+    Stage,
+    is_upgraded,
+    require_same_rules,
+    settings_differ,
+    stage_of,
+    warn_of_edits,
+)
 from oarlock.trainer.data.cursor import Phase
-from oarlock.trainer.rules.fingerprints import Fingerprint, digest, numbers_in
 from oarlock.trainer.session import Session
 
-Stage = dict[str, Any]
-
-_RULES_LIBRARIES = ("oarlock", "jax", "optax", "python")
-_LIBRARIES = (*_RULES_LIBRARIES, "equinox", "flax", "peft", "torch", "transformers")
-_OWN_FOLDER = "give this run a folder of its own"
 _UNKNOWN: dict[str, Any] = {
     "stages": [],
     "start": None,
@@ -92,25 +94,16 @@ class Identity:
 
     def begin(self, path: Location) -> None:
         """The folder holds no checkpoint."""
-        self._folder, self._stage = str(path.resolve()), _stage_of(self._session)
+        self._folder, self._stage = str(path.resolve()), stage_of(self._session)
         self._began_from = _checksum(self._session) if self._lineage.steps else None
 
     def fitted(self, saved: Saved) -> Saved:
         """The checkpoint with its rules' state as they now need it. Another rule is refused."""
-        self._stage = ours = _stage_of(self._session)
+        self._stage = ours = stage_of(self._session)
         if not (theirs := saved.run.get("identity", {}).get("latest")):
             return refitted(saved, self._session, None, upgraded=False)
-        upgraded = _is_upgraded(ours, theirs, _RULES_LIBRARIES)
-        for new, old in _rules(ours, theirs):
-            is_other = new.kind != old.kind or (new.own != old.own and new.code != old.code)
-            if is_other and not upgraded:
-                raise CheckpointError(
-                    f"Cannot resume from {saved.path}: it was trained with the rule {_named(old)}, "
-                    f"and this run has {_named(new)}. Resume with that rule, or {_OWN_FOLDER}."
-                )
-            if is_other and (new.kind, new.own) != (old.kind, old.own):
-                _warn(f"The run in {saved.path} had the rule {_named(old)}, and now {_named(new)}.")
-        return refitted(saved, self._session, theirs, upgraded=upgraded)
+        require_same_rules(saved.path, ours, theirs)
+        return refitted(saved, self._session, theirs, upgraded=is_upgraded(ours, theirs))
 
     def admit(self, path: Location, saved: Saved) -> bool:
         """Before the pool is touched: refuse what would mislead, and say what is of note.
@@ -126,7 +119,7 @@ class Identity:
         if is_pretrained and self._began_from not in (None, _checksum(self._session)):
             _warn(
                 f"The run in {folder} began from other weights than this pool has been trained to, "
-                f"and its own are used. To go on from the pool, {_OWN_FOLDER}."
+                f"and its own are used. To go on from the pool, {OWN_FOLDER}."
             )
 
         passes = run["pass_id"] + (run["phase"] == Phase.ENDED.value)
@@ -141,8 +134,8 @@ class Identity:
             )
         asked_for = [each for each in stages if each["from_pass"] < self._num_passes]
         if not is_stop and (theirs := (asked_for if is_done else stages)[-1:]):
-            _warn_of_edits(folder, ours, theirs[0])
-            self._has_other_settings = _settings_differ(ours, theirs[0])
+            warn_of_edits(folder, ours, theirs[0])
+            self._has_other_settings = settings_differ(ours, theirs[0])
         trained = run["pass_id"] + (run["phase"] != Phase.TRAINING.value)
         is_later_call = visit is not None and visit.num_passes < self._num_passes
         if trained >= self._num_passes and not (is_later_call and self._drifts):
@@ -205,14 +198,14 @@ class Identity:
         self._stops, self._stops_passed = stops, visit.stops if visit else 0
         if ahead := stops[self._stops_passed :]:
             num_passes, at = ahead[0]
-            is_alike = (visit and self._drifts) or not _settings_differ(self._stage, stages[at])
+            is_alike = (visit and self._drifts) or not settings_differ(self._stage, stages[at])
             if num_passes == self._num_passes and is_alike:
                 self._stops_passed += 1
                 return True
         # The same call once more, as when a notebook's cell is run again, only goes on.
         if visit and visit.stopped_with and stages and not ahead:
             is_other = all(
-                _settings_differ(self._stage, it) for it in (stages[-1], visit.stopped_with)
+                settings_differ(self._stage, it) for it in (stages[-1], visit.stopped_with)
             )
             if is_other or visit.num_passes != self._num_passes:
                 self._stops = [*stops, [visit.num_passes, len(stages) - 1]]
@@ -223,7 +216,7 @@ class Identity:
         if self._has_other_settings:
             raise CheckpointError(
                 f"The run in {folder} {ending} with another learning rate or other settings, so "
-                f"these would train nothing. To use them, let it train longer, or {_OWN_FOLDER}. "
+                f"these would train nothing. To use them, let it train longer, or {OWN_FOLDER}. "
                 "For its weights, call parameters.load."
             )
 
@@ -242,7 +235,7 @@ class Identity:
         if has_trained:
             raise CheckpointError(
                 f"This pool has been trained outside the run in {folder}, and resuming that run "
-                f"would undo it. To go on from the pool, {_OWN_FOLDER}. To go on from the folder, "
+                f"would undo it. To go on from the pool, {OWN_FOLDER}. To go on from the folder, "
                 "pass a fresh pool."
             )
         _warn(f"The pool was changed since its last train(). The run in {folder} undoes that.")
@@ -253,71 +246,6 @@ def _checksum(session: Session) -> int:
     for name in session.trained:
         total = zlib.crc32(session.store.read(name).reshape(-1).view(np.uint8).data, total)
     return total
-
-
-def _stage_of(session: Session) -> Stage:
-    options, graph = session.options, session.graph
-    pins = {
-        name: graph.code[name].pin for name in graph.code.keys() & graph.needed_for(graph.costs)
-    }
-    gradient = options.gradient and numbers_in(options.gradient)
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    rules = [each.unwrapped for each in session.rules]
-    return {
-        "rules": [
-            list(m.fingerprint(it)) for m, it in zip(options.rule_makers, rules, strict=True)
-        ],
-        "injected": injected_settings(session),
-        "options": digest((options.clip_norm, options.precision, gradient)),
-        "losses": {name: pin.digest for name, pin in sorted(pins.items()) if pin and pin.digest},
-        "versions": {name: str(it) for name, it in versions.items() if it}
-        | {"python": ".".join(platform.python_version_tuple()[:2])},
-    }
-
-
-def _warn_of_edits(folder: str, ours: Stage, theirs: Stage) -> None:
-    """A library's upgrade changes traces and bytecode, which then tell nothing."""
-    if not _is_upgraded(ours, theirs, _LIBRARIES):
-        for name, traced in ours["losses"].items():
-            if theirs["losses"].get(name, traced) != traced:
-                _warn(
-                    f"The function of {name!r} computes something else than it did in the run "
-                    f"in {folder}, whose weights are used. To start anew, {_OWN_FOLDER}."
-                )
-    if not _is_upgraded(ours, theirs, _RULES_LIBRARIES):
-        for new, old in _rules(ours, theirs):
-            if new.own and new.code != old.code:
-                _warn(f"The code of the rule {_named(new)} has changed since {folder} had it.")
-
-
-def _settings_differ(ours: Stage, theirs: Stage) -> bool:
-    """After an upgrade, only the plain numbers of built-in rules can be compared."""
-    if any(ours[name] != theirs[name] for name in ("options", "injected")):
-        return True
-    if _is_upgraded(ours, theirs, _RULES_LIBRARIES):
-        return any(
-            new.settings != old.settings for new, old in _rules(ours, theirs) if not new.code
-        )
-    # The only code in a rule that is not the user's own is that of its schedule.
-    return any(
-        new.settings != old.settings or (not new.own and new.code != old.code)
-        for new, old in _rules(ours, theirs)
-    )
-
-
-def _rules(ours: Stage, theirs: Stage) -> Iterator[tuple[Fingerprint, Fingerprint]]:
-    for new, old in zip(ours["rules"], theirs["rules"], strict=False):
-        yield Fingerprint(*new), Fingerprint(*old)
-
-
-def _is_upgraded(ours: Stage, theirs: Stage, libraries: tuple[str, ...]) -> bool:
-    new, old = ours["versions"], theirs["versions"]
-    return any(new[name] != old[name] for name in libraries if name in new and name in old)
-
-
-def _named(rule: Fingerprint) -> str:
-    first, *parts = [*rule.kind, *rule.own]
-    return f"{first} ({', '.join(parts)})" if parts else first
 
 
 def _passes(count: int) -> str:

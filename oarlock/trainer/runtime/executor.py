@@ -92,8 +92,8 @@ class Executor:
             except Exception as error:
                 self._raise_at(number, error, upcoming[0])
 
-    def skip_if_bad(self) -> None:
-        """With `skip_nonfinite`: wait for the latest step, and undo it if it was not finite."""
+    def verify_latest(self) -> None:
+        """Wait for the latest step. If it was not finite, skip it or raise."""
         self._verify(self._clock.steps)
 
     def run_ahead(self, upcoming: Sequence[HostBatch]) -> None:
