@@ -18,6 +18,8 @@ from oarlock.topology.functions.pytorch.skeleton import module_name
 Attributes = dict[tuple[str, str], Any]
 """By the path of a module, and the name."""
 
+FIRST_CALL = "If one call settles it, call the module once in training mode before from_torch."
+
 _OF_ANY_MODULE = {*vars(torch.nn.Module())}
 # Their modules assign nothing but caches.
 _LIBRARIES = ("torch", "transformers", "peft", "timm")
@@ -55,10 +57,16 @@ def assignments(
             raise ConfigError(
                 f"{module_name(path)} keeps {name!r} from one call for the next, but only buffers "
                 "last from step to step. Register it as a buffer of a fixed shape, or reset it at "
-                "the start of the call."
+                f"the start of the call. {FIRST_CALL}"
             )
     for path, each in modules.items():
         _write_buffers(path, each, buffers[path])
+
+
+def flags(module: Any) -> set[tuple[str, str, bool]]:
+    """The boolean attributes of all modules, also of a library's: path, name and value."""
+    attributes = _attributes(dict(module.named_modules()))
+    return {(*at, value) for at, value in attributes if type(value) is bool}
 
 
 def _is_in(value: Any, leaves: list[Any]) -> bool:

@@ -20,7 +20,7 @@ from oarlock.base.errors import ConfigError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.aten import registry
 from oarlock.topology.functions.pytorch import hugging_face, structure
-from oarlock.topology.functions.pytorch.attributes import assignments
+from oarlock.topology.functions.pytorch.attributes import FIRST_CALL, assignments, flags
 from oarlock.topology.functions.pytorch.gradients import mark_stopped_gradients, recording_backward
 from oarlock.topology.functions.pytorch.guards import Guards
 from oarlock.topology.functions.pytorch.interpreter import check_operators
@@ -72,6 +72,7 @@ class Program:
         targets: For each output: the name of the tensor that it is written to, or else None.
         result: What the call returns and the attributes that it assigns, with a Slot for each
             output that has no target.
+        discarded: The targets whose new values count for this call alone.
     """
 
     graph: Any
@@ -79,6 +80,7 @@ class Program:
     sources: list[Any]
     targets: list[str | None]
     result: Any
+    discarded: set[str]
 
 
 class _Caller(torch.nn.Module):  # type: ignore[misc]
@@ -95,7 +97,7 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
         # A module may write to its argument.
         inputs = [each.clone() for each in tensors]
         arguments, earlier = structure.joined(call.given, inputs)
-        watcher = self._watcher(self.module, inputs)
+        watcher, before = self._watcher(self.module, inputs), flags(self.module)
         with (
             no_outside_randomness(call.path),
             recording_backward(),
@@ -109,7 +111,7 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
         result, outputs = structure.split(
             structure.mapped(self._plain, (returned, assigned)), _is_traced
         )
-        self._report(result)
+        self._report((result, before - flags(self.module)))
         # Each is then a node of its own, which marking the gradients leaves in place.
         return tuple(each.clone() if torch.is_tensor(each) else each for each in outputs)
 
@@ -181,7 +183,26 @@ def export(
         None if spec.kind == OutputKind.USER_OUTPUT else names[spec.target]
         for spec in signature.output_specs
     ]
-    return Program(graph, Guards(inputs), sources, targets, results[-1])
+    result, flipped = results[-1]
+    discarded = _discarded(skeleton, call, flipped, targets)
+    return Program(graph, Guards(inputs), sources, targets, result, discarded)
+
+
+def _discarded(
+    skeleton: Skeleton, call: Call, flipped: Collection[Any], targets: Sequence[str | None]
+) -> set[str]:
+    """RWKV rescales its weights when its mode has changed, and notes that in a flag.
+
+    The next call gets the flag as it was, so it must also get the weights as they were.
+    """
+    weights = {k for k in targets if k and isinstance(skeleton.tensors[k], torch.nn.Parameter)}
+    for path, name, _ in sorted(flipped):
+        if weights and path in call.training:
+            raise ConfigError(
+                f"{module_name(path)} writes to {min(weights)!r} and notes that in {name!r}, which "
+                f"does not last from step to step, so it would write at every step. {FIRST_CALL}"
+            )
+    return weights if flipped else set()
 
 
 def _prepared(skeleton: Skeleton, training: Collection[str]) -> Any:

@@ -15,7 +15,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from oarlock.base.errors import ConfigError, OarlockError
 from oarlock.topology.functions.aten import registry
-from oarlock.topology.functions.pytorch import gradients
+from oarlock.topology.functions.pytorch import gradients, overflow
 from oarlock.topology.functions.pytorch.skeleton import module_name
 from oarlock.topology.functions.pytorch.tensors import jax_dtype, numpy_dtype
 
@@ -113,7 +113,7 @@ class Interpreter:
         self._values: dict[Any, Any] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The graph's outputs. Where torch would fail an assertion, they are NaN."""
+        """The graph's outputs. They are NaN if an assertion fails or an integer overflows."""
         graph = self._graph.graph
         self._values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._compute(node for node in graph.nodes if node.op in ("call_function", "get_attr"))
@@ -158,6 +158,7 @@ class Interpreter:
             )
         function = _function(node.target)
         assert function is not None
+        self._assertions += overflow.fits(node, args)
         return function(*args, **kwargs)
 
     def _size(self, size: Any) -> Any:

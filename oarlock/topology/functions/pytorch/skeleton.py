@@ -1,6 +1,5 @@
 """A module apart from its numbers."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError
+from oarlock.topology.functions.pytorch.copying import copied
 from oarlock.topology.functions.pytorch.memory import own_tensor
 from oarlock.topology.functions.pytorch.tensors import as_array
 
@@ -28,6 +28,7 @@ class Skeleton:
 
     def __init__(self, module: Any) -> None:
         _check(module)
+        _check_shared_memory(module)
         self.tensors: dict[str, Any] = {}
         self.ties: set[tuple[str, str]] = set()
         self.trained: set[str] = set()
@@ -47,7 +48,7 @@ class Skeleton:
                     self.trained.add(name)
             elif id(tensor) not in saved and tensor.nbytes <= _LARGEST_CONSTANT:
                 self.constants[name] = as_array(tensor)
-        self.module = _copied(module, blanks)
+        self.module = copied(module, blanks)
 
     def name_of(self, tensor: Any) -> str | None:
         """The name of one of `tensors`."""
@@ -55,7 +56,7 @@ class Skeleton:
 
     def copy(self) -> Any:
         """Another module with the same tensors, which a call may change."""
-        return _copied(self.module, {id(each): each for each in self.tensors.values()})
+        return copied(self.module, {id(each): each for each in self.tensors.values()})
 
     def filled(self, values: Callable[[str], Any]) -> Any:
         """A whole module. `values` gives an array by name, as `own_tensor` takes it."""
@@ -63,7 +64,7 @@ class Skeleton:
         for name, blank in self.tensors.items():
             tensor = own_tensor(values(name)) if blank.numel() else blank.detach()
             tensors[id(blank)] = _like(blank, tensor.to(blank.dtype).reshape(blank.shape))
-        return _copied(self.module, tensors)
+        return copied(self.module, tensors)
 
 
 def named_tensors(module: Any) -> Iterator[tuple[str, Any]]:
@@ -80,16 +81,6 @@ def _like(tensor: Any, values: Any) -> Any:
         values = torch.nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor))
     return values
-
-
-def _copied(module: Any, tensors: dict[int, Any]) -> Any:
-    """A deep copy with other tensors, by the `id` of those that they replace."""
-    # Torch does not copy a result of autograd, such as the `weight` that `weight_norm` leaves.
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    results = [each for each in attributes if torch.is_tensor(each) and not each.is_leaf]
-    return copy.deepcopy(
-        module, {id(each): each.detach().clone().requires_grad_() for each in results} | tensors
-    )
 
 
 def _check(module: Any) -> None:
@@ -113,6 +104,21 @@ def _check(module: Any) -> None:
             )
         if each._backward_hooks or each._backward_pre_hooks:
             raise _hooked(path or type(module).__name__)
+
+
+def _check_shared_memory(module: Any) -> None:
+    """Torch moves such tensors together, where the pool would have two that drift apart."""
+    starts: dict[tuple[int, int], tuple[str, Any]] = {}
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        at = tensor.untyped_storage()._cdata, tensor.storage_offset()
+        first, other = starts.setdefault(at, (name, tensor))
+        is_trained = tensor.requires_grad or other.requires_grad
+        if other is not tensor and is_trained and tensor.numel() and other.numel():
+            raise ArgumentError(
+                f"The module's {first!r} and {name!r} are two tensors in the same memory, which "
+                "would not stay equal here. To tie them, assign the same Parameter to both, or "
+                "transpose it in forward. To part them, clone one."
+            )
 
 
 def _hooked(name: str) -> ArgumentError:

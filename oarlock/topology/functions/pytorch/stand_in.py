@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from oarlock.base.errors import ConfigError
+from oarlock.topology.functions.aten.promotion import cast
 from oarlock.topology.functions.function import Padded
 from oarlock.topology.functions.pytorch import hugging_face, structure
 from oarlock.topology.functions.pytorch.attributes import Attributes
@@ -66,7 +67,8 @@ class Run:
         if attribute in ("__call__", "forward"):
             arguments = hugging_face.with_own_padding(module, self._fields, *arguments)
         template, given = structure.split((arguments, self._assigned), _is_array)
-        arrays = [jnp.asarray(as_array(a) if torch.is_tensor(a) else a) for a in given]
+        given = [as_array(each) if torch.is_tensor(each) else each for each in given]
+        arrays = [_narrowed(each) if isinstance(each, np.ndarray) else each for each in given]
         training = frozenset(
             path for path, each in self.module.named_modules() if each.training
         ).difference(self._held)
@@ -86,7 +88,7 @@ class Run:
         for target, output in zip(program.targets, outputs, strict=True):
             if target is None:
                 results.append(output)
-            else:
+            elif target not in program.discarded:
                 is_trained = target in self.skeleton.trained
                 self.arrays[target] = output if is_trained else jax.lax.stop_gradient(output)
                 self.written.add(target)
@@ -145,7 +147,14 @@ def _is_array(value: Any) -> bool:
 
 
 def _narrowed(constant: Any) -> jax.Array:
-    return jnp.asarray(constant, jax.dtypes.canonicalize_dtype(constant.dtype))
+    dtype = jax.dtypes.canonicalize_dtype(constant.dtype)
+    if constant.dtype.kind in "iu" and dtype != constant.dtype:
+        # `cast` refuses one that does not fit, unless it stands for "no limit".
+        limits = np.iinfo(dtype)
+        for each in np.unique(constant[(constant < limits.min) | (constant > limits.max)]):
+            cast(int(each), constant.dtype)
+        constant = constant.clip(limits.min, limits.max)
+    return jnp.asarray(constant, dtype)
 
 
 class StandIn:

@@ -26,7 +26,9 @@ class TensorCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._sizes = {n for each in inputs for n in each.shape if isinstance(n, int)}
 
     def is_state(self, value: Any) -> bool:
-        """Whether it is computed from the inputs, or is a count. A cache for a size is neither."""
+        """Whether it is computed from the inputs, or is a count or a flag. A cache is not."""
+        if type(value) is bool:
+            return True
         if type(value) in (int, float):
             return value not in self._sizes
         return id(value) in self._from_data

@@ -94,6 +94,13 @@ def clip_text():
     return transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig(**sizes))
 
 
+def mobilenet():
+    """With all 16 blocks, three steps of torch's own float32 and float64 are far apart."""
+    net = small(Image, "mobilenet_v2", depth_multiplier=0.01, finegrained_output=False)()
+    del net.mobilenet_v2.layer[3:]
+    return net
+
+
 BERT = small(Text, "bert")
 GPT2 = small(Text, "gpt2")
 LLAMA = small(Causal, "llama", tie_word_embeddings=True)
@@ -106,6 +113,16 @@ WAV2VEC2 = {
     "num_conv_pos_embedding_groups": 2,
 }
 WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 24}
+GEMMA2 = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 4,
+    "query_pre_attn_scalar": 8,
+    "final_logit_softcapping": 2.0,
+}
+# Its Python loop over the steps is unrolled, so it gets few.
+RWKV = {"num_hidden_layers": 2, "attention_hidden_size": 16, "context_length": 4}
+MAMBA = {"state_size": 4, "time_step_rank": 2, "intermediate_size": 32}
 
 ARCHITECTURES = {
     "bert": (BERT, ClassifyText()),
@@ -163,6 +180,12 @@ ARCHITECTURES = {
     ),
     "clip-text": (clip_text, Embed(end=[VOCABULARY - 1])),
     "torch-transformer": (Encoder, ClassifyUnpadded()),
+    # These five were chosen after the operators were written.
+    "gemma2": (small(Causal, "gemma2", **GEMMA2), NextToken()),
+    "marian": (small(Seq2Seq, "marian", decoder_vocab_size=VOCABULARY, init_std=0.2), Translate()),
+    "rwkv": (small(Causal, "rwkv", **RWKV), NextToken(longest=4)),
+    "mamba": (small(Causal, "mamba", **MAMBA), NextToken()),
+    "mobilenet-v2": (mobilenet, Classify(3, 32, 32)),
 }
 
 IN_CI = ["bert", "roberta", "gpt2", "qwen2-lora", "vit", "resnet", "whisper", "lstm"]

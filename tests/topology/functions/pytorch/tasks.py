@@ -31,7 +31,8 @@ def padded(rows, value):
 def tokenized(net, rows):
     """What a tokenizer gives."""
     mask = padded([[1] * len(row) for row in rows], 0)
-    return {"input_ids": padded(rows, net.config.pad_token_id or 0), "attention_mask": mask}
+    pad = getattr(net.config, "pad_token_id", None) or 0
+    return {"input_ids": padded(rows, pad), "attention_mask": mask}
 
 
 class Classify:
@@ -99,11 +100,13 @@ class ClassifyUnpadded(ClassifyText):
 class NextToken:
     """A language model, with the loss that the module itself computes."""
 
-    def __init__(self):
+    def __init__(self, longest=None):
+        self.longest = longest
         self.inputs = {"ids": IDS}
 
     def sample(self, random):
-        return (sentence(random),)
+        ids = sentence(random)
+        return (ids[: 2 + len(ids) % (self.longest - 1)] if self.longest else ids,)
 
     def predict(self, net, batch):
         return net(batch["ids"].values).logits
