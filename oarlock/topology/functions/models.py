@@ -192,11 +192,14 @@ class _Builder:
         batch = {}
         for name, field in self._fields.items():
             if spec_of(field).steps:
-                leading = PROBED_ROWS, PROBED_STEPS // (1 + (name in halved))
+                leading = PROBED_ROWS, max(1, self._steps(name) // (1 + (name in halved)))
                 batch[name] = Padded(rows_like(field, *leading), shaped(leading, bool))
             else:
                 batch[name] = rows_like(field, PROBED_ROWS)
         return batch
+
+    def _steps(self, name: str) -> int:
+        return min(PROBED_STEPS, self._max_lengths.get(name, PROBED_STEPS))
 
     def free_name(self, wanted: str) -> str:
         self._names = unique_names([*self._names, wanted])
@@ -248,20 +251,19 @@ class _Builder:
         sequences = [at for at, each in enumerate(reads) if spec_of(fields[each]).steps]
         shape = getattr(probe.result.output, "shape", ())
         if (
-            not sequences
-            or shape[1:2] != (PROBED_STEPS,)
+            shape[1:2] not in [(self._steps(reads[at]),) for at in sequences]
             or function.probe(self.batch(fields)).result.output.shape == shape
         ):
             return self.layer("function", name, function, probe, reads)
         if len(sequences) > 1:
-            followed = self._followed(function, [reads[at] for at in sequences])
+            followed = self._followed(function, [reads[at] for at in sequences], shape[1])
             sequences = [reads.index(each) for each in followed]
         paired = {"same_lengths": sequences[1:]} if sequences[1:] else {}
         return self.layer(
             "function", name, function, probe, reads, steps=sequences[0], shape=shape[2:], **paired
         )
 
-    def _followed(self, function: Function, sequences: list[str]) -> list[str]:
+    def _followed(self, function: Function, sequences: list[str], steps: int) -> list[str]:
         """The sequence whose steps a result has, or those that the function pairs step by step."""
         paired = []
         for name in sequences:
@@ -270,7 +272,7 @@ class _Builder:
             except (TypeError, ValueError):
                 paired.append(name)
             else:
-                if output.shape[1] == PROBED_STEPS // 2:
+                if output.shape[1] == steps // 2:
                     return [name]
         return paired or sequences
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from oarlock import ArgumentError, ConfigError, DataError, infer, topology
+from oarlock import ArgumentError, ConfigError, DataError, infer, parameters, topology
 from tests.topology.functions.pytorch.architectures import BERT, GPT2, LLAMA, Recurrent, Text, small
 from tests.topology.functions.pytorch.comparing import assert_trains_as_in_torch
 from tests.topology.functions.pytorch.tasks import ClassifyText, ClassifyUnpadded, NextToken
@@ -66,6 +66,21 @@ def test_no_batch_is_padded_beyond_max_length_and_a_longer_sample_is_refused():
         infer(model, pool, [([3] * 21, 0)])
     with pytest.raises(ArgumentError, match="'label', which is no sequence"):
         topology.from_torch(TASK.loss, build(), TASK.inputs, max_length={"label": 3})
+
+
+@pytest.mark.parametrize("most", [5, 20])
+def test_a_prediction_for_each_step_has_no_padding_under_any_max_length(most):
+    def predict(net, batch):
+        return net(batch["x"].values)
+
+    def loss(net, batch):
+        return topology.weighted(predict(net, batch).sum(axis=2), batch["x"].mask)
+
+    net, rows = nn.Embedding(40, 3), [[4, 5], [6] * most]
+    model = topology.from_torch(loss, net, TASK.inputs, predict=predict, max_length=most)
+    found = infer(model, parameters.create(model), [(ids, 0) for ids in rows])
+    for ours, ids in zip(found, rows, strict=True):
+        np.testing.assert_array_equal(ours, net.weight[ids].detach())
 
 
 @pytest.mark.parametrize("cell", [nn.GRU, nn.RNN])
