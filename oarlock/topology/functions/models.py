@@ -249,7 +249,7 @@ class _Builder:
         fields = self._fields
         reads = [each for each in fields if any(jax.tree.leaves(probe.reads[each]))] or [*fields]
         sequences = [at for at, each in enumerate(reads) if spec_of(fields[each]).steps]
-        shape = getattr(probe.result.output, "shape", ())
+        shape: tuple[int, ...] = getattr(probe.result.output, "shape", ())
         if (
             shape[1:2] not in [(self._steps(reads[at]),) for at in sequences]
             or function.probe(self.batch(fields)).result.output.shape == shape

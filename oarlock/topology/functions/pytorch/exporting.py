@@ -97,7 +97,7 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
         # A module may write to its argument.
         inputs = [each.clone() for each in tensors]
         arguments, earlier = structure.joined(call.given, inputs)
-        watcher, before = self._watcher(self.module, inputs), flags(self.module)
+        watcher = self._watcher(self.module, inputs)
         with (
             no_outside_randomness(call.path),
             recording_backward(),
@@ -105,6 +105,7 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
             assignments(self.module, earlier, watcher.is_state) as assigned,
             watcher,
         ):
+            before = flags(self.module)
             returned = getattr(self.module.get_submodule(call.path), call.attribute)
             if arguments is not None:
                 returned = returned(*arguments[0], **arguments[1])
