@@ -3,6 +3,7 @@
 Linux grants almost any allocation, and kills the process without a word when the pages are used.
 """
 
+import ctypes
 import math
 import os
 import re
@@ -26,6 +27,12 @@ def shortfall(needed: int) -> str | None:
     if needed <= room:
         return None
     return f"needs {amount(needed)} of memory, but {bound} leaves {amount(max(room, 0))}"
+
+
+def release_free_memory() -> None:
+    """Have glibc give back what has been freed, which it would otherwise keep for small blocks."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def resident_peak() -> int:

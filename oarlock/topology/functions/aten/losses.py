@@ -1,4 +1,4 @@
-"""Losses whose decompositions lose their gradients."""
+"""Losses whose decompositions lose their gradients, or take too much memory."""
 
 import jax
 import jax.numpy as jnp
@@ -31,3 +31,52 @@ def binary_cross_entropy(
         costs = jnp.multiply(*aligned(costs, jax.lax.stop_gradient(weight)))
     total = costs if reduction == _NONE else costs.mean() if reduction == _MEAN else costs.sum()
     return total.astype(self.dtype)
+
+
+@jax.custom_jvp
+def _minus_log_chance(scores: Array, target: Array) -> Array:
+    """Classes are on the last axis. One that does not exist gives NaN."""
+    picked = jnp.take_along_axis(scores, target[..., None], -1, mode="clip")[..., 0]
+    exists = (target >= 0) & (target < scores.shape[-1])
+    return jnp.where(exists, jax.nn.logsumexp(scores, -1) - picked, jnp.nan)
+
+
+# A language model's scores are its largest array. Differentiated in pieces, this keeps three.
+@_minus_log_chance.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    scores, target = primals
+    chances = jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True))
+    gradient = chances - jax.nn.one_hot(target, scores.shape[-1], dtype=scores.dtype)
+    return _minus_log_chance(scores, target), (gradient * tangents[0]).sum(-1)
+
+
+@operator("cross_entropy_loss", whole=True)
+def cross_entropy_loss(
+    self: Array,
+    target: Array,
+    weight: Array | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Array:
+    axis = min(self.ndim - 1, 1)
+    scores, classes = jnp.moveaxis(widened(self), axis, -1), self.shape[axis]
+    weights = jnp.ones(classes, scores.dtype) if weight is None else widened(weight)
+
+    def against(shares: Array) -> Array:
+        return -jnp.multiply(*aligned(jax.nn.log_softmax(scores), shares)).sum(-1)
+
+    if jnp.issubdtype(target.dtype, jnp.floating):
+        shares = jnp.moveaxis(widened(target), axis, -1) * (1 - label_smoothing)
+        costs = against(jnp.multiply(*aligned(shares + label_smoothing / classes, weights)))
+        counts = jnp.ones_like(costs)
+    else:
+        target = target.astype(int)
+        counts = jnp.take(weights, target, mode="clip")
+        costs = counts * _minus_log_chance(scores, target)
+        if label_smoothing:
+            costs = (1 - label_smoothing) * costs + label_smoothing / classes * against(weights)
+        costs, counts = (jnp.where(target == ignore_index, 0, each) for each in (costs, counts))
+    if reduction != _NONE:
+        costs = costs.sum() / (counts.sum() if reduction == _MEAN else 1)
+    return costs.astype(self.dtype)

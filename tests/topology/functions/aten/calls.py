@@ -96,6 +96,8 @@ def check(call):
     # Statistics that torch refuses to differentiate come after the weights.
     free = [at for at, each in enumerate(arrays) if each.dtype == np.float32 and call.gradient]
     free = [at for at in free if at < 3 or "batch_norm" not in call.name]
+    # Nor does it differentiate the weights of classes.
+    free = [at for at in free if at < 2 or "cross_entropy_loss" not in call.name]
     for at in free:
         tensors[at].requires_grad_()
     expected = function(*tensors, operator=overload(call.name), convert=to_torch, key={})

@@ -54,9 +54,22 @@ LINEAR_ALGEBRA = [
 
 CHANCES, TARGETS = floats([0, 0.2, 1, 0.5, 0, 1]), floats([0, 1, 1, 0.3, 1, 0])
 
+CLASS_WEIGHTS = np.float32([0.5, 2, 1, 3])
+
 LOSSES = [
     *(call("binary_cross_entropy", CHANCES, TARGETS, None, how) for how in range(3)),
     call("binary_cross_entropy", CHANCES[1:4:2], TARGETS[:2]),
+    *(
+        call("cross_entropy_loss", normal(*shape), target, weight, how, -100, smoothing)
+        for shape, target, weight, how, smoothing in [
+            ((3, 4), np.array([3, -100, 0]), None, 1, 0.0),
+            ((3, 4), np.array([3, -100, 0]), CLASS_WEIGHTS, 1, 0.2),
+            ((2, 4, 3), np.array([[1, 2, -100], [0, 0, 3]]), CLASS_WEIGHTS, 0, 0.0),
+            ((4,), np.array(2), None, 2, 0.1),
+            ((2, 4, 3), normal(2, 4, 3, seed=1) ** 2, CLASS_WEIGHTS, 1, 0.2),
+            ((3, 4), normal(3, 4, seed=1) ** 2, None, 0, 0.0),
+        ]
+    ),
 ]
 
 AFFINE, STATISTICS = (normal(4), normal(4, seed=1)), (normal(4, seed=2), normal(4, seed=3) ** 2)
