@@ -81,6 +81,13 @@ def test_an_accelerator_is_asked_how_much_it_has_left():
         assert "needs 3.0 GiB" in preflight._lack(3 << 30, (), is_first=True)
 
 
+def test_memory_that_the_last_step_is_still_freeing_is_waited_for(monkeypatch):
+    answers = iter(["leaves 1 GiB", "leaves 2 GiB", None])
+    monkeypatch.setattr(preflight, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(preflight, "_lack_now", lambda needs: next(answers))
+    assert preflight._lack(3 << 30, (), is_first=True) is None
+
+
 def refuse_seven(x):
     if np.any(np.asarray(x) == 7):
         raise KeyError("seven")

@@ -4,6 +4,7 @@ A call that fails on the device takes its donated arguments with it, and those a
 the weights. So memory is checked first, and a function that calls Python donates nothing.
 """
 
+import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ import numpy as np
 from oarlock.backend.device import is_cpu
 from oarlock.backend.rewrite import calls_python
 from oarlock.base.errors import OutOfMemoryError
-from oarlock.base.memory import amount, shortfall
+from oarlock.base.memory import amount, release_free_memory, shortfall
 from oarlock.distributed.group import SOLO, ProcessGroup
 
 # A process that cannot find this much cannot run Python either.
 _TOO_SMALL_TO_CHECK = 1 << 24
+_WAIT_SECONDS, _MOST_WAITS = 0.25, 40
 
 
 class _Compiled(NamedTuple):
@@ -65,6 +67,9 @@ class CheckedJit:
         shapes = structure, *[leaf.shape for leaf in leaves]
         if (compiled := self._by_shape.get(shapes)) is None:
             compiled = self._compile(arguments)
+            if compiled.needs >= _TOO_SMALL_TO_CHECK:
+                # Compiling a large step leaves a hundred MiB or more, which the step cannot use.
+                release_free_memory()
             lack = _lack(compiled.needs, arguments[0], is_first=True)
             _refuse(*self._group.all_gather("the memory for a step", lack))
             self._by_shape[shapes] = compiled
@@ -101,6 +106,17 @@ def _lack(needs: int, earlier_results: Any, *, is_first: bool) -> str | None:
         return None
     # The steps that are still running hold memory which this one will get.
     _computed(earlier_results)
+    # They free it only after their results are ready, which for many GiB takes a while.
+    lack = _lack_now(needs)
+    for _ in range(_MOST_WAITS if lack else 0):
+        time.sleep(_WAIT_SECONDS)
+        earlier, lack = lack, _lack_now(needs)
+        if lack in (None, earlier):
+            break
+    return lack
+
+
+def _lack_now(needs: int) -> str | None:
     if is_cpu() and (lack := shortfall(needs)):
         return lack
     return None if _fits(needs) else f"needs {amount(needs)} of memory, which is more than is free"
