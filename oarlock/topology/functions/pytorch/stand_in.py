@@ -14,7 +14,7 @@ import torch
 from oarlock.base.errors import ConfigError
 from oarlock.topology.functions.aten.promotion import cast
 from oarlock.topology.functions.function import Padded
-from oarlock.topology.functions.pytorch import hugging_face, structure
+from oarlock.topology.functions.pytorch import hugging_face, repetition, structure
 from oarlock.topology.functions.pytorch.attributes import Attributes
 from oarlock.topology.functions.pytorch.exporting import Call, Submodule
 from oarlock.topology.functions.pytorch.interpreter import Interpreter
@@ -59,7 +59,7 @@ class Run:
         self.module = skeleton.copy()
         self._paths = {id(each): path for path, each in self.module.named_modules()}
         self._programs, self._key, self._fields, self._held = programs, key, fields, held
-        self._calls = 0
+        self._calls, self._depth = 0, repetition.stack_depth()
         self._assigned: Attributes = {}
 
     def call(self, module: Any, attribute: str, arguments: Any) -> Any:
@@ -82,9 +82,13 @@ class Run:
             return self.array(source) if isinstance(source, str) else _narrowed(source)
 
         self._calls += 1
-        interpreter = Interpreter(program.graph, jax.random.fold_in(self._key, self._calls))
-        results = []
-        outputs = interpreter.run([value(each) for each in program.sources])
+        key, inputs = jax.random.fold_in(self._key, self._calls), list(map(value, program.sources))
+
+        def run(key: jax.Array, inputs: Sequence[Any]) -> list[Any]:
+            return Interpreter(program.graph, key).run(inputs)
+
+        repetition.refuse_repeated_draws(run, key, inputs, self._depth)
+        results, outputs = [], run(key, inputs)
         for target, output in zip(program.targets, outputs, strict=True):
             if target is None:
                 results.append(output)

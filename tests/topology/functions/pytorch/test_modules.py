@@ -358,3 +358,31 @@ def test_a_module_that_cannot_be_copied_or_followed_is_refused():
     ]:
         with pytest.raises(ArgumentError, match=cause):
             model_of(net)
+
+
+AROUND = {
+    "vmap": lambda net, x: jax.vmap(lambda row: net(row[None])[0])(x),
+    "scan": lambda net, x: jax.lax.scan(lambda h, _: (net(h), None), x, length=2)[0],
+    "checkpoint": lambda net, x: jax.checkpoint(lambda each: net(each))(x),
+}
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("around", AROUND)
+def test_dropout_is_refused_where_jax_would_repeat_its_mask(around, dropout):
+    def fit():
+        net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(dropout))
+        model = topology.from_torch(
+            lambda net, batch: AROUND[around](net, batch["x"]).sum(axis=1) ** 2,
+            net,
+            {"x": topology.data_type.array(3)},
+        )
+        pool = parameters.create(model)
+        SGDTrainer(optax.sgd(0.1)).train(list(np.eye(3)), model, pool)
+        return not np.array_equal(pool["0.weight"], net[0].weight.detach())
+
+    if dropout and around != "checkpoint":
+        with pytest.raises(ConfigError, match="inside jax.vmap or a loop"):
+            fit()
+    else:
+        assert fit()
