@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 from pathlib import Path
 
@@ -11,6 +12,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Every core has a worker already, and torch's threads would spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture
