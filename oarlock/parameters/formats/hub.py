@@ -35,7 +35,7 @@ def read_shards(index: Location) -> Weights:
 
 
 def _arrays(index: Location) -> Iterator[tuple[str, NDArray[Any]]]:
-    for file, names in _shards(index).items():
+    for file, names in sorted(_shards(index).items()):
         if not (shard := index.parent / file).is_file():
             raise FileFormatError(f"{index} lists {file}, which is not beside it. Fetch it too.")
         with downloaded(shard) as local:
@@ -56,8 +56,9 @@ def _shards(index: Location) -> dict[str, set[str]]:
                 raise ValueError(file)
             shards.setdefault(file, set()).add(name)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        cause = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
         raise FileFormatError(
-            f"{index} is no index of shards. That is JSON whose 'weight_map' gives, for each "
-            "array, the name of a safetensors file in the same folder."
+            f"{index} is no index of shards{cause}. That is JSON whose 'weight_map' gives, for "
+            "each array, the name of a safetensors file in the same folder."
         ) from error
     return shards
