@@ -98,3 +98,13 @@ def test_a_local_folder_with_a_colon_is_used_and_resumed(folder):
     fit(folder, 2)
     assert len(os.listdir(folder)) == 2
     assert list(parameters.load(folder)) == list(parameters.create(MODEL))
+
+
+def test_a_file_may_lie_at_the_root_of_its_file_system():
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    parameters.ParameterPool({"w": np.ones(2, np.float32)}).save("memory://at-root.npz")
+    try:
+        assert memory.isfile("/at-root.npz")
+        assert parameters.load("memory://at-root.npz")["w"].tolist() == [1, 1]
+    finally:
+        memory.rm("/at-root.npz", recursive=True)

@@ -44,8 +44,8 @@ class Url:
 
     @property
     def parent(self) -> "Url":
-        above = self.path.rpartition("/")[0]
-        return Url(self.text.rpartition("/")[0], self.fs, above) if above else self
+        above, slash, name = self.path.rpartition("/")
+        return Url(self.text.rpartition("/")[0], self.fs, above or "/") if slash and name else self
 
     def resolve(self) -> "Url":
         return self

@@ -81,7 +81,9 @@ def test_every_name_is_torchs_and_takes_the_keywords_of_its_schema():
     for name in registry.REFUSED:
         overload(name)
     unfit = []
-    for name, function in registry.OPERATORS.items():
+    # Other tests, and the adapter, register operators of other libraries.
+    ours = {name: it for name, it in registry.OPERATORS.items() if name.startswith("aten.")}
+    for name, function in ours.items():
         schema = overload(name)._schema.arguments
         positional = [None for each in schema if not each.kwarg_only]
         named = {each.name: None for each in schema if each.kwarg_only}
