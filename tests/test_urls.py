@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from oarlock import ArgumentError, cli, parameters, readers, topology
