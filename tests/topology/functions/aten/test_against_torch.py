@@ -104,7 +104,7 @@ def test_every_function_that_is_not_random_is_compared_with_torch():
 
     compared = {code(each.name) for each in CALLS}
     names = (
-        registry.OPERATORS.keys()
+        {name for name in registry.OPERATORS if name.startswith("aten.")}
         - registry.RANDOM
         - {"aten.sym_size.int", "aten.sym_numel.default"}
     )
