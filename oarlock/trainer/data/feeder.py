@@ -136,10 +136,13 @@ class Feeder:
         in_order = tuple if self._positions is None and not self._order.in_doubt else None
         if is_pair := width == 2:
             (add, add_last), (key, last_key) = adds, keys
-        count, masks = 0, self._tokenized.masks
+        # Counting a sample's keys is quicker than looking for a tokenizer's mask among them.
+        count, masks, needed = 0, self._tokenized.masks, len(set(keys))
         for item in items:
             try:
-                if type(item) is dict and (not masks or masks.isdisjoint(item)):
+                if type(item) is dict and (
+                    not masks or len(item) == needed or masks.isdisjoint(item)
+                ):
                     if is_pair:
                         add(item[key])
                         add_last(item[last_key])
