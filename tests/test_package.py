@@ -271,7 +271,8 @@ def test_the_wheel_declares_each_extra_that_an_error_names(site, without):
 @pytest.mark.slow
 def test_each_extra_works_from_the_wheel_with_what_it_declares(site, tmp_path):
     (installed,) = metadata.distributions(name="oarlock", path=[str(site)])
-    declared = installed_with(installed, EXTRAS) | {"oarlock"}
+    # `make bench` installs optree, which torch then finds by its metadata and insists on.
+    declared = installed_with(installed, EXTRAS) | {"oarlock", "optree"}
     absent = [
         module
         for module, names in metadata.packages_distributions().items()
