@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from oarlock.backend.device import is_cpu
-from oarlock.backend.rewrite import calls_python
+from oarlock.backend.rewrite import calls_python, largest_sort
 from oarlock.base.errors import OutOfMemoryError
 from oarlock.base.memory import amount, release_free_memory, shortfall
 from oarlock.distributed.group import SOLO, ProcessGroup
@@ -82,6 +82,9 @@ class CheckedJit:
         function, traced = self.jitted, self.jitted.trace(*arguments)
         if function is not self._keeping and calls_python(traced.jaxpr):
             function, traced = self._waiting, self._keeping.trace(*arguments)
+        # With jax 0.12, compiling a sort of 2**32 values or more ends the process.
+        if is_cpu() and (least := largest_sort(traced.jaxpr)) >= 2**32 and shortfall(least):
+            return _Compiled(function, least)
         if (memory := traced.lower().compile().memory_analysis()) is None:
             return _Compiled(function, 0)
         needs = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
