@@ -31,6 +31,7 @@ COMMANDS = {
     "inspect": "print a model, a weight file or a checkpoint as a table",
     "plot": "draw the curves of a training log",
     "launch": "run a script in several processes that train together",
+    "run": "run a script that imports caffe, paddle or py_paddle",
 }
 
 
