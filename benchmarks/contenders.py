@@ -21,11 +21,20 @@ import numpy as np
 
 from benchmarks.workloads import WORKLOADS, Data
 
+# The peers' malloc keeps what is freed, in huge pages, so that their steps have no page faults.
+NO_PAGE_FAULTS = ":".join(
+    f"glibc.malloc.{each}" for each in ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**36}")
+)
+_SMALL = ("mlp", "lenet", "lstm", "bag")
+_BUILT = (*_SMALL, "resnet")
+_ALL = (*_BUILT, "gpt", "encoder")
+
 
 class Contender(NamedTuple):
     title: str
     module: str
     library: str
+    models: tuple[str, ...]
     options: dict = {}  # noqa: RUF012
 
     @property
@@ -36,26 +45,40 @@ class Contender(NamedTuple):
     def uses_jax(self):
         return self.library in ("jax", "keras")
 
+    def runs(self, workload):
+        return workload.model in self.models
+
     def prepare(self, workload, data):
         return import_module(f"benchmarks.with_{self.module}").prepare(
             workload, data, **self.options
         )
 
 
+_ONEDNN = {"onednn": True}
 CONTENDERS = {
-    "oarlock": Contender("oarlock", "oarlock", "jax"),
-    "equation": Contender("oarlock, NumPy-style rule", "oarlock", "jax", {"own_equation": True}),
-    "jax": Contender("JAX loop", "jax", "jax"),
-    "torch": Contender("PyTorch", "torch", "torch"),
-    "ignite": Contender("Ignite", "ignite", "pytorch-ignite"),
-    "lightning": Contender("Lightning", "lightning", "lightning"),
-    "keras": Contender("Keras", "keras", "keras"),
-    "fused": Contender("Keras, fused steps", "keras", "keras", {"fused": True}),
-    "transformers": Contender("Transformers' Trainer", "transformers", "transformers"),
-}
-SUITES = {
-    "speed": [name for name in CONTENDERS if name != "transformers"],
-    "fine-tuning": ["oarlock", "torch", "transformers"],
+    "oarlock": Contender("oarlock", "oarlock", "jax", _ALL),
+    "equation": Contender(
+        "oarlock, NumPy-style rule", "oarlock", "jax", _BUILT, {"own_equation": True}
+    ),
+    "jax": Contender("JAX loop", "jax", "jax", _BUILT),
+    "torch": Contender("PyTorch", "torch", "torch", _ALL),
+    "onednn": Contender("PyTorch, oneDNN products", "torch", "torch", _ALL, _ONEDNN),
+    # It does not trace nn.LSTM, and takes no sparse gradient.
+    "compiled": Contender(
+        "torch.compile, oneDNN products",
+        "torch",
+        "torch",
+        ("mlp", "lenet", "resnet", "gpt", "encoder"),
+        {**_ONEDNN, "compiled": True},
+    ),
+    "ignite": Contender("Ignite", "ignite", "pytorch-ignite", _BUILT),
+    "lightning": Contender("Lightning", "lightning", "lightning", _BUILT),
+    "keras": Contender("Keras", "keras", "keras", _BUILT),
+    # XLA's convolutions are so slow in a loop that a ResNet would take minutes.
+    "fused": Contender("Keras, fused steps", "keras", "keras", _SMALL, {"fused": True}),
+    "transformers": Contender(
+        "Transformers' Trainer", "transformers", "transformers", ("encoder",)
+    ),
 }
 
 
@@ -75,12 +98,17 @@ class Process:
     """A contender in a process of its own, which sleeps until it is asked for something."""
 
     def __init__(self, name, python=sys.executable, cache=None):
+        """With a `cache` folder, it is to time a start: no setting is made but where caches go."""
         self.name = name
         environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
         environment["JAX_PLATFORMS"] = "cpu"
         if cache:
+            environment["XDG_CACHE_HOME"] = str(cache)
+        if cache and not CONTENDERS[name].is_ours:
             environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
             environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        elif not CONTENDERS[name].is_ours:
+            environment["GLIBC_TUNABLES"] = NO_PAGE_FAULTS
         self._child = subprocess.Popen(
             [python if CONTENDERS[name].uses_jax else sys.executable, "-m", __spec__.name, name],
             stdin=subprocess.PIPE,

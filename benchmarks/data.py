@@ -13,7 +13,9 @@ _COLOUR_IMAGES, _WIDEST_SENTENCE = 4096, 64
 
 
 def data_for(workload, fashion_folder, polarity_folder):
-    if workload.image is None:
+    if workload.model == "gpt":
+        data = _text(polarity_folder, workload.shapes["positions"][0])
+    elif workload.image is None:
         data = _sentences(polarity_folder, workload.shapes["table"][0])
     else:
         data = _fashion_mnist(fashion_folder)
@@ -32,6 +34,15 @@ def _fashion_mnist(folder):
     samples = list(readers.datasets.fashion_mnist("train", folder)())
     pixels, labels = ([each[field] for each in samples] for field in ("pixel", "label"))
     return Data(np.array(pixels, np.float32), np.array(labels, np.int32))
+
+
+def _text(folder, length):
+    """The sentences' bytes end to end, in pieces of one length, in one random order."""
+    text = b"".join(Path(folder, name).read_bytes() for name in POLARITY_FILES)
+    tokens = np.frombuffer(text, np.uint8).astype(np.int32)
+    pieces = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]
+    pieces = np.random.default_rng(0).permutation(pieces)
+    return Data(pieces[:, :-1], pieces[:, 1:])
 
 
 def _sentences(folder, height):

@@ -1,6 +1,5 @@
 """The benchmark's results as text, Markdown tables and a chart."""
 
-import os
 import platform
 import re
 import statistics
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.peak import cores
+from benchmarks.workloads import WORKLOADS
 
 _OURS, _PEERS = "#1f6fb2", "#a7adb4"
 
@@ -25,7 +26,7 @@ class Speed(NamedTuple):
 
 
 class Start(NamedTuple):
-    """The seconds to the first step, cold and for JAX also from its cache; and peak memory."""
+    """The seconds to the first step, in a first run and in a second; and peak memory."""
 
     seconds: list[float]
     peak_bytes: int
@@ -33,7 +34,10 @@ class Start(NamedTuple):
 
 @dataclass
 class Results:
-    """`speeds` and `starts` are by workload and contender. `growth` is peak bytes by samples."""
+    """`speeds` and `starts` are by workload and contender. `growth` is peak bytes by samples.
+
+    `operations` are those of one sample, by workload, and `peak` the CPU's in a second.
+    """
 
     rounds: int
     seconds: float
@@ -41,26 +45,19 @@ class Results:
     speeds: dict[str, dict[str, Speed]] = field(default_factory=dict)
     starts: dict[str, dict[str, Start]] = field(default_factory=dict)
     growth: dict[int, int] = field(default_factory=dict)
-    suite: str = "speed"
+    operations: dict[str, float] = field(default_factory=dict)
+    peak: float | None = None
 
     @property
     def name(self):
         """Runs on different releases of JAX have their own files, and places in the manual."""
-        return "-".join([self.suite, "jax", *self.versions.get("jax", "").split(".")[:2]]).rstrip(
-            "-"
-        )
-
-    @property
-    def has_chart(self):
-        return bool(self.speeds) and self.suite == "speed"
+        release = self.versions.get("jax", "").split(".")[:2]
+        return "-".join(["speed", "jax", *release]).rstrip("-")
 
     def setting(self):
         libraries = ", ".join(f"{name} {number}" for name, number in self.versions.items())
-        return f"{_cores()} cores of {_processor()}; {libraries}."
-
-
-def _cores():
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        peak = f", with a peak of {self.peak / 1e9:.0f} GFLOP/s in float32" if self.peak else ""
+        return f"{cores()} cores of {_processor()}{peak}; {libraries}."
 
 
 def _processor():
@@ -83,7 +80,7 @@ def speed_lines(workload, speeds):
             f"({min(speed.rates):,.0f} to {max(speed.rates):,.0f})",
         )
         lines.append(
-            f"{workload:10}{CONTENDERS[name].title:26}{speed.median:9,.0f} samples/s {spread:21}"
+            f"{workload:15}{CONTENDERS[name].title:31}{speed.median:9,.0f} samples/s {spread:21}"
             f"  cost {speed.cost:.5f}{'' if ratio is None else f'  ratio {ratio:.2f}'}"
         )
     return "\n".join(lines)
@@ -94,38 +91,50 @@ def _table(header, rows):
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _speed_tables(results):
-    columns = list(results.speeds.values())
-    names = [name for name in CONTENDERS if any(name in each for each in columns)]
+def _ratio_rows(results):
+    for name, speeds in results.speeds.items():
+        peers = [each for each in speeds if not CONTENDERS[each].is_ours]
+        if peers and "oarlock" in speeds:
+            fastest, ours = max(peers, key=lambda each: speeds[each].median), speeds["oarlock"]
+            used = results.peak and ours.median * results.operations[name] / results.peak
+            yield [
+                f"`{name}`",
+                CONTENDERS[fastest].title,
+                f"**{_ratio(speeds, 'oarlock'):.2f}**",
+                f"{WORKLOADS[name].aim:.1f}",
+                f"{used:.0%}" if used else "not measured",
+            ]
+
+
+def _by_workload(figures, columns):
+    """A row for each workload. `columns` gives the cells of a contender's figures, by heading."""
+    names = [name for name in CONTENDERS if any(name in each for each in figures.values())]
+    pairs = [(name, heading) for heading in columns for name in names]
     rows = [
-        [CONTENDERS[n].title, *(f"{c[n].median:,.0f}" if n in c else "not run" for c in columns)]
-        for n in names
+        [f"`{workload}`", *(columns[h](each[n]) if n in each else "" for n, h in pairs)]
+        for workload, each in figures.items()
     ]
-    if "oarlock" in names and all(_ratio(each, "oarlock") for each in columns):
-        ratios = (f"**{_ratio(each, 'oarlock'):.2f}**" for each in columns)
-        rows.append(["**oarlock ÷ the fastest peer**", *ratios])
-    for title, top, bottom in [
-        ("oarlock ÷ JAX loop", "oarlock", "jax"),
-        ("NumPy-style ÷ built-in rule", "equation", "oarlock"),
-    ]:
-        if top in names and bottom in names:
-            rows.append([title, *(f"{c[top].median / c[bottom].median:.2f}" for c in columns)])
-    length = f" of {results.seconds:g} seconds" if results.suite == "speed" else ""
-    yield f"Each figure is the median of {results.rounds} rounds{length}."
-    yield _table(["Samples a second", *(f"`{name}`" for name in results.speeds)], rows)
-    if results.has_chart:
-        yield f"![Samples a second of each contender on each workload]({results.name}.svg)"
+    return [f"{CONTENDERS[name].title}{heading}" for name, heading in pairs], rows
+
+
+def _speed_tables(results):
+    yield f"Each figure is the median of {results.rounds} rounds of {results.seconds:g} seconds."
+    if rows := list(_ratio_rows(results)):
+        header = ["Workload", "Fastest peer", "oarlock ÷ that peer", "Aim", "Share of the peak"]
+        yield _table(header, rows)
+    header, rows = _by_workload(results.speeds, {"": lambda speed: f"{speed.median:,.0f}"})
+    yield _table(["Samples a second", *header], rows)
+    yield f"![Samples a second of each contender on each workload]({results.name}.svg)"
 
 
 def _start_table(starts):
-    columns, times, peaks = list(starts.values()), [], []
-    for name, start in columns[0].items():
-        title = CONTENDERS[name].title
-        for at, when in enumerate(["", " from JAX's cache"][: len(start.seconds)]):
-            cells = (f"{each[name].seconds[at]:.1f} s" for each in columns)
-            times.append([f"{title}: first step{when}", *cells])
-        peaks.append([f"{title}: peak memory", *(_mib(c[name].peak_bytes) for c in columns)])
-    return _table(["In a fresh process", *(f"`{name}`" for name in starts)], times + peaks)
+    columns = {
+        ": first step": lambda start: f"{start.seconds[0]:.1f} s",
+        ": in a second run": lambda start: f"{start.seconds[1]:.1f} s",
+        ": peak memory": lambda start: _mib(start.peak_bytes),
+    }
+    header, rows = _by_workload(starts, columns)
+    return _table(["In a fresh process", *header], rows)
 
 
 def _mib(size):
@@ -152,9 +161,10 @@ def draw(results, folder):
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    figure = Figure(figsize=(2 + 1.8 * len(results.speeds), 3), layout="constrained")
-    (panels,) = figure.subplots(1, len(results.speeds), sharey=True, squeeze=False)
-    for panel, (workload, speeds) in zip(panels, results.speeds.items(), strict=True):
+    rows = -(-len(results.speeds) // 3)
+    figure = Figure(figsize=(12, 0.5 + 1.6 * rows), layout="constrained")
+    for at, (workload, speeds) in enumerate(results.speeds.items(), 1):
+        panel = figure.add_subplot(rows, 3, at)
         titles = [CONTENDERS[name].title for name in speeds]
         colours = [_OURS if CONTENDERS[name].is_ours else _PEERS for name in speeds]
         panel.barh(titles, [each.median for each in speeds.values()], color=colours)
@@ -163,7 +173,7 @@ def draw(results, folder):
         panel.set_title(workload)
         panel.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(3))
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
+        panel.invert_yaxis()
     figure.supxlabel("samples a second: the median, and the range of the rounds", size="medium")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "oarlock"}):
         figure.savefig(folder / f"{results.name}.svg", metadata={"Date": None})
@@ -174,7 +184,7 @@ def write(results, folder):
     folder.mkdir(parents=True, exist_ok=True)
     text = markdown(results)
     (folder / f"{results.name}.md").write_text(text, encoding="utf-8")
-    if results.has_chart:
+    if results.speeds:
         draw(results, folder)
     return text
 
@@ -186,5 +196,5 @@ def update_page(results, page):
     if len(parts) != 3:
         raise SystemExit(f"{page} needs the line {mark.strip()} before and after the tables.")
     page.write_text(mark.join([parts[0], f"\n{markdown(results)}\n", parts[2]]), encoding="utf-8")
-    if results.has_chart:
+    if results.speeds:
         draw(results, page.parent)

@@ -11,18 +11,19 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import report
-from benchmarks.contenders import CONTENDERS, SUITES, Process
+from benchmarks import peak, report
+from benchmarks.contenders import CONTENDERS, Process
 from benchmarks.data import POLARITY_FILES, data_for
 from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("speed", "start", "growth")
-STARTERS = ("oarlock", "jax", "torch")
+STARTERS, DEFAULT_STARTERS = ("oarlock", "jax", "torch"), ("oarlock", "torch")
 # In this time the last contender's threads stop spinning.
 PAUSE = 0.05
 GROWTH_SAMPLES = (64_000, 640_000)
@@ -45,8 +46,6 @@ def disagreement(costs):
 def measure_speed(name, file, processes, options):
     """For each contender, its samples per second in each round, and its checked cost."""
     workload, costs, batches = WORKLOADS[name], {}, {}
-    if workload.fused == 1 and len(processes) > 1:
-        processes = [each for each in processes if each.name != "fused"]
 
     def timed(process, count):
         time.sleep(PAUSE)
@@ -68,10 +67,10 @@ def measure_speed(name, file, processes, options):
 
 
 def measure_start(name, file, contender, options):
-    """In fresh processes: with an empty cache, and for JAX again with what the first left there."""
+    """In fresh processes: with an empty cache, and again with what the first left there."""
     seconds, peaks = [], []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(2 if CONTENDERS[contender].uses_jax else 1):
+        for _ in range(2):
             with Process(contender, options.jax_python, cache) as process:
                 seconds.append(process.ask("prepare", name, file) + process.ask("train", 1)[0])
                 if not peaks:
@@ -92,58 +91,72 @@ def measure_growth(file, options):
 
 
 def write_data(name, folder, options):
-    """Two files: all the data, and a few batches, which hardly count towards peak memory."""
+    """Two files: all the data, and a few batches, which hardly count towards peak memory.
+
+    After them come the operations that a sample takes.
+    """
     workload, files = WORKLOADS[name], [str(folder / f"{name}{each}.npz") for each in ("", "-few")]
     data = data_for(workload, options.data, options.polarity)
+    operations = peak.operations_per_sample(workload, data)
     few = data.first(min(workload.checked, 32) * workload.batch_size)
     for file, each in zip(files, (data, few), strict=True):
         np.savez(file, **vars(each))
-    return files
+    return *files, operations
 
 
-def measure(suite, options, folder):
-    workloads = [name for name in options.workloads if WORKLOADS[name].suite == suite]
-    contenders = [name for name in options.contenders if name in SUITES[suite]]
-    if not (workloads and contenders):
-        return None
+def contenders_for(name, options):
+    workload = WORKLOADS[name]
+    chosen = options.contenders or ["oarlock", *workload.peers]
+    return [each for each in chosen if CONTENDERS[each].runs(workload)]
+
+
+def measure(options, folder):
     # As installing does, so that oarlock is not the one library that is imported from source.
     compileall.compile_dir(ROOT / "oarlock", quiet=2)
-    results = report.Results(options.rounds, options.seconds, suite=suite)
-    files = {name: write_data(name, folder, options) for name in workloads}
+    results = report.Results(options.rounds, options.seconds, peak=peak.measured(folder))
+    files = {name: write_data(name, folder, options) for name in options.workloads}
+    contenders = {name: contenders_for(name, options) for name in options.workloads}
     with ExitStack() as stack:
-        processes = [stack.enter_context(Process(each, options.jax_python)) for each in contenders]
-        results.versions = {
-            CONTENDERS[each.name].library: each.ask("version") for each in processes
+        processes = {
+            each: stack.enter_context(Process(each, options.jax_python))
+            for each in dict.fromkeys(chain(*contenders.values()))
         }
+        for each, process in processes.items():
+            results.versions[CONTENDERS[each].library] = process.ask("version")
         print(results.setting(), flush=True)
-        for name in workloads if "speed" in options.parts else ():
-            results.speeds[name] = measure_speed(name, files[name][0], processes, options)
+        for name in options.workloads if "speed" in options.parts else ():
+            running = [processes[each] for each in contenders[name]]
+            results.speeds[name] = measure_speed(name, files[name][0], running, options)
+            results.operations[name] = files[name][2]
             print(report.speed_lines(name, results.speeds[name]), flush=True)
-    starters = [each for each in STARTERS if each in contenders]
-    for name in workloads if "start" in options.parts and starters else ():
-        results.starts[name] = {
-            each: measure_start(name, files[name][1], each, options) for each in starters
-        }
-    if "growth" in options.parts and "mlp" in files and "oarlock" in contenders:
+    for name in options.workloads if "start" in options.parts else ():
+        starters = [each for each in STARTERS if each in (options.contenders or DEFAULT_STARTERS)]
+        if starters := [each for each in starters if CONTENDERS[each].runs(WORKLOADS[name])]:
+            results.starts[name] = {
+                each: measure_start(name, files[name][1], each, options) for each in starters
+            }
+    if "growth" in options.parts and "oarlock" in contenders.get("mlp", ()):
         results.growth = measure_growth(files["mlp"][1], options)
     return results
 
 
-def some_of(known):
+def some_of(known, default):
     def parse(text):
+        if text == "all":
+            return list(known)
         if unknown := set(text.split(",")) - set(known):
             raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(known)}")
         return [each for each in known if each in text.split(",")]
 
-    return {"type": parse, "default": list(known), "help": f"some of {','.join(known)}"}
+    return {"type": parse, "default": default, "help": f"all, or some of {','.join(known)}"}
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
-    add("--contenders", **some_of(CONTENDERS))
-    add("--parts", **some_of(PARTS))
+    add("--contenders", **some_of(CONTENDERS, None))
+    add("--parts", **some_of(PARTS, list(PARTS)))
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=0.6, help="the length of one contender's round")
     add("--jax-python", default=sys.executable, help="the interpreter of those that use JAX")
@@ -170,7 +183,8 @@ def parse_options():
         if not options.workloads:
             print(f"Leaving out the workloads on sentences, which need {need}.")
         chosen = [name for name in chosen if WORKLOADS[name].image]
-    if not any(set(options.contenders) & {*SUITES[WORKLOADS[name].suite]} for name in chosen):
+    chosen = [name for name in chosen if contenders_for(name, options)]
+    if not chosen:
         parser.error("none of those contenders runs any of those workloads")
     options.workloads = chosen
     return options
@@ -186,10 +200,8 @@ def publish(results, options):
 
 def main():
     options = parse_options()
-    for suite in SUITES:
-        with tempfile.TemporaryDirectory() as folder:
-            if results := measure(suite, options, Path(folder)):
-                publish(results, options)
+    with tempfile.TemporaryDirectory() as folder:
+        publish(measure(options, Path(folder)), options)
 
 
 if __name__ == "__main__":

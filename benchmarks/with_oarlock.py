@@ -4,7 +4,15 @@ import statistics
 
 import numpy as np
 
-from benchmarks.workloads import EPSILON, MOMENTUM, RATE, repeated, resnet_blocks
+from benchmarks.workloads import (
+    EPSILON,
+    GPT_RATE,
+    MOMENTUM,
+    RATE,
+    channels_last,
+    repeated,
+    resnet_blocks,
+)
 from oarlock import parameters
 from oarlock.topology import attr, data_type, from_torch, layer, parse_network
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
@@ -99,16 +107,34 @@ def build_encoder(workload):
     return topology, parameters.create(topology), optimizer.Adam(encoder.RATE)
 
 
+def build_flax(workload):
+    from benchmarks import flax_models
+
+    topology = flax_models.topology_of(workload)
+    return topology, parameters.create(topology)
+
+
+def samples_of(workload, data):
+    if workload.model == "gpt":
+        return list(zip(data.inputs, data.labels, strict=True))
+    if workload.image is None:
+        inputs = [row[row >= 0].tolist() for row in data.inputs]
+    else:
+        inputs = channels_last(data.inputs, workload.image) if workload.flax else data.inputs
+    return list(zip(inputs, data.labels.tolist(), strict=True))
+
+
 def prepare(workload, data, *, own_equation=False):
     if workload.model == "encoder":
         topology, pool, rule = build_encoder(workload)
+    elif workload.model == "gpt":
+        (topology, pool), rule = build_flax(workload), optimizer.Adam(GPT_RATE)
     else:
-        topology, pool = build(workload)
+        topology, pool = (build_flax if workload.flax else build)(workload)
         equation = momentum if workload.momentum else descent
         rule = equation if own_equation else optimizer.Momentum(RATE, workload.momentum)
-    trainer = SGDTrainer(rule)
-    inputs = data.inputs if workload.image else [row[row >= 0].tolist() for row in data.inputs]
-    samples = list(zip(inputs, data.labels.tolist(), strict=True))
+    trainer = SGDTrainer(rule, precision=workload.precision)
+    samples = samples_of(workload, data)
 
     def train(batches, clock):
         costs = []

@@ -1,13 +1,21 @@
-"""A PyTorch loop with channels last, fused SGD, nn.LSTM and a sparse EmbeddingBag."""
+"""A PyTorch loop with channels last, fused optimizers and attention, nn.LSTM and a sparse bag."""
 
 import statistics
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, max_pool2d, relu_
+from torch.nn.functional import cross_entropy, gelu, max_pool2d, relu_, scaled_dot_product_attention
 
-from benchmarks.workloads import EPSILON, RATE, repeated, resnet_blocks, trimmed
+from benchmarks.workloads import (
+    EPSILON,
+    GPT_RATE,
+    RATE,
+    gpt_layers,
+    repeated,
+    resnet_blocks,
+    trimmed,
+)
 
 # XLA does so too. A velocity that decays in an unused row would otherwise become very slow.
 torch.set_flush_denormal(True)
@@ -104,12 +112,47 @@ def resnet(weights):
     )
 
 
+class DecoderBlock(nn.Module):
+    def __init__(self, weights, at, heads):
+        super().__init__()
+        self.qkv, self.mix, self.up, self.down = (
+            linear(weights[f"{name}{at}"]) for name in ("qkv", "mix", "up", "down")
+        )
+        self.first, self.second = (nn.LayerNorm(self.mix.in_features, EPSILON) for _ in range(2))
+        self.heads = heads
+
+    def forward(self, x):
+        qkv = self.qkv(self.first(x)).chunk(3, dim=-1)
+        q, k, v = (each.unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in qkv)
+        mixed = scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
+        # Its default form is its quickest, and within 0.0005 of Flax's default.
+        return x + self.down(gelu(self.up(self.second(x))))
+
+
+class Gpt(nn.Module):
+    def __init__(self, weights, heads):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(torch.from_numpy(weights["table"]), freeze=False)
+        self.positions = nn.Parameter(torch.from_numpy(weights["positions"]))
+        self.blocks = nn.Sequential(
+            *(DecoderBlock(weights, at, heads) for at in gpt_layers(weights)),
+            nn.LayerNorm(len(weights["out"]), EPSILON),
+            linear(weights["out"]),
+        )
+
+    def forward(self, ids):
+        return self.blocks(self.table(ids) + self.positions).flatten(0, 1)
+
+
 NETWORKS = {"mlp": Mlp, "lenet": LeNet, "lstm": Lstm, "bag": Bag, "resnet": resnet}
 
 
 def ready_inputs(workload, x):
     if workload.model == "mlp":
         return [torch.from_numpy(x)]
+    if workload.model == "gpt":
+        return [torch.from_numpy(x).long()]
     if workload.image:
         images = torch.from_numpy(x).reshape(-1, *workload.image)
         return [images.to(memory_format=torch.channels_last)]
@@ -122,13 +165,17 @@ def ready_inputs(workload, x):
 
 def parts(workload, data):
     """The model, its optimizer and the ready batches."""
-    model = NETWORKS[workload.model](workload.initial_weights())
-    model.to(memory_format=torch.channels_last)
-    trained = [each for each in model.parameters() if each.requires_grad]
-    # The fused kernel takes no sparse gradient.
-    optimizer = torch.optim.SGD(trained, RATE, workload.momentum, fused=workload.model != "bag")
+    if workload.model == "gpt":
+        model = Gpt(workload.initial_weights(), workload.heads)
+        optimizer = torch.optim.Adam(model.parameters(), GPT_RATE, fused=True)
+    else:
+        model = NETWORKS[workload.model](workload.initial_weights())
+        model.to(memory_format=torch.channels_last)
+        trained = [each for each in model.parameters() if each.requires_grad]
+        # The fused kernel takes no sparse gradient.
+        optimizer = torch.optim.SGD(trained, RATE, workload.momentum, fused=workload.model != "bag")
     ready = [
-        (ready_inputs(workload, x), torch.from_numpy(labels).long())
+        (ready_inputs(workload, x), torch.from_numpy(labels).long().flatten())
         for x, labels in data.batches(workload.batch_size)
     ]
     return model, optimizer, ready
@@ -142,11 +189,23 @@ def take_step(model, optimizer, batch):
     return cost.item()
 
 
-def prepare_encoder(workload, data):
+def tuned(model, onednn=False, compiled=False):
+    if onednn:
+        from benchmarks.onednn import use_onednn
+
+        use_onednn(model)
+    if compiled:
+        # The last workload's shapes would otherwise make this one's dynamic.
+        torch.compiler.reset()
+        model.compile()
+
+
+def prepare_encoder(workload, data, **options):
     from benchmarks import encoder
 
     net, ready = encoder.module(workload), encoder.ready_batches(workload, data)
     optimizer = encoder.adam(net)
+    tuned(net, **options)
 
     def step(batch):
         optimizer.zero_grad()
@@ -158,10 +217,11 @@ def prepare_encoder(workload, data):
     return lambda batches, clock: statistics.fmean(map(step, repeated(ready, batches)))
 
 
-def prepare(workload, data):
+def prepare(workload, data, **options):
     if workload.model == "encoder":
-        return prepare_encoder(workload, data)
+        return prepare_encoder(workload, data, **options)
     model, optimizer, ready = parts(workload, data)
+    tuned(model, **options)
 
     def train(batches, clock):
         costs = [take_step(model, optimizer, batch) for batch in repeated(ready, batches)]

@@ -4,12 +4,13 @@ It needs NumPy alone, so that a contender's process imports no other contender's
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 import numpy as np
 
 RATE, MOMENTUM, EPSILON = 0.01, 0.9, 1e-5
+GPT_RATE = 3e-4
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,14 @@ class Workload:
         shapes: By layer: [in, out], or [out, in, height, width]. An LSTM's gates are in PyTorch's
             order, and its recurrent matrix is "state". An encoder's "blocks" are their number,
             their heads and their inner width.
+        heads: Of a decoder's attention.
         image: A sample's (channels, height, width), or None for sentences.
         checked: On how many batches the contenders' costs are compared.
-        fused: How many steps Keras fuses. Every run is a multiple of it. With 1 that contender is
-            left out: XLA's convolutions are so slow in a loop that it would take minutes.
-        suite: Workloads of one suite have the same contenders, and one table.
+        fused: How many steps Keras fuses. Every run is a multiple of it.
+        peers: The contenders that run beside oarlock by default: the fastest library's variants.
+        aim: The ratio to the fastest of them that oarlock should reach.
+        flax: Whether oarlock trains a Flax module, and not built layers.
+        precision: Of oarlock's products. Its peers stay in float32.
     """
 
     model: str
@@ -34,14 +38,19 @@ class Workload:
     batch_size: int
     checked: int
     fused: int
+    peers: tuple[str, ...]
+    aim: float
     momentum: float = MOMENTUM
-    suite: str = "speed"
+    heads: int = 0
+    flax: bool = False
+    precision: str = "float32"
 
     def initial_weights(self):
         """Biases start at 0, and batch norm's scales at 1."""
         random, weights = np.random.default_rng(0), {}
         for name, shape in self.shapes.items():
-            inputs = 1 if name == "table" else shape[0] if len(shape) == 2 else math.prod(shape[1:])
+            inputs = shape[0] if len(shape) == 2 else math.prod(shape[1:])
+            inputs = 1 if name in ("table", "positions") else inputs
             weights[name] = w = random.random(shape, np.float32)
             w -= 0.5
             w *= math.sqrt(12 / inputs)
@@ -66,24 +75,45 @@ def resnet_shapes(widths=(16, 32, 64), blocks=3):
     return shapes | {"out": (before, 10)}
 
 
+def gpt_shapes(layers=4, width=256, length=128, vocabulary=256):
+    shapes = {"table": (vocabulary, width), "positions": (length, width)}
+    for at in range(layers):
+        shapes |= {f"qkv{at}": (width, 3 * width), f"mix{at}": (width, width)}
+        shapes |= {f"up{at}": (width, 4 * width), f"down{at}": (4 * width, width)}
+    return shapes | {"out": (width, vocabulary)}
+
+
+def gpt_layers(shapes):
+    return range(sum(name.startswith("qkv") for name in shapes))
+
+
 _MLP = {"fc1": (784, 128), "fc2": (128, 64), "out": (64, 10)}
 _LENET = {"conv1": (20, 1, 5, 5), "conv2": (50, 20, 5, 5), "fc1": (800, 500), "out": (500, 10)}
 _LSTM = {"table": (22_000, 128), "lstm": (128, 512), "state": (128, 512), "out": (128, 2)}
 _BAG = {"table": (1_000_000, 64), "out": (64, 2)}
 _ENCODER = {"table": (30_522, 384), "blocks": (6, 12, 1536)}
+_TORCH = ("torch", "onednn", "compiled")
+_RESNET = Workload("resnet", resnet_shapes(), (3, 32, 32), 64, 2, 1, ("torch", "compiled"), 2.0)
+_GPT = Workload("gpt", gpt_shapes(), None, 16, 2, 1, _TORCH, 1.3, heads=4, flax=True)
 WORKLOADS = {
-    "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32),
-    "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4),
-    "lstm": Workload("lstm", _LSTM, None, 64, checked=8, fused=4),
-    "embedding": Workload("bag", _BAG, None, 256, checked=4, fused=2, momentum=0.0),
-    "resnet20": Workload("resnet", resnet_shapes(), (3, 32, 32), 64, checked=2, fused=1),
-    "encoder": Workload("encoder", _ENCODER, None, 32, checked=4, fused=4, suite="fine-tuning"),
+    "resnet20": _RESNET,
+    "resnet20-flax": replace(_RESNET, flax=True),
+    "gpt": _GPT,
+    "gpt-bfloat16": replace(_GPT, precision="bfloat16", aim=2.0),
+    "encoder": Workload("encoder", _ENCODER, None, 32, checked=4, fused=4, peers=_TORCH, aim=1.2),
+    "lstm": Workload("lstm", _LSTM, None, 64, checked=8, fused=4, peers=("torch",), aim=1.8),
+    "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4, peers=_TORCH, aim=1.5),
+    "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32, peers=("fused",), aim=1.3),
+    "embedding": Workload("bag", _BAG, None, 256, 4, 2, ("torch",), 1.7, momentum=0.0),
 }
 
 
 @dataclass(frozen=True)
 class Data:
-    """A whole number of batches. `inputs` is [samples, pixels], or ids padded with -1."""
+    """A whole number of batches. `inputs` is [samples, pixels], or ids padded with -1.
+
+    A decoder's `labels` are [samples, tokens]: the token after each.
+    """
 
     inputs: np.ndarray
     labels: np.ndarray

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import report
+from benchmarks import peak, report
 from benchmarks.contenders import CONTENDERS, Clock, Process
 from benchmarks.data import data_for
 from benchmarks.run import disagreement
-from benchmarks.workloads import WORKLOADS, Data, resnet_shapes
+from benchmarks.workloads import WORKLOADS, Data, gpt_shapes, resnet_shapes
 
 SMALL_SHAPES = {
     "mlp": {"fc1": (784, 6), "fc2": (6, 5), "out": (5, 10)},
@@ -22,6 +22,8 @@ SMALL_SHAPES = {
     "embedding": {"table": (50, 4), "out": (4, 2)},
     # With 2 and 4 channels, the backward pass of torch 2.13 corrupts its heap.
     "resnet20": resnet_shapes((8, 16), blocks=1),
+    "resnet20-flax": resnet_shapes((8, 16), blocks=1),
+    "gpt": gpt_shapes(layers=1, width=16, length=8, vocabulary=50),
     "encoder": {"table": (50, 16), "blocks": (1, 2, 16)},
 }
 
@@ -36,6 +38,8 @@ def costs_of(name, contenders):
         real = np.arange(8) < random.integers(1, 9, (16, 1))
         inputs = np.where(real, random.integers(50, size=real.shape, dtype=np.int32), -1)
     data = Data(inputs, random.integers(2, size=16, dtype=np.int32))
+    if workload.model == "gpt":
+        data = Data(*random.integers(50, size=(2, 16, 8), dtype=np.int32))
     trains = {each: CONTENDERS[each].prepare(workload, data) for each in contenders}
     return {each: [train(2, Clock()) for _ in range(2)] for each, train in trains.items()}
 
@@ -58,9 +62,9 @@ def test_oarlock_does_the_work_of_pytorch():
     code = (
         "from tests.test_benchmarks import *\n"
         "import jax; jax.config.update('jax_disable_most_optimizations', True)\n"
-        "peers = {'speed': ['torch'], 'fine-tuning': ['torch', 'transformers']}\n"
-        "print(json.dumps([costs_of(n, ['oarlock', *peers[w.suite]])"
-        " for n, w in WORKLOADS.items()]))"
+        "peers = {'gpt': ['onednn'], 'encoder': ['onednn', 'transformers']}\n"
+        "print(json.dumps([costs_of(n, ['oarlock', 'torch', *peers.get(n, [])])"
+        " for n in SMALL_SHAPES]))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
     for costs in json.loads(output):
@@ -84,6 +88,15 @@ def test_other_work_is_noticed_even_where_the_cost_hardly_moves():
     assert disagreement({"a": [0.7, float("nan")], "b": [0.7, 0.699]})
 
 
+def test_operations_are_the_usual_counts():
+    """ResNet-20 has 41 million multiply-adds; a decoder's weight takes 6 operations."""
+    resnet = peak.operations_per_sample(WORKLOADS["resnet20"], None)
+    assert resnet == pytest.approx(6 * 41e6, rel=0.01)
+    tokens = Data(*np.zeros((2, 1, 128), np.int32))
+    weights = 4 * 12 * 256**2 + 256**2
+    assert 1 < peak.operations_per_sample(WORKLOADS["gpt"], tokens) / (6 * weights * 128) < 1.05
+
+
 def test_sentences_come_in_whole_unsorted_batches(shared):
     data = data_for(WORKLOADS["lstm"], None, shared("data/polarity"))
     assert len(data.labels) == 10_662 // 64 * 64
@@ -96,6 +109,7 @@ def test_the_page_gets_ratios_to_the_fastest_peer_and_a_chart(tmp_path):
     speeds = {name: report.Speed(each, 0.5) for name, each in rates.items()}
     results = report.Results(3, 1, {"jax": "0.10.2"}, growth={10: 2**20, 100: 2**21})
     results.speeds = {"mlp": speeds, "resnet20": dict(list(speeds.items())[:3])}
+    results.operations, results.peak = {"mlp": 10, "resnet20": 20}, 200
     results.starts = {"mlp": {"oarlock": report.Start([2.0, 1.0], 2**27)}}
     page, mark = tmp_path / "page.md", "<!-- speed-jax-0-10 -->\n"
     page.write_text(f"before\n{mark}outdated\n{mark}after\n", encoding="utf-8")
@@ -103,7 +117,8 @@ def test_the_page_gets_ratios_to_the_fastest_peer_and_a_chart(tmp_path):
     text = page.read_text(encoding="utf-8")
     assert text.startswith(f"before\n{mark}") and text.endswith(f"{mark}after\n")
     assert "outdated" not in text
-    assert "peer** | **1.50** | **3.00** |" in text
-    assert "| Keras, fused steps | 4 | not run |" in text
-    assert "| oarlock: first step from JAX's cache | 1.0 s |" in text
+    assert "| `mlp` | Keras, fused steps | **1.50** | 1.3 | 30% |" in text
+    assert "| `resnet20` | JAX loop | **3.00** | 2.0 | 60% |" in text
+    assert "| `resnet20` | 6 | 30 | 2 |  |" in text
+    assert "| `mlp` | 2.0 s | 1.0 s | 128 MiB |" in text
     assert "Keras, fused steps" in (tmp_path / "speed-jax-0-10.svg").read_text(encoding="utf-8")
