@@ -20,6 +20,7 @@ RECORD, MODEL, LOG = "run.json", "model.pbtxt", "log.csv"
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
 BASE = re.compile(r"frozen-\d+\.safetensors")
+RESCUED = re.compile(r"rescued-step-\d+\.safetensors")
 
 
 def entries(folder: Location) -> dict[str, bool]:
@@ -72,6 +73,16 @@ def base_name(taken: Iterable[str]) -> str:
     """A name for a file of frozen weights, after any that are `taken`."""
     serial = max(map(_serial, filter(BASE.fullmatch, taken)), default=0) + 1
     return f"frozen-{serial:06}.safetensors"
+
+
+def rescued_name(step: int) -> str:
+    """That of the weights that an error has left, where no checkpoint could be made."""
+    return f"rescued-step-{step}.safetensors"
+
+
+def step_of(checkpoint: str) -> int:
+    """The step in a checkpoint's name."""
+    return int(checkpoint.rpartition("-")[2])
 
 
 def _serial(name: str) -> int:

@@ -43,11 +43,16 @@ _PARTS: dict[str, np.dtype[Any]] = {
 def write_weights(
     arrays: Mapping[str, NDArray[Any]], path: Path, notes: Mapping[str, str] | None = None
 ) -> None:
-    """Write arrays atomically. The file has them sorted, so the order is noted too."""
+    """Write arrays atomically."""
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.writelines(ordered_chunks(arrays, notes))
+
+
+def ordered_chunks(arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> Chunks:
+    """The content of a weight file. That has the arrays sorted, so their order is noted too."""
     order = json.dumps(list(arrays))
     metadata = {"oarlock.format": _PLAIN, **(notes or {}), "oarlock.order": order}
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        file.writelines(weights_chunks(arrays, metadata))
+    return weights_chunks(arrays, metadata)
 
 
 def weights_chunks(arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> Chunks:

@@ -7,7 +7,8 @@ A step donates its arrays, so they are gone until it puts their successors back.
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -129,6 +130,9 @@ class DeviceStore:
         # These may be another owner's memory, on the CPU's device too, so they are never donated.
         self._shared = {name for name, each in arrays.items() if not each.flags.writeable}
         self._catch_up: Callable[[], None] | None = None
+        # Since `mark`, the values that have been replaced, and the count of edits then.
+        self._replaced: dict[str, Any] | None = None
+        self._edits_at_mark = 0
         _STORES.add(self)
 
     @property
@@ -212,6 +216,7 @@ class DeviceStore:
         frozen: Collection[str] = (),
     ) -> Arrays:
         self.make_current()
+        self.unmark()
         for name in self._lent.intersection(names):
             lent = self._values[name]
             self._values[name] = np.array(lent, order="C")
@@ -244,7 +249,45 @@ class DeviceStore:
     def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
         self._catch_up = catch_up
 
+    def mark(self) -> None:
+        """Keep the values that writes replace from now on, until `unmark` or the next step."""
+        self._replaced = {name: np.array(self._values[name]) for name in self._lent}
+        self._edits_at_mark = self._edits
+
+    def unmark(self) -> None:
+        """Let go of what `mark` has kept."""
+        self._replaced = None
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether `as_marked` can give the values of the mark."""
+        return self._replaced is not None
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the values may differ from those of the mark."""
+        return self._replaced != {}
+
+    @contextmanager
+    def as_marked(self) -> Iterator[None]:
+        """Inside, the values are those of the mark, and are only to be looked at."""
+        with self.lock:
+            marked, self._replaced = self._replaced or {}, None
+            latest = {name: self._values[name] for name in marked}, self._lent, self._edits
+            try:
+                self._swap(marked, set(), self._edits_at_mark)
+                yield
+            finally:
+                self._swap(*latest)
+
+    def _swap(self, values: Mapping[str, Any], lent: set[str], edits: int) -> None:
+        self._lent, self._edits = lent, edits
+        for name, value in values.items():
+            self._replace(name, value)
+
     def _replace(self, name: str, value: Any) -> None:
+        if self._replaced is not None:
+            self._replaced.setdefault(name, self._values[name])
         self._values[name] = value
         self._narrowed.pop(name, None)
         self._versions.pop(name, None)

@@ -67,11 +67,9 @@ class Running(Protocol):
 
     def at_exit(self, callback: Callable[[], object]) -> None: ...
 
-    def note_handler(self, handler: object, caller: object) -> None: ...
+    def note_handler(self, handler: object) -> None: ...
 
-    def note_error(
-        self, error: Exception, event: "BaseEvent", handler: Handler, stops: bool
-    ) -> None: ...
+    def note_request(self) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -125,9 +123,7 @@ def deliver(event: BaseEvent, run: Running, handlers: Iterable[Handler]) -> Stop
                 handler(event)
             except StopTraining as request:
                 stop = request
-            except Exception as error:
-                run.note_error(error, event, handler, stop is not None)
-                raise
+                run.note_request()
     finally:
         if event._view is not None:
             event._view._shown = None
@@ -138,7 +134,7 @@ def deliver(event: BaseEvent, run: Running, handlers: Iterable[Handler]) -> Stop
 def note_handler(event: BaseEvent, handler: object) -> None:
     """Tell the run that a ready-made handler with a state gets its events, whoever calls it."""
     if (run := getattr(event, "_run", None)) is not None:
-        run.note_handler(handler, event._handler)
+        run.note_handler(handler)
 
 
 def session_at(event: BaseEvent) -> Session | None:

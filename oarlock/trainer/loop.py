@@ -2,14 +2,12 @@
 
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from oarlock.base.errors import DivergenceError
 from oarlock.base.leniency import LENIENT
-from oarlock.distributed.errors import PeerError
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike
@@ -17,6 +15,8 @@ from oarlock.readers.transforms.sharding import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.recovery import Recovery
+from oarlock.trainer.checkpoints.rescue import Rescue
+from oarlock.trainer.checkpoints.stateful import EquationStates
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.feeder import Feeder
 from oarlock.trainer.data.generators import random_state, set_random_state
@@ -41,7 +41,7 @@ from oarlock.trainer.runtime.agreement import agree_on_event
 from oarlock.trainer.runtime.executor import Executor
 from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
-from oarlock.trainer.runtime.skipping import Skipping
+from oarlock.trainer.runtime.skipping import forget_if_skipped
 from oarlock.trainer.runtime.stopwatch import Stopwatch
 from oarlock.trainer.session import Session
 from oarlock.trainer.validation import Validation
@@ -81,11 +81,17 @@ class Loop:
         self._exits = ExitStack()
         self._pass_id: int | None = None
         self._next_events: deque[BaseEvent] = deque()
-        self._event: BaseEvent | None = None
-        self._handlers_error: Exception | None = None
+        options = self.session.options
+        owners = [each.owner for each in options.rule_makers]
+        self._equations = EquationStates(
+            owners if self.checkpointer or options.skip_nonfinite else ()
+        )
         self._recovery: Recovery | None = None
         if self.checkpointer:
-            self._recovery = Recovery(self.checkpointer, self.session, self.handlers)
+            self._recovery = Recovery(
+                self.checkpointer, self.session, self.handlers, self._equations
+            )
+        self._first_step: int | None = None
         self._cursor: Cursor | None = None
         self._ahead = ReadAhead(iter(()), self._guard)
 
@@ -104,27 +110,23 @@ class Loop:
         """Call this when `run` ends, in any way."""
         self._exits.callback(callback)
 
-    def note_handler(self, handler: object, caller: object) -> None:
-        """Have checkpoints hold its state. `caller` is the handler in the list that leads to it."""
+    def note_handler(self, handler: object) -> None:
+        """Have checkpoints hold its state."""
         if self.checkpointer and self._recovery:
-            self._recovery.note_stateful(caller)
             self.checkpointer.inner.note(handler)
+            self._recovery.before_call(handler)
 
-    def note_error(self, error: Exception, event: BaseEvent, handler: Handler, stops: bool) -> None:
-        """A handler has raised. The run may yet be saved, if it is alone and at a plain event.
-
-        If an earlier handler `stops` the run here, a resume would not hear of that.
-        """
-        self._handlers_error = error
-        is_plain = event is self._event and not self._next_events and self._group.size == 1
-        if self._recovery and self._cursor and is_plain and not stops:
-            self._recovery.step_back(error, event, handler, self._cursor)
+    def note_request(self) -> None:
+        """A handler has asked for something that follows the event."""
+        if self._recovery:
+            self._recovery.hold()
 
     def test(self, reader: ReaderLike[Any] | str | None, announcer: object) -> TestResult:
         """Measure a reader for a handler, which is the `announcer` if all are to get the result."""
         name, source = self.validation.find(reader)
         result = self._tested(name, source, f"at step {self._clock.steps}", by_user=True)
         if announcer is not None:
+            self.note_request()
             if not self._next_events:
                 self.validation.begin_event()
             size = result.num_samples
@@ -178,39 +180,46 @@ class Loop:
             if checkpointer := self.checkpointer:
                 checkpointer.open()
                 stack.callback(lambda: checkpointer.close(wait=not self._guard.hurried))
+            if self._recovery:
+                stack.callback(self._recovery.close)
             stack.callback(self._executor.settle)
             try:
-                self._run_passes(num_passes)
-            except (StopTraining, Interrupted) as stop:
-                self._save()
-                if checkpointer and isinstance(stop, StopTraining):
-                    checkpointer.identity.note_stop()
-                return True
+                # After an error in one process, all come here, and so can still save together.
+                with self._group.together():
+                    return self._run_until_stopped(num_passes)
             except Exception as error:
-                if checkpointer and self._cursor and self._cursor.batches:
-                    self._save_after(error, checkpointer)
+                self._rescue(error)
                 raise
+
+    def _run_until_stopped(self, num_passes: int) -> bool:
+        checkpointer = self.checkpointer
+        try:
+            self._run_passes(num_passes)
+        except (StopTraining, Interrupted) as stop:
+            self._save()
+            if checkpointer and isinstance(stop, StopTraining):
+                checkpointer.identity.note_stop()
+            return True
         return checkpointer is not None and checkpointer.is_overtaken
 
-    def _save_after(self, error: Exception, checkpointer: Checkpointer) -> None:
-        """Processes save together, so all must have met the error."""
-        if isinstance(error, DivergenceError | PeerError):
+    def _rescue(self, error: Exception) -> None:
+        """An earlier step's fault may show only now. It is then the error to raise."""
+        if not (self.checkpointer and self._recovery) or self._first_step is None:
             return
-        if self._recovery and self._recovery.error is error:
+        try:
             self._executor.settle()
-            if self._group.all_come_to(f"a {type(error).__name__} at step {self._clock.steps}"):
-                self._save()
-                checkpointer.wait()
-                error.add_note(f"The run is saved at step {self._clock.steps}.")
-        elif error is self._handlers_error:
-            error.add_note(
-                "The run was not saved at this event, where handlers' work may be half done. A "
-                "resume goes on from the save before."
-            )
+        except Exception as fault:
+            error = fault
+            raise
+        finally:
+            run = self.session, self.checkpointer, self._recovery
+            rescue = Rescue(error, *run, self._first_step, self._executor.is_lost)
+            rescue.run(self._cursor, self._save)
 
     def _run_passes(self, num_passes: int) -> None:
         checkpointer, clock = self.checkpointer, self._clock
         resumed = checkpointer.restore() if checkpointer else None
+        self._first_step = clock.steps
         self._announce(BeginTraining(num_passes, clock.steps))
         if checkpointer:
             num_passes = 0 if checkpointer.is_overtaken else num_passes
@@ -262,24 +271,14 @@ class Loop:
         readers = self.validation.readers
         due = [name for name in readers if cursor.awaits_test(name)]
         for at, name in enumerate(due):
-            generators = random_state()
-            try:
-                with self._guard.waiting():
-                    tested = self._tested(name, readers[name], f"after pass {cursor.pass_id}")
-            except (Interrupted, Exception) as error:
-                # A resume runs this test from its start, so what it has drawn must not count.
-                set_random_state(generators)
-                if self._recovery and isinstance(error, Exception):
-                    self._recovery.error = error
-                raise
+            with (
+                self._recovery.testing() if self._recovery else nullcontext(),
+                self._guard.waiting(),
+            ):
+                tested = self._tested(name, readers[name], f"after pass {cursor.pass_id}")
             tested._announcers = None if self.validation.is_first(name, readers[name]) else ()
             cursor.count_test(due[at + 1 :])
-            try:
-                self._announce(tested)
-            except Exception as error:
-                if self._recovery and self._recovery.error is error:
-                    set_random_state(generators)
-                raise
+            self._announce(tested)
 
     def _finish_event(self, cursor: Cursor) -> None:
         """Send the latest batch's event to the handlers that an error kept it from."""
@@ -292,13 +291,15 @@ class Loop:
             self._save_if_due()
 
     def _stepped(self, step: Callable[..., T], *arguments: Any) -> T:
+        if self._equations.owners:
+            self._equations.copy()
         if (recovery := self._recovery) is None:
             return step(*arguments)
         recovery.before_step()
         try:
             return step(*arguments)
         except Exception as error:
-            recovery.undo(error)
+            recovery.undo_step(error)
             raise
 
     def _train_on(self, ahead: ReadAhead, cursor: Cursor) -> None:
@@ -312,7 +313,7 @@ class Loop:
         every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
         upcoming = ahead.upcoming
-        skipping = Skipping(session, executor) if session.options.skip_nonfinite else None
+        skips = session.options.skip_nonfinite
         while True:
             if not upcoming:
                 fill(1)
@@ -332,8 +333,6 @@ class Loop:
             for rule in rules:
                 rule.note_batch(clock.steps + 1, upcoming[0].size, cursor.reader_pass)
             rate, update = rules[0].learning_rate, clock.updates // every + 1
-            if skipping:
-                skipping.before_step()
             report = self._stepped(executor.advance, upcoming)
             if clock.passes <= cursor.reader_pass:
                 clock.passes = cursor.reader_pass + 1
@@ -345,8 +344,8 @@ class Loop:
             if len(upcoming) <= wanted // 2:
                 fill(wanted)
             executor.run_ahead(upcoming)
-            if skipping:
-                skipping.after_step(cursor.reader_pass)
+            if skips:
+                forget_if_skipped(session, executor, self._equations, cursor.reader_pass)
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
             self._save_if_due()
@@ -358,18 +357,29 @@ class Loop:
         if self.checkpointer and self.checkpointer.is_due():
             self._save()
 
-    def _save(self) -> None:
+    def _save(self, states: Mapping[int, Any] | None = None) -> None:
         if self.checkpointer and self._cursor:
             self._executor.finish()
             with self._timing("checkpoint"):
-                self.checkpointer.save(self._cursor, len(self._ahead.upcoming))
+                self.checkpointer.save(self._cursor, len(self._ahead.upcoming), states or {})
 
     def _announce(self, event: BaseEvent) -> None:
         """Deliver the event. What a handler does in one process holds for all."""
-        if not self._must_agree:
-            if self.handlers and self._deliver(event):
-                raise StopTraining
+        if not (self.handlers or self._must_agree):
             return
+        recovery = self._recovery
+        try:
+            stops = self._agree(event) if self._must_agree else self._deliver(event)
+        except Exception as error:
+            if recovery:
+                recovery.step_back(error, event, self._cursor)
+            raise
+        if recovery:
+            recovery.delivered(event)
+        if stops:
+            raise StopTraining
+
+    def _agree(self, event: BaseEvent) -> bool:
         names, tag = list(self.session.graph.parameters), f"the event {type(event).__name__}"
         with new_split():
             stops = agree_on_event(
@@ -380,22 +390,18 @@ class Loop:
             asked = self._executor.planner.reports_norms
             if any(self._group.all_gather("the first event", asked)):
                 self.report_gradient_norms()
-        if stops:
-            raise StopTraining
+        return stops
 
     def _deliver(self, event: BaseEvent) -> bool:
         """Also any events that its handlers ask for. Returns whether one has asked to stop."""
         if self._watch:
             self._watch.switch("handlers")
         self._copies.active = True
-        if recovery := self._recovery:
-            self._event = event
-            stop = deliver(event, self, recovery.begin_event(event))
-            recovery.delivered(event)
-        else:
-            stop = deliver(event, self, self.handlers)
+        recovery = self._recovery
+        stop = deliver(event, self, recovery.turns(event) if recovery else self.handlers)
         while self._next_events:
-            stop = deliver(self._next_events.popleft(), self, self.handlers) or stop
+            handlers = recovery.everyone() if recovery else self.handlers
+            stop = deliver(self._next_events.popleft(), self, handlers) or stop
         self._copies.finish()
         if self._watch:
             self._watch.switch("step")

@@ -1,5 +1,6 @@
 """A run's test readers, and telling apart the results of those and of others."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -91,13 +92,18 @@ class Validation:
         """
         if self.readers:
             return None if self.is_first(name, reader) else ()
-        namesakes = [id(each) for each in self._handlers if _name(each) == _name(handler)]
         self._in_this_event.append(handler)
         turn = sum(each is handler for each in self._in_this_event)
-        place = f"{_name(handler)} #{namesakes.index(id(handler)) + 1}"
+        place = numbered_names(self._handlers)[list(map(id, self._handlers)).index(id(handler))]
         self._announced[f"{place}, test {turn}, {num_samples} samples"] = reader
         return tuple(key for key, each in self._announced.items() if is_same_reader(each, reader))
 
 
-def _name(handler: object) -> str:
-    return str(getattr(handler, "__name__", type(handler).__name__))
+def numbered_names(handlers: Sequence[object]) -> list[str]:
+    """Such as "History #1". Unlike positions, they stay when another handler is taken out."""
+    counts, names = Counter[str](), []
+    for each in handlers:
+        name = str(getattr(each, "__name__", type(each).__name__))
+        counts[name] += 1
+        names.append(f"{name} #{counts[name]}")
+    return names

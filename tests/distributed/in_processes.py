@@ -37,6 +37,7 @@ from oarlock.trainer import (
     TestResult,
     optimizer,
 )
+from oarlock.trainer.handlers import History
 from oarlock.trainer.runtime import preflight
 from tests.distributed import cases
 from tests.distributed.cases import CASES, VECTORS, assert_same_run
@@ -391,7 +392,7 @@ def an_error_in_one_process_raises_in_all():
 
 
 @scenario
-def an_error_in_a_step_is_saved_if_all_meet_it():
+def an_error_in_a_step_is_saved_whoever_meets_it():
     def failing(folder, fails_here):
         def equation(value, gradient, velocity, *, step):
             if step == 3 and fails_here:
@@ -405,7 +406,7 @@ def an_error_in_a_step_is_saved_if_all_meet_it():
     failing("in-all", True)
     models.assert_close(parameters.load("in-all"), by_numpy(SAMPLES[:8]))
     failing("in-one", IS_LAST)
-    assert not list_checkpoints(Path("in-one"))
+    models.assert_close(parameters.load("in-one"), by_numpy(SAMPLES[:8]))
 
     def fill_memory(event):
         lack = mock.patch.object(preflight, "_lack", return_value="needs more")
@@ -414,6 +415,30 @@ def an_error_in_a_step_is_saved_if_all_meet_it():
     with ExitStack() as patches, pytest.raises(OutOfMemoryError, match="step 2.*needs more"):
         train(SAMPLES[:21], at_step(1, fill_memory), batch_size=11, checkpoint="full")
     models.assert_close(parameters.load("full"), by_numpy(SAMPLES[:11], batch_size=11))
+
+
+@scenario
+def a_handlers_error_in_one_process_is_saved_without_what_any_did_at_that_event():
+    def script(folder, fails_here=False, *more):
+        def meddle(event):
+            if isinstance(event, CompleteTrainOneBatch):
+                noise = np.random.rand()
+                if IS_LAST:
+                    event.parameters[B] += noise
+                if event.step == 3 and fails_here:
+                    raise KeyError("lost")
+
+        np.random.seed(rank())
+        return train(handler=[*more, meddle], checkpoint=folder)
+
+    for folder, fails_here in ("in-root", is_root()), ("in-last", IS_LAST):
+        with pytest.raises((KeyError, ProcessError), match="saved at step 3"):
+            script(folder, fails_here)
+        models.assert_identical(script(folder), script(None))
+    with pytest.raises((KeyError, ProcessError), match="rescued-step-3"):
+        script("rescued", IS_LAST, History())
+    assert not list_checkpoints(Path("rescued"))
+    assert np.isfinite(parameters.load("rescued/rescued-step-3.safetensors")[W]).all()
 
 
 @scenario

@@ -85,11 +85,11 @@ def test_a_run_outlives_a_kill_an_error_and_a_signal(tmp_path):
         second.stderr.startswith("Traceback") and 'raise KeyError("no such key")' in second.stderr
     )
     assert second.stderr.endswith("oarlock: process 1 failed with KeyError: 'no such key'\n")
-    assert steps() == ([(2, 7)] * 2, 6)
+    assert steps() == ([(2, 7)] * 2, 7)
 
     done = run(*LAUNCH, "-n", 2, mortal.__file__, "SIGTERM", 9, cwd=tmp_path)
     assert done.returncode == 128 + signal.SIGTERM, done.stderr
-    assert steps() == ([(6, 9)] * 2, 9)
+    assert steps() == ([(7, 9)] * 2, 9)
 
     _, pool = topology_and_pool = models.regression()
     trainer = mortal.SGDTrainer(mortal.equation)

@@ -136,7 +136,7 @@ def test_a_handler_cannot_swallow_it(bad, stops, tmp_path):
     with pytest.raises(DivergenceError, match=f"batch {bad}"):
         trainer = SGDTrainer(optimizer.Momentum(0.01))
         train(trainer, with_bad(bad), regression(), handler, checkpoint=tmp_path)
-    assert list(tmp_path.iterdir()) == []
+    assert [each.name for each in tmp_path.iterdir()] == [f"rescued-step-{bad}.safetensors"]
 
 
 def test_steps_that_were_computed_ahead_and_never_taken_are_no_alarm():

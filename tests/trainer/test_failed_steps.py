@@ -71,6 +71,52 @@ def test_memory_that_goes_after_a_shape_has_run_is_missed_before_the_step():
     assert pool["w"] == trained(model, samples[:1])[1]["w"]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+@pytest.mark.parametrize("step", [1, 3])
+def test_an_allocation_that_gets_past_the_check_costs_no_small_state(monkeypatch, step):
+    import resource
+
+    model, long = quadratic_in_length(), [{"x": np.ones((2**14, 1))}]
+    samples = [*GOOD[: step - 1], *long * 3]
+    (trainer, pool), before = trained(model), resource.getrlimit(resource.RLIMIT_AS)
+
+    def take_memory(needs, *_, **__):
+        if needs > 1 << 30:
+            with open("/proc/self/statm") as file:
+                used = int(file.read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 29), before[1]))
+
+    monkeypatch.setattr(preflight, "_lack", take_memory)
+    try:
+        with pytest.raises(oarlock.OutOfMemoryError, match=f"step {step}.*16,384 steps.*as they"):
+            trainer.train(samples, model, pool, batch_size=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert pool["w"] == trained(model, *[GOOD[: step - 1]] * (step > 1))[1]["w"]
+
+
+def test_a_small_state_outlives_a_fault_that_shows_some_steps_later():
+    fetch, transfers = Transfer.fetch, []
+
+    def failing(transfer):
+        if any(transfer is each for each in transfers[2:]):
+            raise jax.errors.JaxRuntimeError("INTERNAL: the device is gone")
+        return fetch(transfer)
+
+    def handler(event):
+        if isinstance(event, EndIteration):
+            transfers.append(event._report.transfer)
+
+    model, samples = quadratic_in_length(), [{"x": np.full((64, 1), at + 1.0)} for at in range(9)]
+    trainer, pool = trained(model)
+    with mock.patch.object(Transfer, "fetch", failing), pytest.raises(Exception, match="step 3"):
+        trainer.train(samples, model, pool, event_handler=handler, batch_size=1)
+    assert len(transfers) > 3
+    trainer.train(samples[2:], model, pool, batch_size=1)
+    assert pool["w"] == trained(model, samples)[1]["w"]
+
+
 def test_an_accelerator_is_asked_how_much_it_has_left():
     device = mock.Mock(memory_stats=lambda: {"bytes_limit": 5 << 30, "bytes_in_use": 3 << 30})
     with (

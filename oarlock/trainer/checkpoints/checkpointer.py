@@ -1,7 +1,7 @@
 """When a run is saved, and putting it back. Of several processes, only the root has the folder."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from oarlock.trainer.checkpoints.inner_handlers import InnerHandlers
 from oarlock.trainer.checkpoints.pairing import with_states_paired
 from oarlock.trainer.checkpoints.regrouped import with_costs_regrouped
 from oarlock.trainer.checkpoints.retired import without_retired_parameters
+from oarlock.trainer.checkpoints.scores import scored
 from oarlock.trainer.checkpoints.stateful import ReadyMade, Stateful, statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase, Trace
 from oarlock.trainer.data.generators import random_state
@@ -40,6 +41,7 @@ class Checkpointer:
         owners: The handlers and update equations. Those that have a `state_dict` are saved.
 
     Attributes:
+        folder: Once it is open, in the root.
         handlers: Its own, which must get the run's events.
         unfinished: What `Recovery` notes of an event that a handler's error has cut short.
         is_overtaken: A later call of the script has gone on with the run, so this one only loads.
@@ -64,7 +66,7 @@ class Checkpointer:
         self.handlers = [self._keeper] if self._keeper else []
         self._statefuls = statefuls([*owners, *self.handlers])
         self.inner = InnerHandlers(owners, self._statefuls.values())
-        self._folder: Folder | None = None
+        self.folder: Folder | None = None
         self._frozen: FrozenWeights | None = None
         self._saved_at = time.monotonic()
         self._saved: Saved | None = None
@@ -80,22 +82,22 @@ class Checkpointer:
         """Take the folder."""
         if self._group.rank == 0:
             path, keep = as_location(self._options.folder).absolute(), self._options.keep
-            self._folder = Folder(path, keep, self._options.keep_best or 0)
-            self._frozen = FrozenWeights(self._session, self._folder)
+            self.folder = Folder(path, keep, self._options.keep_best or 0)
+            self._frozen = FrozenWeights(self._session, self.folder)
 
     def wait(self) -> None:
         """Let the latest save end."""
-        if self._folder:
-            self._folder.wait()
+        if self.folder:
+            self.folder.wait()
 
     def close(self, *, wait: bool) -> None:
         """Give the folder up, after the latest save if there is time to `wait`."""
-        if self._folder:
+        if self.folder:
             try:
                 if wait:
-                    self._folder.wait()
+                    self.folder.wait()
             finally:
-                self._folder.close()
+                self.folder.close()
 
     def check_states(self) -> None:
         """Refuse a state that cannot be stored now, and not at the first save."""
@@ -114,25 +116,28 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         """Whether to save after the latest batch. It raises if an earlier save has failed."""
-        if self._folder:
-            self._folder.raise_error()
+        if self.folder:
+            self.folder.raise_error()
         every, minutes = self._options.every, self._options.minutes
         if every is not None and self._session.clock.steps % every == 0:
             return True
         if minutes is None and self._keeper is None:
             return False
         due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        if self._folder and (score := self._score()) is not None:
-            due = due or self._folder.is_among_the_best(score)
+        if self.folder and (score := self._score()) is not None:
+            due = due or self.folder.is_among_the_best(score)
         # The root's clock and the root's folder decide for all.
         return bool(self._group.all_gather("whether a checkpoint is due", bool(due))[0])
 
-    def save(self, cursor: Cursor, ahead: int) -> None:
-        """Copy the run, which has read `ahead` more batches, and write it in the background."""
+    def save(self, cursor: Cursor, ahead: int, states: Mapping[int, Any]) -> None:
+        """Copy the run, which has read `ahead` more batches, and write it in the background.
+
+        `states`, by the id of their owner, are stored in place of what those would give now.
+        """
         # Before its first batch, a pass has nothing to add to the checkpoint of the one before.
-        if self._latest != (place := self._place(cursor)) and cursor.trace and cursor.batches:
+        if self._latest != (place := self.place(cursor)) and cursor.trace and cursor.batches:
             cursor.trace.ahead = ahead
-            self._write(cursor, cursor.trace)
+            self._write(cursor, cursor.trace, states)
             self._latest, self._saved_at = place, time.monotonic()
 
     def restore(self, *, last_time: bool = False) -> Cursor | None:
@@ -176,11 +181,17 @@ class Checkpointer:
             self._random_at_first, *own = others[self._group.rank - 1]
             trace.random_at_start, trace.random_now, trace.fingerprint, *draws = own
             trace.draws = draws[0] if draws else None
-        self._latest = self._place(cursor)
+        self._latest = self.place(cursor)
         return cursor
 
-    def _write(self, cursor: Cursor, trace: Trace) -> None:
-        session, folder, frozen = self._session, self._folder, self._frozen
+    def place(self, cursor: Cursor) -> tuple[object, ...]:
+        """What tells one point of the run from another."""
+        untested = cursor.trace.untested if cursor.trace else ()
+        place = cursor.pass_id, cursor.phase, cursor.begun, untested, bool(self.unfinished)
+        return self._session.clock.steps, *place
+
+    def _write(self, cursor: Cursor, trace: Trace, states: Mapping[int, Any]) -> None:
+        session, folder, frozen = self._session, self.folder, self._frozen
         if folder:
             # Waiting first means that there is never more than one copy in memory.
             folder.wait()
@@ -204,7 +215,7 @@ class Checkpointer:
             "trace": encode(vars(trace), arrays, "the reader"),
             "other_processes": encode(others, arrays, "the reader"),
             "figures": encode(cursor.totals.state_dict(), arrays, "the pass"),
-            **_states(owners, arrays, frozen),
+            **_states(owners, states, arrays, frozen),
             **(self._keeper.entries(score) if self._keeper else {}),
             "identity": self.identity.stored(),
             "unfinished": encode(self.unfinished, arrays, "the event"),
@@ -225,22 +236,23 @@ class Checkpointer:
         return [decode(note, arrays) for arrays, note in map(unpacked, payloads[1:])]
 
     def _read(self) -> Saved | None:
-        if self._folder is None:
+        if self.folder is None:
             return None
-        if not (checkpoints := self._folder.checkpoints()):
-            self.identity.begin(self._folder.path)
+        if not (checkpoints := self.folder.checkpoints()):
+            self.identity.begin(self.folder.path)
             return None
-        saved = read_newest(self._folder.path)
+        saved = read_newest(self.folder.path)
         saved = without_retired_parameters(saved, self._session.graph, self._session.options.freeze)
         # At a URL, another run may have saved since the listing. This one is then stopped later.
         sound = checkpoints.index(saved.path) + 1 if saved.path in checkpoints else len(checkpoints)
-        self._folder.damaged = checkpoints[sound:]
+        self.folder.damaged = checkpoints[sound:]
         if self._keeper:
-            self._folder.scores = self._keeper.scores_of(checkpoints[:sound])
+            self.folder.scores = self._keeper.scores_of(checkpoints[:sound])
+        self.folder.spared = scored(checkpoints[:sound]).keys() - self.folder.scores.keys()
         _refuse(saved, contents.difference(self._session, self._settings, saved))
         saved = self.identity.fitted(saved)
         _refuse(saved, contents.misfit(self._session, saved))
-        is_overtaken = self.identity.admit(self._folder.path, saved)
+        is_overtaken = self.identity.admit(self.folder.path, saved)
         saved = replace(saved, run={**saved.run, "is_overtaken": is_overtaken})
         saved = with_costs_regrouped(saved, self._session)
         return with_states_paired(saved, self._statefuls | self.inner.found)
@@ -268,11 +280,6 @@ class Checkpointer:
         _refuse(saved, contents.misfit(self._session, saved))
         return saved
 
-    def _place(self, cursor: Cursor) -> tuple[object, ...]:
-        untested = cursor.trace.untested if cursor.trace else ()
-        place = cursor.pass_id, cursor.phase, cursor.begun, untested, bool(self.unfinished)
-        return self._session.clock.steps, *place
-
 
 def _refuse(saved: Saved, difference: str | None) -> None:
     if difference:
@@ -280,7 +287,10 @@ def _refuse(saved: Saved, difference: str | None) -> None:
 
 
 def _states(
-    owners: dict[str, Stateful], arrays: dict[str, Any], frozen: FrozenWeights
+    owners: dict[str, Stateful],
+    given: Mapping[int, Any],
+    arrays: dict[str, Any],
+    frozen: FrozenWeights,
 ) -> dict[str, Any]:
     """The manifest's entries for the states, and for the best weights if one restores those."""
     restored = [it._final_weights() for it in owners.values() if isinstance(it, ReadyMade)]
@@ -290,9 +300,10 @@ def _states(
         names[id(best[name])] = stored = f"value.{len(arrays)}"
         arrays[stored] = name
     known = dict(names)
-    states = {
-        name: encode(it.state_dict(), arrays, name, names, known) for name, it in owners.items()
+    own = {
+        name: given[id(it)] if id(it) in given else it.state_dict() for name, it in owners.items()
     }
+    states = {name: encode(state, arrays, name, names, known) for name, state in own.items()}
     if not best:
         return {"states": states}
     # They are usually part of a state, and then are not stored twice.

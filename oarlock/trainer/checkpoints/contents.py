@@ -58,13 +58,18 @@ def weights_of(session: Session, bases: Mapping[str, Base]) -> dict[str, Any]:
         name: bases.get(name) or np.array(on_host(store.peek(name)), order="C")
         for name in store.names()
     }
-    for name in (*session.trained, *session.buffers):
-        if not np.isfinite(weights[name]).all():
-            raise CheckpointError(
-                f"Parameter {name!r} was set to values that are not finite after step "
-                f"{session.clock.steps}, so no checkpoint was written."
-            )
+    if name := not_finite(session, weights):
+        raise CheckpointError(
+            f"Parameter {name!r} was set to values that are not finite after step "
+            f"{session.clock.steps}, so no checkpoint was written."
+        )
     return weights
+
+
+def not_finite(session: Session, weights: Mapping[str, Any]) -> str | None:
+    """The first of the weights that training changes which holds NaN or an infinity."""
+    names = (*session.trained, *session.buffers)
+    return next((name for name in names if not np.isfinite(on_host(weights[name])).all()), None)
 
 
 def session_fields(session: Session, arrays: HostArrays) -> dict[str, Any]:

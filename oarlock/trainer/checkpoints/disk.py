@@ -11,12 +11,14 @@ from pathlib import Path
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.files import sync, sync_folder
-from oarlock.base.runs import BASE, CHECKPOINT, FILES, checkpoint_name, list_checkpoints
+from oarlock.base.runs import BASE, CHECKPOINT, FILES, RESCUED, checkpoint_name, list_checkpoints
 from oarlock.base.urls import Location
 from oarlock.parameters.files import Chunks
 
 _LOCK = ".lock"
-_LEFT_OVER = re.compile(rf"\.({CHECKPOINT.pattern}|{BASE.pattern})\.(unfinished|pruned)")
+_LEFT_OVER = re.compile(
+    rf"\.({CHECKPOINT.pattern}|{BASE.pattern}|{RESCUED.pattern})\.(unfinished|pruned)"
+)
 
 _held: set[int] = set()
 
@@ -59,7 +61,7 @@ class Disk:
         unfinished = self._path / f".{name}.unfinished"
         try:
             _write(unfinished, chunks)
-            unfinished.rename(self._path / name)
+            unfinished.replace(self._path / name)
             sync_folder(self._path)
         finally:
             _remove(unfinished)

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.files import file_errors
-from oarlock.base.runs import BASE, FILES, MANIFEST, base_name, entries
+from oarlock.base.runs import BASE, FILES, MANIFEST, base_name, entries, rescued_name, step_of
 from oarlock.base.urls import Location, Url
 from oarlock.parameters.checkpoints import Base, hashed, read_manifest
-from oarlock.parameters.files import Chunks, weights_chunks
+from oarlock.parameters.files import Chunks, ordered_chunks, weights_chunks
 from oarlock.trainer.checkpoints.bucket import Bucket
 from oarlock.trainer.checkpoints.disk import Disk
 
@@ -46,12 +46,14 @@ class Folder:
     Attributes:
         damaged: Checkpoints that do not count among those to keep.
         scores: For each checkpoint that has one, a number of which less is better.
+        spared: Those that were ranked by a figure which this run does not watch. They all stay.
     """
 
     def __init__(self, path: Location, keep: int | None, keep_best: int = 0) -> None:
         self.path = path
         self.damaged: Collection[Location] = ()
         self.scores: dict[Location, float] = {}
+        self.spared: Collection[Location] = ()
         self._keep, self._keep_best = keep, keep_best
         self._writer: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -67,6 +69,19 @@ class Folder:
     def checkpoints(self) -> list[Location]:
         """Those in it, oldest first."""
         return self._storage.checkpoints()
+
+    def newest_step(self) -> int | None:
+        """That of the checkpoint which a resume would go on from."""
+        sound = [each for each in self.checkpoints() if each not in self.damaged]
+        return step_of(sound[-1].name) if sound else None
+
+    def add_rescued(self, step: int, weights: Mapping[str, Any]) -> Location:
+        """Write weights now, as a file that is no checkpoint and is never pruned."""
+        path = self.path / rescued_name(step)
+        with file_errors("write the weights to", path):
+            self._storage.claim()
+            self._storage.add_file(path.name, ordered_chunks(weights))
+        return path
 
     def bases(self) -> list[str]:
         """The names of its files of frozen weights."""
@@ -140,8 +155,9 @@ class Folder:
         ranked = sorted((it for it in sound if it in self.scores), key=self.scores.__getitem__)
         newest = [each for each in sound if each != outdated][-(self._keep or len(sound)) :]
         older = checkpoints[: checkpoints.index(newest[0])] if self._keep else []
+        best = [*ranked[: self._keep_best], *self.spared]
         for each in checkpoints:
-            if (each in older or each == outdated) and each not in ranked[: self._keep_best]:
+            if (each in older or each == outdated) and each not in best:
                 with file_errors("remove the old checkpoint", each):
                     self._storage.remove_checkpoint(each.name)
 

@@ -32,7 +32,7 @@ class InnerHandlers:
 
     def __init__(self, owners: Sequence[object], listed: Collection[Stateful]) -> None:
         self._listed = listed
-        self._known = {id(it): it for each in listed for it in _with_wrapped(each)}
+        self._known = {id(it): it for each in listed for it in with_wrapped(each)}
         self._used: set[int] = set()
         self.found: dict[str, Any] = {}
         for path, each in _reachable(owners):
@@ -41,14 +41,14 @@ class InnerHandlers:
                 while name in self.found:
                     name += "'"
                 self.found[name] = each
-                self._known |= {id(it): it for it in _with_wrapped(each)}
+                self._known |= {id(it): it for it in with_wrapped(each)}
 
     def in_use(self) -> dict[str, Stateful]:
         """Those that this run has called. Another may belong to another run."""
         return {
             name: each
             for name, each in self.found.items()
-            if not self._used.isdisjoint(map(id, _with_wrapped(each)))
+            if not self._used.isdisjoint(map(id, with_wrapped(each)))
         }
 
     def note(self, handler: object) -> None:
@@ -67,15 +67,15 @@ class InnerHandlers:
 
     def _is_kept(self, handler: object) -> bool:
         """Whether an object with a `state_dict` of the user's holds it, and so answers for it."""
-        owners = [_with_wrapped(each)[-1] for each in self._listed]
+        owners = [with_wrapped(each)[-1] for each in self._listed]
         users = [each for each in owners if not isinstance(each, ReadyMade)]
         return any(each is handler for _, each in _reachable(users))
 
 
-def _with_wrapped(handler: Any) -> list[Any]:
+def with_wrapped(handler: Any) -> list[Any]:
     """It, and the handlers behind it whose state is part of its own."""
     inner = handler._owner if isinstance(handler, ReadyMade) else None
-    return [handler, *([] if inner is None else _with_wrapped(inner))]
+    return [handler, *([] if inner is None else with_wrapped(inner))]
 
 
 def _reachable(roots: Sequence[object]) -> Iterator[tuple[str, Any]]:

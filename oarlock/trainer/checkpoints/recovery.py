@@ -1,20 +1,23 @@
-"""Saving a run that an error has ended, where a resume from there would be exact.
+"""Taking a run that an error has ended back to a point from which a resume is exact.
 
-The user's code was cut short, and a resume runs it again. So what it had changed by then is put
-back, and if that cannot be done the run is left to its checkpoint before.
+The user's code was cut short, and a resume runs it again. So a mark is set before it runs, and the
+checkpoint holds the run as it was at that mark.
 """
 
 import time
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from typing import Any
 
-from oarlock.base.errors import DivergenceError
+import jax
+
+from oarlock.parameters.store import DeviceStore
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
-from oarlock.trainer.checkpoints.codec import decode, encode
-from oarlock.trainer.checkpoints.stateful import statefuls
+from oarlock.trainer.checkpoints.inner_handlers import with_wrapped
+from oarlock.trainer.checkpoints.stateful import EquationStates, ReadyMade, Stateful, statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase
-from oarlock.trainer.data.generators import drawn_since, random_state, set_random_state
+from oarlock.trainer.data.generators import Watch, differing, set_random_state
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -26,11 +29,14 @@ from oarlock.trainer.events import (
     TestResult,
 )
 from oarlock.trainer.metrics import Report, Transfer
-from oarlock.trainer.optimizer.base import Optimizer
 from oarlock.trainer.session import Session
+from oarlock.trainer.validation import numbered_names
 
-# Noting the generators takes a hundredth of this. Steps that are quicker are cheap to take again.
-_SECONDS_BETWEEN_NOTES = 0.005
+_OF_A_BATCH = BeginIteration, CompleteTrainOneBatch
+_OF_A_PASS = TestResult, EndPass
+_LARGEST_STATE = 1 << 20
+# Copying states at the events of batches may take this share of the run's time, and a start on it.
+_SHARE_OF_TIME, _SECONDS_AT_FIRST = 0.01, 0.1
 
 
 class Recovery:
@@ -41,81 +47,140 @@ class Recovery:
     """
 
     def __init__(
-        self, checkpointer: Checkpointer, session: Session, handlers: Sequence[Handler]
+        self,
+        checkpointer: Checkpointer,
+        session: Session,
+        handlers: Sequence[Handler],
+        equations: EquationStates,
     ) -> None:
-        makers = session.options.rule_makers
         self.error: Exception | None = None
-        self._checkpointer, self._store = checkpointer, session.store
-        self._handlers = dict(zip(_names(handlers), handlers, strict=True))
-        self._equations = statefuls([each.owner for each in makers])
-        self._runs_users_code = any(callable(it.equation) and not it.is_built_in for it in makers)
-        self._states: dict[str, tuple[Any, dict[str, Any]]] = {}
-        self._generators, self._noted_at = random_state(), dict[type, float]()
-        self._is_noted = False
-        self._changes: object = None
-        self._calls_stateful: object = None
+        self._checkpointer, self._equations = checkpointer, equations
+        self._store = store if isinstance(store := session.store, DeviceStore) else None
+        self._is_alone = session.options.placement.group.size == 1
+        self._handlers = dict(zip(numbered_names(handlers), handlers, strict=True))
+        self._optimizers = [it for rule in session.rules for it in rule.unwrapped.optimizers]
+        self._states = _States([*equations.owners, *statefuls(handlers).values()])
+        self._watch = Watch(())
+        self._before_test = self._generators = self._watch()
+        self._settings: list[dict[str, Any]] = []
+        # The event that the mark is in, the handlers before the mark, and those called since.
+        self._event: BaseEvent | None = None
+        self._done: list[str] = []
+        self._called: list[object] = []
+        self._is_held = False
 
     def before_step(self) -> None:
-        """Note what an update equation may change."""
-        self._is_noted = False
-        if self._runs_users_code:
-            self._note_generators(Report)
-            for name, each in self._equations.items():
-                arrays: dict[str, Any] = {}
-                self._states[name] = encode(each.state_dict(), arrays, name), arrays
+        """Note what an update equation may draw from."""
+        self._generators = self._watch()
 
-    def undo(self, error: Exception) -> None:
+    def undo_step(self, error: Exception) -> None:
         """After an error in a step."""
-        if self._is_noted:
-            set_random_state(self._generators)
-        elif self._runs_users_code and drawn_since(self._generators):
-            return
-        for name, state in self._states.items():
-            self._equations[name].load_state_dict(decode(*state))
+        set_random_state(self._generators)
+        self._equations.restore()
         self.error = error
 
-    def begin_event(self, event: BaseEvent) -> Collection[Handler]:
-        """Note what a handler may change, and give the handlers that have not had this event."""
-        self._note_generators(type(event))
-        self._changes, self._calls_stateful = (self._store.edits(), Optimizer._edits), None
-        if not (done := self._done(event)):
-            return self._handlers.values()
-        return [each for name, each in self._handlers.items() if name not in done]
+    @contextmanager
+    def testing(self) -> Iterator[None]:
+        """Surrounds a pass's test. A resume runs it from its start, so its draws must not count."""
+        self._before_test = self._watch()
+        try:
+            yield
+        except BaseException as error:
+            set_random_state(self._before_test)
+            self.error = error if isinstance(error, Exception) else None
+            raise
 
-    def note_stateful(self, caller: object) -> None:
-        """This handler has passed the event on to one with a state."""
-        self._calls_stateful = caller
+    def turns(self, event: BaseEvent) -> Iterator[Handler]:
+        """The handlers that have not had this event. The mark follows them as far as it can."""
+        unfinished = self._checkpointer.unfinished
+        had = unfinished["done"] if unfinished and unfinished["event"] == _identity(event) else []
+        # What a handler does in one process holds for all only once the event is over.
+        self._event, self._is_held, done = event, not self._is_alone, list(had)
+        self._mark(event, done)
+        for name, handler in self._handlers.items():
+            if name not in had:
+                if self._called and self._can_move(event):
+                    self._mark(event, done)
+                self.before_call(handler)
+                yield handler
+                done.append(name)
+        if not self._is_held:
+            self._event = None
 
-    def step_back(self, error: Exception, event: BaseEvent, failed: Any, cursor: Cursor) -> None:
-        """Have a resume send the event again, to the handler that `failed` and those after it."""
-        edits = self._store.edits()
-        if (
-            isinstance(error, DivergenceError)
-            or self._checkpointer.is_restoring
-            or cursor.trace is None
-            or failed is self._calls_stateful
-            or self._equations
-            or statefuls([failed])
-            or edits is None
-            or self._changes != (edits, Optimizer._edits)
-            or drawn_since(self._generators)
+    def everyone(self) -> Iterator[Handler]:
+        """All handlers, for a test that one of them has announced."""
+        for handler in self._handlers.values():
+            self.before_call(handler)
+            yield handler
+
+    def hold(self) -> None:
+        """A handler has asked for a stop or a test, which it must ask for again on a resume."""
+        self._is_held = True
+
+    def before_call(self, handler: Any) -> None:
+        """This handler is about to get an event, from whoever calls it."""
+        if self._event is not None:
+            self._called.append(handler)
+            if isinstance(self._event, _OF_A_PASS):
+                self._states.add(getattr(handler, "__self__", handler))
+
+    def delivered(self, event: BaseEvent) -> None:
+        """All have had this event."""
+        self._event = None
+        if self._store:
+            self._store.unmark()
+        if self._checkpointer.unfinished and not isinstance(event, BeginTraining | BeginPass):
+            self._checkpointer.unfinished = {}
+
+    def step_back(self, error: Exception, event: BaseEvent, cursor: Cursor | None) -> None:
+        """After an error in an event: have a resume send it again, from the mark on."""
+        changed = statefuls([*self._equations.owners, *self._called]).values()
+        if not (
+            event is self._event
+            and isinstance(event, _OF_A_BATCH + _OF_A_PASS)
+            and cursor
+            and cursor.trace
+            and not self._checkpointer.is_restoring
+            and self._store
+            and self._store.is_marked
+            and all(id(each) in self._states.copies for each in changed)
         ):
             return
-        at = [each is failed for each in self._handlers.values()].index(True)
-        done = sorted({*self._done(event), *list(self._handlers)[:at]})
-        unfinished: dict[str, Any] = {"event": _identity(event), "done": done}
+        unfinished: dict[str, Any] = {"event": _identity(event), "done": sorted(self._done)}
         if isinstance(event, CompleteTrainOneBatch):
-            report = event._fetch(event._report, event.step), event._report.transfer.norms
+            try:
+                report = event._fetch(event._report, event.step), event._report.transfer.norms
+            except Exception:
+                return
             unfinished["batch"] = event.num_samples, event._update, report
         elif isinstance(event, BeginIteration):
             cursor.begun = False
         elif isinstance(event, TestResult):
             cursor.trace.untested = (event.name, *cursor.trace.untested)
-        elif isinstance(event, EndPass):
-            cursor.phase = Phase.TESTED
         else:
-            return
+            cursor.phase = Phase.TESTED
+        set_random_state(self._before_test if isinstance(event, TestResult) else self._generators)
         self._checkpointer.unfinished, self.error = unfinished, error
+
+    @contextmanager
+    def as_marked(self) -> Iterator[dict[int, Any]]:
+        """Inside, the weights and the rules' settings are those to save after `error`.
+
+        It gives the states to save, by their owners' ids. Afterwards all is as handlers left it.
+        """
+        if self._event is None or self._store is None:
+            yield {}
+            return
+        with self._store.as_marked(), ExitStack() as stack:
+            for optimizer, settings in zip(self._optimizers, self._settings, strict=True):
+                stack.callback(_replace_vars, optimizer, dict(vars(optimizer)))
+                _replace_vars(optimizer, settings)
+            yield self._states.copies
+
+    def close(self) -> None:
+        """Let go of the weights that a failed handler had replaced."""
+        if self._store:
+            self._store.unmark()
 
     def unfinished_batch(self) -> tuple[int, int, Report] | None:
         """The size, update number and report of a batch whose event some handlers lack."""
@@ -124,31 +189,64 @@ class Recovery:
         size, update, report = self._checkpointer.unfinished["batch"]
         return size, update, Report(Transfer(*report))
 
-    def delivered(self, event: BaseEvent) -> None:
-        """All have had this event."""
-        if self._checkpointer.unfinished and not isinstance(event, BeginTraining | BeginPass):
-            self._checkpointer.unfinished = {}
+    def _mark(self, event: BaseEvent, done: Sequence[str]) -> None:
+        self._done, self._called, self._generators = list(done), [], self._watch()
+        self._settings = [dict(vars(each)) for each in self._optimizers]
+        self._states.copy_at(event)
+        if self._store:
+            self._store.mark()
 
-    def _done(self, event: BaseEvent) -> list[str]:
-        unfinished = self._checkpointer.unfinished
-        return unfinished["done"] if unfinished and unfinished["event"] == _identity(event) else []
+    def _can_move(self, event: BaseEvent) -> bool:
+        """A resume runs a test again, and so needs the weights and the generators that it had."""
+        if isinstance(event, TestResult) and self._store:
+            self._is_held |= self._store.has_changed or bool(
+                differing(self._generators, self._watch())
+            )
+        return not self._is_held
 
-    def _note_generators(self, site: type) -> None:
-        now = time.monotonic()
-        self._is_noted = now - self._noted_at.get(site, 0) > _SECONDS_BETWEEN_NOTES
-        if self._is_noted:
-            self._generators, self._noted_at[site] = random_state(), now
+
+class _States:
+    """Copies of the states of handlers and equations, where they are cheap to take.
+
+    Attributes:
+        copies: By the id of their owner.
+    """
+
+    def __init__(self, owners: Sequence[Stateful]) -> None:
+        self.copies: dict[int, Any] = {}
+        # To give their state, ready-made handlers wait for the device and flush their files.
+        self._users = [it for it in owners if not isinstance(with_wrapped(it)[-1], ReadyMade)]
+        self._too_large: set[int] = set()
+        self._affordable_at = time.monotonic() - _SECONDS_AT_FIRST / _SHARE_OF_TIME
+
+    def copy_at(self, event: BaseEvent) -> None:
+        """Drop the earlier copies, and take those of the users' own objects."""
+        self.copies = {}
+        if not self._users or not isinstance(event, _OF_A_BATCH + _OF_A_PASS):
+            return
+        if (start := time.monotonic()) >= self._affordable_at or isinstance(event, _OF_A_PASS):
+            for owner in self._users:
+                self.add(owner)
+            self._affordable_at += (time.monotonic() - start) / _SHARE_OF_TIME
+
+    def add(self, owner: Any) -> None:
+        """Copy one more, if it has a state."""
+        is_known = id(owner) in self.copies or id(owner) in self._too_large
+        if is_known or not hasattr(owner, "state_dict"):
+            return
+        # A state that cannot be had is the next save's to report.
+        with suppress(Exception):
+            state = owner.state_dict()
+            if sum(getattr(it, "nbytes", 8) for it in jax.tree.leaves(state)) > _LARGEST_STATE:
+                self._too_large.add(id(owner))
+            else:
+                self.copies[id(owner)] = deepcopy(state)
+
+
+def _replace_vars(owner: object, attributes: dict[str, Any]) -> None:
+    vars(owner).clear()
+    vars(owner).update(attributes)
 
 
 def _identity(event: BaseEvent) -> tuple[Any, ...]:
     return type(event).__name__, getattr(event, "step", None), getattr(event, "name", None)
-
-
-def _names(handlers: Sequence[Handler]) -> list[str]:
-    """By name, and not by position, since the cure may be to take a handler out."""
-    counts, names = Counter[str](), []
-    for each in handlers:
-        name = str(getattr(each, "__name__", type(each).__name__))
-        counts[name] += 1
-        names.append(f"{name} #{counts[name]}")
-    return names

@@ -12,6 +12,14 @@ from oarlock.trainer.handlers.monitor import Monitor
 from oarlock.trainer.session import Session
 
 
+def scored(checkpoints: Iterable[Location]) -> dict[Location, dict[str, Any]]:
+    """The manifest's entry for the score, of those that have one by any figure."""
+    manifests = {each: read_manifest(each) for each in checkpoints}
+    return {
+        each: it["run"]["score"] for each, it in manifests.items() if it and "score" in it["run"]
+    }
+
+
 class KeepBest(Monitor):
     """The handler that notes the latest result. Of two scores, the lower is the better."""
 
@@ -43,13 +51,10 @@ class KeepBest(Monitor):
 
     def scores_of(self, checkpoints: Iterable[Location]) -> dict[Location, float]:
         """Those that were measured by the same figure, whether or not its reader was named."""
-        manifests = {each: read_manifest(each) for each in checkpoints}
-        stored = {each: it["run"].get("score") for each, it in manifests.items() if it}
         return {
             each: self._sign * score["value"]
-            for each, score in stored.items()
-            if score
-            and self._watches() in (score["watches"], [*score["watches"], score.get("reader")])
+            for each, score in scored(checkpoints).items()
+            if self._watches() in (score["watches"], [*score["watches"], score.get("reader")])
         }
 
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:

@@ -1,6 +1,7 @@
 """The user's objects whose state a checkpoint holds."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Protocol
 
 from oarlock.base.errors import ArgumentError
@@ -32,6 +33,27 @@ class ReadyMade:
     def _final_weights(self) -> Mapping[str, Any]:
         """What it would put into the pool if the run ended now."""
         return self._owner._final_weights() if isinstance(self._owner, ReadyMade) else {}
+
+
+class EquationStates:
+    """The states that update equations keep themselves, for undoing a step.
+
+    Attributes:
+        owners: Those of the equations that have one.
+    """
+
+    def __init__(self, equations: Sequence[object]) -> None:
+        self.owners = list(statefuls(equations).values())
+        self._copies: list[Any] = []
+
+    def copy(self) -> None:
+        """Before a step."""
+        self._copies = [deepcopy(each.state_dict()) for each in self.owners]
+
+    def restore(self) -> None:
+        """Give them back what `copy` took."""
+        for owner, state in zip(self.owners, self._copies, strict=True):
+            owner.load_state_dict(state)
 
 
 def statefuls(candidates: Sequence[object]) -> dict[str, Stateful]:

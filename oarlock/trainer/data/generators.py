@@ -10,31 +10,37 @@ import numpy as np
 
 States = dict[str, Any]
 
-# The generator's 624 words, and its position among them.
-_MT19937_BYTES = 625 * 4
-
 
 def random_state(own: Sequence[Any] = ()) -> States:
     """Those of Python, NumPy and, once imported, torch; and a loader's `own` torch generators."""
-    return _with_others(np.random.get_state(legacy=False), own)
+    states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    return states | _states_of_torch(own)
 
 
 class Watch:
-    """Gives `random_state` again and again, without NumPy's slow copy while nothing draws."""
+    """Gives `random_state` again and again, at little cost while nothing draws.
+
+    Copying a state is slow, and comparing the memory of the object that holds it is not.
+    """
 
     def __init__(self, own: Sequence[Any]) -> None:
         self._own = own
-        self._words: bytes | None = None
-        self._numpy: Any = None
+        self._python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        # It holds the second of a pair of normal numbers.
+        self._numpy: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+        self._seen: tuple[object, object] = None, None
+        self._states: States = {}
 
     def __call__(self) -> States:
-        bits, words = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
-        if type(bits) is np.random.MT19937:
-            words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-        # Normal numbers are made in pairs, and taking the second leaves the words as they are.
-        if words is None or words != self._words or self._numpy["has_gauss"]:
-            self._words, self._numpy = words, np.random.get_state(legacy=False)
-        return _with_others(self._numpy, self._own)
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        numpy = (_memory(bits), _memory(self._numpy)) if type(bits) is np.random.MT19937 else None
+        python = _memory(self._python), self._python.gauss_next
+        if python != self._seen[0]:
+            self._states["python"] = random.getstate()
+        if numpy is None or numpy != self._seen[1]:
+            self._states["numpy"] = np.random.get_state(legacy=False)
+        self._seen = python, numpy
+        return self._states | _states_of_torch(self._own)
 
 
 def set_random_state(states: States, own: Sequence[Any] = ()) -> None:
@@ -60,9 +66,14 @@ def differing(first: States, second: States) -> list[str]:
     return [name for name, it in second.items() if name in first and not _same(it, first[name])]
 
 
-def _with_others(of_numpy: Any, own: Sequence[Any]) -> States:
-    states = {"python": random.getstate(), "numpy": of_numpy}
-    return states | {name: each.get_state().numpy() for name, each in _of_torch(own).items()}
+def _memory(generator: object) -> bytes:
+    """The fields of an object that is written in C, without its count of references."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(generator) + header, type(generator).__basicsize__ - header)
+
+
+def _states_of_torch(own: Sequence[Any]) -> States:
+    return {name: each.get_state().numpy() for name, each in _of_torch(own).items()}
 
 
 def _of_torch(own: Sequence[Any]) -> dict[str, Any]:

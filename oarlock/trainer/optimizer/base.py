@@ -45,8 +45,6 @@ class Optimizer(ABC):
     _rule: ClassVar[Callable[..., None]]
     # Whether `_coefficients` uses the step for more than the rate.
     _reads_step: ClassVar[bool] = False
-    # How often any rule's settings were set.
-    _edits: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         if is_plain(self):
@@ -86,7 +84,6 @@ class Optimizer(ABC):
             raise ArgumentError(
                 f"{type(self).__name__} has no setting {name!r}. {choices(name, settings)}"
             )
-        Optimizer._edits += 1
         super().__setattr__(name, value)
 
 
@@ -110,7 +107,7 @@ class BuiltInRule(Rule):
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer
-        self.settings = Settings(optimizer)
+        self.settings, self.optimizers = Settings(optimizer), [optimizer]
         self._width = len(_array_parameters(type(optimizer)._rule))
         self._recorded: dict[tuple[Any, ...], Update] = {}
         self._last: tuple[dict[str, float], Update] | None = None

@@ -97,12 +97,14 @@ class Rule(ABC):
         keeps_state_types: Its state always has the same structure, shapes and dtypes.
         evaluates_cost: It calls the cost function itself, as a line search does.
         skips_nonfinite: It copes with gradients that are not finite, as `apply_if_finite` does.
+        optimizers: The built-in rules that it is or calls, whose settings handlers may change.
     """
 
     reads_config = False
     keeps_state_types = True
     evaluates_cost = False
     skips_nonfinite = False
+    optimizers: Sequence[object] = ()
 
     def __init__(self, configs: Sequence[ParameterConfig]) -> None:
         self.configs = configs

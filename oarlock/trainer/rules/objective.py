@@ -147,11 +147,12 @@ class RuleMaker:
             return given._make_rule(configs)
         if isinstance(given, CustomizeUpdateEquation):
             rule = _CallingRule(configs, given, self._experience)
-            rule.settings = [
-                Settings(it)
+            rule.optimizers = [
+                it
                 for it in objects_used(given.callback)
                 if issubclass(type(it), Optimizer) and is_dataclass(it)
             ]
+            rule.settings = list(map(Settings, rule.optimizers))
             return rule
         return BuiltInRule(configs, given) if self.is_built_in else OptaxRule(configs, given, graph)
 

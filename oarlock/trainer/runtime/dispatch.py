@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from oarlock.backend.cpu.loops import jit_small_steps
+from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.session import Session
@@ -52,13 +53,14 @@ class Dispatch(Protocol):
 
 
 class SingleStep(NamedTuple):
-    """A step that changes nothing if it is not finite, since it keeps no state to go back to."""
+    """A step that changes nothing if it is not finite, since it may have donated `before`."""
 
     first: int
     updates_before: int
     pending_before: int
     plan: Plan
-    batch: Batch
+    batch: HostBatch | None
+    before: TrainState
     transfer: Transfer
     used: int = 1
     # Enough to keep the device busy. Each unchecked step holds on to its batch.
@@ -68,7 +70,7 @@ class SingleStep(NamedTuple):
         return 0 if self.transfer.fetch()[0][HALTED] else None
 
     def inputs(self, offset: int) -> tuple[Plan, Batch]:
-        return self.plan, self.batch
+        return self.plan, self.batch.arrays if self.batch else []
 
 
 class _Call(NamedTuple):
@@ -104,7 +106,7 @@ class Dispatcher:
     def step(
         self, plan: Plan, state: TrainState, frozen: Arrays, batch: Batch
     ) -> tuple[TrainState, Transfer]:
-        """Start one guarded step, which donates `state`."""
+        """Start one guarded step, which may donate `state`."""
         if (call := self._latest) is None or call.plan is not plan:
             call = self._latest = self._prepared(plan)
         elif self._placement.is_one_device and isinstance(call.hyper.numbers, np.ndarray):

@@ -44,6 +44,7 @@ class Executor:
     Attributes:
         speculates: Whether small models run in bursts.
         watch: Counts the waits for a report as the step's time, whoever waits.
+        is_lost: A step has failed on the device, and taken the donated weights with it.
     """
 
     speculates: ClassVar[bool] = True
@@ -51,12 +52,14 @@ class Executor:
     def __init__(self, session: Session, guard: SignalGuard) -> None:
         self.planner = Planner(session)
         self.watch: Stopwatch | None = None
+        self.is_lost = False
         self._session, self._clock, self._store = session, session.clock, session.store
         self._guard = guard
         self._dispatcher = Dispatcher(session)
         self._state: TrainState | None = None
         self._frozen: Arrays = {}
         self._batch: Batch = []
+        self._source: HostBatch | None = None
         self._burst: Burst | None = None
         self._in_bursts: dict[int, bool] = {}
         # For how many steps no one has touched the weights, and each plan was as predicted.
@@ -84,13 +87,14 @@ class Executor:
         """
         with self._store.lock:
             self._check_earlier_steps()
-            self._batch, number = upcoming[0].arrays, self._clock.steps + 1
+            self._source, number = upcoming[0], self._clock.steps + 1
+            self._batch = self._source.arrays
             try:
                 return self._take(self.planner.plan(self._run_to), upcoming)
             except _BadBatch:
                 return self._report_alone()
             except Exception as error:
-                self._raise_at(number, error, upcoming[0])
+                self._raise_at(number, error)
 
     def verify_latest(self) -> None:
         """Wait for the latest step. If it was not finite, skip it or raise."""
@@ -109,13 +113,13 @@ class Executor:
         self.finish()
         if self._clock.pending:
             with self._store.lock:
-                self._batch = []
+                self._source, self._batch = None, []
                 try:
                     plan = self.planner.plan(self._run_to, ends_window=True)
                     with self._guard, self._holding() as state:
                         self._step(plan, state, self._clock.steps)
                 except Exception as error:
-                    self._raise_at(self._clock.steps, error, None)
+                    self._raise_at(self._clock.steps, error)
             self.finish()
 
     def fetch(self, report: Report, step: int) -> Numbers:
@@ -185,16 +189,14 @@ class Executor:
                     return self._start_burst(plan, state, upcoming)
                 return self._step(plan, state, clock.steps + 1)
 
-    def _raise_at(self, number: int, error: Exception, batch: HostBatch | None) -> NoReturn:
+    def _raise_at(self, number: int, error: Exception) -> NoReturn:
         """An earlier step's fault comes first, since this error may follow from it."""
         self._verify(self._clock.steps)
         if error is self._fault:
             raise error
-        state = self._state if self._burst is None else None
-        if any(isinstance(it, jax.Array) and it.is_deleted() for it in jax.tree.leaves(state)):
-            self._lose(number, error)
-            raise error
-        raise located(error, self._place(number), batch)
+        if self._burst is None and _is_donated(self._state):
+            raise self._lose(number, error, self._source)
+        raise located(error, self._place(number), self._source)
 
     def _step(self, plan: Plan, state: TrainState, number: int) -> Report:
         self._single_steps += 1
@@ -203,7 +205,7 @@ class Executor:
                 it for part in self._session.parts for it in part.tables.arrays(state)
             )
         self._state, transfer = self._dispatcher.step(plan, state, self._frozen, self._batch)
-        return self._count(number, plan, transfer)
+        return self._count(number, plan, state, transfer)
 
     def _report_alone(self) -> Report:
         """In place of a step that would be halted."""
@@ -211,12 +213,12 @@ class Executor:
         with self._guard, self._holding() as state:
             numbers = self._dispatcher.call(halted_report, plan, state, self._frozen, self._batch)
             transfer = Transfer(numbers, self._dispatcher.norms(plan.program))
-            return self._count(self._clock.steps + 1, plan, transfer)
+            return self._count(self._clock.steps + 1, plan, state, transfer)
 
-    def _count(self, number: int, plan: Plan, transfer: Transfer) -> Report:
+    def _count(self, number: int, plan: Plan, state: TrainState, transfer: Transfer) -> Report:
         clock = self._clock
         before = clock.updates, clock.pending
-        self._unchecked.append(SingleStep(number, *before, plan, self._batch, transfer))
+        self._unchecked.append(SingleStep(number, *before, plan, self._source, state, transfer))
         waits = self._session.options.accumulate > 1 and plan.program.stages[0].update is None
         clock.steps, clock.updates = number, clock.updates + (not waits)
         clock.pending = clock.pending + 1 if waits else 0
@@ -331,24 +333,27 @@ class Executor:
 
     def _give_up(self, dispatch: Dispatch, error: Exception) -> None:
         """The device has failed in the middle of a dispatch."""
-        if not isinstance(dispatch, Burst):
-            self._lose(dispatch.first, error)
-            return
+        number, batch = dispatch.first, None
+        place = f"or soon after {self._place(number)}"
+        if isinstance(dispatch, SingleStep):
+            if _is_donated(dispatch.before):
+                self._lose(number, error, dispatch.batch)
+                return
+            # All that was dispatched later has started from this step's results.
+            self._unchecked.clear()
+            self._state, place, batch = dispatch.before, self._place(number), dispatch.batch
         self._rewind(dispatch, 0)
-        self._fault = located(error, f"or soon after {self._place(dispatch.first)}", None)
-        self._faulty_step = dispatch.first
+        self._fault, self._faulty_step = located(error, place, batch), number
 
-    def _lose(self, number: int, error: Exception) -> None:
+    def _lose(self, number: int, error: Exception, batch: HostBatch | None) -> Exception:
         self._store.before_next_use(None)
         self._state, self._frozen, self._burst = None, {}, None
         self._unchecked.clear()
         self._clock.steps = number - 1
         self._session.lose_state()
-        error.add_note(
-            f"The device failed in {self._place(number)}, and the weights that it was updating "
-            "are lost. With a checkpoint folder, run the script again to resume."
-        )
-        self._fault, self._faulty_step = error, number
+        self._fault = located(error, self._place(number), batch, is_lost=True)
+        self._faulty_step, self.is_lost = number, True
+        return self._fault
 
     def _place(self, number: int) -> str:
         return f"pass {self._pass_id}, batch {number - 1 - self._steps_before_pass} (step {number})"
@@ -369,3 +374,7 @@ class Executor:
     def _burst_length(self) -> int:
         """No longer than things have been calm, so at most half of the work is thrown away."""
         return max(1, min(self._calm_steps, LONGEST_BURST))
+
+
+def _is_donated(state: TrainState | None) -> bool:
+    return any(isinstance(it, jax.Array) and it.is_deleted() for it in jax.tree.leaves(state))

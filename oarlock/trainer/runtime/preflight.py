@@ -1,7 +1,8 @@
 """Finding out what could fail in a compiled function, before its arguments are donated.
 
-A call that fails on the device takes its donated arguments with it, and those are the only copy of
-the weights. So memory is checked first, and a function that calls Python donates nothing.
+Donated arguments are gone as soon as a call is dispatched, even if its first allocation then fails,
+and they are the only copy of the weights. So memory is checked first, and nothing is donated by a
+function that calls Python, or whose arguments are so small that a second copy costs nothing.
 """
 
 import time
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from oarlock.backend.device import is_cpu
-from oarlock.backend.rewrite import calls_python, largest_sort
+from oarlock.backend.rewrite import _equations
 from oarlock.base.errors import OutOfMemoryError
 from oarlock.base.memory import amount, release_free_memory, shortfall
 from oarlock.distributed.group import SOLO, ProcessGroup
@@ -20,6 +21,10 @@ from oarlock.distributed.group import SOLO, ProcessGroup
 # A process that cannot find this much cannot run Python either.
 _TOO_SMALL_TO_CHECK = 1 << 24
 _WAIT_SECONDS, _MOST_WAITS = 0.25, 40
+# A state is kept if a step computes this many times its bytes.
+_WORK_BESIDE_A_KEPT_STATE = 512
+# XLA's CPU kernels allocate scratch outside its plan: 130 MiB were seen beside a plan of 370.
+_SCRATCH_SHARE, _MOST_SCRATCH = 0.5, 128 << 20
 
 
 class _Compiled(NamedTuple):
@@ -29,12 +34,25 @@ class _Compiled(NamedTuple):
     needs: int
 
 
+class _Survey(NamedTuple):
+    """What a traced function shows of itself.
+
+    Attributes:
+        work: The bytes of all that it computes.
+        largest_sort: Those of the largest array that it sorts, which no fusion can do without.
+    """
+
+    calls_python: bool
+    work: int
+    largest_sort: int
+
+
 class CheckedJit:
     """`jax.jit`, for a function whose shapes vary with one argument alone.
 
     Args:
         batch: The position of that argument.
-        donates: Whether the first argument is donated.
+        donates: Whether the first argument may be donated.
         group: The processes that all run it. They refuse a new shape together.
         devices: How many devices of this process run it.
     """
@@ -73,6 +91,9 @@ class CheckedJit:
             lack = _lack(compiled.needs, arguments[0], is_first=True)
             _refuse(*self._group.all_gather("the memory for a step", lack))
             self._by_shape[shapes] = compiled
+            if compiled.function is self._keeping is not self.jitted:
+                # A new shape is the likeliest to fail, which then shows in its own step.
+                return self._waiting
         elif compiled.needs >= _TOO_SMALL_TO_CHECK:
             _refuse(_lack(compiled.needs, arguments[0], is_first=False))
         return compiled.function
@@ -80,18 +101,41 @@ class CheckedJit:
     def _compile(self, arguments: tuple[Any, ...]) -> _Compiled:
         """JAX's caches give the call that follows this very compile."""
         function, traced = self.jitted, self.jitted.trace(*arguments)
-        if function is not self._keeping and calls_python(traced.jaxpr):
-            function, traced = self._waiting, self._keeping.trace(*arguments)
+        survey = _survey(traced.jaxpr)
+        if function is not self._keeping:
+            state = sum(map(_bytes, jax.tree.leaves(arguments[0])))
+            if survey.calls_python or state * _WORK_BESIDE_A_KEPT_STATE <= survey.work:
+                function = self._waiting if survey.calls_python else self._keeping
+                traced = self._keeping.trace(*arguments)
         # With jax 0.12, compiling a sort of 2**32 values or more ends the process.
-        if is_cpu() and (least := largest_sort(traced.jaxpr)) >= 2**32 and shortfall(least):
+        if is_cpu() and (least := survey.largest_sort) >= 2**32 and shortfall(least):
             return _Compiled(function, least)
         if (memory := traced.lower().compile().memory_analysis()) is None:
             return _Compiled(function, 0)
         needs = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return _Compiled(function, needs * (self._devices if is_cpu() else 1))
+        if is_cpu():
+            scratch = min(int(_SCRATCH_SHARE * memory.temp_size_in_bytes), _MOST_SCRATCH)
+            needs = (needs + scratch) * self._devices
+        return _Compiled(function, needs)
 
     def _waiting(self, *arguments: Any) -> Any:
         return _computed(self._keeping(*arguments))
+
+
+def _survey(jaxpr: Any) -> _Survey:
+    made = [
+        (each.primitive.name, max((_bytes(it.aval) for it in each.outvars), default=0))
+        for each in _equations(jaxpr)
+    ]
+    return _Survey(
+        any("callback" in name for name, _ in made),
+        sum(size for _, size in made),
+        max((size for name, size in made if name == "sort"), default=0),
+    )
+
+
+def _bytes(array: Any) -> int:
+    return int(array.size * array.dtype.itemsize) if hasattr(array, "dtype") else 0
 
 
 def _computed(arrays: Any) -> Any:

@@ -1,13 +1,16 @@
-"""After an error the run is saved, and its resume is exact."""
+"""After an error the run is saved and its resume is exact, or else its weights are rescued."""
 
 import random
 from functools import partial
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import oarlock
 from oarlock import parameters
+from oarlock.parameters import ParameterFlag
 from oarlock.trainer import (
     BeginIteration,
     Checkpoints,
@@ -20,8 +23,19 @@ from oarlock.trainer import (
     optimizer,
 )
 from oarlock.trainer.checkpoints import recovery
-from tests.trainer.checkpoints.runs import HELD_OUT, SAMPLES, Meddler, plain_generator, run
-from tests.trainer.models import classifier, regression, regression_samples
+from oarlock.trainer.data import generators
+from oarlock.trainer.metrics import Transfer
+from oarlock.trainer.runtime.executor import Executor
+from tests.trainer.checkpoints.runs import (
+    HELD_OUT,
+    SAMPLES,
+    Meddler,
+    names,
+    plain_generator,
+    run,
+    stop_at,
+)
+from tests.trainer.models import OwnPool, classifier, regression, regression_samples
 from tests.trainer.test_failed_steps import GOOD, quadratic_in_length
 
 
@@ -39,8 +53,8 @@ def assert_same(found, expected):
 
 
 @pytest.fixture(autouse=True)
-def as_if_steps_were_slow(monkeypatch):
-    monkeypatch.setattr(recovery, "_SECONDS_BETWEEN_NOTES", -1)
+def however_busy_the_machine(monkeypatch):
+    monkeypatch.setattr(recovery, "_SECONDS_AT_FIRST", 1000)
 
 
 def test_running_out_of_memory_saves_the_run(tmp_path):
@@ -149,40 +163,196 @@ def test_a_resume_sends_the_event_to_the_handlers_that_an_error_kept_it_from(
     assert logs == expected_logs
 
 
-@pytest.mark.parametrize("half_done", ["weights", "rate", "draw", "state", "inner"])
-def test_a_handlers_half_done_work_is_never_saved(tmp_path, half_done):
+class Counter:
+    """Its count reaches the weights, so a resume that has it wrong differs."""
+
+    count = 0
+
+    def __call__(self, event):
+        if isinstance(event, BeginIteration):
+            event.parameters["_out.wbias"] += 0.001 * self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "saved"),
+    [(BeginIteration, 9, 8), (EndIteration, 9, 9), (TestResult, 12, 12), (EndPass, 12, 12)],
+)
+def test_a_handlers_half_done_work_is_left_out_of_the_checkpoint(tmp_path, kind, step, saved):
     def script(fails, folder):
-        history = handlers.History()
+        random.seed(0)
+        np.random.seed(0)
+        model, pool = classifier(dropout=0.3, normalize=True)
+        rule, counter, history = optimizer.Adam(0.01), Counter(), handlers.History()
 
-        def handler(event):
-            if half_done == "inner":
+        def meddle(is_last, event):
+            if isinstance(event, kind):
+                event.parameters["_out.wbias"] += np.random.randn() * random.random() / 9
+                event.parameters.get_parameter("_out.w0", ParameterFlag.READ_WRITE)[0] *= 0.9
+                rule.learning_rate *= 0.9
+                counter.count += 1
+            if is_last and isinstance(event, TestResult | EndPass):
                 history(event)
-            if isinstance(event, EndIteration) and event.step == 9:
-                if half_done == "weights":
-                    event.parameters["_out.wbias"] += 1
-                elif half_done == "rate":
-                    event._run.session.options.rule_makers[0].equation.learning_rate /= 2
-                elif half_done == "draw":
-                    np.random.rand()
-                if fails:
-                    raise Bug
+            if is_last and fails and isinstance(event, kind) and event.step == step:
+                left.append(event.parameters["_out.wbias"].copy())
+                raise Bug
 
-        class Keeper:
-            def __call__(self, event):
-                handler(event)
+        chosen = [partial(meddle, False), counter, partial(meddle, True)]
+        try:
+            trainer = SGDTrainer(rule)
+            trainer.train(plain_generator, model, pool, 3, HELD_OUT, chosen, 4, checkpoint=folder)
+        finally:
+            left.append(pool["_out.wbias"])
+        return dict(pool), history.tests["cost"].tolist(), history.passes["cost"].tolist()
 
-            def state_dict(self):
-                return {}
-
-            def load_state_dict(self, state):
-                pass
-
-        return run(plain_generator, folder, [Keeper() if half_done == "state" else handler])
-
-    with pytest.raises(Bug, match="not saved"):
+    left = []
+    with pytest.raises(Bug, match=f"saved at step {saved}"):
         script(True, tmp_path)
-    assert newest_step(tmp_path) == 6
-    assert_same(script(False, tmp_path)[0], script(False, None)[0])
+    np.testing.assert_array_equal(*left)
+    (found, *logs), (expected, *expected_logs) = script(False, tmp_path), script(False, None)
+    assert_same(found, expected)
+    assert logs == expected_logs
+
+
+def test_an_error_at_an_announced_test_has_the_resume_announce_it_again(tmp_path):
+    def script(fails, folder):
+        def fail(event):
+            if fails and isinstance(event, TestResult) and event.step == 9:
+                raise Bug
+
+        def announce(event):
+            if isinstance(event, EndIteration) and event.step == 9:
+                event.test(announce=True)
+
+        return run(plain_generator, folder, [announce, fail])
+
+    with pytest.raises(Bug, match="saved at step 9"):
+        script(True, tmp_path)
+    (found, history), (expected, whole) = script(False, tmp_path), script(False, None)
+    assert_same(found, expected)
+    assert history == whole
+
+
+@pytest.mark.parametrize("cause", ["ready-made", "large state", "slow state", "own pool"])
+def test_where_no_exact_checkpoint_can_be_made_the_weights_are_rescued(
+    tmp_path, monkeypatch, cause
+):
+    def script(folder, *last):
+        history, counter, (model, pool) = handlers.History(), Counter(), regression()
+        if cause == "large state":
+            counter.state_dict = lambda: {"count": counter.count, "more": np.zeros(2**18)}
+
+        class Handler:
+            state_dict, load_state_dict = map(
+                staticmethod, (counter.state_dict, counter.load_state_dict)
+            )
+
+            def __call__(self, event):
+                counter.count += isinstance(event, EndIteration)
+                for each in [counter, *[history] * (cause == "ready-made"), *last]:
+                    each(event)
+
+        given = OwnPool(pool) if cause == "own pool" else pool
+        saves = folder and Checkpoints(folder, keep=1)
+        SGDTrainer(optimizer.Adam(0.1)).train(
+            regression_samples(), model, given, 2, None, Handler(), 4, checkpoint=saves
+        )
+        return {name: given.get_parameter(name) for name in pool}
+
+    def fail(event):
+        if isinstance(event, EndIteration) and event.step == 9:
+            if cause != "own pool":
+                event.parameters["_out.w0"] += 1
+            raise Bug
+
+    if cause == "slow state":
+        monkeypatch.setattr(recovery, "_SECONDS_AT_FIRST", -1000)
+    with pytest.raises(Bug, match="goes on from step 6.*rescued-step-9.safetensors"):
+        script(tmp_path, fail)
+    assert_same(script(tmp_path), script(None))
+    rescued = parameters.load(tmp_path / "rescued-step-9.safetensors")
+    assert_same(rescued, script(None, stop_at(EndIteration, 9)))
+
+
+@pytest.mark.parametrize("at_url", [False, True])
+def test_a_divergence_rescues_the_last_weights_and_pushes_out_no_checkpoint(
+    tmp_path, either_step, at_url
+):
+    samples, folder = regression_samples(12), f"memory://rescue{tmp_path}" if at_url else tmp_path
+    samples[7] = {**samples[7], "y": np.full(3, np.inf)}
+
+    def script(samples, saves):
+        model, pool = regression()
+        SGDTrainer(optimizer.Adam(0.1)).train(samples, model, pool, batch_size=1, checkpoint=saves)
+        return pool
+
+    for _ in range(2):
+        with pytest.raises(oarlock.DivergenceError, match="step 5. The weights after step 7 are"):
+            script(samples, Checkpoints(folder, every=5, keep=1))
+    rescued, expected = (
+        parameters.load(f"{folder}/rescued-step-7.safetensors"),
+        script(samples[:7], None),
+    )
+    assert list(rescued) == list(expected)
+    assert_same(rescued, expected)
+    assert_same(parameters.load(folder), script(samples[:5], None))
+
+
+def test_weights_that_are_not_finite_are_not_rescued(tmp_path):
+    def spoil(event):
+        if isinstance(event, EndIteration) and event.step == 8:
+            event.parameters["_out.w0"] *= np.nan
+
+    with pytest.raises(oarlock.DivergenceError, match="Nothing was saved, since '_out.w0'"):
+        run(plain_generator, tmp_path, [spoil])
+    assert names(tmp_path) == ["checkpoint-000001-step-6"]
+
+
+def test_weights_that_the_device_has_lost_are_put_back_from_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(Executor, "speculates", False)
+    fetch, samples, saves = Transfer.fetch, regression_samples(9), Checkpoints(tmp_path, every=4)
+
+    def failing(transfer):
+        if transfer in transfers[6:]:
+            raise jax.errors.JaxRuntimeError(
+                "RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes."
+            )
+        return fetch(transfer)
+
+    def read_cost(event):
+        if isinstance(event, EndIteration):
+            transfers.append(event._report.transfer)
+            assert event.cost
+
+    def trained(samples):
+        model, pool = regression()
+        SGDTrainer(optimizer.Adam(0.1)).train(samples, model, pool, batch_size=1)
+        return pool
+
+    transfers, trainer, (model, pool) = [], SGDTrainer(optimizer.Adam(0.1)), regression()
+    said = r"(?s)\(step 7\), which has 1 sample.*are lost.*now holds the weights of step 4"
+    with (
+        mock.patch.object(Transfer, "fetch", failing),
+        pytest.raises(oarlock.OutOfMemoryError, match=said),
+    ):
+        trainer.train(samples, model, pool, 1, None, read_cost, 1, checkpoint=saves)
+    assert_same(pool, trained(samples[:4]))
+    trainer.train(samples, model, pool, batch_size=1, checkpoint=saves)
+    assert_same(pool, trained(samples))
+
+
+def test_the_watch_on_the_generators_misses_no_draw():
+    draws = [random.random, partial(random.gauss, 0, 1), np.random.rand, np.random.randn]
+    draws += [partial(random.seed, 1), partial(np.random.seed, 1), list]
+    watch = generators.Watch(())
+    for at in np.random.default_rng(0).integers(len(draws), size=300):
+        draws[at]()
+        assert not generators.drawn_since(watch())
 
 
 def test_skipped_batches_in_a_row_are_counted_across_a_resume(tmp_path):
@@ -213,7 +383,7 @@ def test_an_error_does_not_make_a_resume_miss_another_handlers_stop(tmp_path):
         trainer.train(regression_samples(), model, pool, 1, None, chosen, 4, checkpoint=folder)
         return pool
 
-    with pytest.raises(Bug, match="not saved at this event"):
+    with pytest.raises(Bug, match="saved at step 3"):
         script([StopTraining, Bug], tmp_path)
     assert_same(script([StopTraining], tmp_path), script([StopTraining], None))
 

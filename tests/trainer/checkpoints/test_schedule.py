@@ -76,7 +76,16 @@ def test_a_best_result_between_two_saves_gets_a_checkpoint(tmp_path):
 def test_scores_of_another_figure_are_not_compared(tmp_path):
     fit(Checkpoints(tmp_path, keep=1, keep_best=1), 4)
     fit(saves := Checkpoints(tmp_path, keep=1, keep_best=1, mode="max"), 6)
-    assert steps(saves.best()) == kept(tmp_path) == [6]
+    assert steps(saves.best()) == [6]
+    assert kept(tmp_path) == [3, 4, 6]
+
+
+def test_a_resume_without_keep_best_prunes_none_of_the_best(folder):
+    fit(saves := Checkpoints(folder, keep=1, keep_best=1), 3)
+    with pytest.warns(UserWarning, match="KeepBest"):
+        fit(Checkpoints(folder, keep=1), 5)
+    fit(Checkpoints(folder, keep=1), 7)
+    assert kept(folder) == [3, 7] and steps(saves.best()) == [3]
 
 
 def test_a_step_has_one_checkpoint_where_every_falls_on_the_end_of_a_pass(folder):

@@ -1,0 +1,87 @@
+"""What reaches a run's folder after an error: a checkpoint, or else the last whole weights."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.distributed.errors import ProcessError, summary
+from oarlock.parameters.checkpoints import read_newest
+from oarlock.trainer.checkpoints.checkpointer import Checkpointer
+from oarlock.trainer.checkpoints.contents import not_finite
+from oarlock.trainer.checkpoints.folder import Folder
+from oarlock.trainer.checkpoints.recovery import Recovery
+from oarlock.trainer.data.cursor import Cursor
+from oarlock.trainer.session import Session
+
+
+@dataclass
+class Rescue:
+    """That of one error. Every process that is left takes part, and the error gets a note.
+
+    Attributes:
+        first_step: The steps that had been taken before this call trained.
+        is_lost: The device has destroyed the weights.
+    """
+
+    error: Exception
+    session: Session
+    checkpointer: Checkpointer
+    recovery: Recovery
+    first_step: int
+    is_lost: bool
+
+    def run(self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None]) -> None:
+        """With the pool settled. `save` writes a checkpoint, with the states that it is given."""
+        group = self.session.options.placement.group
+        is_exact = cursor is not None and self.recovery.error is self.error
+        place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
+        with suppress(Exception):
+            # Whatever keeps this save from the folder, the weights alone may still get there.
+            places = group.all_gather("the save after an error", place)
+            if place and all(each == place for each in places):
+                with group.together(), self.recovery.as_marked() as states:
+                    save(states)
+                    self.checkpointer.wait()
+        note = None
+        if folder := self.checkpointer.folder:
+            try:
+                note = self._kept_in(folder)
+            except Exception as failure:
+                note = f"The run could not be saved: {summary(failure)}"
+        with suppress(ProcessError):
+            note = group.all_gather("the note on an error", note)[0]
+        if note:
+            self.error.add_note(note)
+
+    def _kept_in(self, folder: Folder) -> str | None:
+        with suppress(Exception):
+            folder.wait()
+        session, saved_at = self.session, folder.newest_step()
+        store, step = session.store, session.clock.steps
+        resume = "starts afresh" if saved_at is None else f"goes on from step {saved_at}"
+        if self.is_lost:
+            return None if saved_at is None else self._put_back(folder)
+        if step == saved_at:
+            return f"The run is saved at step {step}."
+        if step == self.first_step:
+            return None
+        with store.lock, self.recovery.as_marked():
+            weights = {name: store.peek(name) for name in store.names()}
+            if name := not_finite(session, weights):
+                return f"Nothing was saved, since {name!r} is not finite. A resume {resume}."
+            path = folder.add_rescued(step, weights)
+        return (
+            f"No exact checkpoint could be made here, so a resume {resume}. The weights after "
+            f"step {step} are in {path}, which parameters.load opens."
+        )
+
+    def _put_back(self, folder: Folder) -> str:
+        session, saved = self.session, read_newest(folder.path)
+        for name in (*session.trained, *session.buffers):
+            session.store.write(name, saved.weights[name])
+        session.clock.steps = saved.run["step"]
+        return (
+            f"The pool now holds the weights of step {session.clock.steps}, from {saved.path}. "
+            "Call train with that folder, or run the script again, to resume from there."
+        )
