@@ -1,0 +1,1 @@
+"""The operations that have a native form, each beside the plain form that it must equal."""

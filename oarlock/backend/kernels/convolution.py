@@ -1,0 +1,101 @@
+"""Two-dimensional convolution, of images with the channels last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from oarlock.backend.kernels.product import column_sums
+from oarlock.backend.native.library import call
+from oarlock.backend.native.primitive import Arrays, Kernel
+
+Pair = tuple[int, int]
+
+_LAYOUTS = ("NHWC", "HWIO", "NHWC")
+# With fewer, transforming the images takes longer than the products that it saves.
+_FEWEST_WINOGRAD_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Convolution(Kernel):
+    """Of [samples, height, width, channels] with [height, width, channels / groups, filters].
+
+    Attributes:
+        padding: For each axis, the zeros before and after. None is negative.
+        exact: Whether Winograd's algorithm is ruled out, which rounds a few times as much.
+    """
+
+    stride: Pair
+    padding: tuple[Pair, Pair]
+    dilation: Pair = (1, 1)
+    exact: bool = False
+
+    def plain(self, x: Any, w: Any, bias: Any = None) -> Arrays:
+        y = jax.lax.conv_general_dilated(
+            x, w, self.stride, self.padding, None, self.dilation, _LAYOUTS, x.shape[3] // w.shape[2]
+        )
+        return [y if bias is None else y + bias[None, None, None]]
+
+    def forward(self, x: Any, w: Any, bias: Any = None) -> Arrays:
+        return [self._call("", x.shape, w.shape, self._result(x.shape, w.shape), [x, w, bias])]
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        (x, w, *_), (d_y,) = operands, d
+        d_x = self.input_gradient(d_y, w, x.shape) if wanted[0] else None
+        d_w = self.filter_gradient(x, d_y, w.shape) if wanted[1] else None
+        return [d_x, d_w, column_sums(d_y) if any(wanted[2:]) else None][: len(operands)]
+
+    def input_gradient(self, d_y: Any, w: Any, shape: Sequence[int]) -> Any:
+        """Natively, for images of that shape."""
+        return self._call("_input_gradient", shape, w.shape, shape, [d_y, w])
+
+    def filter_gradient(self, x: Any, d_y: Any, shape: Sequence[int]) -> Any:
+        """Natively, for filters of that shape."""
+        return self._call("_filter_gradient", x.shape, shape, shape, [x, d_y])
+
+    def algorithm(self, x: Sequence[int], w: Sequence[int]) -> str:
+        """The library's name of the quickest, for images and filters of these shapes."""
+        samples, *extent, filters = self._result(x, w)
+        if w[2] == 1 and x[3] == filters:
+            return "depthwise"
+        is_common = (*w[:3], *self.stride, *self.dilation) == (3, 3, x[3], 1, 1, 1, 1)
+        if self.exact or not is_common or min(x[3], filters) < _FEWEST_WINOGRAD_CHANNELS:
+            return "direct"
+        # For each channel and filter. Transforming the filters costs as much as 24 tiles do.
+        tiles = samples * math.prod(-(-length // 4) for length in extent)
+        return "winograd" if 48 * (tiles + 24) < 9 * samples * math.prod(extent) else "direct"
+
+    def _result(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(x[1:3], w[:2], self.stride, self.dilation, self.padding, strict=True)
+        extent = [(n + sum(pads) - (k - 1) * d - 1) // s + 1 for n, k, s, d, pads in axes]
+        return x[0], *extent, w[3]
+
+    def _call(
+        self, part: str, x: Sequence[int], w: Sequence[int], result: Sequence[int], operands: Arrays
+    ) -> Any:
+        axes = zip(self.stride, self.dilation, self.padding, strict=True)
+        settings = [each for s, d, pads in axes for each in (s, d, pads[0])]
+        return call(self.algorithm(x, w) + part, [result], operands, settings)[0]
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Kernel):
+    """The gradient of a `convolution` for its images, whose shape is `result`."""
+
+    convolution: Convolution
+    result: tuple[int, ...]
+
+    def plain(self, x: Any, w: Any) -> Arrays:
+        images = jax.ShapeDtypeStruct(self.result, x.dtype)
+        found: Arrays = jax.linear_transpose(lambda y: self.convolution.plain(y, w)[0], images)(x)
+        return found
+
+    def forward(self, x: Any, w: Any) -> Arrays:
+        return [self.convolution.input_gradient(x, w, self.result)]
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        (x, w), (d_y,) = operands, d
+        d_w = self.convolution.filter_gradient(d_y, x, w.shape)
+        return [*self.convolution.forward(d_y, w), d_w]

@@ -1,0 +1,119 @@
+#include "threads.h"
+
+#include <sched.h>
+#include <time.h>
+
+namespace {
+
+constexpr Index MOST_TEAMS = 64;
+// Waking a thread takes about this long, so a helper waits as long for the next kernel's tasks.
+constexpr Index LINGER_NANOSECONDS = 50000;
+
+Team teams[MOST_TEAMS];
+Index teams_in_use, thread_count;
+// A bit for each helper that is scheduled or running. Its position is the helper's number.
+uint64_t helpers;
+
+template <class T>
+T read(const T& value) {
+  return __atomic_load_n(&value, __ATOMIC_SEQ_CST);
+}
+
+template <class T>
+bool replace(T& value, T expected, T wanted) {
+  return __atomic_compare_exchange_n(&value, &expected, wanted, false, __ATOMIC_SEQ_CST,
+                                     __ATOMIC_SEQ_CST);
+}
+
+void pause() {
+#ifdef __x86_64__
+  _mm_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+Index nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+// The team's other fields are read after the claim, when its owner has to wait for this task.
+bool work(Team& team, Index thread) {
+  bool worked = false;
+  while (Index left = read(team.unclaimed)) {
+    if (!replace(team.unclaimed, left, left - 1)) continue;
+    team.run(team.body, team.tasks - left, thread);
+    __atomic_add_fetch(&team.finished, 1, __ATOMIC_SEQ_CST);
+    worked = true;
+  }
+  return worked;
+}
+
+void help(void* number) {
+  FlushedSubnormals flushed;
+  for (Index last = nanoseconds(); nanoseconds() - last < LINGER_NANOSECONDS; pause()) {
+    for (Index at = 0; at < read(teams_in_use); at++) {
+      if (work(teams[at], (Index)number)) last = nanoseconds();
+    }
+  }
+  __atomic_and_fetch(&helpers, ~(uint64_t(1) << (Index)number), __ATOMIC_SEQ_CST);
+}
+
+bool failed(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
+  XLA_FFI_Error_Destroy_Args arguments = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+  if (error) api->XLA_FFI_Error_Destroy(&arguments);
+  return error;
+}
+
+void call_helper(XLA_FFI_CallFrame* frame, Index number) {
+  uint64_t bit = uint64_t(1) << number;
+  if (read(helpers) & bit || __atomic_fetch_or(&helpers, bit, __ATOMIC_SEQ_CST) & bit) return;
+  XLA_FFI_ThreadPool_Schedule_Args arguments = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE,
+                                                nullptr, frame->ctx, help, (void*)number};
+  if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_Schedule(&arguments))) {
+    __atomic_and_fetch(&helpers, ~bit, __ATOMIC_SEQ_CST);
+  }
+}
+
+}  // namespace
+
+Team* take_team() {
+  for (;; sched_yield()) {
+    for (Index at = 0; at < MOST_TEAMS; at++) {
+      if (!replace(teams[at].is_taken, false, true)) continue;
+      for (Index used; (used = read(teams_in_use)) <= at;) replace(teams_in_use, used, at + 1);
+      return &teams[at];
+    }
+  }
+}
+
+void release_team(Team* team) { __atomic_store_n(&team->is_taken, false, __ATOMIC_SEQ_CST); }
+
+// The first answer stands, since any helper may come to any team.
+Index count_threads(XLA_FFI_CallFrame* frame) {
+  if (Index known = read(thread_count)) return known;
+  int64_t count = 1;
+  XLA_FFI_ThreadPool_NumThreads_Args arguments = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE,
+                                                  nullptr, frame->ctx, &count};
+  if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_NumThreads(&arguments))) count = 1;
+  replace(thread_count, Index(0), clamp(count, 1, MOST_THREADS));
+  return read(thread_count);
+}
+
+// The caller works too, and waits only for tasks that have begun. So a busy pool cannot stall it.
+void Call::share(Index tasks, void* body, void (*run)(void*, Index, Index)) {
+  Team& team = *team_;
+  team.tasks = tasks, team.body = body, team.run = run, team.finished = 0;
+  __atomic_store_n(&team.unclaimed, tasks, __ATOMIC_SEQ_CST);
+  for (Index number = 1; number < min(threads_, tasks); number++) call_helper(frame_, number);
+  work(team, 0);
+  for (Index turns = 0; read(team.finished) < tasks; turns++) {
+    if (turns < 4096) {
+      pause();
+    } else {
+      sched_yield();
+    }
+  }
+}

@@ -1,0 +1,221 @@
+// A 3 x 3 convolution of stride 1, in tiles of 4 x 4 results. Transformed, a tile has 36 points,
+// and each point is one matrix product: [tiles, channels] @ [channels, filters].
+#include "partial_sums.h"
+#include "tiles.h"
+#include "windows.h"
+#include "winograd_transforms.h"
+
+namespace {
+
+using namespace winograd;
+
+constexpr Index POINTS = 36;
+
+bool suits(Call& call, const Convolution& c) {
+  auto fits = [](const Windows& w) { return w.size == 3 && w.stride == 1 && w.dilation == 1; };
+  return call.require(call.ok() && fits(c.down) && fits(c.across) && c.groups() == 1,
+                      "Winograd's convolution needs one group of 3 x 3 filters, with stride 1.");
+}
+
+// Images, and where the first tile starts in them.
+struct Images {
+  float* data;
+  Index height, width, channels, top = 0, left = 0;
+};
+
+// 36 matrices. An odd number of cache lines lies between two, so that they share no set.
+struct Points {
+  float* data;
+  Index row_step, step;
+
+  Points(float* data, Index rows, Index columns)
+      : data(data), row_step(round_up(columns, LANES)), step(round_up(rows * row_step, 32) + 16) {}
+  Index size() const { return POINTS * step; }
+  float* at(Index point) const { return data + point * step; }
+};
+
+struct Tiling {
+  Index down, across, count;
+
+  Tiling(Index samples, const Images& results)
+      : down(ceil_div(results.height, 4)),
+        across(ceil_div(results.width, 4)),
+        count(samples * down * across) {}
+
+  // `visit(tile, its corner, which of its rows and which of its columns exist, as bits)`.
+  template <int SIZE, class Visit>
+  INLINE void each(Index first, Index tiles, const Images& images, Visit visit) const {
+    auto inside = [](Index start, Index length) INLINED {
+      return unsigned(1 << clamp(length - start, 0, SIZE)) - (1 << clamp(-start, 0, SIZE));
+    };
+    Index sample = first / (down * across), row = first / across % down, column = first % across;
+    for (Index tile = 0; tile < tiles; tile++) {
+      Index y = 4 * row + images.top, x = 4 * column + images.left;
+      visit(tile, images.data + ((sample * images.height + y) * images.width + x) * images.channels,
+            inside(y, images.height), inside(x, images.width));
+      if (++column == across) column = 0, row++;
+      if (row == down) row = 0, sample++;
+    }
+  }
+};
+
+// Transforms some channels of some tiles. What lies outside the image is 0.
+template <class Transform>
+void gather(const Tiling& tiling, Index first, Index tiles, const Images images, Index channel,
+            Index channels, const Points to) {
+  constexpr int SIZE = Transform::FROM;
+  const Index line = images.width * images.channels, pixel = images.channels;
+  tiling.each<SIZE>(first, tiles, images, [&](Index tile, const float* corner, unsigned rows,
+                                              unsigned columns) INLINED {
+    for (Index k = 0; k < channels; k += LANES) {
+      const float* from = corner + channel + k;
+      float* place = to.data + tile * to.row_step + k;
+      Index lanes = min(LANES, channels - k);
+      transform<Transform>(
+          [&](int i, int j) INLINED {
+            bool exists = (rows >> i & 1) && (columns >> j & 1);
+            return exists ? load(from + i * line + j * pixel, lanes) : Vec{};
+          },
+          [&](int, int, Vec value) INLINED { store(place, value), place += to.step; });
+    }
+  });
+}
+
+// `transform` writes its results column by column, so that is the order of the points.
+constexpr Index point(int i, int j) { return 6 * j + i; }
+
+void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, const float* bias,
+             Index channel, Index channels, const Images images) {
+  const Index line = images.width * images.channels, pixel = images.channels;
+  tiling.each<4>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
+                                           unsigned columns) INLINED {
+    for (Index k = 0; k < channels; k += LANES) {
+      const float* place = from.data + tile * from.row_step + k;
+      Index lanes = min(LANES, channels - k);
+      Vec shift = bias ? load(bias + channel + k, lanes) : Vec{};
+      // Read in the order of memory, the square is transposed, and so is the result.
+      transform<Results>(
+          [&](int, int) INLINED { return load((place += from.step) - from.step); },
+          [&](int j, int i, Vec value) INLINED {
+            if (!(rows >> i & 1) || !(columns >> j & 1)) return;
+            store(corner + i * line + j * pixel + channel + k, value + shift, lanes);
+          });
+    }
+  });
+}
+
+// With `is_turned`, `w` is rotated by half a turn, and its channels and filters change places.
+void convolve(Call& call, Index samples, const Images& x, const float* w, bool is_turned,
+              const float* bias, const Images& y, Index work) {
+  Tiling tiling(samples, y);
+  Index channels = x.channels, filters = y.channels, panels = ceil_div(filters, PANEL);
+  // More tiles at a time make up for filters that do not stay in the cache.
+  Index block = channels * filters > 64 * 64 ? 48 : 24;
+  block = min(block, round_up(ceil_div(tiling.count, call.threads()), 6));
+  Points u(nullptr, channels, panel_width(filters)), v(nullptr, block, channels);
+  Points m(nullptr, block, panel_width(filters));
+  if (!call.reserve(panels * u.size(), max(v.size() + m.size(), 9 * LANES * PANEL))) return;
+  Index strips = ceil_div(channels, LANES);
+  call.parallel(panels * strips, 20 * channels * filters, [&](Index task, Index thread) {
+    Index filter = task / strips * PANEL, width = min(PANEL, filters - filter);
+    Index channel = task % strips * LANES, height = min(LANES, channels - channel);
+    const float* taps[9];
+    for (Index tap = 0; tap < 9; tap++) {
+      Stored stored = {w + tap * channels * filters, 1, filters};
+      if (is_turned) stored = {w + (8 - tap) * channels * filters, channels, 1};
+      float* to = call.own(thread) + tap * LANES * PANEL;
+      taps[tap] = pack_right(to, stored.from(filter, channel), width, height).data;
+    }
+    for (Index row = 0; row < height; row++) {
+      for (Index k = 0; k < width; k += LANES) {
+        float* to = call.shared() + task / strips * u.size() + (channel + row) * u.row_step + k;
+        transform<Filter>(
+            [&](int i, int j) INLINED { return load(taps[3 * i + j] + row * panel_width(width) + k); },
+            [&](int i, int j, Vec value) INLINED { store(to + point(i, j) * u.step, value); });
+      }
+    }
+  });
+  Index blocks = ceil_div(tiling.count, block), together = ceil_div(blocks, 16 * call.threads());
+  call.parallel(ceil_div(blocks, together), work, [&](Index task, Index thread) {
+    Points pixels = v, products = m;
+    pixels.data = call.own(thread), products.data = pixels.data + v.size();
+    Index end = min((task + 1) * together * block, tiling.count);
+    for (Index first = task * together * block; first < end; first += block) {
+      Index tiles = min(block, end - first);
+      gather<Pixels>(tiling, first, tiles, x, 0, channels, pixels);
+      for (Index panel = 0; panel < panels; panel++) {
+        Index width = min(PANEL, filters - panel * PANEL);
+        for (Index at = 0; at < POINTS; at++) {
+          multiply(tiles, round_up(width, LANES), channels, {pixels.at(at), v.row_step},
+                   {call.shared() + panel * u.size() + at * u.step, u.row_step},
+                   {products.at(at), m.row_step});
+        }
+        scatter(tiling, first, tiles, products, bias, panel * PANEL, width, y);
+      }
+    }
+  });
+}
+
+Images inputs(const Convolution& c, const float* data) {
+  return {(float*)data, c.down.length, c.across.length, c.channels, -c.down.before, -c.across.before};
+}
+
+Images results(const Convolution& c, const float* data) {
+  return {(float*)data, c.down.count, c.across.count, c.filters};
+}
+
+void forward(Call& call, const Convolution& c, const float* x, const float* w, const float* bias,
+             float* y) {
+  convolve(call, c.samples, inputs(c, x), w, false, bias, results(c, y), c.work());
+}
+
+void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w, float* d_x) {
+  Images from = results(c, d_y), to = inputs(c, d_x);
+  from.top = c.down.before - 2, from.left = c.across.before - 2, to.top = to.left = 0;
+  convolve(call, c.samples, from, w, true, nullptr, to, c.work());
+}
+
+// At each point, [channels, tiles] @ [tiles, filters]. A task has a block of that, for some tiles.
+void filter_gradient(Call& call, const Convolution& c, const float* x, const float* d_y, float* d_w) {
+  constexpr Index SIDE = 64, BLOCK = 32;
+  Images images = inputs(c, x), gradients = results(c, d_y);
+  Tiling tiling(c.samples, gradients);
+  Index across = ceil_div(c.filters, SIDE), blocks = ceil_div(c.channels, SIDE) * across;
+  PartialSums sums(9 * c.channels * c.filters, ceil_div(tiling.count, 2 * BLOCK), blocks);
+  Index most_channels = min(SIDE, c.channels), most_filters = min(SIDE, c.filters);
+  Points v(nullptr, BLOCK, most_channels), m(nullptr, BLOCK, most_filters);
+  Points u(nullptr, most_channels, most_filters);
+  if (!call.reserve(sums.scratch_size(), v.size() + m.size() + u.size())) return;
+  call.parallel(sums.parts() * blocks, c.work(), [&](Index task, Index thread) {
+    Index part = task / blocks, channel = task % blocks / across * SIDE, filter = task % across * SIDE;
+    Index height = min(SIDE, c.channels - channel), width = min(SIDE, c.filters - filter);
+    Points pixels = v, products = m, total = u;
+    pixels.data = call.own(thread), products.data = pixels.at(POINTS), total.data = products.at(POINTS);
+    Index start = 2 * BLOCK * sums.first_item(part);
+    Index end = min(2 * BLOCK * sums.first_item(part + 1), tiling.count);
+    for (Index first = start; first < end; first += BLOCK) {
+      Index tiles = min(BLOCK, end - first);
+      gather<Pixels>(tiling, first, tiles, images, channel, height, pixels);
+      gather<ResultsTransposed>(tiling, first, tiles, gradients, filter, width, products);
+      for (Index at = 0; at < POINTS; at++) {
+        multiply(height, round_up(width, LANES), tiles, {pixels.at(at), 1, v.row_step},
+                 {products.at(at), m.row_step}, {total.at(at), u.row_step, first > start});
+      }
+    }
+    float* corner = sums.place(part, d_w, call.shared()) + channel * c.filters + filter;
+    for (Index row = 0; row < height; row++) {
+      for (Index k = 0; k < width; k += LANES) {
+        transform<FilterTransposed>(
+            [&](int i, int j) INLINED { return load(total.at(point(i, j)) + row * u.row_step + k); },
+            [&](int i, int j, Vec value) INLINED {
+              store(corner + ((3 * i + j) * c.channels + row) * c.filters + k, value, width - k);
+            });
+      }
+    }
+  });
+  sums.add_up(call, d_w, call.shared());
+}
+
+}  // namespace
+
+CONVOLUTION_KERNELS(winograd)
