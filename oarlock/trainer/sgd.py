@@ -87,6 +87,8 @@ class SGDTrainer(ITrainer):
         gradient: `f(loss, params, batch, key)`, which returns `(cost, gradients)` in place of
             `jax.value_and_grad`. `loss(params, batch)` is pure, and gives a cost for each sample.
         shard_weights: Shard the weights and the rule's state over the devices, to save memory.
+        remat: Patterns such as "layers.*", for the parameters of blocks whose activations are
+            computed again in the backward pass, and not kept. Each number makes a block.
     """
 
     def __init__(
@@ -105,6 +107,7 @@ class SGDTrainer(ITrainer):
         only: str | Sequence[str] | None = None,
         gradient: GradientFunction | None = None,
         shard_weights: bool = False,
+        remat: str | Sequence[str] = (),
     ) -> None:
         objectives = _objectives(update_equation)
         equations: list[Any] = [each.update_equation for each in objectives] or [update_equation]
@@ -121,6 +124,7 @@ class SGDTrainer(ITrainer):
             freeze=patterns_of("freeze", freeze),
             only=None if only is None else patterns_of("only", only),
             gradient=_gradient_function(gradient),
+            remat=patterns_of("remat", remat),
             placement=placement_for(devices, shard_weights),
         )
         self._devices_chosen = devices is not None

@@ -114,7 +114,9 @@ class Case:
     ema: float | None = None
     clip_norm: float | None = None
     skip_nonfinite: int = 0
-    devices: int | str | None = None
+    devices: object = None
+    shard_weights: object = False
+    remat: tuple = ()
     step: bool = False
     weighted: bool = False
     ragged: bool = False
@@ -174,6 +176,7 @@ def drawn(seed):
         watches=chance(0.3),
         stop=rng.choice(steps[:poisoned]) if chance(0.5) else None,
         poisoned=poisoned,
+        remat=((), ("back.*",), ("front.*", "back.w"))[seed % 3],
     )
     if poisoned is None and chance(0.3):
         return replace(case, skip_nonfinite=1, poisoned=rng.randrange(batches))
@@ -280,7 +283,8 @@ def trainer_of(case):
         Objective(each.cost, RULES[each.rule](), only=each.only, every=each.every)
         for each in case.objectives
     ]
-    names = ("only", "freeze", "accumulate", "ema", "clip_norm", "skip_nonfinite", "devices")
+    names = ("only", "freeze", "accumulate", "ema", "clip_norm", "skip_nonfinite", "remat")
+    names += ("devices", "shard_weights")
     return SGDTrainer(
         objectives or RULES[case.rule](),
         gradient=GRADIENTS.get(case.gradient),

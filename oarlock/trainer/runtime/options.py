@@ -18,6 +18,7 @@ from oarlock.trainer.runtime.placement import Placement
 from oarlock.trainer.step.accumulate import cost_groups
 from oarlock.trainer.step.loss import Loss
 from oarlock.trainer.step.own_gradient import GradientFunction, OwnGradientLoss
+from oarlock.trainer.step.remat import blocks_of
 from oarlock.trainer.step.sparse import Tables
 
 
@@ -50,6 +51,7 @@ class Options:
     freeze: tuple[str, ...]
     only: tuple[str, ...] | None
     gradient: GradientFunction | None
+    remat: tuple[str, ...]
     placement: Placement
 
     def __post_init__(self) -> None:
@@ -121,6 +123,7 @@ class Options:
                 graph.frozen,
                 self.reduction == "mean",
                 self.precision,
+                blocks_of(graph, self.remat),
             )
             patches = len(trained) == 1 and not self.gradient
             tables = Tables(graph, names, patches=patches, bags=self.placement.is_one_device)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,10 @@ from oarlock.topology.compiler.compiled import Outcome, mean_of, run_layers
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.metrics import metric_statistics
 from oarlock.trainer.rules.base import Arrays
+from oarlock.trainer.step.remat import Blocks, rematerialised
 from oarlock.trainer.step.state import Batch, Statistics, TrainState
+
+T = TypeVar("T")
 
 
 class Effects(NamedTuple):
@@ -41,6 +45,7 @@ class Loss:
         trained: The parameters that it has gradients for.
         frozen: The parameters that the trainer has frozen.
         mean: Whether each cost is divided by its normaliser.
+        blocks: Those whose activations are computed again in the backward pass.
     """
 
     graph: Graph = field(compare=False)
@@ -52,6 +57,7 @@ class Loss:
     frozen: frozenset[str]
     mean: bool
     precision: str
+    blocks: Blocks
 
     @property
     def is_shareable(self) -> bool:
@@ -124,12 +130,22 @@ class Loss:
             outcome = self.forward(as_weights(params), state, frozen, self.fields(batch))
             return self.total(outcome, self.costs, mean=self.mean), self.effects(outcome, state)
 
-        return jax.value_and_grad(cost, has_aux=True)(params)
+        return jax.value_and_grad(self.recomputing(cost, state, frozen), has_aux=True)(params)
+
+    def recomputing(
+        self, function: Callable[[Arrays], T], state: TrainState, frozen: Arrays
+    ) -> Callable[[Arrays], T]:
+        """A `function` of the trained parameters that runs the layers, with its `blocks`."""
+        others = {**frozen, **state.buffers, **state.params}
+        return partial(rematerialised, self.blocks, function, others=others)
 
     def function(
         self, state: TrainState, frozen: Arrays, batch: Batch
     ) -> Callable[[Arrays], jax.Array]:
         """The batch's cost as a function of the trained parameters."""
-        return lambda params: self.total(
-            self.forward(params, state, frozen, self.fields(batch)), self.costs, mean=self.mean
-        )
+
+        def cost(params: Arrays) -> jax.Array:
+            outcome = self.forward(params, state, frozen, self.fields(batch))
+            return self.total(outcome, self.costs, mean=self.mean)
+
+        return self.recomputing(cost, state, frozen)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -84,7 +85,11 @@ class OwnGradientLoss(Loss):
                 key = _apart_under_vmap(self.key(state), jax.tree.leaves(fields))
             if (count := len(next(iter(fields.values())))) == 1 < size:
                 self._refuse_batch_norms()
-            outcome = self.forward(self.tree.named(tree, params), state, frozen, fields, key)
+            function = self.recomputing(partial(by_sample, fields, key, count), state, frozen)
+            return function(self.tree.named(tree, params))
+
+        def by_sample(fields: Any, key: jax.Array, count: int, weights: Arrays) -> jax.Array:
+            outcome = self.forward(weights, state, frozen, fields, key)
             costs = {name: self._by_sample(outcome, name, count) for name in self.costs}
             # Normalised by its own weights, a part would count as much as any other of its size.
             for name, normaliser in whole.items() if count != size else ():
