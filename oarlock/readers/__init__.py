@@ -11,8 +11,7 @@ from oarlock.readers.sources.arrays import np_array
 from oarlock.readers.sources.idx_format import idx
 from oarlock.readers.sources.image_files import image_folder
 from oarlock.readers.sources.lines import text_file
-from oarlock.readers.sources.tabular.csv_format import csv
-from oarlock.readers.sources.tabular.jsonl_format import jsonl
+from oarlock.readers.sources.tables import csv, jsonl, parquet, table
 from oarlock.readers.transforms.bucketing import bucket
 from oarlock.readers.transforms.combining import ComposeNotAligned, chain, compose
 from oarlock.readers.transforms.holding import batch, cache, shuffle
@@ -42,8 +41,10 @@ __all__ = [
     "jsonl",
     "map_readers",
     "np_array",
+    "parquet",
     "shard",
     "shuffle",
+    "table",
     "text_file",
     "xmap_readers",
 ]

@@ -8,6 +8,12 @@ from oarlock.base.passes import current_pass
 from oarlock.readers.seeking import has_method
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
+_FRAMES = (
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+)
 
 
 def announce_pass(loader: object) -> None:
@@ -54,6 +60,11 @@ def is_indexed(dataset: object) -> bool:
     """Whether it has a length and numbered items, but no iterator, as torch's data sets do."""
     has_both = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return has_both and not isinstance(dataset, Iterable)
+
+
+def is_frame(source: object) -> bool:
+    """Whether it is a pandas or Polars DataFrame, or an Arrow table or record batch."""
+    return any(isinstance(source, getattr(sys.modules.get(at), name, ())) for at, name in _FRAMES)
 
 
 def by_index(dataset: Any) -> Iterator[Any]:

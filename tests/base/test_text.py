@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import pytest
 
 from oarlock.base.errors import FileFormatError
@@ -11,8 +12,6 @@ SAVED = {
     "empty": (b"", ""),
     "one byte": (b"a", "a"),
     "utf-8": (ANY.encode(), ANY),
-    "cp1252": (WESTERN.encode("cp1252"), WESTERN),
-    "sharp s and a quote first": ("daß«".encode("cp1252"), "daß«"),
     **{f"{name} marked": (("\ufeff" + ANY).encode(name), ANY) for name in MARKED},
 }
 
@@ -28,16 +27,37 @@ def test_text_is_the_same_however_it_is_saved_or_cut(content, text):
         assert "".join(decode_stream(cut(content, size), "f")) == text
 
 
+CODE_PAGES = {
+    "cp1252": WESTERN,
+    "cp1251": "город,n\nМосква,1\n",
+    "cp1253": "Καλημέρα κόσμε",
+    "cp932": "これは日本語です",
+    "cp949": "서울은 대한민국의 수도이다.\n",
+    "gb18030": "北京是中国的首都。\n",
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+@pytest.mark.parametrize("before", ["", "plain text\n" * 9000], ids=["early", "late"])
+def test_a_code_page_is_read_and_named(encoding, before):
+    text = before + CODE_PAGES[encoding] * (20 if before else 1)
+    for size in (7, 5000, 10**6):
+        with pytest.warns(UserWarning, match=f"f is not Unicode, and is read as {encoding} "):
+            assert "".join(decode_stream(cut(text.encode(encoding), size), "f")) == text
+
+
+@pytest.mark.parametrize(("encoding", "city"), [("cp1250", "Łódź"), ("cp1254", "Iğdır")])
+def test_a_wrong_guess_shows_its_result(encoding, city):
+    garbled = city.encode(encoding).decode("cp1252")
+    with pytest.warns(UserWarning, match=f"which gives '{garbled}'"):
+        decode_text(f"city,n\n{city},1\n{city},2\n".encode(encoding), "f")
+
+
 REFUSED = {
-    "not in cp1252": (b"a\nb\n\x81", "line 3: byte 0x81 is not valid Windows-1252"),
-    "cut utf-8": ("é\né".encode()[:-1], "line 2: byte 0xC3 is not valid UTF-8"),
-    "cut utf-16": ("a\nb".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
-    "utf-8 then cp1252": (b"\xc3\xa9\n\n\xe9\n", "line 3: byte 0xE9 is not valid UTF-8"),
-    "cp1252 then utf-8": (b"\xe9\n\n\xc3\xa9\n", "line 3: 'é' looks like UTF-8"),
-    "a mark that lies": (b"\xef\xbb\xbfa\r\xe9\r", "line 2: byte 0xE9 is not valid UTF-8"),
-    "unmarked utf-16": ("abc".encode("utf-16-le"), "line 1: found a zero byte"),
-    "cyrillic": (f"a\n{CYRILLIC}".encode("cp1251"), "line 2: this is not UTF-8"),
-    "japanese": ("これは日本語です".encode("shift_jis"), "line 1: this is not UTF-8"),
+    "cut utf-8": ("é\né".encode()[:-1], "line 2: byte 0xC3 is not valid utf-8"),
+    "cut utf-16": ("a\nb".encode("utf-16")[:-1], "line 2: .* not valid utf-16"),
+    "a late stray byte": ("é\n".encode() * 30_000 + b"\xe9\n", "line 30001: byte 0xE9"),
+    "binary": (bytes(range(256)), "line 1: this is a binary file"),
 }
 
 

@@ -75,7 +75,6 @@ def test_big_endian_text_is_read(read):
         ("size: 3", "size: 3 size: 4", "line 2: .*multiple"),
         ("0.1", "0,1", "line 4"),
         ("coeff: 1 }", "coeff: 1", 'line 4: .*Expected "}"'),
-        ("comment", "com\0ment", "line 3: found a zero byte"),
         ('type: "addto"', "", r"lacks the required field layers\[1\].type"),
     ],
 )

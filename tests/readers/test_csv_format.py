@@ -1,11 +1,14 @@
+import csv
 import gzip
+import io
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, readers
-from oarlock.readers.sources.tabular.columns import SURVEY_ROWS
+from oarlock.readers.sources import lines
+from oarlock.readers.sources.tabular import csv_file
 
 CLEAN = 'id,city,age,height\n007,Zürich,34,1.82\n1e5,"Bonn, ""DE""",1045,-2\nA4,Köln,5,1250.5\n'
 GERMAN = 'id;city;age;height\n007;Zürich;34;1,82\n1e5;Bonn, "DE";1.045;-2\nA4;Köln;5;1.250,5\n'
@@ -31,10 +34,20 @@ FORMS = {
     "a delimiter ends each row": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
     "an empty first column": "," + CLEAN.replace("\n", "\n,"),
     "thousands": CLEAN.replace("1045", '"1,045"').replace("1250.5", "1\u00a0250.5"),
+    "a minus behind": CLEAN.replace("-2", "2-"),
+    "a minus as brackets": CLEAN.replace("-2", "(2)"),
+    "full-width digits": CLEAN.replace("1.82", "\uff11\uff0e\uff18\uff12"),
+    "a code fence": f"```csv\n{CLEAN}```\n",
+    "units": CLEAN.replace("\n", "\n,,years,[m]\n", 1),
+    "dashes for units": CLEAN.replace("\n", "\n,,-,-\n", 1),
+    "a total that adds up": GERMAN + "Summe;;1.084;1.250,3\n;;;\n",
+    "joined files": CLEAN.replace("\nA4", "\n\ufeffid,city,age,height\nA4"),
+    "pandas' index": ",{}\n7,{}\n0,{}\n3,{}\n".format(*CLEAN.splitlines()),
+    "spaces before quotes": CLEAN.replace(',"', ',  "').replace('",', '" ,'),
     "a true minus": CLEAN.replace("-", "\u2212"),
 }
-LONG = "a,b\n" + "1,x\n" * (SURVEY_ROWS + 10)
-LATE = SURVEY_ROWS + 12
+LONG = "a,b\n" + "1,x\n" * 2010
+LATE = 2012
 
 
 @pytest.fixture
@@ -57,7 +70,7 @@ def test_every_layout_gives_the_same_samples(read, form):
     np.testing.assert_array_equal([each["x"] for each in gathered], expected, strict=True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_every_encoding_gives_the_same_samples(read, encoding):
     assert read(GERMAN.encode(encoding)) == read(gzip.compress(CLEAN.encode(encoding))) == SAMPLES
 
@@ -90,6 +103,12 @@ def test_columns_go_where_they_are_sent(read, options, expected):
         (["9007199254740993", "-1"], [9007199254740993, -1]),
         (["12", "1 234"], [12, 1234]),
         (["12345", "02134"], ["12345", "02134"]),
+        (["1", "2", "3", "x"], ["1", "2", "3", "x"]),
+        (["1", "12345678901234567890"], ["1", "12345678901234567890"]),
+        (["0x10", "1"], ["0x10", "1"]),
+        (["(1)", "(2)"], ["(1)", "(2)"]),
+        (["true", "FALSE"], ["true", "FALSE"]),
+        (["2024-01-02", "2024-01-03"], ["2024-01-02", "2024-01-03"]),
         (["1e5", "x", "y", "NA"], ["1e5", "x", "y", "NA"]),
         (["192.168.100.200", "555 123 456"], ["192.168.100.200", "555 123 456"]),
         (["1_000", "01.02.2024", '"a\n\nb"'], ["1_000", "01.02.2024", "a\n\nb"]),
@@ -127,22 +146,21 @@ def test_a_fill_that_is_not_whole_makes_the_column_float(read):
         ("spam,hi\nspam,yo\n", "1, column 1: .*names=", {"names": ["a", "b"]}, ["spam", "yo"]),
         ("0,1\n2,3\n", "1, column 1: .*header=True", {"header": True}, [2, 3]),
         ("a,a\n1,2\n", "1, column 2 .*same name", {"names": ["a", "b"], "header": True}, [1, 2]),
-        (",a\n0,5\n", "2, column 1: .*no name", {"drop": [""]}, [5]),
-        ("a,b\n1,2\n\nx,3\n", "4, column 1 .*'x' where", {"types": {"a": str}}, ["x", 3]),
+        (",a\nx,5\n", "2, column 1: .*no name", {"drop": [""]}, [5]),
         ('a,b\nw,1\n"x\ny",\n', "4, column 2 .*empty cell", {"missing": 9}, ["x\ny", 9]),
         ("a,b\n1,2\nNA,3\n?,4\n", "3, column 1 .*missing=", {"missing": {"a": 0}}, [0, 4]),
+        ("a,b\n1,2\n1,2\nSum,5\n", "4, column 1 .*sum up", {"skip_footer": 1}, [1, 2]),
+        ("a,b\nx,y\n" + "1,2\n" * 4, "2, column 1: .*words", {"header": True}, ["1", "2"]),
         ("a,b\n1,2\n3\n", "3, column 2 .*has 1 cell,", {"skip_footer": 1}, [1, 2]),
         ("a,b\n1,2\n3,4,5\n", "3, column 3: .*has 3 cells", {"skip_footer": 1}, [1, 2]),
-        ("a,b\nx,2\nTotal,2\n", "3, column 1: .*skip_footer=1", {"skip_footer": 1}, ["x", 2]),
-        ("a,b\nx,2\nmean,2\n", "3, column 1: .*skip_footer=0", {"skip_footer": 0}, ["mean", 2]),
+        ("a,b\nx,2\nTotal,2\n", "3, column 1 .*skip_footer=1", {"skip_footer": 1}, ["x", 2]),
+        ("a,b\nx,2\nmean,2\n", "3, column 1 .*skip_footer=0", {"skip_footer": 0}, ["mean", 2]),
         ('a,b\n1,"x\n2,y\n', "2, column 2: a quote opens", {"quote": None}, [2, "y"]),
         ('a,b\n1,"x\n2,"y"\n', "2, column 2: a quote opens", {"quote": None}, [2, '"y"']),
         ("text\nso, so\nno, go\n", "1, column 1: .*title", {"delimiter": "\t"}, ["no, go"]),
         ("People\nname,city\nA,B\n", "1, column 1: .*=1", {"skip_lines": 1}, ["A", "B"]),
-        (LONG + "2.5,x\n", f"{LATE}, column 1 .*float", {"types": {"a": float}}, [2.5, "x"]),
-        (LONG + "007,x\n", f"{LATE}, column 1 .*zeros", {"types": {"a": str}}, ["007", "x"]),
-        (LONG + '1,"x\n', f"{LATE}, column 2 .*quote", {"quote": None}, [1, '"x']),
-        (LONG.replace("x", "") + "1,5\n", f"{LATE}, column 2 ", {"missing": {"b": 0}}, [1, 5]),
+        (LONG + '1,"x\n', f"{LATE}, column 2: a quote", {"quote": None}, [1, '"x']),
+        (LONG.replace("x", "") + "1,5\n", "2, column 2 ", {"missing": {"b": 0}}, [1, 5]),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
 )
@@ -165,7 +183,7 @@ def test_a_vector_takes_no_bad_cell(read, cell):
         ("a,b\n", "no rows below"),
         ("a,b\nr,1,2\ns,3,4\n", "line 2, column 3: this row has 3 cells"),
         ("id,tags\n1,a;b\n2,c;d\n3;e\n", "line 4, column 2"),
-        ('a,b\n1,2\n3,"' + "x\n" * 70_000, "line 3, column 2: this cell is longer"),
+        ('a,b\n1,2\n3,"' + "x\n" * 70_000, "line 3, column 2: a quote opens"),
     ],
     ids=range(5),
 )
@@ -195,7 +213,8 @@ def test_bad_options_are_refused(read, options, message):
         read(CLEAN, **options)
 
 
-def test_it_streams(tmp_path):
+def test_it_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 1 << 18)
     (tmp_path / "big").write_text("a,b\n" + f"1,{'x' * 2000}\n" * 10_000)
     tracemalloc.start()
     try:
@@ -205,6 +224,101 @@ def test_it_streams(tmp_path):
         tracemalloc.stop()
 
 
-def test_a_repeated_header_is_named(read):
-    with pytest.raises(FileFormatError, match="line 5.* repeats line 1"):
-        read(CLEAN + CLEAN)
+def test_a_repeated_first_row_of_text_is_named(read):
+    with pytest.raises(FileFormatError, match="line 3.* repeats line 1"):
+        read("a,b\nc,d\na,b\n")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(csv_file, "_FIRST_CHARACTERS", 50)
+    monkeypatch.setattr(lines, "_CHUNK", 37)
+
+
+@pytest.mark.parametrize(
+    ("late", "first", "last"),
+    [("0.5", 1.0, 0.5), ("1e2", 1.0, 100.0), ("dry", "1", "dry"), ("007", "1", "007")],
+)
+def test_the_whole_column_decides_its_type(read, small_blocks, late, first, last):
+    samples = read("a,b\n" + "1,x\n" * 300 + f"{late},x\n")
+    assert repr([samples[0]["a"], samples[-1]["a"]]) == repr([first, last])
+
+
+def test_a_late_number_shows_the_decimal_mark(read, small_blocks):
+    assert read("a;b\n" + "1,234;2\n" * 300 + "1;0,5\n")[0] == {"a": 1.234, "b": 2.0}
+
+
+def test_a_document_is_kept_as_written(read):
+    text = ' Dear "you",\r\n\r\n\ufeff' + "x" * 200_000 + "\rP.S.\t\n"
+    quoted = text.replace('"', '""')
+    assert read(f'text,n\r\n"{quoted}", 1\r\n so ,2\r\n') == [
+        {"text": text, "n": 1},
+        {"text": "so", "n": 2},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a,b\n,\n1,2\n,\n\n3,4\n,\n,\n", {"missing": 0}, [0, 1, 0, 3]),
+        ("a,b\n1,2\n,\n3,4\n", {}, [1, 3]),
+        ("a,b\n1,2\n,\n3,4\n", {"missing": {"a": 9}}, [1, 3]),
+        ("a,b\n1,2\n,\n3,4\n", {"missing": {"a": 9}, "keep": "a"}, [1, 9, 3]),
+        ("a,b\n1,x\n,\n3,x\n", {"missing": 0, "types": {"b": ["x"]}}, [1, 3]),
+        ('a\n1\n""\n\n3\n\n', {"missing": 0}, [1, 0, 0, 3]),
+        ("a\r\r\n1\r\r\n3\r\r\n", {"missing": 0}, [1, 3]),
+    ],
+)
+def test_an_empty_row_is_a_sample_where_its_cells_are_filled(read, content, options, expected):
+    assert [each["a"] for each in read(content, **options)] == expected
+
+
+def test_columns_are_found_in_any_letter_case(read):
+    options = {"gather": {"x": ["AGE"]}, "keep": "City", "types": {"Age": int}}
+    assert read(CLEAN, **options, missing={"aGe": 0})[0] == {"x": [34], "City": "Zürich"}
+    assert read("a,A\n1,2\n", keep="A") == [{"A": 2}]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_what_the_standard_library_writes_comes_back(tmp_path, small_blocks, seed):
+    random = np.random.default_rng(seed)
+    delimiter, end = ",;\t§"[seed % 4], ["\n", "\r\n", "\r"][seed % 3]
+    letters = [*'ab ,;"\n\r\té', "\r\n"]
+    pad = " " if (everything := seed % 2) else ""
+    rows = [
+        [n, f"{pad}<{''.join(random.choice(letters, random.integers(30)))}>", random.normal()]
+        for n in range(random.integers(1, 300))
+    ]
+    quoting = csv.QUOTE_ALL if everything else csv.QUOTE_MINIMAL
+    with open(tmp_path / "t", "w", newline="", encoding="utf-8") as stream:
+        for row in [["n", "text", "x"], *rows]:
+            # The writer quotes a line end only if its own has that character.
+            csv.writer(line := io.StringIO(), delimiter=delimiter, quoting=quoting).writerow(row)
+            stream.write(line.getvalue()[:-2] + end)
+    reader = readers.csv(tmp_path / "t", delimiter=delimiter)
+    assert [list(each.values()) for each in reader()] == rows
+    first = len(rows) // 2
+    assert [list(each.values()) for each in reader.starting_at(first)] == rows[first:]
+
+
+def test_a_late_fault_has_its_line(read, small_blocks):
+    start = "a,b\n" + '1,"x\ny"\n\n' * 250
+    for end, message in [("2\n", "has 1 cell"), ('2,"x\n', "a quote"), (",x\n", "empty cell")]:
+        with pytest.raises(FileFormatError, match=f"line 752, .*{message}"):
+            read(start + end + "3,z\n" * 20)
+
+
+def test_a_footer_may_span_blocks(read, small_blocks):
+    samples = read("a,b\n" + "1,2\n" * 300 + "a long note\n,\n" * 20, skip_footer=20)
+    assert samples == [{"a": 1, "b": 2}] * 300
+
+
+def test_a_file_that_has_changed_is_read_afresh(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    reader = readers.csv(path)
+    before = reader.fingerprint()
+    assert list(reader()) == [{"a": 1, "b": 2}]
+    path.write_text("a,b\nx,2\ny,3\n")
+    assert list(reader()) == [{"a": "x", "b": 2}, {"a": "y", "b": 3}]
+    assert reader.fingerprint() != before

@@ -1,11 +1,12 @@
 import gzip
+import json
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, readers
-from oarlock.readers.sources.tabular.columns import SURVEY_ROWS
+from oarlock.readers.sources.tabular import json_table
 
 CLEAN = (
     '{"id": "007", "n": 1, "h": 2, "v": [1, 2], "é": true}\n'
@@ -15,7 +16,7 @@ SAMPLES = [
     {"id": "007", "n": 1, "h": 2.0, "v": [1, 2], "é": True},
     {"id": "1e5", "n": 0, "h": 1.5, "v": [3, 4.5], "é": False},
 ]
-LONG = '{"a": 1}\n' * SURVEY_ROWS
+LONG = '{"a": 1}\n' * 2000
 
 
 @pytest.fixture
@@ -51,18 +52,13 @@ def test_types_convert(read):
 @pytest.mark.parametrize(
     ("line", "message", "options", "last"),
     [
-        ('{"a": 2.5}', "'a': .*whole numbers", {"types": {"a": float}}, {"a": 2.5}),
-        ('{"a": "2"}', "'a': .*where a number", {"types": {"a": int}}, {"a": 2}),
-        ('{"a": true}', "'a': .*where a number", {"types": {"a": int}}, {"a": 1}),
         ('{"a": null}', "'a': .*missing=", {"missing": 7}, {"a": 7}),
         ('{"a": NaN}', "'a': .*missing=", {"missing": 7}, {"a": 7}),
         ("{}", "'a': .*missing=", {"missing": 0.5}, {"a": 0.5}),
-        ('{"a": 2, "b": 3}', "'b': no earlier", {"keep": "a"}, {"a": 2}),
-        ('{"a": 2, "b": "x"}', "'b': no earlier", {"keep": "b", "types": {"b": str}}, {"b": "x"}),
     ],
 )
 def test_a_late_change_has_a_place_and_an_option(read, line, message, options, last):
-    with pytest.raises(FileFormatError, match=f"data.jsonl, line {SURVEY_ROWS + 1}, key {message}"):
+    with pytest.raises(FileFormatError, match=f"data.jsonl, line 2001, key {message}"):
         read(LONG + line)
     assert repr(read(LONG + line, **options)[-1]) == repr(last)
 
@@ -74,7 +70,7 @@ def test_a_late_change_has_a_place_and_an_option(read, line, message, options, l
         ("[1]", "one whole JSON object"),
         ('{"a": 1, "a": 2}', "'a' comes twice"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"a": [1, 2]}', "found 2 values, but the first line has 1"),
+        ('{"a": [1, 2]}', "where a number is needed"),
         ('{"a": 1e39}', "too large for float32"),
         ('{"a": Infinity}', "infinite"),
         ('{"a": [[1]]}', "where a number is needed"),
@@ -91,7 +87,8 @@ def test_a_misspelt_key_cannot_leak_into_a_vector(read):
         read('{"a": 1, "label": 0}', gather={"x": ...}, drop="lable")
 
 
-def test_it_streams(tmp_path):
+def test_it_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_table, "BLOCK_CHARACTERS", 1 << 18)
     (tmp_path / "big").write_text(f'{{"a": 1, "b": "{"x" * 2000}"}}\n' * 10_000)
     tracemalloc.start()
     try:
@@ -99,3 +96,36 @@ def test_it_streams(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "first", "last"),
+    [
+        ('{"a": 2.5}', {}, {"a": 1.0}, {"a": 2.5}),
+        ('{"a": "dry"}', {}, {"a": "1"}, {"a": "dry"}),
+        ('{"a": "2"}', {"types": {"a": int}}, {"a": 1}, {"a": 2}),
+        ('{"a": true}', {"types": {"a": int}}, {"a": 1}, {"a": 1}),
+        ('{"a": "n/a"}', {"missing": 0}, {"a": 1}, {"a": 0}),
+        ('{"a": 2, "b": "x"}', {}, {"a": 1, "b": ""}, {"a": 2, "b": "x"}),
+        ('{"a": 2}', {"keep": "b", "types": {"b": str}}, {"b": ""}, {"b": ""}),
+    ],
+)
+def test_the_whole_file_decides_keys_and_types(read, monkeypatch, line, options, first, last):
+    monkeypatch.setattr(json_table, "BLOCK_CHARACTERS", 5000)
+    samples = read(LONG + line, **options)
+    assert repr([samples[0], samples[-1]]) == repr([first, last])
+
+
+def test_lists_and_objects_are_passed_on_as_they_are(read):
+    values = [[[0, 0.5], [3, 1]], {"k": ["a", 1]}, [], "NA", [2**70]]
+    samples = read("".join(json.dumps({"v": each}) + "\n" for each in values))
+    assert repr([each["v"] for each in samples]) == repr(values)
+
+
+def test_a_vector_has_one_length(read):
+    with pytest.raises(FileFormatError, match="line 2, key 'a': found 1 values, but the first"):
+        read('{"a": [1, 2]}\n{"a": [1]}', gather={"x": ...})
+
+
+def test_half_a_surrogate_pair_is_replaced(read):
+    assert read('{"a": "cut \\ud83d"}') == [{"a": "cut \ufffd"}]

@@ -50,16 +50,15 @@ def test_joined_files_lose_all_their_marks(read):
 
 
 def test_a_late_accent_decides_the_encoding(read):
-    assert read(b"plain\n" * 50_000 + b"caf\xe9\n")[-1] == "café"
+    with pytest.warns(UserWarning, match="data is not Unicode.* cp1252.*'café'.* encoding="):
+        assert read(b"plain\n" * 50_000 + b"caf\xe9\n")[-1] == "café"
     with pytest.raises(FileFormatError, match="data, line 50002: .* encoding="):
         read("é\n".encode() + b"plain\n" * 50_000 + b"caf\xe9\n")
 
 
-def test_another_encoding_must_be_named(read):
+def test_an_encoding_that_is_named_gets_no_warning(read):
     content = "привет\n".encode("cp1251")
     assert read(content, encoding="cp1251") == ["привет"]
-    with pytest.raises(FileFormatError, match="encoding="):
-        read(content)
     for wrong in ("utf-9", "hex", 8):
         with pytest.raises(ArgumentError, match="encoding must name a text encoding"):
             read(content, encoding=wrong)
@@ -105,6 +104,7 @@ def test_the_path_is_checked_and_fixed_at_the_call(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["rt-polarity.neg", "rt-polarity.pos"])
 def test_the_polarity_files(shared, name):
     path = shared(f"data/polarity/{name}")
-    lines = list(readers.text_file(path)())
+    with pytest.warns(UserWarning, match="cp1252"):
+        lines = list(readers.text_file(path)())
     assert len(lines) == 5331
     assert lines == path.read_bytes().decode("cp1252").split("\n")[:-1]

@@ -1,6 +1,7 @@
 """The lines of a text file."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
 from io import IncrementalNewlineDecoder
 from itertools import chain
@@ -16,28 +17,43 @@ _CHUNK = 1 << 16
 _REMEDY = "Pass the file's encoding as encoding=, or save it as UTF-8."
 
 
+class TextFile:
+    """A text file, gzipped or not, that can be read any number of times.
+
+    Attributes:
+        path: Absolute, and checked to exist.
+    """
+
+    def __init__(self, path: PathLike, encoding: str | None) -> None:
+        self.path, self._encoding = existing_file(path), encoding
+        if encoding is not None:
+            try:
+                "".encode(encoding)
+            except (LookupError, TypeError, ValueError):
+                raise ArgumentError(
+                    "encoding must name a text encoding, such as 'utf-8' or 'cp1251', got "
+                    f"{describe(encoding)}."
+                ) from None
+
+    def pieces(self) -> Generator[str, None, None]:
+        """The text as it is written, cut anywhere."""
+        with open_data(self.path) as stream:
+            chunks = iter(partial(stream.read, _CHUNK), b"")
+            yield from decode_stream(chunks, self.path, self._encoding, _REMEDY)
+
+    def lines(self) -> Generator[str, None, None]:
+        """The lines, without their ends."""
+        with closing(self.pieces()) as pieces:
+            yield from _split(pieces)
+
+
 def text_file(path: PathLike, encoding: str | None = None) -> Reader[str]:
     """The lines of a text file, gzipped or not, without their line ends.
 
-    Without `encoding`, a byte-order mark decides; else the text is UTF-8 or, failing that,
-    Windows-1252. Lines end at LF or CRLF, or at CR in a file that has no LF between its lines.
+    Without `encoding`, Unicode is recognized, and a code page is guessed with a warning. Lines end
+    at LF or CRLF, or at CR in a file that has no LF between its lines.
     """
-    file = existing_file(path)
-    if encoding is not None:
-        try:
-            "".encode(encoding)
-        except (LookupError, TypeError, ValueError):
-            raise ArgumentError(
-                "encoding must name a text encoding, such as 'utf-8' or 'cp1251', got "
-                f"{describe(encoding)}."
-            ) from None
-
-    def lines() -> Iterator[str]:
-        with open_data(file) as stream:
-            chunks = iter(partial(stream.read, _CHUNK), b"")
-            yield from _split(decode_stream(chunks, file, encoding, _REMEDY))
-
-    return lines
+    return TextFile(path, encoding).lines
 
 
 def _split(pieces: Iterator[str]) -> Iterator[str]:

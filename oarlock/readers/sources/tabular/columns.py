@@ -1,19 +1,19 @@
-"""The options that `csv` and `jsonl` share: which columns go where, and as what."""
+"""The options that the readers of tables share: which columns go where, and as what."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock.base.checks import describe, one_of
 from oarlock.base.errors import ArgumentError, FileFormatError, UnknownNameError, choices
-from oarlock.readers.sources.tabular.cells import BadCell
+from oarlock.base.names import find_name
 
 Names: TypeAlias = str | Iterable[str]
 Gather: TypeAlias = Mapping[str, Names | EllipsisType]
@@ -21,20 +21,26 @@ Types: TypeAlias = Mapping[str, type | Sequence[str]]
 Missing: TypeAlias = float | Mapping[str, float]
 Sample: TypeAlias = dict[str, Any]
 
-# Types are decided from the start of a file, which is held in memory meanwhile.
-SURVEY_ROWS = 2000
-SURVEY_CHARACTERS = 1 << 20
-
 # From here on, a number rounds to infinity in float32.
-FLOAT32_LIMIT = 2.0**128 - 2.0**103
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The columns that are fields of their own, and those of each vector."""
+    """The options for one table, with its own spelling of each column's name.
 
-    fields: list[str]
+    Attributes:
+        fields: The column of each field that is one.
+        vectors: The columns of each vector.
+        classes: A column's class names, in the order of their ids.
+        fills: The number for a missing one, in the columns that `missing` names.
+    """
+
+    fields: dict[str, str]
     vectors: dict[str, list[str]]
+    types: dict[str, type]
+    classes: dict[str, list[str]]
+    fills: dict[str, float]
 
     @property
     def gathered(self) -> list[str]:
@@ -42,7 +48,11 @@ class Plan:
 
 
 class Columns:
-    """The checked options of one reader."""
+    """The checked options of one reader.
+
+    Attributes:
+        fill: The number for a missing one in any column, if `missing` is one number.
+    """
 
     def __init__(
         self,
@@ -62,17 +72,16 @@ class Columns:
             raise ArgumentError("Only one vector of gather can take the other columns with `...`.")
         self.keep = None if keep is None else name_list("keep", keep)
         self.drop = name_list("drop", drop)
-        self._listed = [name for names in self.gather.values() for name in names or ()]
-        if both := set(self.drop) & {*self._listed, *(self.keep or ())}:
+        listed = [name for names in self.gather.values() for name in names or ()]
+        if both := set(self.drop) & {*listed, *(self.keep or ())}:
             raise ArgumentError(f"{min(both)!r} is in drop, and also in keep or gather.")
         self.types: dict[str, type] = {}
-        self.classes: dict[str, dict[str, int]] = {}
+        self.classes: dict[str, list[str]] = {}
         for name, kind in _mapping("types", types, "{'zip': str}").items():
             if any(kind is each for each in (int, float, str)):
                 self.types[name] = kind
             elif isinstance(kind, list | tuple):
-                labels = name_list(f"types[{name!r}]", kind, least=1)
-                self.classes[name] = {label: n for n, label in enumerate(labels)}
+                self.classes[name] = name_list(f"types[{name!r}]", kind, least=1)
             else:
                 raise ArgumentError(
                     f"types[{name!r}] must be int, float, str or a list of class names, got "
@@ -81,96 +90,59 @@ class Columns:
         by_name = isinstance(missing, Mapping)
         given = missing.items() if isinstance(missing, Mapping) else ()
         self.fills = {name: _fill(value) for name, value in given}
-        self._fill = None if missing is None or by_name else _fill(missing)
+        self.fill = None if missing is None or by_name else _fill(missing)
 
     @property
     def takes_the_rest(self) -> bool:
         """Whether columns that no option names are in the samples."""
         return self.keep is None or None in self.gather.values()
 
-    def plan(self, names: Sequence[str], file: Path) -> Plan:
-        """Share out the columns of `file`."""
+    def plan(self, names: Sequence[str], table: str) -> Plan:
+        """Share out the columns of `table`, which are found in any letter case."""
         known = dict.fromkeys(names)
-        options = {
-            "gather": self._listed,
-            "keep": self.keep or (),
-            "drop": self.drop,
-            "types": [*self.types, *self.classes],
-            "missing": self.fills,
+
+        def own(option: str, name: str) -> str:
+            if (found := find_name(name, known)) is None:
+                raise UnknownNameError(
+                    f"{option} names the column {name!r}, which {table} does not have. "
+                    f"{choices(name, known)}"
+                )
+            return found
+
+        listed = {
+            field: [own("gather", name) for name in names or ()]
+            for field, names in self.gather.items()
         }
-        for option, wanted in options.items():
-            for name in wanted:
-                if name not in known:
-                    raise UnknownNameError(
-                        f"{option} names the column {name!r}, which {file} does not have. "
-                        f"{choices(name, known)}"
-                    )
-        taken = {*self._listed, *self.drop, *(self.keep or ())}
-        rest = [name for name in known if name not in taken and name]
-        vectors = {field: listed or rest for field, listed in self.gather.items()}
-        others = [] if None in self.gather.values() else rest
-        plan = Plan(others if self.keep is None else self.keep, vectors)
-        for field, columns in vectors.items():
+        kept = {name: own("keep", name) for name in self.keep or ()}
+        dropped = {own("drop", name) for name in self.drop if name}
+        wanted = {*chain.from_iterable(listed.values()), *kept.values()}
+        if both := dropped & wanted:
+            raise ArgumentError(f"{min(both)!r} is in drop, and also in keep or gather.")
+        rest = [name for name in known if name and name not in wanted and name not in dropped]
+        others = {} if None in self.gather.values() else {name: name for name in rest}
+        plan = Plan(
+            others if self.keep is None else kept,
+            {field: columns or rest for field, columns in listed.items()},
+            {own("types", name): kind for name, kind in self.types.items()},
+            {own("types", name): labels for name, labels in self.classes.items()},
+            {own("missing", name): fill for name, fill in self.fills.items()},
+        )
+        for field, columns in plan.vectors.items():
             if not columns:
-                raise ArgumentError(f"No column of {file} is left for gather[{field!r}].")
+                raise ArgumentError(f"No column of {table} is left for gather[{field!r}].")
             if field in plan.fields:
                 raise ArgumentError(
-                    f"gather makes {field!r}, which is also a column of {file}. Give the vector "
+                    f"gather makes {field!r}, which is also a column of {table}. Give the vector "
                     "another name, or drop the column."
                 )
-            if text := [name for name in columns if self.types.get(name) is str]:
+            if text := [name for name in columns if plan.types.get(name) is str]:
                 raise ArgumentError(
                     f"Column {text[0]!r} has the type str, so it cannot be gathered into "
                     f"{field!r}. Name it in keep= or drop=."
                 )
+        if not (plan.fields or plan.vectors):
+            raise ArgumentError(f"No column of {table} is left to read.")
         return plan
-
-    def fill(self, name: str) -> float | None:
-        """What stands in for a missing number in this column, if anything does."""
-        return self.fills.get(name, self._fill)
-
-    def number_type(self, name: str, all_whole: bool) -> type:
-        """The type of a column of numbers, which has to hold its fill as well."""
-        fill = self.fill(name)
-        return int if all_whole and (fill is None or fill.is_integer()) else float
-
-    def filled(self, name: str, kind: type, found: str) -> Any:
-        """The value for a number that is missing, where `found` stands instead."""
-        fill = self.fill(name)
-        if fill is None:
-            raise BadCell(
-                f"found {found} where a number is needed. Fill it in, or pass "
-                f"missing={{{name!r}: 0}} with the number to use."
-            )
-        if kind is int and not fill.is_integer():
-            raise BadCell(f"found {found}, and missing={fill} does not fit the type int.")
-        return kind(fill)
-
-    def vector(self, values: list[float]) -> NDArray[Any]:
-        return np.array(values, self.dtype)
-
-    def class_id(self, name: str, label: str) -> int:
-        classes = self.classes[name]
-        if label not in classes:
-            raise BadCell(
-                f"{describe(label)} is not one of the classes in types[{name!r}]. "
-                f"{choices(label, classes)}"
-            )
-        return classes[label]
-
-
-def in_float32(value: float) -> float:
-    """Refuse a number that a vector would turn into infinity."""
-    if abs(value) >= FLOAT32_LIMIT:
-        raise BadCell(f"{describe(value)} is too large for float32. Rescale the column.")
-    return value
-
-
-def fraction_error(name: str, found: object) -> BadCell:
-    return BadCell(
-        f"found {describe(found)} in a column of whole numbers. Correct it, or pass "
-        f"types={{{name!r}: float}}."
-    )
 
 
 def file_error(file: Path, line: int, column: str | None, reason: object) -> FileFormatError:
@@ -200,7 +172,7 @@ def _mapping(option: str, value: object, example: str) -> Mapping[str, Any]:
 
 
 def _fill(value: object) -> float:
-    if isinstance(value, Real) and not abs(float(value)) >= FLOAT32_LIMIT:
+    if isinstance(value, Real) and not abs(float(value)) >= _FLOAT32_LIMIT:
         return float(value)
     raise ArgumentError(
         "missing must be the number that stands in for a missing one, or a dict of them by "

@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 from oarlock.base.errors import FileFormatError
 from oarlock.readers.sources.tabular.cells import is_blank, readings
-from oarlock.readers.sources.tabular.columns import SURVEY_CHARACTERS, SURVEY_ROWS, file_error
+from oarlock.readers.sources.tabular.columns import file_error
+
+SURVEY_ROWS = 2000
+SURVEY_CHARACTERS = 1 << 20
 
 # In order of preference: a comma is the likeliest to be part of a cell.
 _DELIMITERS = "\t;|,"

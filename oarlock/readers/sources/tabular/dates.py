@@ -1,0 +1,85 @@
+"""Dates and times as people write them, a column at a time."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+TIMESTAMP = pa.timestamp("us")
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {
+    spelling: number
+    for number, name in enumerate(_MONTHS.split(), 1)
+    for spelling in (name, name[:3], str(number), f"{number:02}")
+} | {"sept": 9}
+_Y, _M, _D = r"(?P<year>[12]\d{3})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
+_NAME = r"(?P<month>[a-z]{3,9})\.?"
+_TIME = (
+    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,6})\d*)?)?(?: ?(?P<half>[ap])m)?"
+    r"(?: ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?))?)?"
+)
+_ISO, _DAY_FIRST, _MONTH_FIRST = "2024-12-31", "31/12/2024", "12/31/2024"
+_FORMS = {
+    _ISO: rf"{_Y}[-/.]{_M}[-/.]{_D}",
+    "31.12.2024": rf"{_D}\. ?{_M}\. ?{_Y}",
+    _DAY_FIRST: rf"{_D}[-/]{_M}[-/]{_Y}",
+    _MONTH_FIRST: rf"{_M}[-/]{_D}[-/]{_Y}",
+    "31 Dec 2024": rf"{_D}[- ]{_NAME}[- ]{_Y}",
+    "Dec 31, 2024": rf"{_NAME} {_D},? {_Y}",
+}
+
+
+def date_forms(day_first: bool | None) -> list[str]:
+    """The forms that a column may have, each named by an example."""
+    ruled_out = {None: None, True: _MONTH_FIRST, False: _DAY_FIRST}[day_first]
+    return [form for form in _FORMS if form != ruled_out]
+
+
+def is_day_first(forms: list[str]) -> bool | None:
+    """What a column that fits just these forms shows of the order of day and month."""
+    return {(_DAY_FIRST,): True, (_MONTH_FIRST,): False}.get(tuple(forms))  # type: ignore[arg-type]
+
+
+def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:
+    """Those of `forms` in which every cell that is not null is a date."""
+    if not forms or not len(cells := cells.drop_null()):
+        return forms
+    first = cells[0].as_py().strip().lower()
+    likely = (form for form in forms if re.fullmatch(_FORMS[form] + _TIME, first))
+    return [form for form in likely if not read_dates(cells, form).null_count]
+
+
+def read_dates(cells: pa.Array, form: str) -> pa.Array:
+    """The cells as timestamps, in UTC if they name a zone. One that is no date becomes null."""
+    if form == _ISO:
+        with suppress(pa.ArrowInvalid):
+            return cells.cast(TIMESTAMP)
+    # Arrow's strptime knows no fractions of a second, and no optional parts.
+    text = pc.ascii_lower(pc.utf8_trim_whitespace(cells))
+    parts = pc.extract_regex(text, f"^{_FORMS[form]}{_TIME}$")
+
+    def part(name: str) -> pa.Array:
+        return pc.struct_field(parts, name).fill_null("")
+
+    def number(digits: pa.Array) -> NDArray[Any]:
+        return np.asarray(pc.ascii_lpad(digits, 1, "0").cast(pa.int64()))
+
+    named = pc.index_in(part("month"), pa.array(list(_MONTH_NUMBERS)))
+    month = np.asarray(pa.array(list(_MONTH_NUMBERS.values())).take(named).fill_null(0))
+    months = ((number(part("year")) - 1970) * 12 + month - 1).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + (number(part("day")) - 1).astype("timedelta64[D]")
+    hour, half = number(part("hour")), np.asarray(part("half"))
+    valid = (month > 0) & (days.astype(months.dtype) == months)
+    valid &= hour < np.where(half == "", 24, 13)
+    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
+    zone = number(part("zone_hour")) * 60 + number(part("zone_minute"))
+    zone = np.where(np.asarray(part("sign")) == "-", -zone, zone)
+    seconds = (hour * 60 + number(part("minute")) - zone) * 60 + number(part("second"))
+    micros = seconds * 10**6 + number(pc.ascii_rpad(part("fraction"), 6, "0"))
+    return pa.array(days + micros.astype("timedelta64[us]"), TIMESTAMP, mask=~valid)
