@@ -69,7 +69,7 @@ MISFITS = {
     r"must be integer_value\(3\), but it is integer_value\(4\)": lambda: layer.classification_cost(
         SCORES, integer("y", 4)
     ),
-    "but it is dense, of size 3": lambda: layer.classification_cost(SCORES, dense("y", 3)),
+    "but it is dense, of size 7": lambda: layer.classification_cost(SCORES, dense("y", 7)),
     "has act='relu'": lambda: layer.classification_cost(layer.fc(X, 3, "relu"), LABEL),
     "use cross_entropy_cost": lambda: layer.classification_cost(
         layer.addto(layer.fc(X, 3, "softmax")), LABEL

@@ -19,6 +19,7 @@ from oarlock.topology.kinds.costs.labels import (
     nan_unless_shares,
     pick,
 )
+from oarlock.topology.kinds.dense.ids import max_id
 
 __all__ = [
     "classification_cost",
@@ -46,6 +47,10 @@ def _reads_logits(conf: LayerConfig, input: Layer, activations: Sequence[str], o
     return False
 
 
+def _is_soft(label: Spec) -> bool:
+    return label.declared and label.classes is None
+
+
 def classification_cost(
     input: Layer,
     label: Layer,
@@ -54,7 +59,10 @@ def classification_cost(
     *,
     coeff: float = 1.0,
 ) -> Layer:
-    """Cross-entropy with an integer label. It adds the metric `classification_error`.
+    """Cross-entropy. It adds the metric `classification_error`.
+
+    `label` is an integer, or a soft label: a dense vector with a probability for each class. The
+    metric then takes the likeliest of those for the true class.
 
     `input` has `act="softmax"`, or gives raw scores. Either way the cost is computed from the
     scores, so it stays finite however wrong the prediction is.
@@ -64,7 +72,8 @@ def classification_cost(
     if _reads_logits(conf, input, ["softmax"], other):
         conf.from_logits = True
     cost = finish(conf, inputs, "cost")
-    cost._evaluators = [classification_error(input, label, weight=weight)]
+    truth = max_id(label) if _is_soft(cost._kind.inputs[1]) else label
+    cost._evaluators = [classification_error(input, truth, weight=weight)]
     return cost
 
 
@@ -76,7 +85,10 @@ def cross_entropy_cost(
     coeff: float = 1.0,
     weight: Layer | None = None,
 ) -> Layer:
-    """`-log(p[label])` for an `input` of probabilities, however made. It adds no metric."""
+    """`-log(p[label])` for an `input` of probabilities, however made. It adds no metric.
+
+    `label` may be soft, as for `classification_cost`.
+    """
     conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
     is_plain = input._kind.weights and not input._kind.conf.active_type
     if is_plain and scale_of(input) not in (Scale.SIGMOID, Scale.SOFTMAX):
@@ -88,13 +100,21 @@ def cross_entropy_cost(
 
 @layer_kind("multi-class-cross-entropy")
 class CrossEntropy(PredictionCost):
-    """-log p[label]."""
+    """-log p[label], or for a soft label y the sum of -y log p."""
 
     def complaint(self, prediction: Spec, label: Spec) -> str | None:
-        return label_complaint(prediction, label, dense=False)
+        return label_complaint(prediction, label, dense=prediction.size > 1 and not label.sparse)
 
     def terms(self, prediction: Value, label: Value) -> jax.Array:
-        if (logits := self.logits(prediction, "softmax")) is not None:
+        logits = self.logits(prediction, "softmax")
+        if _is_soft(self.inputs[1]):
+            y, valid = label.rows, nan_unless_shares(label.rows)
+            if logits is None:
+                return -valid * _times_log(y, prediction.rows)
+            # A class that is masked by a score of -inf costs nothing if it has no share.
+            logs = jax.nn.log_softmax(logits)
+            return -valid * y * jnp.where((y == 0) & jnp.isneginf(logs), 0, logs)
+        if logits is not None:
             return -pick(jax.nn.log_softmax(logits), self.ids(label))
         return -jnp.log(pick(prediction.rows, self.ids(label)))
 
@@ -124,6 +144,9 @@ def cross_entropy_with_selfnorm_cost(
 @layer_kind("multi_class_cross_entropy_with_selfnorm")
 class SelfNormalizingCrossEntropy(CrossEntropy):
     """With Z = sum of p: -log p[label] + log Z + alpha * (log Z) ** 2."""
+
+    def complaint(self, prediction: Spec, label: Spec) -> str | None:
+        return label_complaint(prediction, label, dense=False)
 
     def terms(self, prediction: Value, label: Value) -> jax.Array:
         if (logs := self._logarithms(prediction)) is not None:
