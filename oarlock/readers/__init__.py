@@ -9,7 +9,7 @@ from oarlock.readers import datasets
 from oarlock.readers.protocol import Batch, Reader
 from oarlock.readers.sources.arrays import np_array
 from oarlock.readers.sources.idx_format import idx
-from oarlock.readers.sources.image_files import image_folder
+from oarlock.readers.sources.image_files import image_folder, images
 from oarlock.readers.sources.lines import text_file
 from oarlock.readers.sources.tables import csv, jsonl, parquet, table
 from oarlock.readers.transforms.bucketing import bucket
@@ -38,6 +38,7 @@ __all__ = [
     "firstn",
     "idx",
     "image_folder",
+    "images",
     "jsonl",
     "map_readers",
     "np_array",

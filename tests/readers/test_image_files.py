@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -135,3 +136,40 @@ def test_a_missing_pillow_names_the_extra(tmp_path, monkeypatch):
 def test_importing_readers_leaves_pillow_alone():
     program = "import sys, oarlock.readers; assert 'PIL' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("exif", [b"no tags here", b"II*\0\x08\0\0\0\xff\xff", b"MM\0*\xff"])
+def test_unreadable_exif_is_passed_over(tmp_path, save, suffix, exif):
+    clean = save(f".clean.{suffix}")
+    save(f"a/1.{suffix}", exif=b"Exif\0\0" + exif)
+    with Image.open(clean) as image:
+        check(tmp_path, np.asarray(image).transpose(2, 0, 1) / 255)
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "crc_offset"),
+    [
+        (b"tEXt", b"Comment\0edited", 1),
+        (b"zTXt", b"Comment\0\0" + zlib.compress(bytes(1 << 21)), 0),
+        (b"iCCP", b"name\0\7junk", 0),
+        (b"pHYs", b"\0", 0),
+    ],
+    ids=["a wrong checksum", "a long comment", "a bad profile", "a short chunk"],
+)
+def test_faulty_metadata_in_a_png_is_passed_over(tmp_path, save, kind, data, crc_offset):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    content = (path := save("a/1.png", exif=exif)).read_bytes()
+    chunk = len(data).to_bytes(4) + kind + data + (zlib.crc32(kind + data) ^ crc_offset).to_bytes(4)
+    path.write_bytes(content[:33] + chunk + content[33:])
+    check(tmp_path, np.rot90(COLOURS, 2).transpose(2, 0, 1) / 255)
+
+
+def test_images_need_no_class(tmp_path, save):
+    first, _ = save("new/1.png"), save("new/2.png", 255 - COLOURS)
+    sources = [first, Image.fromarray(COLOURS), tmp_path / "new"]
+    expected = np.stack([COLOURS] * 3 + [255 - COLOURS]).transpose(0, 3, 1, 2).reshape(4, -1) / 255
+    np.testing.assert_allclose([each["pixel"] for each in readers.images(sources)()], expected)
+    with pytest.raises(FileNotFoundError, match="absent.png"):
+        readers.images(tmp_path / "absent.png")

@@ -1,16 +1,21 @@
-"""Images in a folder for each class."""
+"""Images in a folder for each class, and images that have no class."""
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError, FileFormatError, choices
 from oarlock.base.files import PathLike, as_path, file_errors
 from oarlock.readers.draws import Draw, Draws
+from oarlock.readers.protocol import Reader
+from oarlock.readers.seeking import SeekingReader
 from oarlock.readers.sources.pixels import read_pixels, require_pillow
+from oarlock.readers.sources.streams import existing_file
 from oarlock.readers.sources.tabular.columns import Sample, name_list
 
 # HEIC and the like are listed so that they are refused by name, rather than skipped as strays.
@@ -90,6 +95,57 @@ def image_folder(
     height_and_width = None if size is None else _size(size)
     require_pillow()
     return ImageFolder(_by_class(root, names), height_and_width, mode, background, order)
+
+
+def images(
+    source: Any,
+    *,
+    size: int | tuple[int, int] | None = None,
+    mode: str = "RGB",
+    background: float = 1.0,
+) -> Reader[Sample]:
+    """`{"pixel": float32 vector in [0, 1]}` for images that have no class, as for `infer`.
+
+    Args:
+        source: An image file, a Pillow image, or a folder, whose images at any depth come in the
+            order of their names. Or a list of those.
+        size, mode, background: As for `image_folder`.
+
+    Example:
+        >>> from PIL import Image
+        >>> list(readers.images(Image.new("L", (4, 4), 255), size=1, mode="L")())
+        [{'pixel': array([1.], dtype=float32)}]
+    """
+    mode = one_of("mode", mode, ("RGB", "L"))
+    background = number("background", background, least=0, most=1)
+    height_and_width = None if size is None else _size(size)
+    require_pillow()
+    found: list[Any] = []
+    for each in source if isinstance(source, list | tuple) else [source]:
+        if _is_pillow_image(each):
+            found.append(each)
+        elif not (path := as_path(each, "source")).is_dir():
+            found.append(str(existing_file(path)))
+        elif below := images_below(path.absolute()):
+            found += below
+        else:
+            raise FileFormatError(f"{path} has no images.")
+
+    def samples(first: int) -> Iterator[Sample]:
+        for image in found[first:]:
+            yield {"pixel": read_pixels(image, height_and_width, mode, background).reshape(-1)}
+
+    return SeekingReader(samples, None)
+
+
+def is_image(source: object) -> bool:
+    """Whether it is a Pillow image, or a path with an image's suffix."""
+    is_path = isinstance(source, str | os.PathLike)
+    return bool(_IMAGE_NAME.search(str(source))) if is_path else _is_pillow_image(source)
+
+
+def _is_pillow_image(source: object) -> bool:
+    return isinstance(source, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def _size(size: object) -> tuple[int, int]:

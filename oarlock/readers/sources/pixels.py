@@ -1,6 +1,9 @@
 """Decoding one image file into floats. Pillow is imported on use."""
 
+import struct
+from contextlib import suppress
 from importlib import import_module
+from io import BytesIO
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,6 +11,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import FileFormatError, MissingExtraError
 from oarlock.base.files import file_errors
+from oarlock.readers.sources.image_metadata import without_metadata
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,12 +26,17 @@ def require_pillow() -> None:
     try:
         import_module("PIL.Image")
     except ImportError as error:
-        raise MissingExtraError.of("readers.image_folder", "Pillow", "images") from error
+        raise MissingExtraError.of("Reading images", "Pillow", "images") from error
 
 
-def read_pixels(file: str, size: tuple[int, int] | None, mode: str, background: float) -> Pixels:
+def read_pixels(
+    file: "str | Image", size: tuple[int, int] | None, mode: str, background: float
+) -> Pixels:
     """The image as a viewer shows it: [channels, height, width], in [0, 1]."""
-    planes = _planes(_decode(file), file, background)
+    if isinstance(file, str):
+        planes = _planes(_decode(file), file, background)
+    else:
+        planes = _planes(_upright(file.copy()), "The image", background)
     if mode == "L" and len(planes) == 3:
         planes = np.einsum("c,chw->hw", _LUMA, planes)[None].astype(np.float32)
     if size is not None and planes.shape[1:] != size:
@@ -38,23 +47,34 @@ def read_pixels(file: str, size: tuple[int, int] | None, mode: str, background: 
 
 
 def _decode(file: str) -> "Image":
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     with file_errors("read", file), open(file, "rb") as stream:
-        try:
-            image = Image.open(stream)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-        except MemoryError:
-            raise
+        content = stream.read()
+    try:
         # Pillow's decoders report damage as OSError, SyntaxError, ValueError, EOFError and more.
-        except Exception as error:
-            unknown = isinstance(error, UnidentifiedImageError)
-            reason = "it is damaged, or in a format that Pillow lacks" if unknown else error
-            raise FileFormatError(
-                f"{file} cannot be read as an image ({reason}). Replace it, convert it to PNG or "
-                "JPEG, or remove it."
-            ) from error
+        with suppress(Exception):
+            return _upright(Image.open(BytesIO(content)))
+        return _upright(Image.open(BytesIO(without_metadata(content))))
+    except MemoryError:
+        raise
+    except Exception as error:
+        unknown = isinstance(error, UnidentifiedImageError)
+        reason = "it is damaged, or in a format that Pillow lacks" if unknown else error
+        raise FileFormatError(
+            f"{file} cannot be read as an image ({reason}). Replace it, convert it to PNG or "
+            "JPEG, or remove it."
+        ) from error
+
+
+def _upright(image: "Image") -> "Image":
+    from PIL import ImageOps
+
+    image.load()
+    # EXIF that cannot be read gives no orientation. That which cannot be written again has
+    # turned the image by then.
+    with suppress(OSError, SyntaxError, ValueError, TypeError, struct.error, UserWarning):
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
