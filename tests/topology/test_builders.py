@@ -66,7 +66,7 @@ MISFITS = {
     r"no output: the image is \(5, 7\)": lambda: layer.img_conv(PICTURE, 6, 2),
     "no output for 5 pixels": lambda: layer.img_pool(PICTURE, 6, ceil_mode=False),
     "window that holds no pixel": lambda: layer.img_pool(PICTURE, 2, padding=2),
-    r"must be integer_value\(3\), but it is integer_value\(4\)": lambda: layer.classification_cost(
+    r"or dense_vector\(3\), but it is integer_value\(4\)": lambda: layer.classification_cost(
         SCORES, integer("y", 4)
     ),
     "but it is dense, of size 7": lambda: layer.classification_cost(SCORES, dense("y", 7)),
