@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from oarlock.backend.kernels.recurrent import Equations, Recurrence, suits_recurrence
 from oarlock.topology.functions.aten.products import linear
 from oarlock.topology.functions.aten.random import dropped
 from oarlock.topology.functions.aten.registry import operator, refuse
@@ -48,6 +49,8 @@ def _direction(
 ) -> tuple[State, Array]:
     w_input, w_hidden, *rest = weights
     b_input, b_hidden, *projection = rest if has_biases else (None, None, *rest)
+    if cell in (_lstm, _gru) and not projection and suits_recurrence(x, *start, *weights):
+        return _natively(x, start, w_input, w_hidden, b_input, b_hidden, reverse, mask)
 
     def step(state: State, given: tuple[Array, Array | None]) -> tuple[State, Array]:
         projected, is_real = given
@@ -59,6 +62,40 @@ def _direction(
         return after, output
 
     return lax.scan(step, start, (linear(x, w_input, b_input), mask), reverse=reverse)
+
+
+def _natively(
+    x: Array,
+    start: State,
+    w_input: Array,
+    w_hidden: Array,
+    b_input: Array | None,
+    b_hidden: Array | None,
+    reverse: bool,
+    mask: Array | None,
+) -> tuple[State, Array]:
+    (steps, samples, _), size, is_lstm = x.shape, w_hidden.shape[1], len(start) == 2
+
+    def in_order(weight: Array) -> Array:
+        parts = jnp.split(weight, len(weight) // size)
+        return jnp.concatenate([parts[at] for at in ((2, 0, 1, 3) if is_lstm else (1, 0, 2))])
+
+    bias = small = None
+    if b_input is not None and b_hidden is not None:
+        if not is_lstm:
+            b_hidden, small = b_hidden.at[2 * size :].set(0), b_hidden[2 * size :]
+        bias = in_order(b_input + b_hidden)
+    rows = linear(x.reshape(steps * samples, -1), in_order(w_input), bias)
+    lengths = jnp.full(samples, steps, jnp.int32) if mask is None else mask.sum(0, jnp.int32)
+    equations = Equations.LSTM if is_lstm else Equations.GRU_RESET_AFTER
+    kernel = Recurrence(equations, samples, reverse, by_time=True)
+    *found, _ = kernel(rows, in_order(w_hidden).T, small, *(*start, None)[:2], lengths)
+    states, last = [it.reshape(steps, samples, size) for it in found], 0 if reverse else lengths - 1
+    ends = (
+        jnp.where(lengths[:, None] > 0, each[last, jnp.arange(samples)], first)
+        for each, first in zip(states, start, strict=True)
+    )
+    return tuple(ends), states[0]
 
 
 def _layers(
@@ -76,7 +113,7 @@ def _layers(
     key: Array | None = None,
     mask: Array | None = None,
 ) -> tuple[Array, ...]:
-    """Where `mask`, which is [steps, samples], is false, a step leaves the state as it is."""
+    """`mask` is [steps, samples], and false after a sequence's end, where its state stays."""
     starts = hx if isinstance(hx, Sequence) else [hx]
     directions = 1 + bidirectional
     each = len(params) // (num_layers * directions)

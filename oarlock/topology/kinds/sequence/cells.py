@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.kernels.recurrent import Equations, Recurrence, suits_recurrence
 from oarlock.base.checks import one_of, whole_number
 from oarlock.base.errors import choices
 from oarlock.proto import LayerConfig
@@ -135,6 +136,7 @@ class Cell(LayerKind):
         parts: How many values a step takes for each unit.
         states: How many arrays the state has. The first is the output.
         allowed: The activations that it can have.
+        equations: Those of the native kernel, which has the usual activations alone.
     """
 
     rowwise = False
@@ -142,6 +144,7 @@ class Cell(LayerKind):
     parts: ClassVar[int]
     states: ClassVar[int] = 1
     allowed: ClassVar[Collection[str]] = CELL_ACTIVATIONS
+    equations: ClassVar[Equations | None] = None
 
     def setup(self) -> Spec:
         self.expect_inputs(1)
@@ -181,10 +184,27 @@ class Cell(LayerKind):
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         (x,) = inputs
-        plan = schedule(whole_samples(x.levels), reverse=self.conf.reversed)
-        h, *_ = walk(self.step, [self.size] * self.states, plan, *self.operands(weights, x))
+        level, reverse = whole_samples(x.levels), self.conf.reversed
+        rows, matrices, small = self.operands(weights, x)
+        if self.equations is not None and self._suits_kernel(rows, *matrices):
+            lengths = jnp.asarray(level.lengths, jnp.int32)
+            kernel = Recurrence(self.equations, len(lengths), reverse, longest=level.longest)
+            peepholes = jnp.hstack(small).ravel() if small else None
+            h, *_ = kernel(rows, jnp.hstack(matrices), peepholes, None, None, lengths)
+        else:
+            plan, widths = schedule(level, reverse=reverse), [self.size] * self.states
+            h, *_ = walk(self.step, widths, plan, rows, matrices, small)
         # The activation acts within the cell, but dropout and clipping act on what leaves it.
         return apply_extras(self.conf, Value(h, levels=x.levels), run)
+
+    def _suits_kernel(self, *arrays: jax.Array) -> bool:
+        conf = self.conf
+        return (
+            (conf.active_type, conf.active_gate_type) == ("tanh", "sigmoid")
+            and (self.states == 1 or conf.active_state_type == "tanh")
+            and conf.unclipped_activation
+            and suits_recurrence(*arrays)
+        )
 
 
 @layer_kind("recurrent")
@@ -203,6 +223,7 @@ class LstmCell(Cell):
 
     parts = 4
     states = 2
+    equations = Equations.LSTM
 
     def step(self, x: jax.Array, state: State, mix: Mix, small: Any) -> State:
         h, c = state
@@ -235,6 +256,7 @@ class GruCell(Cell):
     """The parts are the update gate, the reset gate and the candidate, in that order."""
 
     parts = 3
+    equations = Equations.GRU_RESET_BEFORE
 
     def step(self, x: jax.Array, state: State, mix: Mix, small: Any) -> State:
         (h,) = state
