@@ -14,6 +14,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Every core has a worker already, and torch's threads would spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The processes that tests start leave nothing in the home folder.
+os.environ.setdefault("OARLOCK_COMPILE_CACHE", "off")
 
 
 @pytest.fixture

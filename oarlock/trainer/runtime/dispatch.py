@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from oarlock.backend.cpu.loops import jit_small_steps
+from oarlock.backend.cpu.loops import FOR_SMALL_STEPS
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
+from oarlock.trainer.runtime.preflight import CheckedJit
 from oarlock.trainer.session import Session
 from oarlock.trainer.step.guard import guard
 from oarlock.trainer.step.program import Plan, Program
@@ -122,7 +123,8 @@ class Dispatcher:
 
     def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
         """`repeat` for this program, compiled."""
-        return self._function(program, repeat, jit_small_steps)
+        jit = partial(CheckedJit, donates=False, compiler_options=FOR_SMALL_STEPS)
+        return self._function(program, repeat, jit, batch=3)
 
     def call(
         self,

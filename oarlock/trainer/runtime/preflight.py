@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from oarlock.backend import compile_cache
 from oarlock.backend.device import is_cpu
 from oarlock.backend.rewrite import _equations
+from oarlock.base.collector import collection_paused
 from oarlock.base.errors import OutOfMemoryError
 from oarlock.base.memory import amount, release_free_memory, shortfall
 from oarlock.distributed.group import SOLO, ProcessGroup
@@ -84,7 +86,8 @@ class CheckedJit:
         leaves, structure = jax.tree.flatten(arguments[self._batch])
         shapes = structure, *[leaf.shape for leaf in leaves]
         if (compiled := self._by_shape.get(shapes)) is None:
-            compiled = self._compile(arguments)
+            with collection_paused():
+                compiled = self._compile(arguments)
             if compiled.needs >= _TOO_SMALL_TO_CHECK:
                 # Compiling a large step leaves a hundred MiB or more, which the step cannot use.
                 release_free_memory()
@@ -110,7 +113,7 @@ class CheckedJit:
         # With jax 0.12, compiling a sort of 2**32 values or more ends the process.
         if is_cpu() and (least := survey.largest_sort) >= 2**32 and shortfall(least):
             return _Compiled(function, least)
-        if (memory := traced.lower().compile().memory_analysis()) is None:
+        if (memory := compile_cache.compiled(traced.lower()).memory_analysis()) is None:
             return _Compiled(function, 0)
         needs = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         if is_cpu():

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from oarlock.base.collector import collection_paused
 from oarlock.base.errors import ConfigError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.aten import registry
@@ -157,7 +158,7 @@ def export(
         for at, shape in enumerate(shapes)
     )
     results: list[Any] = []
-    with _quiet(), torch.enable_grad(), _explained(call):
+    with collection_paused(), _quiet(), torch.enable_grad(), _explained(call):
         exported = torch.export.export(
             _Caller(skeleton, module, call, results),
             examples,
