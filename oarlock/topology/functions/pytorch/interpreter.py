@@ -107,6 +107,7 @@ class Interpreter:
 
     def __init__(self, graph: Any, key: jax.Array) -> None:
         self._assertions: list[jax.Array] = []
+        self._integers = overflow.Integers()
         self._graph, self._key = graph, key
         drawing = (node for node in graph.graph.nodes if _draws(node))
         self._drawing = {node: at for at, node in enumerate(drawing)}
@@ -158,8 +159,9 @@ class Interpreter:
             )
         function = _function(node.target)
         assert function is not None
-        self._assertions += overflow.fits(node, args)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        self._assertions += self._integers.fit(node, function, args, kwargs, result)
+        return result
 
     def _size(self, size: Any) -> Any:
         """The value of one of torch's symbolic sizes."""

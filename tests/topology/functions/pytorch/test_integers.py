@@ -1,5 +1,7 @@
 """An int64 that 32 bits cannot hold never gives another number than torch's."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 from oarlock import ConfigError, infer, parameters, topology
+from oarlock.topology.functions.pytorch import overflow
 from tests.topology.functions.pytorch.tasks import Classify
 
 pytestmark = pytest.mark.slow
@@ -57,8 +60,29 @@ def test_the_largest_int64_still_means_no_limit():
         lambda _, x: x.long() ** 3,
         lambda _, x: x.long() << 20,
         lambda _, x: (x * 2**20).long(),
+        lambda _, x: x.long().abs() + (2**31 - 5000),
+        lambda _, x: x.long() - (2**31 - 4999),
+        lambda _, x: (x.long() * 2**18).expand(4, -1).sum(0),
+        lambda _, x: (x.long() * 2**18).expand(4, -1).cumsum(0)[3],
+        lambda _, x: x.long().expand(3, -1).prod(0),
+        lambda _, x: (x.long()[:, None, None] @ (x.long() * 1000)[:, None, None])[:, 0, 0],
+        lambda _, x: (y := x.long() * 2**18).scatter_add(0, torch.arange(x.shape[0]), y),
+        lambda _, x: ((x < -2000).expand(4, -1) * 2**30).sum(0),
     ],
-    ids=["product", "power", "shift", "conversion"],
+    ids=[
+        "product",
+        "power",
+        "shift",
+        "conversion",
+        "add",
+        "subtract",
+        "sum",
+        "cumsum",
+        "prod",
+        "matmul",
+        "scatter",
+        "mask",
+    ],
 )
 def test_a_result_that_does_not_fit_gives_no_number(mix):
     net = Hashed(mix)
@@ -67,6 +91,14 @@ def test_a_result_that_does_not_fit_gives_no_number(mix):
     expected = net(torch.tensor([[1000.0], [-1000]])).detach()
     np.testing.assert_array_equal(infer(model, pool, [([1000], 0), ([-1000], 0)]), expected)
     assert np.isnan(infer(model, pool, [([1], 0), ([-5000], 0)])[1]).all()
+
+
+def test_positions_and_counts_of_a_mask_need_no_check():
+    def positions(_, x):
+        return (x > 0).long().cumsum(0) * 3 - 1 + torch.arange(x.shape[0])
+
+    with mock.patch.object(overflow, "_real", side_effect=AssertionError):
+        assert_as_in_torch(Hashed(positions), 5000)
 
 
 def test_under_x64_all_fits():
