@@ -35,6 +35,7 @@ __all__ = [
     "OarlockError",
     "OutOfMemoryError",
     "StaleEventError",
+    "auto",
     "cli",
     "compat",
     "debug",
@@ -49,7 +50,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from oarlock import cli, compat, distributed, parameters, proto, readers, topology, trainer
+    from oarlock import (
+        auto,
+        cli,
+        compat,
+        distributed,
+        parameters,
+        proto,
+        readers,
+        topology,
+        trainer,
+    )
     from oarlock.parameters.memory import memory_stats
     from oarlock.trainer.inference import infer
 else:

@@ -22,10 +22,10 @@ __all__ = ["main"]
 
 COMMANDS = {
     "demo": "train a small network on the handwritten digits that ship with oarlock",
-    "train": "train a topology on data files, a Caffe solver, or a Paddle config",
+    "train": "build and train a model for a data file; or train a topology, a solver or a config",
     "infer": "write a trained model's predictions for a data file",
     "export": "write a trained model or a Caffe net as an ONNX file",
-    "test": "score a Caffe net with its weights",
+    "test": "score a trained model on labelled data, or a Caffe net with its weights",
     "time": "time a Caffe net's forward and backward passes",
     "convert": "convert weights to another format, or a config between text and binary",
     "inspect": "print a model, a weight file or a checkpoint as a table",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError, FileFormatError
-from oarlock.base.files import as_path, file_errors
+from oarlock.base.files import as_path, file_errors, write_bytes
 
 if TYPE_CHECKING:
     from oarlock.proto import ModelConfig
@@ -24,10 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--passes", type=int, default=15, help="passes over the data (default: %(default)s)"
     )
+    parser.add_argument(
+        "--csv", metavar="FILE", help="train nothing, but write the digits as a table to try out"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     """Train, test, and save the topology and the weights."""
+    if options.csv is not None:
+        _write_table(as_path(options.csv, "--csv"))
+        return
     passes = whole_number("--passes", options.passes)
     folder = as_path(options.out).absolute()
     topology_file, weights_file = folder / "model.pbtxt", folder / "weights.safetensors"
@@ -73,6 +79,23 @@ def run(options: argparse.Namespace) -> None:
     topology.save(model, topology_file)
     pool.save(weights_file)
     print(f"Saved the topology to {topology_file}\nSaved the weights to {weights_file}")
+
+
+def _write_table(path: Path) -> None:
+    """A row for each digit, with its 64 grey levels from 0 to 16."""
+    from oarlock.readers import datasets
+
+    lines = [",".join([*(f"pixel{at}" for at in range(1, 65)), "digit"])]
+    for sample in (each for split in ("train", "test") for each in datasets.digits(split)()):
+        lines.append(",".join(f"{it:.0f}" for it in [*sample["pixel"] * 16, sample["label"]]))
+    content = "\n".join([*lines, ""]).encode()
+    with file_errors("write", path):
+        if path.exists() and path.read_bytes() != content:
+            raise ArgumentError(f"{path} exists, and would be lost. Name another file.")
+    write_bytes(path, content)
+    print(
+        f"Wrote {len(lines) - 1:,} handwritten digits to {path}. Their label is the column digit."
+    )
 
 
 def _require_writable(folder: Path, *files: Path) -> None:

@@ -1,4 +1,4 @@
-"""Telling Caffe's and Paddle's files from ours, and so which module runs `oarlock train`."""
+"""Telling Caffe's and Paddle's files from ours, and so which module runs `train` or `test`."""
 
 import os
 import re
@@ -18,9 +18,13 @@ _NET_FIELD = re.compile(r"\b(bottom|top)\s*:")
 
 def module_of(command: str, words: Sequence[str]) -> str:
     """The name of the module in `oarlock.cli` that takes the `words` after `command`."""
-    if command != "train":
-        return command
     flags = {word.partition("=")[0] for word in words if word.startswith("-")}
+    if command == "test":
+        is_ours = "--data" in flags or any(map(os.path.isdir, _files(words)[:1]))
+        return "test" if is_ours or {*words} <= {"-h", "--help"} else "caffe_test"
+    # A table's cells may hold anything, even what looks like a solver's fields.
+    if command != "train" or "--label" in flags:
+        return command
     if flags & {"-solver", "--solver"}:
         return "caffe_train"
     if flags & {"-config", "--config"}:
@@ -59,6 +63,6 @@ def _has_field(file: str, field: re.Pattern[str]) -> bool | None:
         # Opening a pipe would eat what the command needs.
         if path.is_file():
             with path.open("rb") as stream:
-                text = decode_text(stream.read(_SNIFFED_BYTES), path)
+                text = decode_text(stream.read(_SNIFFED_BYTES), path, warn=False)
             return bool(field.search(_STRINGS_AND_COMMENTS.sub("", text)))
     return None

@@ -40,6 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Write the file, and say what it takes and gives."""
     # JAX takes a second to import, which --help should not wait for.
-    from oarlock.cli.runs.exporting import export
+    from oarlock.cli.exporting import export
 
     export(options)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from oarlock.cli.runs import flags
+from oarlock.runs import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data",
         required=True,
         metavar="PATH",
-        help="a CSV file, a JSON Lines file or a folder of images; labels are not needed",
+        help="a CSV, JSON Lines or Parquet file, or one image or a folder; labels are not needed",
     )
     parser.add_argument(
         "--out", metavar="FILE", help="a CSV or .jsonl file (default: CSV on standard output)"
@@ -47,6 +47,6 @@ def run(options: argparse.Namespace) -> None:
     given = flags.given_settings(options)
 
     # JAX takes a second to import, which --help should not wait for.
-    from oarlock.cli.runs.predicting import predict
+    from oarlock.runs.predicting import predict
 
     predict(options, given)

@@ -1,31 +1,50 @@
-"""`oarlock test`, with the flags and the lines of `caffe test`."""
+"""`oarlock test`: score a trained model on labelled data, beside a constant guess."""
 
 import argparse
-from collections.abc import Iterator
-from typing import Any
 
-from oarlock.base.errors import ArgumentError
-from oarlock.cli.caffe_flags import add_net_flags, net_of
+from oarlock.base.checks import whole_number
+from oarlock.runs import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_net_flags(parser)
+    """Declare the command's flags."""
+    parser.usage = "%(prog)s MODEL --data PATH [flags]"
+    parser.epilog = "A Caffe net has flags of its own: add --help after its file."
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="the folder of a run or of the demo, a checkpoint, or a topology with --weights",
+    )
+    parser.add_argument(
+        "--data",
+        required=True,
+        metavar="PATH",
+        help="a CSV, JSON Lines or Parquet file with labels, or images in one sub-folder a class",
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", help="also draw the confusion matrix or the residuals, as a .png"
+    )
+    parser.add_argument("--weights", metavar="PATH", help="weights in place of the folder's own")
+    parser.add_argument(
+        "--batch-size", type=int, default=128, metavar="N", help="default: %(default)s"
+    )
+    columns = {"label": flags.LEARNT["label"], **flags.COLUMNS}
+    flags.declare(parser, "columns, where no run has recorded them", columns)
+    flags.declare(parser, "layout, where a file leaves a doubt", flags.LAYOUT)
 
 
 def run(options: argparse.Namespace) -> None:
-    from oarlock.compat.caffe.reports import mean_of, output_lines, scored_batches
+    """Print the report, and draw it if that is asked for."""
+    given = flags.given_settings(options)
 
-    if not options.weights:
-        raise ArgumentError("Give the weights to score, as in -weights lenet.caffemodel.")
-    net = net_of(options, "TEST")
-    print(f"Running for {options.iterations} iterations.")
+    # JAX takes a second to import, which --help should not wait for.
+    from oarlock.runs.folder import open_model, output_path
+    from oarlock.runs.scoring import score
 
-    def shown() -> Iterator[Any]:
-        for number, (loss, outputs) in enumerate(scored_batches(net, options.iterations)):
-            for name, values in outputs.items():
-                for value in values.flat:
-                    print(f"Batch {number}, {name} = {value:g}")
-            yield loss, outputs
-
-    loss, outputs = mean_of(shown())
-    print(f"Loss: {loss:g}", *output_lines(net, outputs), sep="\n")
+    picture = options.plot and output_path(options.plot, options.model, options.data)
+    trained = open_model(options.model, options.weights)
+    report = score(trained, options.data, given, whole_number("--batch-size", options.batch_size))
+    print(report, flush=True)
+    if picture:
+        report.plot(picture)
+        print(f"\nDrew {picture}.")

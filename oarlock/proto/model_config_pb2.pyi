@@ -134,6 +134,7 @@ class LayerConfig(google.protobuf.message.Message):
     ARRAY_CONF_FIELD_NUMBER: builtins.int
     SINGLE_ROW_USES_AVERAGES_FIELD_NUMBER: builtins.int
     WEIGHS_BY_VALID_LABELS_FIELD_NUMBER: builtins.int
+    COLUMNS_CONF_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: builtins.str
     size: builtins.int
@@ -231,6 +232,10 @@ class LayerConfig(google.protobuf.message.Message):
     def array_conf(self) -> global___ArrayConfig:
         """The settings of a layer that works on arrays of any number of axes."""
 
+    @property
+    def columns_conf(self) -> global___ColumnsConfig:
+        """The columns of a table that a data layer reads, in place of a field of its own name."""
+
     def __init__(
         self,
         *,
@@ -303,9 +308,10 @@ class LayerConfig(google.protobuf.message.Message):
         array_conf: global___ArrayConfig | None = ...,
         single_row_uses_averages: builtins.bool | None = ...,
         weighs_by_valid_labels: builtins.bool | None = ...,
+        columns_conf: global___ColumnsConfig | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shared_biases", b"shared_biases", "single_row_uses_averages", b"single_row_uses_averages", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "weighs_by_valid_labels", b"weighs_by_valid_labels", "width", b"width"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "directions", b"directions", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "inputs", b"inputs", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "named_parameters", b"named_parameters", "neg_sampling_dist", b"neg_sampling_dist", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "offset", b"offset", "operator_confs", b"operator_confs", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shape", b"shape", "shared_biases", b"shared_biases", "single_row_uses_averages", b"single_row_uses_averages", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "weighs_by_valid_labels", b"weighs_by_valid_labels", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "columns_conf", b"columns_conf", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shared_biases", b"shared_biases", "single_row_uses_averages", b"single_row_uses_averages", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "weighs_by_valid_labels", b"weighs_by_valid_labels", "width", b"width"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["NDCG_num", b"NDCG_num", "active_gate_type", b"active_gate_type", "active_state_type", b"active_state_type", "active_type", b"active_type", "array_conf", b"array_conf", "average_strategy", b"average_strategy", "axis", b"axis", "beam_size", b"beam_size", "bias_parameter_name", b"bias_parameter_name", "bias_size", b"bias_size", "blank", b"blank", "bos_id", b"bos_id", "causal", b"causal", "coeff", b"coeff", "coeff_scales_value", b"coeff_scales_value", "columns_conf", b"columns_conf", "cos_scale", b"cos_scale", "data_norm_strategy", b"data_norm_strategy", "delta", b"delta", "depth", b"depth", "device", b"device", "directions", b"directions", "drop_rate", b"drop_rate", "eos_id", b"eos_id", "epsilon", b"epsilon", "error_clipping_threshold", b"error_clipping_threshold", "factor_size", b"factor_size", "from_logits", b"from_logits", "frozen_statistics", b"frozen_statistics", "has_selected_colums", b"has_selected_colums", "height", b"height", "input_type", b"input_type", "inputs", b"inputs", "intercept", b"intercept", "inverted_dropout", b"inverted_dropout", "max_sort_size", b"max_sort_size", "moving_average_fraction", b"moving_average_fraction", "name", b"name", "named_parameters", b"named_parameters", "neg_sampling_dist", b"neg_sampling_dist", "norm_by_times", b"norm_by_times", "num_classes", b"num_classes", "num_filters", b"num_filters", "num_heads", b"num_heads", "num_neg_samples", b"num_neg_samples", "offset", b"offset", "operator_confs", b"operator_confs", "options", b"options", "output_max_index", b"output_max_index", "partial_sum", b"partial_sum", "reshape_conf", b"reshape_conf", "reversed", b"reversed", "select_first", b"select_first", "selective_fc_full_mul_ratio", b"selective_fc_full_mul_ratio", "selective_fc_parallel_plain_mul_thread_num", b"selective_fc_parallel_plain_mul_thread_num", "selective_fc_pass_generation", b"selective_fc_pass_generation", "seq_pool_stride", b"seq_pool_stride", "shape", b"shape", "shared_biases", b"shared_biases", "single_row_uses_averages", b"single_row_uses_averages", "size", b"size", "slope", b"slope", "softmax_selfnorm_alpha", b"softmax_selfnorm_alpha", "trans_type", b"trans_type", "type", b"type", "unclipped_activation", b"unclipped_activation", "use_global_stats", b"use_global_stats", "user_arg", b"user_arg", "weighs_by_valid_labels", b"weighs_by_valid_labels", "width", b"width"]) -> None: ...
 
 global___LayerConfig = LayerConfig
 
@@ -1462,3 +1468,70 @@ class ArrayConfig(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "axis", b"axis", "dilation", b"dilation", "function", b"function", "groups", b"groups", "ignore_label", b"ignore_label", "k", b"k", "num_axes", b"num_axes", "num_classes", b"num_classes", "padding", b"padding", "parts", b"parts", "shape", b"shape", "size", b"size", "start", b"start", "stop", b"stop", "stride", b"stride", "transposed", b"transposed", "window", b"window"]) -> None: ...
 
 global___ArrayConfig = ArrayConfig
+
+@typing.final
+class ColumnsConfig(google.protobuf.message.Message):
+    """How the cells of a table become a data layer's values."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    VOCABULARY_FIELD_NUMBER: builtins.int
+    VALUE_TYPE_FIELD_NUMBER: builtins.int
+    OFFSETS_FIELD_NUMBER: builtins.int
+    PERIODS_FIELD_NUMBER: builtins.int
+    TAKES_EMPTY_FIELD_NUMBER: builtins.int
+    WORDS_ARE_EMPTY_FIELD_NUMBER: builtins.int
+    BY_COLUMN_FIELD_NUMBER: builtins.int
+    IMAGE_SHAPE_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"numbers", "date" or "text" for a dense layer; "class" or "category" for an integer one;
+    "list" for a sequence or a sparse vector that a cell holds as it is; or "image".
+    """
+    value_type: builtins.str
+    """What the vocabulary's entries were in the table: "str", "int", "float" or "bool"."""
+    takes_empty: builtins.bool
+    """An empty cell is NaN, for a fill_missing layer. Otherwise it is an error."""
+    words_are_empty: builtins.bool
+    """A cell that is no number counts as empty."""
+    by_column: builtins.bool
+    """An ONNX file has an input for each column, or for a label an output of the class names."""
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Found in any letter case. Only "numbers" may have several."""
+
+    @property
+    def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the ids, or a text's values, stand for. A class that has none is its own id."""
+
+    @property
+    def offsets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Subtracted in float64, before float32 can blur the values. A date has one, in days."""
+
+    @property
+    def periods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """In days. A date gives its days since the offset, then the sines and the cosines of these."""
+
+    @property
+    def image_shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The channels, height and width at which image files are read."""
+
+    def __init__(
+        self,
+        *,
+        kind: builtins.str | None = ...,
+        columns: collections.abc.Iterable[builtins.str] | None = ...,
+        vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
+        value_type: builtins.str | None = ...,
+        offsets: collections.abc.Iterable[builtins.float] | None = ...,
+        periods: collections.abc.Iterable[builtins.float] | None = ...,
+        takes_empty: builtins.bool | None = ...,
+        words_are_empty: builtins.bool | None = ...,
+        by_column: builtins.bool | None = ...,
+        image_shape: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
+
+global___ColumnsConfig = ColumnsConfig

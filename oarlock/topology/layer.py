@@ -21,6 +21,7 @@ from oarlock.topology.kinds.data import *
 from oarlock.topology.kinds.dense.arithmetic import *
 from oarlock.topology.kinds.dense.ids import *
 from oarlock.topology.kinds.dense.layers import *
+from oarlock.topology.kinds.dense.preprocessing import *
 from oarlock.topology.kinds.dense.products import *
 from oarlock.topology.kinds.dense.selection import *
 from oarlock.topology.kinds.image.convolution import *

@@ -8,8 +8,11 @@ import pytest
 from PIL import Image
 
 from oarlock import parameters, topology
-from oarlock.cli.runs.samples import Samples, source_at
+from oarlock.runs.flags import first_settings
+from oarlock.runs.preparing import prepared
+from oarlock.runs.whole import feeds_in
 from oarlock.topology import data_type, layer
+from oarlock.topology.compiler.classes import values_of
 from oarlock.topology.compiler.graph import Graph
 from tests.cli.boxes import classifier, oarlock, refusal, softmax_of, table
 from tests.topology.catalogue.case import dense, image, integer
@@ -23,17 +26,19 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     topology.save(classifier(), "model.pbtxt")
 
 
-def read(content=None, config=None, **settings):
-    """All samples of `data`, as a new run would learn to read them."""
+def read(content=None, config=None, **given):
+    """All that a new run would make of `data`."""
     if content is not None:
         Path("data").write_text(content)
+    given = {"standardize": False, **given}
     graph = Graph(config or classifier())
-    source = source_at(Path("data"), graph, settings)
-    return Samples(source, source.learn(graph.inputs, {}, classes=True))
+    return prepared(graph, "data", None, first_settings(given), given, None, None)
 
 
-def plain(samples):
-    return [[np.asarray(value).tolist() for value in each.values()] for each in samples]
+def plain(reader):
+    """The samples of a reader of batches."""
+    batches = ([np.asarray(it.array).tolist() for it in each.values()] for each in reader())
+    return [list(sample) for each in batches for sample in zip(*each, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +48,8 @@ def plain(samples):
         ("Label;a;b\n2.0;1.5;2\n0;3;4\n", {}),
         (",x_1,note,x_2,label\n0,1.5,n,2,2\n1,3,,4,0\n", {}),
         ("b,y,a,c\n2,2,1.5,9\n4,0,3,9\n", {"columns": ["x=a, b"], "label": "y"}),
+        ("B,Y,A,c\n2,2,1.5,9\n,,,\n4,0,3,9\n", {"columns": ["x=a,b"], "label": "y", "drop": ["C"]}),
+        ("a,b,label\n1.5,2,2\n7,7,NA\n8,8,\n3,4,0\n", {}),
         ('"a, m",b,id,label\n1.5,2,7,2\n3,,8,0\n', {"drop": ["id"], "missing": 4}),
         ("1,5\t2\t2\n3\t4\t0\n9\t9\t9\n", {"names": "a,b,label", "skip_footer": 1}),
         ('{"x": [1.5, 2], "label": 2, "id": "a"}\n{"x": [3, 4], "label": 0}\n', {}),
@@ -50,7 +57,7 @@ def plain(samples):
     ],
 )
 def test_ways_to_write_the_same_samples(content, settings):
-    assert plain(read(content, **settings)()) == [[[1.5, 2], 2], [[3, 4], 0]]
+    assert plain(read(content, **settings).training.in_order(9)) == [[[1.5, 2], 2], [[3, 4], 0]]
 
 
 @pytest.mark.parametrize(
@@ -60,14 +67,14 @@ def test_ways_to_write_the_same_samples(content, settings):
         ("10 -1 9", [-1, 9, 10], [2, 0, 1]),
         ("3 1 2.0", [1, 2, 3], [2, 0, 1]),
         ("dog None cat", ["None", "cat", "dog"], [2, 0, 1]),
-        ("true false true", ["false", "true"], [1, 0, 1]),
+        ("true false true", [False, True], [1, 0, 1]),
         ("02 01 02", ["01", "02"], [1, 0, 1]),
     ],
 )
 def test_labels_are_ids_or_else_sorted_classes(labels, classes, ids):
     samples = read("a,b,label\n" + "".join(f"1,2,{each}\n" for each in labels.split()))
-    assert list(samples.feeds["label"].classes) == classes
-    assert [each["label"] for each in samples()] == ids
+    assert values_of(feeds_in(samples.config)["label"].conf) == classes
+    assert [label for _, label in plain(samples.training.in_order(2))] == ids
 
 
 @pytest.mark.parametrize(
@@ -78,8 +85,7 @@ def test_labels_are_ids_or_else_sorted_classes(labels, classes, ids):
         ("a,b,label\n1,2,0\n", "--label lable", "no column 'lable'. Did you mean 'label'?"),
         ("a,b,label\n1,2,0\n", "--columns z=a,b", "a data layer's name"),
         ("a,b,label\n1,2,0\n", "--columns x=a,label --label label", "both 'x' and 'label'"),
-        ("a,b,label\n1,2,0\n1,2,\n", "--missing 0", "an empty cell in place of a class"),
-        ("a,b,label\n1,2,0\n1,2,NA\n", "", "'NA' in place of a class"),
+        ("a,b,label\n1,2,0\n", "--task numbers", "is for a model that oarlock builds"),
         ("a,b,label\n1,2,0\n1,2,1\n1,2,2\n1,2,3\n", "", "4 different values"),
         ("a,b,label\n1,2,0\n1,red,1\n", "", "as with --drop 'b'."),
         ("1,2,0\n1,2,0\n", "", "pass --names A,B,...; if this line is the header, pass --header."),
@@ -88,8 +94,8 @@ def test_labels_are_ids_or_else_sorted_classes(labels, classes, ids):
         ("a,b,label\n1,2,0\n", "--momentum 0.9", "needs --optimizer sgd"),
         ("a,b,label\n1,2,0\n", "--learning-rate nan", "--learning-rate must be"),
         ("a,b,label\n1,2,0\n", "--freeze nothing", "nothing"),
-        ('{"x": [1, 2], "label": 0}\n{"x": [1], "label": 0}', "", "sample 2: 'x' has 1 value(s)"),
-        ('{"x": [1, NaN], "label": 0}', "", "sample 1: 'x' has a number that is not finite"),
+        ('{"x": [1, 2], "label": 0}\n{"x": [1], "label": 0}', "", "line 2, key 'x' has 1 value(s)"),
+        ('{"x": [1, 1e39], "label": 0}', "", "has 1e+39, which is not finite in float32"),
         ("", "", "has no rows"),
     ],
 )
@@ -101,11 +107,11 @@ def test_a_training_file_that_does_not_fit_is_refused(content, flags, words):
 @pytest.mark.parametrize(
     ("seen", "new", "words"),
     [
-        ("cat", "Cat", "'Cat' is not one of the classes that the model was trained on."),
-        ("7", "1", "sample 1: 'label' is 1, which is not one of the classes"),
-        ("1", "3", "sample 1: 'label' is 3, which is out of range"),
-        ("1", "0.5", "in a column of whole numbers. Correct it.\n"),
-        ("1", "", "Fill it in, or remove the row."),
+        ("cat", "Cat", "is 'Cat', which is not one of the classes that the model was trained on."),
+        ("7", "1", "line 2, column 3 ('label') is '1', which is not one of the classes"),
+        ("1", "3", "('label') is 3, which is out of range"),
+        ("1", "0.5", "is 0.5, but its data layer needs a whole number."),
+        ("1", "", "No row of test has a value in 'label'."),
     ],
 )
 def test_a_test_file_is_held_to_the_training_files_classes(seen, new, words):
@@ -115,16 +121,10 @@ def test_a_test_file_is_held_to_the_training_files_classes(seen, new, words):
 
 
 def test_a_file_too_large_to_hold_is_streamed_whole(monkeypatch):
-    monkeypatch.setattr("oarlock.cli.runs.samples.HELD_BYTES", 5000)
-    samples = read("a,b,label\n" + "".join(f"{n},0,1\n" for n in range(50)))
-    order = [int(each["x"][0]) for each in samples.shuffled(0)()]
+    monkeypatch.setattr("oarlock.runs.samples.HELD_BYTES", 100)
+    samples = read("a,b,label\n" + "".join(f"{n},0,1\n" for n in range(50))).training
+    order = [int(x[0]) for x, _ in plain(samples.shuffled(3, 0))]
     assert samples.window < 10 and order != sorted(order) == list(range(50))
-
-
-def test_a_constant_column_is_standardized_to_zero():
-    samples = read("a,b,label\n1000001,0.1,0\n1000003,0.1,1\n")
-    again = Samples(source_at(Path("data"), Graph(classifier()), {}), samples.feeds, ("x",))
-    assert plain(again()) == [[[-1, 0], 0], [[1, 0], 1]]
 
 
 def test_a_regression_on_text_and_sequences_from_json_lines():
@@ -157,8 +157,8 @@ def test_a_config_with_no_types_is_given_them_once():
     Path("data").write_text("a,b,label\n1,2,0\n")
     assert "--type" in refusal(TRAIN)
     assert "Did you mean 'integer_value'?" in refusal(f"{TRAIN} --type label=integer_valeu")
-    oarlock(f"{TRAIN} --type label=integer_value(3)")
-    assert topology.load("run/model.pbtxt") == classifier()
+    oarlock(f"{TRAIN} --type label=integer_value(3) --no-standardize")
+    assert topology.load("run/model.pbtxt") == read().config
     assert "passes already" in oarlock(TRAIN)
 
 
@@ -185,18 +185,20 @@ def test_folders_of_images():
     np.testing.assert_allclose(rows[:, 2:].astype(float), wanted, atol=1e-6)
 
     Path("new/b.png").unlink()
-    assert "-a is not one of the classes" in refusal(f"{TRAIN} --test new")
-    assert "trained on images" in refusal("infer run --data model.pbtxt")
+    assert "1.png is '-a', which is not one of the classes" in refusal(f"{TRAIN} --test new")
+    assert table(oarlock("infer run --data test/sea/deep/2.png"))[1][0, 0] == "2.png"
+    Path("t.csv").write_text("a,b\n1,2\n")
+    assert "trained on images" in refusal("infer run --data t.csv")
     paint("data/stray.png", "red")
     assert "stray.png has no class" in refusal(TRAIN)
 
 
 def test_numbered_folders_are_their_own_ids_and_shuffle_without_being_held(monkeypatch):
-    monkeypatch.setattr("oarlock.cli.runs.samples.HELD_BYTES", 0)
+    monkeypatch.setattr("oarlock.runs.samples.HELD_BYTES", 0)
     for label in range(12):
         paint(f"data/{label}/1.png", (label,) * 3)
-    reader = read(config=classifier(dense("pixel", 6), 12)).shuffled(0)
-    found = [(round(each["pixel"][0] * 255), each["label"]) for each in reader()]
+    reader = read(config=classifier(dense("pixel", 6), 12)).training.shuffled(5, 0)
+    found = [(round(pixels[0] * 255), label) for pixels, label in plain(reader)]
     assert found != sorted(found) == [(label, label) for label in range(12)]
 
 
@@ -216,7 +218,7 @@ def test_infer_says_when_its_rows_do_not_line_up_with_the_files():
     assert len(table(oarlock(command))[1]) == 2
     Path("data").write_text("a,b,note\n1,2,\n,,\n3,4,\n")
     assert len(table(oarlock(f"{command} --keep a"))[1]) == 2
-    with pytest.warns(UserWarning, match="empty row on line 3"):
+    with pytest.warns(UserWarning, match="line 3 is an empty row"):
         oarlock(command)
     assert ".csv or .jsonl" in refusal(f"{command} --out guesses.csv.gz")
 

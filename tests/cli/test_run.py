@@ -75,7 +75,6 @@ def test_the_flags_train_as_the_same_arguments_do_in_python(trained):
         np.testing.assert_allclose(weights()[name], averaged[name], atol=1e-5)
         np.testing.assert_array_equal(parameters.load("run")[name], weights()[name])
         np.testing.assert_allclose(latest[name], pool[name], atol=1e-5)
-    assert topology.load("run/model.pbtxt") == config
 
     header, rows = table(Path("run/log.csv").read_text())
     assert rows[:, 0].tolist() == ["batch", "batch", "test", "pass"] * 3
@@ -98,7 +97,7 @@ def test_a_runs_folder_gives_python_and_every_command_the_same_weights(lost):
     for pool in map(parameters.load, ["run", "converted.npz"]):
         assert all(np.array_equal(pool[name], expected[name]) for name in expected)
     assert oarlock("infer run --data test.csv") == predicted
-    assert topology.load("run") == classifier()
+    assert topology.load("run") == topology.load("run/model.pbtxt")
 
 
 def test_a_resume_keeps_the_flags_left_out_and_equals_an_unbroken_run():
@@ -160,15 +159,8 @@ def test_a_folder_with_other_work_in_it_is_refused():
 
 
 def test_a_run_that_arrives_while_the_data_is_read_keeps_its_record(monkeypatch):
-    monkeypatch.setattr("oarlock.cli.runs.folder.record_to_resume", lambda *_: None)
+    monkeypatch.setattr("oarlock.runs.folder.record_to_resume", lambda *_: None)
     assert "changed while" in refusal(f"{START} {FLAGS} --out run --momentum 0.1")
-
-
-def test_a_folder_of_format_1_still_predicts():
-    Path("new.csv").write_text("height,width\n90,20\n30,70\n")
-    _, rows = table(oarlock(f"infer {Path(__file__).parent / 'kept/run-1'} --data new.csv"))
-    assert rows[:, 0].tolist() == ["tall", "wide"]
-    np.testing.assert_allclose(rows[:, 1].astype(float), [0.9999999, 4.48612e-05], 1e-5)
 
 
 def test_a_run_that_starts_from_another_is_fed_as_that_was():
@@ -225,8 +217,17 @@ def test_a_runs_weights_are_fed_as_the_run_was_wherever_the_topology_comes_from(
         np.testing.assert_allclose(rows[:, 1:].astype(float), wanted, atol=1e-6)
 
 
-def test_a_folder_with_no_record_takes_the_columns_in_the_files_order():
+def test_a_folder_with_no_record_is_whole_all_the_same():
+    wanted = oarlock("infer run --data new.csv")
     Path("run/run.json").unlink()
+    assert oarlock("infer run --data new.csv") == wanted
+
+
+def test_a_model_that_names_no_columns_takes_them_in_the_files_order():
+    pool = {name: each for name, each in weights().items() if "output" in name}
+    shutil.rmtree("run")
+    topology.save(classifier(), "run/model.pbtxt")
+    parameters.ParameterPool(pool).save("run/weights.safetensors")
     Path("bare.csv").write_text("id,a,label,b\nk,0.5,2,-1\n")
     assert "--drop" in refusal("infer run --data bare.csv")
     header, (row,) = table(oarlock("infer run --data bare.csv --keep id"))
@@ -238,11 +239,10 @@ def test_a_folder_with_no_record_takes_the_columns_in_the_files_order():
 @pytest.mark.parametrize(
     ("content", "flags", "words"),
     [
-        ("width,heigth\n1,2\n", "", "needs the column 'height', which"),
-        ("width,height\n1,2\n1,\n", "--out old.csv", "line 3, column 2 ('height')"),
-        ("width,height\n1,\n", "", "or pass --missing NUMBER."),
+        ("width,heigth\n1,2\n", "", "has no column 'height'. Did you mean 'heigth'?"),
+        ("width,height\n1,2\n1,x\n", "--out old.csv", "line 3, column 2 ('height')"),
         ("width,height\n3e38,1\n", "", "not finite for sample 1"),
-        ("width,height\n1,2\n", "--keep name", "needs the column 'name'"),
+        ("width,height\n1,2\n", "--keep name", "has no column 'name'"),
         ("width,height,prediction\n1,2,3\n", "--keep prediction", "Two columns"),
         ("width,height\n1,2\n", "--output outptu", "Did you mean 'output'?"),
         ("width,height\n1,2\n", "--columns x=height,width", "cannot be changed"),
@@ -259,7 +259,7 @@ def test_what_infer_refuses(content, flags, words):
 
 @pytest.mark.parametrize(
     ("edit", "words"),
-    [(('"format": 1', '"format": 2'), "Upgrade oarlock"), (('"feeds"', '"'), "is damaged")],
+    [(('"format": 2', '"format": 3'), "Upgrade oarlock"), (('"data"', '"'), "is damaged")],
 )
 def test_a_record_that_cannot_be_read_is_never_passed_over(edit, words):
     Path("run/run.json").write_text(Path("run/run.json").read_text().replace(*edit))

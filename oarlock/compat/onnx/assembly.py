@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ConfigError
-from oarlock.compat.onnx import rules  # noqa: F401
+from oarlock.compat.onnx import rules, tables  # noqa: F401
 from oarlock.compat.onnx.builder import (
     BOOL,
     FLOAT32,
@@ -27,9 +27,6 @@ from oarlock.compat.onnx.tracing import SHORTEST, Sizes, Traced, fed_dtype
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.values import Steps
 from oarlock.topology.kinds.data import Data
-
-Standardization = Mapping[str, NDArray[Any]]
-"""By input, a row of means and a row of scales. Their dtype is that of the input."""
 
 
 class Assembled(NamedTuple):
@@ -49,11 +46,7 @@ def mask_of(name: str) -> str:
 
 
 def assembled(
-    graph: Graph,
-    outputs: Sequence[str],
-    weights: Mapping[str, NDArray[Any]],
-    trace: Traced,
-    standardization: Standardization,
+    graph: Graph, outputs: Sequence[str], weights: Mapping[str, NDArray[Any]], trace: Traced
 ) -> Assembled:
     """Operations that have no translation are in it as nodes of the type REFUSED."""
     inputs = {name: data for name, data in graph.inputs.items() if name in trace.arguments[1]}
@@ -63,9 +56,12 @@ def assembled(
             f"In an ONNX file, the mask of the sequence {taken[0]!r} is {mask_of(taken[0])!r}, "
             "which is also the name of a layer. Rename one of them."
         )
-    b = Lowering([*inputs, *outputs, *map(mask_of, masked)])
+    columns = [name for data in inputs.values() for name in tables.input_names(data)]
+    if taken := [name for name in columns if [*columns, *outputs].count(name) > 1]:
+        raise ConfigError(f"An ONNX file would have two values named {taken[0]!r}. Rename one.")
+    b = Lowering([*inputs, *columns, *outputs, *map(mask_of, masked)])
     stored = {name: b.stored(array, name) for name, array in weights.items()}
-    fields, masks = _declared(b, inputs, standardization)
+    fields, masks = _declared(b, inputs)
     count = b.op("Shape", next(iter(fields.values())), end=1)
     b.symbols["batch"] = b.op("Div", count, sizes.parts) if sizes.parts > 1 else count
     met = _fit_lengths(b, sizes, sizes.symbols(inputs), fields, masks)
@@ -75,7 +71,7 @@ def assembled(
 
     given: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
     for name, data in inputs.items():
-        b.scope, x = name, _converted(b, fields[name], data, standardization.get(name))
+        b.scope, x = name, _converted(b, fields[name], data)
         if name in masks:
             lengths = [b.vector([each]) for each in trace.arguments[2][name].shape[1:]]
             x, given[1][name] = _resized(b, x, lengths), _resized(b, masks[name], lengths)
@@ -105,6 +101,8 @@ def assembled(
         if steps:
             mask = _resized(b, value_masks[name], lengths)
             _add_output(b, mask_of(name), mask, shape[: 1 + len(steps)], zeros)
+    for name in outputs:
+        tables.add_class_names(b, graph, name, values[name])
     return Assembled(b.main, b.has_halves)
 
 
@@ -115,14 +113,16 @@ def _axis_name(graph: Graph, name: str, steps: Steps, level: int) -> str:
 
 
 def _declared(
-    b: Lowering, inputs: Mapping[str, Data], standardization: Standardization
+    b: Lowering, inputs: Mapping[str, Data]
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The graph's inputs and their masks, as copies whose shapes the rules may set."""
     fields, masks = {}, {}
     for name, data in inputs.items():
+        if tables.reads_cells(data):
+            fields[name] = tables.declared(b, data)
+            continue
         spec, dtype = data.output, fed_dtype(data)
         dtype = INT64 if spec.classes else FLOAT32 if dtype == jnp.bfloat16 else dtype
-        dtype = standardization[name].dtype if name in standardization else dtype
         axes = ["batch", *(f"{name}_{'inner_' * each.level}length" for each in spec.steps)]
         fields[name] = _add_input(b, name, dtype, [*axes, *spec.shape])
         if spec.steps:
@@ -152,11 +152,7 @@ def _assertion(b: Lowering, text: str, holds: Tensor) -> Tensor:
     return b.op("Gather", [0], b.cast(b.op("Not", holds), INT64))
 
 
-def _converted(b: Lowering, x: Tensor, data: Data, moments: NDArray[Any] | None) -> Tensor:
-    if moments is not None:
-        mean, scale = moments.reshape(2, *data.output.shape)
-        x = b.op("Sub", x, b.constant(mean, name=f"{x.name}/mean"))
-        x = b.op("Div", x, b.constant(scale, name=f"{data.conf.name}/scale"))
+def _converted(b: Lowering, x: Tensor, data: Data) -> Tensor:
     if data.output.classes:
         # Casting would wrap an id that is far out of range back into it.
         x = b.where(b.op("Equal", b.cast(b.cast(x, INT32), INT64), x), x, -1)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.compat.onnx.assembly import Assembled, Standardization, mask_of
+from oarlock.compat.onnx import tables
+from oarlock.compat.onnx.assembly import Assembled, mask_of
 from oarlock.compat.onnx.message import require
 from oarlock.compat.onnx.tracing import SHORTEST, Sizes, fed_dtype
 from oarlock.topology.kinds.data import Data
@@ -24,7 +25,6 @@ def disagreement(
     made: Assembled,
     inputs: Mapping[str, Data],
     sizes: Sizes,
-    standardization: Standardization,
     infer: Infer,
 ) -> str | None:
     """How the file fails to give what `infer` does, if it does fail."""
@@ -42,16 +42,19 @@ def disagreement(
 
     def difference(lengths: Sequence[int], spare: int) -> str | None:
         samples = [{n: _drawn(random, d, steps) for n, d in inputs.items()} for steps in lengths]
+        fed: dict[str, Any] = {}
+        for name, data in inputs.items():
+            if tables.reads_cells(data):
+                cells, as_fed = tables.made_up(random, data, len(samples))
+                fed |= as_fed
+                for sample, cell in zip(samples, cells, strict=True):
+                    sample[name] = cell
+            else:
+                column = [each[name] for each in samples]
+                fed[name], fed[mask_of(name)] = _padded(column, len(data.output.steps), spare, 1)
         # An accelerator would round the operands of its products.
         with jax.default_matmul_precision("highest"):
             wanted = infer(samples)
-        fed = {}
-        for name, data in inputs.items():
-            column = [each[name] for each in samples]
-            fed[name], fed[mask_of(name)] = _padded(column, len(data.output.steps), spare, 1)
-            if name in standardization:
-                mean, scale = standardization[name].reshape(2, *data.output.shape)
-                fed[name] = fed[name] * scale + mean
         fed = {each.name: fed[each.name].astype(each.dtype) for each in made.body.inputs}
         try:
             found = dict(zip(names, session.run(names, fed), strict=True))

@@ -1,6 +1,6 @@
 """Exporting a model: tracing it as freely as it allows, lowering that, and checking the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.files import PathLike, as_path, write_bytes
-from oarlock.compat.onnx.assembly import Standardization, assembled
+from oarlock.compat.onnx.assembly import assembled
 from oarlock.compat.onnx.builder import Body
 from oarlock.compat.onnx.checking import disagreement
 from oarlock.compat.onnx.message import require, serialized
@@ -20,6 +20,7 @@ from oarlock.compat.onnx.outputs import outputs_of
 from oarlock.compat.onnx.pruning import prune
 from oarlock.compat.onnx.refusals import check_layers, check_operations, needs_numbers
 from oarlock.compat.onnx.sizes import bounded, plain, ways
+from oarlock.compat.onnx.tables import metadata_of
 from oarlock.compat.onnx.tracing import SHORTEST, length_rules, traced
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.pool import store_of
@@ -114,15 +115,13 @@ class Export:
 
     def file(
         self,
-        standardization: Standardization | None = None,
-        metadata: Mapping[str, str] | None = None,
         *,
         max_length: int | None = None,
         check: bool = True,
     ) -> File:
-        """The first that passes the check. `standardization` is for some inputs to go through."""
+        """The first that passes the check."""
         most = None if max_length is None else whole_number("max_length", max_length)
-        graph, scales, fault = self.graph, standardization or {}, None
+        graph, fault = self.graph, None
         failures: list[Exception] = []
         trace = partial(traced, graph, self.outputs, self._weights)
         limits = [rule.most for rule in length_rules(graph, self._vertices) if rule.most]
@@ -137,14 +136,14 @@ class Export:
                 # An error about the plain length says more than one about the rounded.
                 failures.insert(len(failures) if sizes.rounded else 0, error)
                 continue
-            made = assembled(graph, self.outputs, self._weights, found, scales)
+            made = assembled(graph, self.outputs, self._weights, found)
             prune(made.body)
             check_operations(graph, made.body)
-            content = serialized(made.body, metadata or {})
+            content = serialized(made.body, metadata_of(graph, self.inputs, self.outputs))
             sizes = replace(
                 sizes, most=min(filter(None, [found.sizes.most, *limits]), default=None)
             )
-            fault = check and disagreement(content, made, self.inputs, sizes, scales, self._infer)
+            fault = check and disagreement(content, made, self.inputs, sizes, self._infer)
             if not fault:
                 return File(content, made.body)
         if fault:

@@ -14,6 +14,8 @@ from oarlock.compat.onnx.pruning import nodes_of
 
 # Old enough for the runtimes that people have, and the first with LayerNormalization.
 OPSET, _IR_VERSION = 17, 8
+# The operators that are not in the default domain, with its version.
+_DOMAINS = {"LabelEncoder": ("ai.onnx.ml", 2), "Tokenizer": ("com.microsoft", 1)}
 # A protobuf message holds under 2 GiB. The rest is room for the nodes.
 _MOST_BYTES = 2**31 - 2**24
 
@@ -50,9 +52,10 @@ def serialized(body: Body, metadata: Mapping[str, str]) -> bytes:
             f"The weights take {size / 2**30:.2f} GiB, and one ONNX file holds less than 2. Export "
             "a part of the model, by naming an earlier layer as the output."
         )
+    others = dict(_DOMAINS[node.type] for node in body.nodes if node.type in _DOMAINS)
     model = onnx.ModelProto(
         ir_version=_IR_VERSION,
-        opset_import=[onnx.helper.make_opsetid("", OPSET)],
+        opset_import=[onnx.helper.make_opsetid(*each) for each in {"": OPSET, **others}.items()],
         producer_name="oarlock",
         producer_version=__version__,
         graph=_graph(onnx.helper, body, "oarlock"),
@@ -83,7 +86,8 @@ def _graph(helper: Any, body: Body, name: str) -> Any:
             [e.name if e else "" for e in all] for all in (node.inputs, node.outputs)
         )
         settings = {k: attribute(v, f"{outputs[0]}/{k}") for k, v in node.attributes.items()}
-        return helper.make_node(node.type, inputs, outputs, outputs[0], **settings)
+        domain, _ = _DOMAINS.get(node.type, (None, OPSET))
+        return helper.make_node(node.type, inputs, outputs, outputs[0], domain=domain, **settings)
 
     ends = [list(map(declared, each)) for each in (body.inputs, body.outputs)]
     return helper.make_graph(list(map(written, body.nodes)), name, *ends)

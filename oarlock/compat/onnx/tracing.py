@@ -160,7 +160,8 @@ def _conditions(
         places = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1)
         met[text] = mask == (places < mask.sum(-1, keepdims=True))
     for name, ids in fields.items():
-        if classes := graph.inputs[name].output.classes:
+        data = graph.inputs[name]
+        if (classes := data.output.classes) and data.conf.columns_conf.kind != "category":
             ids = jnp.where(masks[name], ids, 0) if name in masks else ids
             met[f"{name} must hold ids from 0 to {classes - 1}"] = (ids >= 0) & (ids < classes)
 

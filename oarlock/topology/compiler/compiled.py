@@ -94,6 +94,12 @@ def require_cost(graph: Graph) -> None:
 
 def check_parameters(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape]) -> None:
     """Refuse weights, given by their `shapes`, that lack or misshape one of `names`."""
+    for name in graph.inputs:
+        if (mean := f"_{name}/standardized.mean") in shapes and mean not in graph.parameters:
+            raise ConfigError(
+                f"These weights were trained with {name!r} standardized by a layer, which this "
+                'topology lacks. Use the one in their run\'s folder, as topology.load("run") gives.'
+            )
     for name in names:
         declared = parameter_shape(config := graph.parameters[name])
         if name in shapes and (

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.base.labels import NamedLabel
 from oarlock.proto.shapes import Shape
 from oarlock.topology.inputs.fields import DenseField, Field, Ids, IdSequenceField, IntegerField
 
@@ -53,9 +54,9 @@ class _IntegerColumn(Column):
 
     def __init__(self, field: IntegerField) -> None:
         self._taken = array("I")
-        append, masked = self._taken.append, np.ma.MaskedArray
-        # The array would take the number that a mask hides.
-        self.add = lambda value: append(field.take(value) if type(value) is masked else value)
+        append, special = self._taken.append, {np.ma.MaskedArray, NamedLabel}
+        # The array would take the number that a mask hides, and one folder's number for a class.
+        self.add = lambda value: append(field.take(value) if type(value) in special else value)
 
 
 class _IdColumn(Column):

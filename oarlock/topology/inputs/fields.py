@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
+from oarlock.base.labels import NamedLabel
 from oarlock.proto.shapes import Shape, same_layout
 from oarlock.topology.data_type import SPARSE_BINARY
 from oarlock.topology.inputs.ragged import SparseRows
@@ -62,6 +63,10 @@ class Field(ABC):
             except Unfit as problem:
                 raise Unfit(str(problem).removesuffix(BATCHES_HINT), row) from None
         return taken
+
+    def unstack(self, batch: NDArray[Any]) -> list[Any]:
+        """The rows of a ready array, as `take` returns them."""
+        return list(map(self.take, batch))
 
 
 class ItemField(Field):
@@ -175,16 +180,25 @@ class ArrayField(ItemField):
 
 
 class IntegerField(ItemField):
-    """[samples] int32, each within the layer's range."""
+    """[samples] int32, each within the layer's range.
+
+    Attributes:
+        trained: The number that each class's name had in training, which a NamedLabel gets.
+        is_training: Whether the first NamedLabel gives those.
+    """
 
     blank = 0
+    is_training = False
 
     def __init__(self, classes: int) -> None:
         self.classes = classes
+        self.trained: dict[str, int] = {}
 
     def take(self, value: Any) -> int:
         label: int = value
-        if type(value) is not int:
+        if type(value) is NamedLabel:
+            label = self._as_trained(value)
+        elif type(value) is not int:
             label = index(value) if isinstance(value, _INTEGERS) else self._whole(value)
         if not 0 <= label < self.classes:
             raise Unfit(
@@ -210,6 +224,22 @@ class IntegerField(ItemField):
         if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.classes:
             return ids
         return super().take_steps(ids)
+
+    def _as_trained(self, label: NamedLabel) -> int:
+        if self.is_training and not self.trained:
+            self.trained.update((name, at) for at, name in enumerate(label.classes))
+        if label.is_chosen or not (self.trained or len(label.classes) < self.classes):
+            return int(label)
+        if label.class_name in self.trained:
+            return self.trained[label.class_name]
+        if self.trained:
+            found = f"but training had {describe(list(self.trained))}"
+        else:
+            found = f"from a folder with {len(label.classes)} of the {self.classes} classes"
+        raise Unfit(
+            f"is the class {label.class_name!r}, {found}, so its number is unknown. Pass "
+            "image_folder all classes in their order, as in classes=train.classes."
+        )
 
     def _whole(self, value: Any) -> int:
         array = _numbers(value, "one whole number")
@@ -271,6 +301,60 @@ class SparseField(ItemField):
         columns[:total] = [column for each, _ in taken for column in each]
         values[:total] = [value for _, each in taken for value in each]
         return SparseRows(rows, columns, values, count, self._width)
+
+
+class Row(tuple[Any, ...]):
+    """One sample's cells, in the columns of a data layer."""
+
+
+class Cells:
+    """A batch's cells: an Arrow array, or any sequence, for each column of a data layer."""
+
+    def __init__(self, columns: Sequence[Any]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+
+class Encoded:
+    """A batch's values in the form that their data layer gives, and no longer cells."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+
+class ColumnField(ItemField):
+    """That of a data layer which names its columns. `take` also takes a Row, and `take_all` Cells.
+
+    Attributes:
+        cell_type: What to read the columns as: str, float or datetime, or None for their own type.
+    """
+
+    columns: tuple[str, ...]
+    cell_type: type | None = None
+
+    @abstractmethod
+    def encode(self, columns: Sequence[Any]) -> NDArray[Any]:
+        """The batch, from an Arrow array for each column."""
+
+    def take_all(self, column: Any) -> Any:
+        if isinstance(column, Encoded):
+            return column.array
+        if not isinstance(column, Cells):
+            return super().take_all(column)
+        if all(hasattr(each, "dictionary_encode") for each in column.columns):
+            return self.encode([_in_one_piece(each) for each in column.columns])
+        if len(set(map(len, column.columns))) > 1:
+            raise Unfit(f"has columns of different lengths, among {describe(self.columns)}.")
+        return super().take_all(map(Row, zip(*column.columns, strict=True)))
+
+
+def _in_one_piece(array: Any) -> Any:
+    return array.combine_chunks() if hasattr(array, "chunks") else array
 
 
 class SequenceField(Field):
@@ -383,6 +467,11 @@ def field_for(data: Data) -> Field:
 
 
 def _field_for(data: Data) -> Field:
+    if data.conf.columns_conf.kind not in ("", "list", "image"):
+        # Only such a model waits for Arrow's import.
+        from oarlock.topology.inputs.cells import FIELDS
+
+        return FIELDS[data.conf.columns_conf.kind](data)
     spec = data.output
     item: ItemField
     if data.dtype:

@@ -26,6 +26,9 @@ class LabelField(ItemField):
             self._check(taken)
         return taken
 
+    def unstack(self, batch: NDArray[Any]) -> list[Any]:
+        return self._field.unstack(batch)
+
     def stack(self, taken: list[Any]) -> Any:
         self._check(labels := self._field.stack(taken))
         return labels

@@ -1,6 +1,7 @@
 """The layer that a field of each sample feeds."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from oarlock.base.checks import describe, whole_number
-from oarlock.base.errors import ArgumentError, DataError
+from oarlock.base.errors import ArgumentError, DataError, choices
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape, same_layout
 from oarlock.topology.builder.node import Layer, finish, start
@@ -95,6 +96,30 @@ class Data(LayerKind):
     dtype: str | None = None
 
     def setup(self) -> Spec:
+        spec = self._spec()
+        if self.conf.HasField("columns_conf"):
+            self._check_columns(spec)
+        return spec
+
+    def _check_columns(self, spec: Spec) -> None:
+        conf = self.conf.columns_conf
+        is_item, words = not (spec.steps or spec.sparse), len(conf.vocabulary)
+        is_dense, is_id = is_item and not spec.classes, is_item and 0 < (spec.classes or 0) >= words
+        fits = {
+            "numbers": is_dense and len(conf.offsets) <= spec.size,
+            "date": is_dense and spec.size == 1 + 2 * len(conf.periods) and all(conf.periods),
+            "text": is_dense and words <= spec.size,
+            "image": is_dense and math.prod(conf.image_shape) == spec.size,
+            "class": is_id,
+            "category": is_id,
+            "list": not is_item,
+        }
+        if conf.kind not in fits:
+            raise self.error(f"has columns of the kind {conf.kind!r}. {choices(conf.kind, fits)}")
+        if not fits[conf.kind] or (len(conf.columns) > 1 and conf.kind != "numbers"):
+            raise self.error(f"has a columns_conf of the kind {conf.kind!r} that does not fit it.")
+
+    def _spec(self) -> Spec:
         self.expect_inputs(0)
         conf = self.conf
         if conf.size < 1:

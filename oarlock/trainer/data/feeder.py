@@ -20,6 +20,7 @@ from oarlock.topology.inputs.fields import (
     Unfit,
 )
 from oarlock.topology.inputs.labels import checked_field
+from oarlock.trainer.data.by_column import ByColumn
 from oarlock.trainer.data.collation import Collation, length_of
 from oarlock.trainer.data.tokenized import Tokenized
 from oarlock.trainer.data.tuple_order import TupleOrder
@@ -58,7 +59,14 @@ class Feeder:
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
+        self._by_column = ByColumn([graph.inputs[name] for name in names], self._keys)
         self._tokenized = Tokenized(self._keys, self._fields, {*self._keys, *self._all_names})
+
+    def number_classes(self, trained: dict[str, dict[str, int]], *, is_training: bool) -> None:
+        """Give a folder's classes the numbers in `trained`, by data layer, which training fills."""
+        for field in self._fields:
+            if isinstance(field, IntegerField):
+                field.trained, field.is_training = trained.setdefault(field.name, {}), is_training
 
     def in_lists(self, batch_size: int | None) -> "Feeder":
         """A copy whose columns are lists of checked values, which can go to other processes."""
@@ -138,9 +146,10 @@ class Feeder:
             (add, add_last), (key, last_key) = adds, keys
         # Counting a sample's keys is quicker than looking for a tokenizer's mask among them.
         count, masks, needed = 0, self._tokenized.masks, len(set(keys))
+        by_key = None if self._by_column.applies else dict
         for item in items:
             try:
-                if type(item) is dict and (
+                if type(item) is by_key and (
                     not masks or len(item) == needed or masks.isdisjoint(item)
                 ):
                     if is_pair:
@@ -236,6 +245,8 @@ class Feeder:
     def _split(self, sample: Any, *, is_batch: bool = False) -> Sequence[Any]:
         """The value for each field."""
         if type(sample) is dict or isinstance(sample, Mapping):
+            if self._by_column.applies:
+                return self._by_column.values(sample, is_batch)
             try:
                 return [sample[key] for key in self._keys]
             except KeyError:

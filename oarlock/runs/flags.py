@@ -5,7 +5,7 @@ import csv
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oarlock.base.checks import number, whole_number
+from oarlock.base.checks import number, one_of, whole_number
 from oarlock.base.errors import ArgumentError, CheckpointError
 
 Settings = dict[str, Any]
@@ -25,12 +25,18 @@ def _flag(help: str, type: Any = str, metavar: str | None = None, **more: Any) -
     return {"help": help, "type": type, "metavar": metavar, **more}
 
 
+def _switch(help: str) -> dict[str, Any]:
+    return {"help": help, "action": argparse.BooleanOptionalAction}
+
+
 def _list(help: str, metavar: str) -> dict[str, Any]:
     return _flag(f"{help}; may be repeated", metavar=metavar, action="append")
 
 
 TRAINING = {
     "passes": _flag("passes over the data, counted from the start of the run", int, "N"),
+    "validation": _flag("the share of the samples to hold out, and stop by", float, "SHARE"),
+    "patience": _flag("passes with no better validation cost that end the run", int, "N"),
     "batch_size": _flag("samples in a batch", int, "N"),
     "optimizer": _flag("the update rule", str.lower, choices=RULES),
     "learning_rate": _flag("default: the rule's own, and 0.01 for sgd", float, "RATE"),
@@ -48,17 +54,18 @@ TRAINING = {
 }
 LEARNT = {
     "label": _flag("the column to predict, if it is not named as its layer is", metavar="COLUMN"),
-    "standardize": {
-        "help": "give each input column mean 0 and variance 1",
-        "action": "store_const",
-        "const": True,
-    },
+    "standardize": _switch("scale numbers to mean 0 and variance 1 (default: yes)"),
     "type": _list("for a config with no data types, as label=integer_value(10)", "LAYER=TYPE"),
+}
+AUTOMATIC = {
+    "task": _flag("what the label holds (default: by its values)", choices=("classes", "numbers")),
+    "categories": _list("columns to take as categories, such as codes that are numbers", "A,B"),
+    "text": _list("columns to take as text", "A,B"),
 }
 COLUMNS = {
     "columns": _list("the columns that feed a data layer", "LAYER=A,B"),
     "drop": _list("columns that feed nothing", "A,B"),
-    "missing": _flag("the number for an empty cell of a dense input", float, "NUMBER"),
+    "missing": _flag("the number for an empty cell (default: the training mean)", float, "NUMBER"),
 }
 LAYOUT = {
     "delimiter": _flag(r"the character between cells; \t is a tab", metavar="CHAR"),
@@ -68,11 +75,15 @@ LAYOUT = {
     "header": {"help": "the first row is a header", "action": "store_const", "const": True},
     "skip_lines": _flag("lines above the header", int, "N"),
     "skip_footer": _flag("rows to leave out at the end", int, "N"),
-    "encoding": _flag("for text that is neither Unicode nor Windows-1252", metavar="NAME"),
+    "encoding": _flag("for text that is not Unicode", metavar="NAME"),
+    "day_first": _switch("whether 01/02/2024 is in February"),
 }
-_REMEMBERED = {**TRAINING, **LEARNT, **COLUMNS, **LAYOUT}
+ABOUT_COLUMNS = (*AUTOMATIC, *COLUMNS, "label", "standardize")
+REMEMBERED = {**TRAINING, **LEARNT, **AUTOMATIC, **COLUMNS, **LAYOUT}
 _DEFAULTS = {
     "passes": 10,
+    "validation": 0,
+    "patience": 8,
     "batch_size": 32,
     "optimizer": "adam",
     "seed": 0,
@@ -82,12 +93,13 @@ _DEFAULTS = {
     "log_every": 10,
 }
 # A changed layout is safe: a run compares the samples themselves with those that it had.
-_MAY_CHANGE = {"passes", "learning_rate", "checkpoint_every", "log_every", *LAYOUT}
+_MAY_CHANGE = {"passes", "patience", "learning_rate", "checkpoint_every", "log_every", *LAYOUT}
 _BOUNDS: dict[str, dict[str, float]] = {
     "learning_rate": {"above": 0},
     "momentum": {"least": 0, "below": 1},
     "weight_decay": {"least": 0},
     "clip_norm": {"above": 0},
+    "validation": {"least": 0, "below": 1},
     "ema": {"above": 0, "below": 1},
     "missing": {"least": -3e38, "most": 3e38},
 }
@@ -109,19 +121,21 @@ def declare(parser: argparse.ArgumentParser, title: str, flags: Mapping[str, Any
 
 def given_settings(options: argparse.Namespace) -> Settings:
     """Those of the remembered flags that the command line has, checked."""
-    given = {name: getattr(options, name, None) for name in _REMEMBERED}
+    given = {name: getattr(options, name, None) for name in REMEMBERED}
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name in _BOUNDS:
             number(spelling(name), value, **_BOUNDS[name])
-        elif _REMEMBERED[name].get("type") is int:
+        elif REMEMBERED[name].get("type") is int:
             whole_number(spelling(name), value, int(name not in _FROM_ZERO), 2**32 - 1)
+        elif "choices" in REMEMBERED[name]:
+            one_of(spelling(name), value, REMEMBERED[name]["choices"])
     return given
 
 
 def first_settings(given: Settings) -> Settings:
     """All settings of a new run."""
-    settings = {**dict.fromkeys(_REMEMBERED), **_DEFAULTS, **given}
+    settings = {**dict.fromkeys(REMEMBERED), **_DEFAULTS, **given}
     if settings["momentum"] is not None and settings["optimizer"] != "sgd":
         raise ArgumentError(f"--momentum needs --optimizer sgd, and not {settings['optimizer']}.")
     return settings
@@ -131,7 +145,7 @@ def resumed_settings(given: Settings, stored: Settings, folder: object) -> Setti
     """All settings of a run that goes on. A flag that is left out keeps its stored value."""
     stored = first_settings(stored)
     for name, value in given.items():
-        if value != stored[name] and name not in _MAY_CHANGE:
+        if _folded(name, value) != _folded(name, stored[name]) and name not in _MAY_CHANGE:
             before = "without " + spelling(name)
             if stored[name] is not None:
                 before = "with " + written(name, stored[name])
@@ -143,8 +157,17 @@ def resumed_settings(given: Settings, stored: Settings, folder: object) -> Setti
     return {**stored, **given}
 
 
+def _folded(name: str, value: object) -> object:
+    """Columns are found in any letter case."""
+    if name == "standardize":
+        return bool(value)
+    return repr(value).casefold() if name in ABOUT_COLUMNS and name != "missing" else value
+
+
 def written(name: str, value: object) -> str:
     """A setting as it is typed."""
+    if value is False:
+        return spelling(f"no_{name}")
     values = value if isinstance(value, list) else [value]
     return " ".join(spelling(name) + ("" if each is True else f" {each}") for each in values)
 

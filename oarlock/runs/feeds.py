@@ -1,40 +1,59 @@
-"""How a file's columns become a model's fields. A run learns this once, from its training file."""
+"""Which of a file's columns feed which data layer. A run learns it from its training file."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from oarlock.base.errors import ArgumentError, DataError, choices
-from oarlock.cli.runs.flags import Settings, names_in
-from oarlock.readers.sources.tabular.cells import is_blank, is_padded, readings
+from oarlock.base.names import find_name
+from oarlock.proto import LayerConfig
+from oarlock.proto.model_config_pb2 import ColumnsConfig
+from oarlock.runs.flags import Settings, names_in
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.kinds.data import Data
 from oarlock.trainer.inference import predictions
 
-_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0+)?")
-
 
 @dataclass(frozen=True)
 class Feed:
-    """What one data layer is fed.
+    """What is fitted for one data layer.
 
     Attributes:
-        columns: The columns or keys, in order. A folder of images has none.
-        image: The channels, height and width at which images are read.
-        classes: What the ids 0, 1, ... stand for, unless the file holds the ids themselves.
-        mean, scale: For each value, if the layer gets `(value - mean) / scale`.
-        dtype: That in which its real values are read and standardized.
+        conf: Its columns and vocabulary.
+        fill: For each value, what an empty cell becomes.
+        marks: The values that get a flag for where they were empty.
+        mean, scale: For each value, if the model gets `(value - mean) / scale`.
+        scaled_for_costs: An input that is also a target is predicted in those units.
     """
 
-    columns: Sequence[str] = ()
-    image: Sequence[int] = ()
-    classes: Sequence[str] | Sequence[int] = ()
+    conf: ColumnsConfig
+    fill: Sequence[float] = ()
+    marks: Sequence[int] = ()
     mean: Sequence[float] = ()
     scale: Sequence[float] = ()
-    dtype: str = "float32"
+    scaled_for_costs: bool = False
 
 
 Feeds = dict[str, Feed]
+
+
+def with_columns(data: Data, conf: ColumnsConfig) -> Data:
+    """A copy of a data layer that reads those columns."""
+    layer = LayerConfig()
+    layer.CopyFrom(data.conf)
+    layer.columns_conf.CopyFrom(conf)
+    return Data(layer, [])
+
+
+def columns_in(given: Sequence[str] | None, names: Collection[str], file: object) -> list[str]:
+    """The file's own spelling of the columns that some flags' values name, in any letter case."""
+    found = []
+    for entry in given or ():
+        for name in [entry] if find_name(entry, list(names)) is not None else names_in([entry]):
+            if (own := find_name(name, list(names))) is None:
+                raise DataError(f"{file} has no column {name!r}. {choices(name, names)}")
+            found.append(own)
+    return found
 
 
 def is_dense(data: Data) -> bool:
@@ -70,11 +89,8 @@ def match_columns(
     file: object,
 ) -> dict[str, list[str]]:
     """The columns for each of `layers`, from a file whose columns hold `widths` numbers each."""
-    chosen, targets = _given_columns(graph, settings), targets_of(graph)
-    dropped, kept = names_in(settings.get("drop")), settings.get("keep", ())
-    for name in (*dropped, *(column for columns in chosen.values() for column in columns)):
-        if name not in widths:
-            raise DataError(f"{file} has no column {name!r}. {choices(name, widths)}")
+    chosen, targets = _given_columns(graph, settings, widths, file), targets_of(graph)
+    dropped, kept = (columns_in(settings.get(name), widths, file) for name in ("drop", "keep"))
 
     def free() -> list[str]:
         taken = {*dropped, *(column for columns in chosen.values() for column in columns)}
@@ -86,8 +102,9 @@ def match_columns(
         return sum(widths[column] for column in columns) == data.output.size
 
     for name, feed in earlier.items():
-        if name not in chosen and feed.columns and set(feed.columns) <= set(free()):
-            chosen[name] = list(feed.columns)
+        spelt = [find_name(column, free()) for column in feed.conf.columns]
+        if name not in chosen and spelt and all(spelt):
+            chosen[name] = list(filter(None, spelt))
     for pattern in ("{}", "(?i){}", r"(?i){}[ _.:-]?\[?[0-9]+\]?"):
         for name in graph.inputs:
             found = [each for each in free() if re.fullmatch(pattern.format(re.escape(name)), each)]
@@ -116,11 +133,13 @@ def match_columns(
     return {name: chosen[name] for name in layers}
 
 
-def _given_columns(graph: Graph, settings: Settings) -> dict[str, list[str]]:
+def _given_columns(
+    graph: Graph, settings: Settings, names: Collection[str], file: object
+) -> dict[str, list[str]]:
     given: dict[str, list[str]] = {}
     for entry in settings.get("columns") or ():
         name, text = layer_and_value(entry, graph.inputs, "--columns")
-        given.setdefault(name, []).extend(names_in([text]))
+        given.setdefault(name, []).extend(columns_in([text], names, file))
     if (label := settings.get("label")) is not None:
         targets = [name for name in targets_of(graph) if name not in given]
         if len(targets) != 1:
@@ -128,7 +147,7 @@ def _given_columns(graph: Graph, settings: Settings) -> dict[str, list[str]]:
                 f"--label needs one data layer to predict, and there are {len(targets)}. Use "
                 f"--columns LAYER=COLUMN for each of {listed(list(graph.inputs))}."
             )
-        given[targets[0]] = names_in([label])
+        given[targets[0]] = columns_in([label], names, file)
         for name, columns in given.items():
             if name != targets[0] and (both := set(columns) & set(given[targets[0]])):
                 raise ArgumentError(
@@ -147,39 +166,3 @@ def layer_and_value(entry: str, layers: Collection[str], flag: str) -> tuple[str
         f"{flag} must start with a data layer's name and =, got {entry!r}. "
         f"{choices(entry.partition('=')[0], layers)}"
     )
-
-
-def learn_classes(
-    values: Collection[str], data: Data, earlier: Feed, where: str
-) -> Sequence[str] | Sequence[int]:
-    """The classes for these different `values`: none for ids, and those of `earlier` if they do."""
-    count, blank = data.output.classes or 0, sorted(filter(is_blank, values))
-    written = [each for each in values if not is_blank(each)]
-    if "" in blank or (blank and all(map(readings, written))):
-        raise DataError(
-            f"{where} has {repr(blank[0]) if blank[0] else 'an empty cell'} in place of a class. "
-            "Fill it in, or remove those rows."
-        )
-    classes: list[str] | list[int] = sorted(values)
-    whole = [found for each in values if (found := _WHOLE.fullmatch(each)) and not is_padded(each)]
-    if numbers := len(whole) == len(values):
-        classes = sorted({int(found[1]) for found in whole})
-    if set(map(str, classes)) <= set(map(str, earlier.classes)):
-        return earlier.classes
-    if numbers and int(classes[0]) >= 0 and int(classes[-1]) < count:
-        return []
-    if len(classes) > count:
-        raise DataError(
-            f"{where} has {len(classes):,} different values ({listed(classes, 12)}), but the data "
-            f"layer {data.conf.name!r} takes {count} classes. Correct the values, or the model."
-        )
-    return classes
-
-
-def describe_feed(name: str, feed: Feed) -> str:
-    """One line, from which a user can see that the right columns were taken."""
-    source = f"column{'s' * (len(feed.columns) > 1)} {listed(feed.columns)}"
-    if not feed.columns:
-        source = f"images of {' x '.join(map(str, feed.image))}" if feed.image else "sub-folders"
-    classes = f", as the classes {listed(feed.classes)}" if feed.classes else ""
-    return f"  {name}: {source}{classes}{', standardized' * bool(feed.mean)}"

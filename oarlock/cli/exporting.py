@@ -1,26 +1,25 @@
 """The work of `oarlock export`."""
 
 import argparse
-import json
 import re
 
 import numpy as np
 
 from oarlock.base.errors import ArgumentError, ConfigError, MissingFileError
 from oarlock.base.files import write_bytes
+from oarlock.base.tables import printable
 from oarlock.cli.dispatch import is_caffe_net
-from oarlock.cli.runs.folder import Trained, open_model, output_path
-from oarlock.cli.runs.predictions import classes_of
 from oarlock.compat.onnx.exporter import Export
 from oarlock.compat.onnx.message import require
 from oarlock.compat.onnx.outputs import outputs_of
+from oarlock.runs.folder import Trained, open_model, output_path
 from oarlock.topology.compiler.graph import Graph
 
 _ADVICE = re.compile(r"To feed the net yourself.*input_shapes=\{'(.*)': \((.*)\)\}")
 
 
 def export(options: argparse.Namespace) -> None:
-    """A run's standardization becomes part of the graph, and its columns and classes metadata."""
+    """Write the file, and say what it takes and gives."""
     target = output_path(options.target, options.model, options.weights)
     # This also catches `oarlock export net.prototxt net.caffemodel`, before it costs the weights.
     if target.suffix.lower() != ".onnx":
@@ -35,29 +34,16 @@ def export(options: argparse.Namespace) -> None:
         )
     trained = _caffe_net(options) if is_caffe else open_model(options.model, options.weights)
     job = Export(trained.config, trained.pool, options.output)
-    graph, inputs, outputs = job.graph, list(job.inputs), job.outputs
-    feeds = trained.record.feeds if trained.record else {}
-    fed = {name: feeds[name] for name in inputs if name in feeds}
-    notes = {
-        **{f"columns/{name}": feed.columns for name, feed in fed.items()},
-        **{f"classes/{name}": feed.classes for name, feed in fed.items()},
-        **{f"classes/{name}": classes_of(graph, feeds, name) for name in outputs if feeds},
-    }
-    metadata = {key: json.dumps(value) for key, value in notes.items() if value}
-    scales = {
-        name: np.array([feed.mean, feed.scale], feed.dtype)
-        for name, feed in fed.items()
-        if feed.mean
-    }
-    file = job.file(scales, metadata, check=not options.no_check)
+    file = job.file(check=not options.no_check)
     write_bytes(target, file.content)
     print(f"Wrote {target}.")
     for role, tensors in (("input", file.body.inputs), ("output", file.body.outputs)):
         for each in tensors:
             shape = " x ".join("any" if length is None else str(length) for length in each.shape)
             is_usual = each.dtype in (np.float32, np.int64)
-            print(f"  {role} {each.name}: {shape}{'' if is_usual else f', {each.dtype}'}")
-    if is_caffe and _transforms(options.model, inputs):
+            dtype = "string" if each.dtype.hasobject else each.dtype
+            print(f"  {role} {printable(each.name)}: {shape}{'' if is_usual else f', {dtype}'}")
+    if is_caffe and _transforms(options.model, list(job.inputs)):
         print("The data layer's transform_param is not in it: crop and scale the inputs first.")
 
 

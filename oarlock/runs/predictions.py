@@ -8,33 +8,38 @@ from typing import Any, TextIO
 import numpy as np
 
 from oarlock.base.errors import ArgumentError, DataError
-from oarlock.cli.runs.feeds import Feed, Feeds
 from oarlock.readers.sources.tabular.cells import readings
 from oarlock.topology import Hypothesis
+from oarlock.topology.compiler.classes import classes_of, labels_of, target_columns
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.handlers.rows import as_text
+from oarlock.trainer.inference import predictions
 
 
 class Columns:
-    """The columns for one output: a classifier's best class, and then the layer's values."""
+    """The columns for one output: the best class or the one number, and then the layer's values."""
 
-    def __init__(self, graph: Graph, feeds: Feeds, layer: str, alone: bool) -> None:
+    def __init__(self, graph: Graph, layer: str, alone: bool) -> None:
         self._layer, vertex = layer, graph.vertices[layer]
         spec = vertex.kind.output
         if spec.batch_axis:
             raise ArgumentError(f"Layer {layer!r} has no row for each sample. Choose an --output.")
-        self._classes: Sequence[Any] = ()
         self._ids = vertex.kind.conf.type == "maxid" and not spec.steps
         self._whole = bool(spec.steps) or (spec.classes is not None and not self._ids)
-        if not self._whole:
-            self._classes = classes_of(graph, feeds, vertex.sources[0][0] if self._ids else layer)
+        scores = vertex.sources[0][0] if self._ids else layer
+        self._classes: Sequence[Any] = () if self._whole else classes_of(graph, scores)
+        if self._classes and isinstance(self._classes[0], bool):
+            written = labels_of(graph, scores)[0].conf.columns_conf.vocabulary
+            self._classes = [*written, *self._classes[len(written) :]]
+        is_number = alone and spec.size == 1 and not (self._whole or self._ids)
+        self._twice = is_number and layer != "prediction" and layer in predictions(graph)
         if self._whole or spec.size == 1:
-            self.names = [layer]
+            self.names = ["prediction"] * self._twice + [layer]
         elif self._classes and not self._ids:
             best = "prediction" if alone else f"{layer}:prediction"
             self.names = [best, *(f"{layer}:{each}" for each in self._classes)]
         else:
-            parts = _target_columns(graph, feeds, layer) or range(spec.size)
+            parts = target_columns(graph, layer) or range(spec.size)
             self.names = [f"{layer}:{each}" for each in parts]
 
     def row(self, value: Any, number: int) -> list[Any]:
@@ -43,38 +48,19 @@ class Columns:
             return [_plain(value)]
         values = value.reshape(-1)
         if not np.isfinite(values).all() or (self._ids and values.min() < 0):
-            raise DataError(
-                f"Layer {self._layer!r} is not finite for sample {number}. Look at that sample's "
-                "values, and at the weights."
-            )
+            raise not_finite(self._layer, number)
         if self._ids:
             return [self._classes[at] if self._classes else at for at in values.tolist()]
-        return [*([self._classes[values.argmax()]] if self._classes else ()), *_plain(values)]
+        best = [self._classes[values.argmax()]] if self._classes else []
+        return best + _plain(values) * (1 + self._twice)  # type: ignore[no-any-return]
 
 
-def _labels(graph: Graph, layer: str) -> list[str]:
-    """The data layers that a cost compares `layer` with."""
-    sources = [[name for name, _ in graph.vertices[cost].sources] for cost in graph.costs]
-    return [each[1] for each in sources if each[0] == layer and set(each[1:2]) & set(graph.inputs)]
-
-
-def classes_of(graph: Graph, feeds: Feeds, layer: str) -> list[Any]:
-    """The class of each of a layer's values, or nothing if it is no classifier."""
-    kind = graph.vertices[layer].kind
-    size = kind.output.size
-    for label in _labels(graph, layer):
-        if graph.inputs[label].output.classes == size > 1:
-            named: list[Any] = list(feeds.get(label, Feed()).classes or range(size))
-            return named + [f"(unused {at})" for at in range(len(named), size)]
-    if kind.conf.active_type != "softmax":
-        return []
-    return list(_target_columns(graph, feeds, layer) or range(size))
-
-
-def _target_columns(graph: Graph, feeds: Feeds, layer: str) -> Sequence[str]:
-    size = graph.vertices[layer].kind.output.size
-    found = (feeds.get(label, Feed()).columns for label in _labels(graph, layer))
-    return next((columns for columns in found if len(columns) == size), ())
+def not_finite(layer: str, number: int) -> DataError:
+    """The error for a sample, counted from 1, that has no prediction."""
+    return DataError(
+        f"Layer {layer!r} is not finite for sample {number}. Look at that sample's values, and at "
+        "the weights."
+    )
 
 
 def _plain(value: Any) -> Any:

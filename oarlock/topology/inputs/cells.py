@@ -1,0 +1,289 @@
+"""The fields of data layers that read a table's cells: numbers, classes, dates and text.
+
+Each takes one row's Python values, or whole Arrow columns, and gives the same either way.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from oarlock.base.checks import describe
+from oarlock.base.errors import choices
+from oarlock.topology.inputs.fields import ArrayField, ColumnField, IntegerField, Row, Unfit
+from oarlock.topology.inputs.vocabularies import (
+    EMPTY_SPELLINGS,
+    category_ids,
+    meaning_of,
+    text_of,
+    word_ids,
+    words_of,
+)
+from oarlock.topology.kinds.data import Data
+
+SECONDS_A_DAY = 86_400
+_NO_NUMBER = {each.lower() for each in (*EMPTY_SPELLINGS, "?", "-", "--", ".", "n.a.")}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def by_distinct_value(column: pa.Array, convert: Callable[[Any], Any], dtype: Any) -> NDArray[Any]:
+    """`convert` of each cell, which is called once for each different value."""
+    if pa.types.is_nested(column.type):
+        raise Unfit(f"holds {column.type}, but its data layer needs single values.")
+    if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
+        column = column.cast(getattr(column.type, "value_type", pa.string()))
+    encoded = column.dictionary_encode(null_encoding="encode")
+    places, converted = encoded.indices.to_numpy(), []
+    for at, value in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            converted.append(convert(value))
+        except Unfit as problem:
+            raise Unfit(str(problem), int((places == at).argmax())) from None
+    return np.array(converted, dtype)[places]
+
+
+def numbers_of(column: pa.Array, words_are_empty: bool = False) -> NDArray[np.float64]:
+    """[rows, width], with NaN for an empty cell. Only a column of lists is wider than 1."""
+    rows, kind = len(column), column.type
+    if hasattr(column, "values") and pa.types.is_nested(kind):
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        width, filled = lengths.max(initial=0), column.is_valid().to_numpy(False)
+        if (uneven := filled & (lengths != width)).any():
+            row = int(uneven.argmax())
+            raise Unfit(f"has {lengths[row]} value(s), where other rows have {width}.", row)
+        inner = numbers_of(column.flatten())
+        numbers = np.full((rows, width * inner.shape[1]), np.nan)
+        numbers[filled] = inner.reshape(filled.sum(), numbers.shape[1])
+        return numbers
+    if not pa.types.is_temporal(kind):
+        with suppress(pa.ArrowException):
+            return np.array(column.cast(pa.float64(), safe=False).to_numpy(False))[:, None]
+    return by_distinct_value(column, lambda it: _number(it, words_are_empty), np.float64)[:, None]
+
+
+def _number(cell: Any, words_are_empty: bool) -> float:
+    text = text_of(cell).lower()
+    if text in ("true", "false"):
+        return float(text == "true")
+    with suppress(ValueError):
+        return float(text)
+    if words_are_empty or text in _NO_NUMBER:
+        return math.nan
+    raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
+
+
+def days_of(column: pa.Array) -> NDArray[np.float64]:
+    """Since 1970, with NaN for an empty cell."""
+    if pa.types.is_timestamp(column.type):
+        ticks = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
+        return numbers_of(ticks)[:, 0] / 1e6 / SECONDS_A_DAY
+    return by_distinct_value(column, _days, np.float64)
+
+
+def _days(cell: Any) -> float:
+    text = text_of(cell)
+    if text.lower() in _NO_NUMBER:
+        return math.nan
+    if isinstance(cell, str | date | np.datetime64):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(text)
+            moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+            return (moment - _EPOCH).total_seconds() / SECONDS_A_DAY
+    raise Unfit(f"is {describe(cell)}, but its data layer needs a date, such as '2024-12-31'.")
+
+
+def waves_of(periods: Sequence[float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The frequencies and phases with which one sine gives a date's sines and cosines."""
+    frequencies = 2 * np.pi / np.array(periods, np.float64)
+    return np.tile(frequencies, 2), np.repeat([0, np.pi / 2], len(periods))
+
+
+def calendar(days: NDArray[np.float64], periods: Sequence[float]) -> NDArray[np.float64]:
+    """[rows, 1 + 2 * periods]: the days, and where they are in each period."""
+    frequencies, phases = waves_of(periods)
+    return np.column_stack([days, np.sin(days[:, None] * frequencies + phases)])
+
+
+class _CellField(ColumnField):
+    def __init__(self, data: Data) -> None:
+        self._conf = data.conf.columns_conf
+        self._spec, self.columns = data.output, tuple(self._conf.columns)
+        self._dtype = np.dtype("int32" if self._spec.classes else data.dtype or "float32")
+        self._shape = self._spec.shape if self._spec.classes or data.dtype else (self._spec.size,)
+
+    def take(self, value: Any) -> bytes:
+        is_cell = type(value) is Row and len(value) == 1
+        return self._batch_of_one(value[0] if is_cell else value).tobytes()
+
+    def stack(self, taken: list[bytes]) -> NDArray[Any]:
+        return np.frombuffer(b"".join(taken), self._dtype).reshape(-1, *self._shape)
+
+    def unstack(self, batch: NDArray[Any]) -> list[bytes]:
+        return [row.tobytes() for row in batch]
+
+    @abstractmethod
+    def _batch_of_one(self, value: Any) -> NDArray[Any]:
+        """What `encode` gives, for one row's Python value."""
+
+    def _single(self, cell: Any) -> Any:
+        cell = cell[0] if isinstance(cell, list | tuple) and len(cell) == 1 else cell
+        if isinstance(cell, list | tuple | dict | set) or getattr(cell, "size", 1) != 1:
+            raise Unfit(f"is {describe(cell)}, but its data layer needs a single value.")
+        return cell
+
+
+class NumberField(_CellField):
+    """[samples, size] float32, or an array's own dtype. An empty cell is NaN, or is refused."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._array = ArrayField(data.output.shape, data.dtype) if data.dtype else None
+        self._offsets = np.zeros(data.output.size)
+        self._offsets[: len(self._conf.offsets)] = self._conf.offsets
+        self.cell_type = None if self._conf.words_are_empty else float
+        if len(self.columns) != data.output.size:
+            self.cell_type = None
+
+    def _batch_of_one(self, value: Any) -> NDArray[Any]:
+        values = self._cell(value)
+        if len(values) != self._spec.size:
+            raise Unfit(f"has {len(values)} value(s), but its data layer needs {self._spec.size}.")
+        return self.from_numbers(values[None])
+
+    def _cell(self, cell: Any) -> NDArray[np.float64]:
+        if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":
+            return np.ravel(np.ma.filled(cell.astype(np.float64), np.nan))
+        if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+            if set(map(type, cell)) <= {int, float}:
+                return np.array(cell, np.float64)
+            return np.concatenate([self._cell(each) for each in cell])
+        return np.array([_number(cell, self._conf.words_are_empty)])
+
+    def encode(self, columns: Sequence[pa.Array]) -> NDArray[Any]:
+        return self.from_numbers(self.numbers(columns))
+
+    def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
+        """The values in full precision, and before the offsets."""
+        parts = [numbers_of(each, self._conf.words_are_empty) for each in columns]
+        values, size = np.concatenate(parts, axis=1), self._spec.size
+        if values.shape[1] == size:
+            return values
+        if np.isnan(values).all():
+            return np.full((len(values), size), np.nan)
+        raise Unfit(f"has {values.shape[1]} value(s), but its data layer needs {size}.")
+
+    def from_numbers(self, values: NDArray[np.float64]) -> NDArray[Any]:
+        """The checked batch, for what `numbers` gave."""
+        with np.errstate(over="ignore"):
+            rounded = (values - self._offsets).astype(np.float32)
+        unfit = np.isinf(rounded) if self._conf.takes_empty else ~np.isfinite(rounded)
+        if unfit.any():
+            row, at = np.argwhere(unfit)[0].tolist()
+            column = f" in {self.columns[at]!r}" if len(self.columns) == len(unfit[0]) > 1 else ""
+            if np.isnan(values[row, at]):
+                raise Unfit(f"has an empty cell{column}, which the model does not fill.", row)
+            raise Unfit(f"has {values[row, at]}{column}, which is not finite in float32.", row)
+        if self._array is None:
+            return rounded
+        return np.asarray(self._array.take_all(values.reshape(-1, *self._spec.shape)))
+
+
+class DateField(NumberField):
+    """The values of `calendar`."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.cell_type = datetime
+
+    def _batch_of_one(self, value: Any) -> NDArray[Any]:
+        days = np.array([_days(self._single(value))])
+        return self.from_numbers(calendar(days, self._conf.periods))
+
+    def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
+        return calendar(days_of(columns[0]), self._conf.periods)
+
+
+class ClassField(_CellField):
+    """[samples] int32. A value that the vocabulary lacks is -1 for a category, and else refused."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        vocabulary = list(self._conf.vocabulary)
+        self._ids, self._own_ids = category_ids(vocabulary), IntegerField(data.output.classes or 0)
+        self._meanings = {meaning_of(each): at for at, each in enumerate(vocabulary)}
+        self._has_numerals = not all(isinstance(each, str) for each in self._meanings)
+        self.cell_type = str if vocabulary and self._conf.value_type == "str" else None
+
+    def _cell(self, cell: Any) -> int:
+        # The labels of `image_folder` know their names.
+        named = getattr(cell, "class_name", None) if self._ids else None
+        cell = self._single(cell)
+        text = text_of(cell if named is None else named)
+        found = self._ids.get(text, self._meanings.get(meaning_of(text)))
+        if found is not None:
+            return found
+        if self._conf.kind == "category":
+            return -1
+        if not text:
+            raise Unfit("is empty, but its data layer needs a class.")
+        if not self._ids:
+            return self._own_ids.take(np.float64(_number(cell, words_are_empty=False)))
+        if named is None and isinstance(cell, int | np.integer) and not self._has_numerals:
+            return self._own_ids.take(cell)
+        raise Unfit(
+            f"is {text!r}, which is not one of the classes that the model was trained on. "
+            f"{choices(text, list(self._conf.vocabulary))}"
+        )
+
+    def _batch_of_one(self, value: Any) -> NDArray[np.int32]:
+        return np.array([self._cell(value)], np.int32)
+
+    def encode(self, columns: Sequence[pa.Array]) -> NDArray[np.int32]:
+        return by_distinct_value(columns[0], self._cell, np.int32)
+
+
+class TextField(_CellField):
+    """[samples, size] float32, with 1 for each word of the vocabulary that the text has."""
+
+    cell_type = str
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._ids = word_ids(self._conf.vocabulary)
+
+    def _batch_of_one(self, value: Any) -> NDArray[np.float32]:
+        text = text_of(self._single(value)).encode(errors="replace").decode()
+        return self.encode([pa.array([text])])
+
+    def encode(self, columns: Sequence[pa.Array]) -> NDArray[np.float32]:
+        return self.from_ids(self.ids(columns[0]))
+
+    def ids(self, texts: pa.Array) -> pa.Array:
+        """Each text as a list of its words' ids, with -1 for an unknown word. This is compact."""
+        words = words_of(texts.cast(pa.string()))
+        ids = by_distinct_value(words.flatten(), lambda word: self._ids.get(word, -1), np.int32)
+        return pa.ListArray.from_arrays(words.offsets, ids)
+
+    def from_ids(self, lists: pa.Array) -> NDArray[np.float32]:
+        """The batch, for what `ids` gave."""
+        ids = lists.flatten().to_numpy()
+        rows = np.repeat(np.arange(len(lists)), lists.value_lengths().to_numpy())
+        bags = np.zeros((len(lists), self._spec.size), np.float32)
+        bags[rows[ids >= 0], ids[ids >= 0]] = 1
+        return bags
+
+
+FIELDS: dict[str, type[_CellField]] = {
+    "numbers": NumberField,
+    "date": DateField,
+    "class": ClassField,
+    "category": ClassField,
+    "text": TextField,
+}

@@ -1,0 +1,67 @@
+"""Finding a cell's category, or its words, in a vocabulary.
+
+Every spelling that is found is listed, so that an exported file can look up the very same.
+"""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# pandas makes these NaN, where a file's reader keeps them. Both must give the same category.
+EMPTY_SPELLINGS = (
+    *("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan", "NaT"),
+    *("NULL", "null", "None"),
+)
+# Scripts with no spaces between words count by the character. Both patterns are RE2's.
+_SPACELESS, _BETWEEN = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}", r"\pP\pS\pZ\pC"
+WORD = f"[^{_BETWEEN}{_SPACELESS}]+|[{_SPACELESS}]"
+_NUMERAL = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?")
+
+
+def text_of(cell: Any) -> str:
+    """A cell as a vocabulary has it. An empty one is ""."""
+    cell = cell.item() if isinstance(cell, np.number | np.bool_ | np.ndarray) else cell
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float):
+        return "" if cell != cell else str(int(cell)) if cell.is_integer() else repr(cell)
+    is_empty = cell is None or type(cell).__name__ in ("NAType", "NaTType")
+    return "" if is_empty else str(cell).strip()
+
+
+def meaning_of(text: str) -> object:
+    """Equal for 7, 7.0 and 007, and for true and TRUE, which a data frame does not tell apart."""
+    if _NUMERAL.fullmatch(text):
+        return Decimal(text)
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
+    """The id for each spelling of a category."""
+    ids: dict[str, int] = {}
+    for at, entry in enumerate(vocabulary):
+        spellings = [f" {entry}", f"{entry} ", *(() if entry else EMPTY_SPELLINGS)]
+        meaning = meaning_of(entry)
+        if isinstance(meaning, Decimal):
+            spellings += [text_of(float(meaning)), repr(float(meaning))]
+        elif meaning in ("true", "false"):
+            spellings += [entry.lower(), entry.capitalize(), entry.upper()]
+        ids |= {each: at for each in spellings if each not in ids}
+    return ids | {entry: at for at, entry in enumerate(vocabulary)}
+
+
+def word_ids(vocabulary: Sequence[str]) -> dict[str, int]:
+    """The id of each word as it is listed, in lower case, capitalized, and in capitals."""
+    cases = (str.upper, str.capitalize, str.lower, str)
+    return {case(word): at for case in cases for at, word in enumerate(vocabulary)}
+
+
+def words_of(texts: pa.Array) -> pa.Array:
+    """For each text, the list of what `WORD` finds in it, perhaps with "" among them."""
+    spaced = pc.replace_substring_regex(texts.fill_null(""), f"([{_SPACELESS}])", r" \1 ")
+    return pc.split_pattern_regex(spaced, f"[{_BETWEEN}]+")

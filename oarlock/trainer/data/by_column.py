@@ -1,0 +1,55 @@
+"""Feeding data layers that name their columns from samples and batches that are dicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oarlock.base.checks import describe
+from oarlock.topology.inputs.fields import Cells, Encoded, Row, Unfit
+from oarlock.topology.kinds.data import Data
+
+
+class ByColumn:
+    """Finds each layer's columns, in any letter case, or else the layer's own field.
+
+    Attributes:
+        applies: Whether any layer names columns.
+    """
+
+    def __init__(self, layers: Sequence[Data], keys: Sequence[str]) -> None:
+        self._keys, self._confs = keys, [each.conf.columns_conf for each in layers]
+        # A key from `feeding` comes first.
+        self._columns = [
+            list(conf.columns) if key == each.conf.name else []
+            for each, conf, key in zip(layers, self._confs, keys, strict=True)
+        ]
+        self.applies = any(conf.kind for conf in self._confs)
+
+    def values(self, sample: Mapping[Any, Any], is_batch: bool) -> list[Any]:
+        """The value for each layer."""
+        values = []
+        for key, conf, columns in zip(self._keys, self._confs, self._columns, strict=True):
+            is_plain = conf.kind in ("", "list", "image")
+            if isinstance(own := sample.get(key), Encoded):
+                values.append(own.array if is_plain else own)
+                continue
+            found = [_key_of(name, sample) for name in columns]
+            if found and None not in found:
+                cells = [sample[each] for each in found]
+                values.append(cells[0] if is_plain else (Cells if is_batch else Row)(cells))
+            elif key in sample and (key not in columns or len(columns) == 1 or _is_wide(own)):
+                values.append(own)
+            else:
+                lacking = f"column {columns[found.index(None)]!r}" if found else f"field {key!r}"
+                raise Unfit(f"has no {lacking}. It has {describe(list(sample))}.")
+        return values
+
+
+def _key_of(name: str, sample: Mapping[Any, Any]) -> Any:
+    if name in sample:
+        return name
+    alike = [key for key in sample if str(key).strip().casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
