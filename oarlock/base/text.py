@@ -87,10 +87,10 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
         if not chunk.isascii() or 0 in chunk:
             held += chunk
             break
-        if len(chunk) < _BYTES_BEFORE:
-            held, chunk = b"", held + chunk
-        yield (held + chunk[:-_BYTES_BEFORE]).decode("ascii")
-        held = chunk[-_BYTES_BEFORE:]
+        if len(chunk) >= _BYTES_BEFORE:
+            yield held.decode("ascii")
+            held = b""
+        held += chunk
     else:
         yield held.decode("ascii")
         return

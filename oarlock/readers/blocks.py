@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -29,7 +28,7 @@ JSON_TEXT = {b"holds": b"json"}
 _ROWS_AT_ONCE = 1024
 
 
-class Row(dict[str, Any]):
+class TableRow(dict[str, Any]):
     """A sample whose columns nobody has chosen, so that a model may take several as one vector."""
 
 
@@ -38,7 +37,7 @@ class Origin:
     """What a reader of blocks knows beyond their content.
 
     Attributes:
-        sample_type: `dict` or `Row`.
+        sample_type: `dict` or `TableRow`.
         explain: Gives a sentence on why the field of this name holds text, or "".
     """
 
@@ -74,24 +73,45 @@ class Rows(Iterator[dict[str, Any]]):
         (self._open or self.blocks({})).close()
 
 
+class RowBatches(Iterator[Any]):
+    """The `batches` that `readers.batch` makes of `rows`. Only one of the two may be read."""
+
+    def __init__(
+        self, batches: Generator[Any, None, None], rows: Rows, size: int, drop_last: bool
+    ) -> None:
+        self.rows, self.size, self.drop_last = rows, size, drop_last
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        self.rows.is_fresh = False
+        return next(self._batches)
+
+    def close(self) -> None:
+        """End the reading, as a generator's method does."""
+        self._batches.close()
+        self.rows.close()
+
+
 class BlockReader(SeekingReader[dict[str, Any]]):
     """A reader of `Rows`.
 
     Attributes:
-        blocks: Starts a reading at the sample of that number.
+        rows: Starts a reading at the sample of that number, which is 0 unless the reader seeks.
+        source: The frame or the path that was given in place of a reader, if any.
     """
 
-    __slots__ = ("blocks", "origin")
+    __slots__ = ("origin", "rows", "source")
 
     def __init__(
         self,
-        blocks: Callable[[int, Wanted], Blocks],
+        start: Callable[[int], Callable[[Wanted], Blocks]],
         origin: Origin,
         fingerprint: Callable[[], str] | None = None,
         seeks: bool = False,
     ) -> None:
-        super().__init__(lambda first: Rows(partial(blocks, first), origin), fingerprint, seeks)
-        self.blocks, self.origin = blocks, origin
+        self.rows: Callable[[int], Rows] = lambda first: Rows(start(first), origin)
+        self.origin, self.source = origin, None
+        super().__init__(self.rows, fingerprint, seeks)
 
 
 def samples_of(block: Block, origin: Origin) -> Iterator[dict[str, Any]]:

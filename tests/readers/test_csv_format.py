@@ -322,3 +322,34 @@ def test_a_file_that_has_changed_is_read_afresh(tmp_path):
     path.write_text("a,b\nx,2\ny,3\n")
     assert list(reader()) == [{"a": "x", "b": 2}, {"a": "y", "b": 3}]
     assert reader.fingerprint() != before
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_size_of_blocks_changes_nothing(read, monkeypatch, seed):
+    """One odd row anywhere among regular ones, whose blocks the first reading does not parse."""
+    random = np.random.default_rng(seed)
+    odd = [
+        "2.5,1.5,a,",
+        "007,1.5,a,",
+        "1,1.5,a,7",
+        ",,,",
+        "",
+        "1,,a,",
+        "1,x,a,",
+        "1,1.5",
+        "a,b,c,d",
+    ]
+    rows = ['3,0.25,"u, v",'] * 260
+    rows[random.choice([random.integers(201, 260), 259])] = (odd * 5)[seed]
+    options = [{}, {"missing": 0}, {"skip_footer": 2}][seed // len(odd) % 3]
+
+    def outcome():
+        try:
+            return repr(read("\n".join(["a,b,c,d", *rows]), **options))
+        except FileFormatError as error:
+            return str(error)
+
+    whole = outcome()
+    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+    assert outcome() == whole

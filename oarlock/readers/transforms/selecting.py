@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from oarlock.base.checks import whole_number
 from oarlock.readers.arguments import check_function
+from oarlock.readers.blocks import BlockReader, Blocks, Wanted
 from oarlock.readers.protocol import Reader, ReaderLike, as_reader, reading
 
 T = TypeVar("T")
@@ -15,6 +16,14 @@ def firstn(reader: ReaderLike[T], n: int) -> Reader[T]:
     """The first `n` samples, or all if there are fewer. No further sample is asked for."""
     source = as_reader(reader)
     n = whole_number("n", n, least=0)
+
+    if isinstance(table := source, BlockReader):
+        from oarlock.readers.transforms.blockwise import first_rows
+
+        def blocks(wanted: Wanted) -> Blocks:
+            return first_rows(table.rows(0).blocks(wanted), n)
+
+        return cast(Reader[T], BlockReader(lambda _: blocks, table.origin))
 
     def first() -> Iterator[T]:
         with reading(source) as samples:

@@ -134,7 +134,8 @@ def _without_index(schema: pa.Schema) -> list[int]:
 def _from_pandas(column: Any) -> Any:
     try:
         array = pa.array(column, from_pandas=True)
-        if not isinstance(array.type, pa.BaseExtensionType):
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not isinstance(kind, pa.BaseExtensionType):
             return array
     except (pa.ArrowException, OverflowError, TypeError):
         pass

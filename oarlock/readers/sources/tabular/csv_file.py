@@ -1,6 +1,6 @@
 """The cells of a CSV file below its header, as strings, a block of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import NoReturn
@@ -12,12 +12,22 @@ import pyarrow.csv
 from oarlock.base.errors import FileFormatError
 from oarlock.readers.sources.lines import TextFile
 from oarlock.readers.sources.tabular.columns import file_error
-from oarlock.readers.sources.tabular.csv_header import FIRST_ROWS, Header, Layout, first_rows, sniff
+from oarlock.readers.sources.tabular.csv_header import (
+    DELIMITERS,
+    FIRST_ROWS,
+    Header,
+    Layout,
+    first_rows,
+    sniff,
+)
 from oarlock.readers.sources.tabular.csv_records import LINE, BadQuote, Dialect, Record, count_lines
+from oarlock.readers.sources.tabular.text_columns import Evidence
 
-BLOCK_CHARACTERS = 1 << 22
-_FIRST_CHARACTERS = 1 << 16
+BLOCK_CHARACTERS = 1 << 21
+_FIRST_CHARACTERS = 1 << 18
 _ENOUGH_CHARACTERS = 1 << 20
+# With more columns, the pattern of a row outgrows the matcher's memory.
+_MOST_MATCHED = 1000
 
 
 class CsvFile:
@@ -69,6 +79,27 @@ class CsvFile:
             pa.array([row[at] or None if at < len(row) else None for row in rows], pa.string())
             for at in range(len(self.header.names))
         ], ragged
+
+    def count_known(self, block: str, columns: Sequence[Evidence]) -> int:
+        """The number of rows if all are like those that `columns` have seen, and else 0.
+
+        Matching them is several times quicker than parsing them.
+        """
+        delimiter, quote = self.dialect.delimiter, self.dialect.quote or "\n"
+        if len(columns) > _MOST_MATCHED or delimiter not in DELIMITERS or not quote.isascii():
+            return 0
+        d, q = (f"\\x{ord(each):02x}" for each in (delimiter, quote))
+        quoted = rf"|{q}(?:[^{q}\r\n]|{q}{q})*{q}" if self.dialect.quote else ""
+        cells = [each.known_cells(rf"[^{d}{q}\r\n]*{quoted}") for each in columns]
+        # A number in every row rules out empty rows, and a repeated header.
+        if None in cells or not any(each.is_numeric and not each.gaps for each in columns):
+            return 0
+        if any(delimiter in each.marks for each in columns):
+            return 0
+        row = d.join(f"(?:{each})" for each in cells)
+        data = pa.array([block.encode()], pa.binary())
+        found = pc.match_substring_regex(data, rf"\A(?:{row}\r?\n)*\z")
+        return block.count("\n") if found.true_count else 0
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""
@@ -150,6 +181,7 @@ def _read_csv(
     """None unless every row has `width` cells."""
     if not (dialect.delimiter + (dialect.quote or "")).isascii():
         return None
+    # As one block of Arrow's, it needs no second search for the ends of its rows.
     data, names = block.encode(), list(map(str, range(width)))
     try:
         parsed = pa.csv.read_csv(
@@ -158,7 +190,6 @@ def _read_csv(
             pa.csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 quote_char=dialect.quote or False,
-                newlines_in_values=True,
                 ignore_empty_lines=not keeps_empty_lines,
             ),
             pa.csv.ConvertOptions(

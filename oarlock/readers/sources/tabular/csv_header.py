@@ -16,7 +16,7 @@ from oarlock.readers.sources.tabular.csv_records import Dialect, Record, count_l
 FIRST_ROWS = 200
 
 # In order of preference: a comma is the likeliest to be part of a cell.
-_DELIMITERS = "\t;|,"
+DELIMITERS = "\t;|,"
 _FENCE = re.compile(r"```\w*")
 _SYMBOL = (
     r"(?:[kMGcdm\u00b5\u03bcnp]?(?:m|g|s|l|L|Hz|Pa|W|Wh|V|A|J|N|mol|bar|cal)|°[CF]?|deg|K|h|min"
@@ -217,7 +217,7 @@ def sniff(text: str, layout: Layout) -> str:
         named = layout.names is None or len(layout.names) == usual
         return named, set(widths[:2]) == {usual}, widths.count(usual)
 
-    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
+    merits = {delimiter: merit(delimiter) for delimiter in DELIMITERS}
     best = max(merits, key=merits.__getitem__)
     # A single column must not pass for comma-separated, which would vouch for a decimal point,
     # nor be split where its text has a delimiter.

@@ -30,6 +30,67 @@ class _Survey(NamedTuple):
     has_empty_rows: bool
 
 
+class _Scan:
+    """Shows a file's rows to the evidence of its columns, but for the last `footer` with values.
+
+    Attributes:
+        taken: How many rows have been shown, and so are data.
+        filled: How many of those read are not empty.
+    """
+
+    def __init__(self, csv: CsvFile, columns: list[Evidence], footer: int) -> None:
+        self._csv, self._columns, self._footer = csv, columns, footer
+        self.taken = self.filled = self._read = 0
+        self._held: deque[pa.RecordBatch] = deque()
+        self._last_filled = np.zeros(0, np.int64)
+        self._ragged: list[int] = []
+
+    def read_all(self) -> None:
+        """Take the rows up to the last with values above the footer."""
+        # A block that shows nothing new need not be parsed, unless it may hold the footer.
+        known, count = "", 0
+        for block in self._csv.blocks():
+            if (found := self._csv.count_known(block, self._columns)) > self._footer:
+                self.take(self._read)
+                self.taken = self._read = self._read + count
+                self.filled, known, count = self.filled + count, block, found
+                continue
+            for each in filter(None, (known, block)):
+                self._parse(each)
+            known, count = "", 0
+        if known:
+            self._parse(known)
+        if self.filled > self._footer:
+            self.take(int(self._last_filled[0]) + 1)
+
+    def take(self, end: int) -> None:
+        """Count the rows before `end` as data."""
+        if self._ragged and self._ragged[0] < end and (row := self._csv.record(self._ragged[0])):
+            raise self._csv.ragged_error(row)
+        while (lacking := end - self.taken) > 0:
+            if len(batch := self._held.popleft()) > lacking:
+                self._held.appendleft(batch[lacking:])
+            for evidence, cells in zip(self._columns, batch[:lacking].columns, strict=True):
+                evidence.add(cells)
+            self.taken += min(lacking, len(batch))
+
+    def last_row(self) -> tuple[int, list[str]]:
+        """The number and the cells of the last one with values, which has not been taken."""
+        row = int(self._last_filled[-1])
+        last = pa.Table.from_batches(self._held).slice(row - self.taken, 1)
+        return row, [each[0].as_py() or "" for each in last.columns]
+
+    def _parse(self, block: str) -> None:
+        cells, ragged = self._csv.cells(block)
+        self._ragged += [self._read + at for at in ragged[:1]]
+        filled = self._read + np.flatnonzero(~empty_rows(cells))
+        if len(filled) > self._footer:
+            self.take(self._read)
+        self._held.append(pa.record_batch(cells, names=self._csv.header.names))
+        self._last_filled = np.append(self._last_filled, filled)[-self._footer - 1 :]
+        self._read, self.filled = self._read + len(cells[0]), self.filled + len(filled)
+
+
 class CsvTable(FileTable):
     """The rows below the header, less empty lines, the footer, and empty rows at the end."""
 
@@ -112,43 +173,17 @@ class CsvTable(FileTable):
     def _surveyed(self) -> _Survey:
         csv, skip_footer = self._csv, self._layout.skip_footer
         columns = [Evidence(self._layout.decimal, self.day_first) for _ in csv.header.names]
-        # The last rows with values may be a footer, so they are held until more have come.
         footer = 1 if skip_footer is None else skip_footer
-        held: deque[pa.RecordBatch] = deque()
-        last_filled, ragged = np.zeros(0, np.int64), list[int]()
-        read = taken = filled = 0
-
-        def take(end: int) -> None:
-            nonlocal taken
-            if ragged and ragged[0] < end:
-                raise csv.ragged_error(self._record(ragged[0]))
-            while taken < end:
-                if len(batch := held.popleft()) > end - taken:
-                    held.appendleft(batch[end - taken :])
-                for evidence, cells in zip(columns, batch[: end - taken].columns, strict=True):
-                    evidence.add(cells)
-                taken = min(end, taken + len(batch))
-
-        for block in csv.blocks():
-            cells, unfit = csv.cells(block)
-            ragged += [read + at for at in unfit[:1]]
-            found = read + np.flatnonzero(~empty_rows(cells))
-            if len(found) > footer:
-                take(read)
-            held.append(pa.record_batch(cells, names=csv.header.names))
-            last_filled = np.append(last_filled, found)[-footer - 1 :]
-            read, filled = read + len(cells[0]), filled + len(found)
-        if filled > footer:
-            take(int(last_filled[0]) + 1)
-        if skip_footer is None and filled:
-            last = pa.Table.from_batches(held).slice((row := int(last_filled[-1])) - taken, 1)
-            texts = [each[0].as_py() or "" for each in last.columns]
-            if not self._is_total(texts, row, taken, columns):
-                take(row + 1)
+        scan = _Scan(csv, columns, footer)
+        scan.read_all()
+        if skip_footer is None and scan.filled:
+            row, cells = scan.last_row()
+            if not self._is_total(cells, row, scan.taken, columns):
+                scan.take(row + 1)
                 footer = 0
-        if not taken:
+        if not scan.taken:
             raise FileFormatError(f"{self.name} has a header, but no rows below it.")
-        return _Survey(taken, columns, filled - footer < taken)
+        return _Survey(scan.taken, columns, scan.filled - footer < scan.taken)
 
     def _notation(self, columns: list[Evidence], forced: Mapping[int, pa.DataType]) -> Notation:
         if self._layout.decimal:

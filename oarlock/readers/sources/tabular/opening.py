@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.base.checks import describe, flag
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, choices
 from oarlock.base.files import file_errors
 from oarlock.readers.foreign import is_frame
 from oarlock.readers.sources.lines import TextFile
@@ -32,6 +32,8 @@ def open_table(
     """
     if isinstance(source, Table):
         return source
+    if unknown := sorted(layout.keys() - (known := Layout.__dataclass_fields__.keys())):
+        raise ArgumentError(f"A table has no option {unknown[0]!r}. {choices(unknown[0], known)}")
     checked = Layout.checked(**layout)
     day_first = None if day_first is None else flag("day_first", day_first)
     if is_frame(source):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from oarlock.base.checks import describe
 from oarlock.base.errors import choices
 from oarlock.base.names import find_name
-from oarlock.readers.blocks import JSON_TEXT, BlockReader, Blocks, Origin, Row, Wanted
+from oarlock.readers.blocks import JSON_TEXT, BlockReader, Blocks, Origin, TableRow, Wanted
 from oarlock.readers.sources.tabular.cells import BadCell
 from oarlock.readers.sources.tabular.columns import Columns
 from oarlock.readers.sources.tabular.csv_table import CsvTable, empty_rows
@@ -41,8 +42,8 @@ def table_reader(table: Table, columns: Columns, *, strict: bool) -> BlockReader
         where = table.where(found[0], field)
         return f" The column is text because of {describe(found[1])} in {where}."
 
-    origin = Origin(dict if strict or columns.gather else Row, explain)
-    return BlockReader(blocks, origin, table.fingerprint, seeks=True)
+    origin = Origin(dict if strict or columns.gather else TableRow, explain)
+    return BlockReader(lambda first: partial(blocks, first), origin, table.fingerprint, seeks=True)
 
 
 class _Reading:

@@ -28,6 +28,7 @@ _BLANKS = pa.array(sorted(BLANKS))
 _TRUTHS = pa.array(["false", "true"])
 _INFINITE = r"(?i:[+-]?inf(inity)?)"
 _INT64_LIMIT = 2.0**63
+_FEW = 32
 
 
 class Evidence:
@@ -67,8 +68,24 @@ class Evidence:
             return TIMESTAMP
         return pa.string() if self._cells else pa.null()
 
+    def known_cells(self, text: str) -> str | None:
+        """A pattern of cells that would show nothing new, given that of any `text`."""
+        whole, mark = "-?(?:0|[1-9][0-9]{0,17})", "".join(self.marks)
+        if self._words:
+            return None if self.date_forms else text
+        if not self._numbers:
+            return None if self._cells else ""
+        if self._fraction_under:
+            if len(mark) != 1 or mark not in self._fraction_under:
+                return None
+            whole = rf"-?(?:0|[1-9][0-9]*)(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9]+)?"
+        return f"{whole}|NA|NaN|nan|" if self.gaps else whole
+
     def add(self, cells: pa.Array) -> None:
         """Look at more of the column."""
+        if not self._cells and len(cells) > _FEW:
+            # The first cells show what to expect, which makes the others quick.
+            self.add(cells[:_FEW])
         self.gaps |= cells.null_count > 0
         self._cells |= cells.null_count < len(cells)
         if self._words and not self.date_forms:
@@ -268,10 +285,12 @@ def _joined(cells: pa.Array) -> bytes:
 def _has_leading_zero(cells: pa.Array) -> bool:
     """Or a leading space, which may hide one."""
     data, offsets = bytes_and_offsets(cells)
-    starts = offsets[:-1][np.diff(offsets) > 1]
-    first = data.take(starts)
-    is_padded = (first == ord("0")) & (data.take(starts + 1) >= ord("0"))
-    return bool((is_padded | (first <= ord(" "))).any())
+    if not len(data):
+        return False
+    starts = offsets[:-1].astype(np.intp)
+    first, second = data.take(starts, mode="clip"), data.take(starts + 1, mode="clip")
+    suspect = ((first == ord("0")) & (second >= ord("0"))) | (first <= ord(" "))
+    return bool(suspect.any() and (suspect & (np.diff(offsets) > 1)).any())
 
 
 def _matches(cells: pa.Array, pattern: str) -> Any:
