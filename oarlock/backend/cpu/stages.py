@@ -1,4 +1,4 @@
-"""When the CPU kernels are used, and keeping XLA from merging their loops."""
+"""Whether arrays are on one CPU device, and keeping XLA from merging loops there."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -8,39 +8,8 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from oarlock.backend.device import is_cpu
-from oarlock.proto.shapes import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Fewer do not fill a vector register.
-FEWEST_SAMPLES = 8
-
-
-class Room:
-    """How many values a run of layers may still keep for the backward pass, and not compute again.
-
-    Keeping them is quicker only while the step's memory stays in the cache.
-    """
-
-    def __init__(self) -> None:
-        self._left = 1 << 21
-
-    def take(self, count: int) -> bool:
-        """Use up so many, if they are left."""
-        fits = count <= self._left
-        self._left -= count * fits
-        return fits
-
-
-def suits_cpu_kernels(batch: jax.Array) -> bool:
-    """Whether an array with the samples first is better off with them last."""
-    mesh = jax.typeof(batch).sharding.mesh
-    return (
-        is_cpu()
-        and len(batch) >= FEWEST_SAMPLES
-        # Where the sharding is part of the types, each reshape and gradient would have to state it.
-        and not (mesh.explicit_axes or mesh.manual_axes)
-    )
 
 
 def is_split(*arrays: jax.Array) -> bool:
@@ -85,18 +54,3 @@ def one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     jitted = jax.jit(function)
     marks = {"inlineable": "false", "xla_cpu_small_call": "true"}
     return lambda *arrays: set_xla_metadata(jitted(*arrays), **marks)  # type: ignore[no-untyped-call]
-
-
-def stage_on_rows(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """A stage from and to [rows, samples], as `f(static, result's shape, *arrays of any shape)`.
-
-    The reshapes are in a stage around it, where they have no loop to merge with.
-    """
-    inner = stage(function)
-
-    @stage
-    def reshaped(static: tuple[Any, Shape], *arrays: Any) -> jax.Array:
-        rows = jax.tree.map(lambda each: each.reshape(-1, each.shape[-1]), arrays)
-        return inner(static[0], *rows).reshape(*static[1], -1)
-
-    return lambda static, shape, *arrays: reshaped((static, shape), *arrays)

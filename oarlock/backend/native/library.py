@@ -79,3 +79,10 @@ def call(
     attributes = {"settings": np.array(settings, np.float64)} if settings else {}
     found = jax.ffi.ffi_call(_target(kernel, in_use()), types)(*given, **attributes)
     return [None if shape is None else each for shape, each in zip(results, found, strict=True)]
+
+
+@cache
+def ask_for_huge_pages() -> bool:
+    """Have XLA's large buffers, such as a step's scratch, put in huge pages. It gives success."""
+    found = _library(next(available()))
+    return bool(found and found.oarlock_ask_for_huge_pages(b"/jaxlib/libjax_common"))

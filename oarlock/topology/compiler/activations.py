@@ -148,7 +148,7 @@ def _finished(conf: LayerConfig, value: Value, run: Run) -> Value:
         if name == "softmax":
             value = replace(value, data=function(value.data), logits=logits)
         else:
-            value = replace(value.map_elements(function), logits=logits)
+            value = replace(value.map_rows(function), logits=logits)
     return apply_extras(conf, value, run)
 
 

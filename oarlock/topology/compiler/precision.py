@@ -33,7 +33,7 @@ def forward_in_precision(
 
 def _cast_value(value: Value, dtype: Any) -> Value:
     extras = {name: _cast(each, dtype) for name, each in value.extras.items()}
-    return replace(value.map_elements(lambda data: _cast(data, dtype)), extras=extras)
+    return replace(value.map_rows(lambda data: _cast(data, dtype)), extras=extras)
 
 
 def _cast(array: Any, dtype: Any) -> jax.Array:

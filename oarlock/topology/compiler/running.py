@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.stages import Room
 from oarlock.base.errors import DataError
 from oarlock.topology.compiler.activations import apply_epilogue
 from oarlock.topology.compiler.lookups import TableRows, is_bag
@@ -62,9 +61,9 @@ def run_vertices(
     fed: Mapping[str, Any] | None = None,
 ) -> Outcome:
     """Run those of `vertices` whose values are not `known`. Data layers get what is `fed`."""
-    outcome, room = Outcome(dict(known), {}, {}), Room()
+    outcome = Outcome(dict(known), {}, {})
     bags = any(map(is_bag, context.arrays.values()))
-    settings = context.training, context.num_samples, context.key, context.dtype, room, bags
+    settings = context.training, context.num_samples, context.key, context.dtype, bags
     for name, vertex in vertices.items():
         if name in known:
             continue

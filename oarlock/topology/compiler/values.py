@@ -135,13 +135,6 @@ class Value:
         moved = residual and (data, residual._replace(compute=partial(_mapped, function, residual)))
         return replace(self, data=data, logits=logits, residual_of=moved)
 
-    def map_elements(self, function: Callable[[jax.Array], jax.Array]) -> "Value":
-        """As `map_rows`, for a function of single numbers, so the samples may stay last."""
-        if self.samples_last is None or self.logits:
-            return self.map_rows(function)
-        mapped = Value.from_samples_last(function(self.samples_last))
-        return replace(self, data=mapped.data, twins=mapped.twins)
-
     def laid_out_as(self, levels: Levels) -> "Value":
         """With the rows of `levels`, whose lengths must be its own. If they are not, it is NaN."""
         if all(own is other for own, other in zip(self.levels, levels, strict=True)):
@@ -155,12 +148,6 @@ class Value:
         return replace(
             self.map_rows(lambda x: poisoned(resized(x, capacity), equal)), levels=levels
         )
-
-
-def with_samples_last(value: Value, shape: Shape) -> jax.Array:
-    """The data as [*shape, samples]."""
-    turned = value.samples_last
-    return (jnp.moveaxis(value.data, 0, -1) if turned is None else turned).reshape(*shape, -1)
 
 
 def as_rows(array: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.stages import Room
 from oarlock.base.errors import ArgumentError, ConfigError, choices
 from oarlock.proto import LayerConfig
 from oarlock.proto.shapes import Shape
@@ -52,13 +51,11 @@ class Run:
         num_samples: int,
         key: jax.Array | None,
         dtype: Any = jnp.float32,
-        _room: Room | None = None,
         _has_bags: bool = False,
         *,
         step: Any = 0,
         frozen: frozenset[str] = frozenset(),
     ) -> None:
-        self._room = (_room or Room()) if training else None
         self._has_bags = _has_bags
         self.training = training
         self.dtype = dtype

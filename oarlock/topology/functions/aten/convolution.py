@@ -1,13 +1,10 @@
 """Convolutions of any rank, on [batch, channels, ...]."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from oarlock.backend.cpu.groups import group_by_group
-from oarlock.backend.device import is_cpu
 from oarlock.topology.functions.aten.registry import operator
 
 
@@ -40,20 +37,9 @@ def convolution(
         extra = per_axis(output_padding, rank)
         pads = [(each, each + more) for each, more in zip(reach, extra, strict=True)]
         stride, spread = (1,) * rank, stride
-    convolve = partial(
-        lax.conv_general_dilated,
-        window_strides=stride,
-        padding=pads,
-        lhs_dilation=spread,
-        rhs_dilation=dilation,
+    y = lax.conv_general_dilated(
+        input, weight, stride, pads, spread, dilation, feature_group_count=groups
     )
-    if is_cpu() and groups > 1:
-        y = group_by_group(convolve, input, weight, groups)
-    elif is_cpu() and {*weight.shape[2:], *stride} == {1} and not (transposed or any(padding)):
-        # There a matrix product is three times as quick.
-        y = jnp.einsum("nc...,oc->no...", input, weight.reshape(weight.shape[:2]))
-    else:
-        y = convolve(input, weight, feature_group_count=groups)
     return y if bias is None else y + bias.reshape(1, -1, *(1,) * rank)
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from oarlock.backend.device import is_cpu
 from oarlock.topology.functions.aten.convolution import per_axis
 from oarlock.topology.functions.aten.promotion import is_inexact, long, widened
 from oarlock.topology.functions.aten.registry import operator
@@ -74,8 +73,8 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Array | tuple[Array, Array]:
     windows = _windows(self, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    # JAX has no gradient for the maximum of a dilated window, and on the CPU only a slow one.
-    if not (with_indices or is_cpu()) and max(windows.dilation) == 1:
+    # JAX has no gradient for the maximum of a dilated window.
+    if not with_indices and max(windows.dilation) == 1:
         largest: Array = lax.reduce_window(self, _lowest(self), lax.max, *windows)
         return largest
     pairs = lax.stop_gradient(self), _positions(self, rank)

@@ -71,8 +71,6 @@ class Pointwise(ArrayKind):
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
         key = [run.key()] if self.function is _dropout else []
-        if (x := inputs[0].samples_last) is not None and not key:
-            return Value.from_samples_last(self.function(x, *self.arguments))
         return Value(self.function(inputs[0].data, *self.arguments, *key))
 
 
@@ -170,15 +168,12 @@ class AlongAxes(ArrayKind):
         return Spec(shape)
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
-        turned = inputs[0].samples_last
-
         def lined_up(operand: jax.Array) -> jax.Array:
-            spread = operand.reshape(len(operand), *self.spread)
-            return spread if turned is None else jnp.moveaxis(spread, 0, -1)
+            return operand.reshape(len(operand), *self.spread)
 
-        x = inputs[0].data if turned is None else turned
+        x = inputs[0].data
         operand = lined_up(weights["w0"] if len(inputs) == 1 else inputs[1].data)
         y = x * operand if self.scales else x + operand
         if BIAS in weights:
             y += lined_up(weights[BIAS])
-        return Value(y) if turned is None else Value.from_samples_last(y)
+        return Value(y)

@@ -12,7 +12,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, finish, layers, one_layer, start
 from oarlock.topology.compiler.lookups import times
-from oarlock.topology.compiler.values import Spec, Value, with_samples_last
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.base import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.mixed.layers import concat_of_projections
 from oarlock.topology.kinds.mixed.terms import Term
@@ -69,8 +69,8 @@ class FullyConnected(LayerKind):
         def product(x: Value, w: jax.Array, is_dense: bool) -> jax.Array:
             if not is_dense:
                 return times(x.data, w)
-            # With the CPU's kernels for images or bags, training has given up forward mode already.
-            tuned = run.training and (run._has_bags or x.samples_last is not None)
+            # With the CPU's kernels for bags, training has given up forward mode already.
+            tuned = run.training and run._has_bags
             return run.product(product_of if tuned else jnp.matmul, x.rows, w)
 
         first, *rest = (
@@ -121,11 +121,7 @@ class AddTo(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array | Value:
-        if any(x.samples_last is not None for x in inputs):
-            values = [*inputs, *map(Value, weights.values())]
-            first, *rest = (with_samples_last(x, self.output.shape) for x in values)
-            return Value.from_samples_last(sum(rest, first))
+    ) -> jax.Array:
         terms = [*(x.data for x in inputs), *weights.values()]
         first, *rest = (term.reshape(len(term), *self.output.shape) for term in terms)
         return sum(rest, first)
@@ -165,9 +161,6 @@ class Concat(LayerKind):
 
     def forward(
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
-    ) -> jax.Array | Value:
+    ) -> jax.Array:
         images = len(self.output.shape) > 1
-        if images and any(x.samples_last is not None for x in inputs):
-            parts = [with_samples_last(x, x.data.shape[1:]) for x in inputs]
-            return Value.from_samples_last(jnp.concatenate(parts))
         return jnp.concatenate([x.data if images else x.rows for x in inputs], axis=1)

@@ -1,23 +1,19 @@
 """Convolution and transposed convolution."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.convolution import Plan, plan_for
-from oarlock.backend.cpu.windows import Windows
-from oarlock.backend.device import is_cpu
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.proto.model_config_pb2 import ConvConfig
 from oarlock.proto.shapes import Shape
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, finish, one_layer, refuse_act_as_name, start
-from oarlock.topology.compiler.values import Spec, Value, with_samples_last
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.base import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.image.geometry import (
     Extent,
@@ -31,7 +27,6 @@ from oarlock.topology.kinds.image.geometry import (
 
 __all__ = ["img_conv"]
 
-_MOST_SEPARATE_GROUPS = 4
 # An axis's filter, stride and padding. If the other axis is short, XLA swaps the operands of such a
 # transposed convolution, gets their sizes wrong and ends the process. So the padding is done apart.
 _ABORTS_XLA = (2, 2, 1)
@@ -113,7 +108,6 @@ class Filters:
     """
 
     input_fields = ("img_size_y", "img_size")
-    transposed = False
 
     def __init__(self, layer: LayerKind, index: int, conv: ConvConfig, count: int) -> None:
         recorded = (conv.channels, *y_and_x(conv, *self.input_fields))
@@ -162,32 +156,18 @@ class Filters:
         ]
         if any(axis[1:] == _ABORTS_XLA for axis in self.axes):
             x, padding = jnp.pad(x, [(0, 0), (0, 0), *padding]), [(0, 0), (0, 0)]
-        return self._by_xla(x, w, window_strides=self.stride, padding=padding)
+        return self._convolved(x, w, window_strides=self.stride, padding=padding)
 
-    def _by_xla(self, x: jax.Array, w: jax.Array, **geometry: Any) -> jax.Array:
-        convolve: Callable[..., jax.Array] = partial(
-            jax.lax.conv_general_dilated, rhs_dilation=self.dilation, **geometry
+    def _convolved(self, x: jax.Array, w: jax.Array, **geometry: Any) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            x, w, rhs_dilation=self.dilation, feature_group_count=self.groups, **geometry
         )
-        # On the CPU, the gradient of a grouped convolution is several times slower than its parts'.
-        if is_cpu() and 1 < self.groups <= _MOST_SEPARATE_GROUPS:
-            parts = zip(jnp.split(x, self.groups, axis=1), jnp.split(w, self.groups), strict=True)
-            return jnp.concatenate([convolve(*part) for part in parts], axis=1)
-        return convolve(x, w, feature_group_count=self.groups)
-
-    def plan(self, x: jax.Array) -> Plan | None:
-        """How the CPU's kernel would compute the batch `x`, if that suits it."""
-        covered, result = (self.shape, self.image) if self.transposed else (self.image, self.shape)
-        pads = [pad for *_, pad in self.axes]
-        axes = covered[1:], self.window, self.stride, pads, result[1:], self.dilation
-        rows, columns = map(Windows, *axes)
-        return plan_for(x, self.groups, covered[0], result[0], rows, columns)
 
 
 class TransposedFilters(Filters):
     """The gradient of a convolution with respect to its input."""
 
     input_fields = ("output_y", "output_x")
-    transposed = True
 
     def extent(self) -> Shape:
         if self.ceil:
@@ -212,7 +192,7 @@ class TransposedFilters(Filters):
             (span - 1 - pad + rim,) * 2
             for rim, (_, span, _, pad) in zip(rims, self.axes, strict=True)
         ]
-        y = self._by_xla(
+        y = self._convolved(
             x, flipped, window_strides=(1, 1), padding=padding, lhs_dilation=self.stride
         )
         (top, left), (_, height, width) = rims, self.shape
@@ -241,24 +221,17 @@ class Convolution(LayerKind):
         return Spec(shape)
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
-        plans = [each.plan(x.data) for each, x in zip(self.filters, inputs, strict=True)]
-        tuned, terms, bias = all(plans), [], None
+        first, *rest = (
+            run.product(each.apply, inputs[at].data, weights[f"w{at}"])
+            for at, each in enumerate(self.filters)
+        )
+        y = sum(rest, first)
         if BIAS in weights:
             channels, *extent = self.output.shape
-            bias = weights[BIAS].reshape(channels, *((1, 1) if self.conf.shared_biases else extent))
-        for at, (each, plan) in enumerate(zip(self.filters, plans, strict=True)):
-            w = weights[f"w{at}"]
-            if plan and tuned:
-                x = with_samples_last(inputs[at], each.image)
-                added = None if at or bias is None else bias[..., None]
-                apply = partial(plan.apply, bias=added, transposed=each.transposed, room=run._room)
-                terms.append(run.product(apply, x, w))
-            else:
-                terms.append(run.product(each.apply, inputs[at].data, w))
-        y = sum(terms[1:], terms[0])
-        if tuned:
-            return Value.from_samples_last(y)
-        return Value(y if bias is None else y + bias[None])
+            y += weights[BIAS].reshape(
+                1, channels, *((1, 1) if self.conf.shared_biases else extent)
+            )
+        return Value(y)
 
 
 @layer_kind("exconvt", "cudnn_convt")

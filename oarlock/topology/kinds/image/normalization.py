@@ -6,15 +6,14 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.normalization import normalize
-from oarlock.backend.cpu.windows import Windows
 from oarlock.backend.device import is_exporting
 from oarlock.base.checks import number, whole_number
 from oarlock.topology.attr import Extra, Param
 from oarlock.topology.builder.node import Layer, finish, one_layer, start
-from oarlock.topology.compiler.values import Spec, Value, with_samples_last
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.base import BIAS, LayerKind, Run, Weight, layer_kind
 from oarlock.topology.kinds.image.geometry import image_for_builder, image_input, y_and_x
+from oarlock.topology.kinds.image.windows import Windows
 from oarlock.topology.kinds.moving_statistics import MovingStatisticsKind
 
 __all__ = ["batch_norm", "img_cmrnorm"]
@@ -91,14 +90,10 @@ class BatchNorm(MovingStatisticsKind):
         conf, input = self.conf, inputs[0]
         count, pixels = len(input.data), self.output.size // self.channels
         shape = self.output.shape
-        others: tuple[int, ...] = (0, 2)
-        samples_last = (
-            input.samples_last is not None and not input.levels and shape[:-2] == (self.channels,)
-        )
-        if samples_last:
-            x, others = with_samples_last(input, shape), (1, 2, 3)
-        else:
-            x = input.data.reshape(count, self.channels, pixels)
+        # An image keeps its axes, and so whatever layout the layer before gave it.
+        is_image = shape[:-2] == (self.channels,) and not input.levels
+        x = input.data.reshape(count, *(shape if is_image else (self.channels, pixels)))
+        others = (0, *range(2, x.ndim))
         per_channel = {slot: jnp.expand_dims(each[0], others) for slot, each in weights.items()}
         scale, mean, variance = (per_channel[slot] for slot in (_SCALE, _MEAN, _VARIANCE))
         learns = self.learns_statistics(run.frozen)
@@ -106,16 +101,13 @@ class BatchNorm(MovingStatisticsKind):
         from_batch &= not (conf.frozen_statistics or (not input.levels and self.is_single(count)))
         # How many rows of a sequence are real is known only when it runs.
         single = self.is_single(input.valid.sum()) if input.levels or is_exporting() else False
-        if from_batch and samples_last and run.training:
-            y, mean, variance = normalize(conf.epsilon, x, scale)
-        else:
-            if from_batch:
-                own_mean = _mean(x, others, input)
-                # Centring first keeps the variance accurate where the mean is large.
-                own_variance = _mean(jnp.square(x - own_mean), others, input)
-                mean = jnp.where(single, mean, own_mean)
-                variance = jnp.where(single, variance, own_variance)
-            y = (x - mean) * (scale * jax.lax.rsqrt(variance + conf.epsilon))
+        if from_batch:
+            own_mean = _mean(x, others, input)
+            # Centring first keeps the variance accurate where the mean is large.
+            own_variance = _mean(jnp.square(x - own_mean), others, input)
+            mean = jnp.where(single, mean, own_mean)
+            variance = jnp.where(single, variance, own_variance)
+        y = (x - mean) * (scale * jax.lax.rsqrt(variance + conf.epsilon))
         if from_batch and learns:
             kept, moves = conf.moving_average_fraction, input.valid[0] & jnp.logical_not(single)
             for slot, statistic in ((_MEAN, mean), (_VARIANCE, variance)):
@@ -123,7 +115,7 @@ class BatchNorm(MovingStatisticsKind):
                 run.update(slot, jnp.where(moves, moved, weights[slot]))
         if BIAS in per_channel:
             y += per_channel[BIAS]
-        return Value.from_samples_last(y) if samples_last else Value(y.reshape(count, *shape))
+        return Value(y.reshape(count, *shape))
 
 
 def _mean(x: jax.Array, axes: tuple[int, ...], input: Value) -> jax.Array:
@@ -177,15 +169,14 @@ class ResponseNorm(LayerKind):
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
         size, shape = self.norm.size, self.output.shape
-        if inputs[0].samples_last is not None and size <= _LONGEST_UNROLLED_WINDOW:
-            x = with_samples_last(inputs[0], shape)
-            taps = Windows(shape[0], size, 1, (size - 1) // 2, shape[0]).taps(x * x, 0, 0)
-            return Value.from_samples_last(self._damped(x, reduce(jnp.add, taps)))
         x = inputs[0].data.reshape(len(inputs[0].data), *shape)
-        padding = [(0, 0), ((size - 1) // 2, size // 2), (0, 0), (0, 0)]
-        squares = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, (1, size, 1, 1), (1,) * 4, padding)
-        return Value(self._damped(x, squares))
-
-    def _damped(self, x: jax.Array, squares: jax.Array) -> jax.Array:
-        y: jax.Array = x * (1 + self.norm.scale * squares) ** -self.norm.pow
-        return y
+        if size <= _LONGEST_UNROLLED_WINDOW:
+            taps = Windows(shape[0], size, 1, (size - 1) // 2, shape[0]).taps(x * x, 1, 0)
+            squares = reduce(jnp.add, taps)
+        else:
+            window, padding = (
+                (1, size, 1, 1),
+                [(0, 0), ((size - 1) // 2, size // 2), (0, 0), (0, 0)],
+            )
+            squares = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, window, (1,) * 4, padding)
+        return Value(x * (1 + self.norm.scale * squares) ** -self.norm.pow)

@@ -1,6 +1,6 @@
 """Max and average pooling of images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
 import jax
@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.backend.cpu import pooling as kernels
-from oarlock.backend.cpu.windows import Windows
 from oarlock.backend.device import is_exporting
 from oarlock.base.checks import one_of
 from oarlock.base.errors import choices
 from oarlock.topology.builder.node import Layer, finish, one_layer, start
-from oarlock.topology.compiler.values import Spec, Value, with_samples_last
+from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.base import LayerKind, Run, layer_kind
 from oarlock.topology.kinds.image.geometry import (
     Extent,
@@ -24,6 +22,7 @@ from oarlock.topology.kinds.image.geometry import (
     window_count,
     y_and_x,
 )
+from oarlock.topology.kinds.image.windows import Windows
 
 __all__ = ["img_pool"]
 
@@ -88,35 +87,25 @@ def _real_pixels(windows: Windows) -> NDArray[np.int_]:
     return np.minimum(starts + windows.window, windows.length) - np.maximum(starts, 0)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _maximum(x: jax.Array, windows: Windows, axis: int, first_tie_only: bool) -> jax.Array:
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _maximum_of_all_ties(x: jax.Array, windows: Windows, axis: int) -> jax.Array:
+    """As in Paddle, every pixel that has the maximum gets its whole gradient."""
     return reduce(jnp.maximum, windows.taps(x, axis, -jnp.inf))
 
 
-@_maximum.defjvp
+@_maximum_of_all_ties.defjvp
 def _maximum_jvp(
-    windows: Windows,
-    axis: int,
-    first_tie_only: bool,
-    primals: tuple[jax.Array],
-    tangents: tuple[jax.Array],
+    windows: Windows, axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    y = _maximum(primals[0], windows, axis, first_tie_only)
-    taken = jnp.zeros(y.shape, bool)
-    terms = []
-    for tap, tangent in zip(
-        windows.taps(primals[0], axis, -jnp.inf), windows.taps(tangents[0], axis, 0), strict=True
-    ):
-        wins = (tap == y) & ~taken
-        if first_tie_only:
-            taken |= wins
-        terms.append(jnp.where(wins, tangent, 0))
+    y = _maximum_of_all_ties(primals[0], windows, axis)
+    taps = windows.taps(primals[0], axis, -jnp.inf), windows.taps(tangents[0], axis, 0)
+    terms = [jnp.where(tap == y, tangent, 0) for tap, tangent in zip(*taps, strict=True)]
     return y, reduce(jnp.add, terms)
 
 
 @layer_kind("pool")
 class Pool(LayerKind):
-    """Pools along the width and then the height, which also keeps the row-major order of ties."""
+    """The maximum or the mean of each window."""
 
     applies_activation = False
 
@@ -154,53 +143,22 @@ class Pool(LayerKind):
             raise self.error(f"records an output of {axis.count}, but {described} give {most}.")
 
     def forward(self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run) -> Value:
-        if inputs[0].samples_last is None:
-            x = inputs[0].data.reshape(len(inputs[0].data), *self.image)
-            return Value(self._averaged(self._pooled(x, 2), (0, 1)))
-        x = with_samples_last(inputs[0], self.image)
-        pooling = kernels.Pooling(self.image[0], self.rows, self.columns, self.pool.first_tie_only)
-        # Their written-out gradients rule out forward mode, so only training has them.
-        if run.training and pooling.is_small:
-            y = (kernels.maximum if self._takes_maximum else kernels.total)(pooling, x)
-        else:
-            y = self._pooled(x, 1)
-        return Value.from_samples_last(self._averaged(y, (0, 3)))
+        x = inputs[0].data.reshape(len(inputs[0].data), *self.image)
+        if self.pool.pool_type in _AVERAGE_TYPES:
+            return Value(self._reduced(x, 0.0, jax.lax.add) / self._divisors())
+        if self.pool.first_tie_only or is_exporting():
+            return Value(self._reduced(x, -np.inf, jax.lax.max))
+        return Value(_maximum_of_all_ties(_maximum_of_all_ties(x, self.columns, 3), self.rows, 2))
 
-    @property
-    def _takes_maximum(self) -> bool:
-        return self.pool.pool_type in _MAX_TYPES
-
-    def _pooled(self, x: jax.Array, height_axis: int) -> jax.Array:
-        """The maximum or the sum of each window."""
-        if is_exporting():
-            return self._by_windows(x)
-        for windows, axis in ((self.columns, height_axis + 1), (self.rows, height_axis)):
-            if self._takes_maximum:
-                x = _maximum(x, windows, axis, self.pool.first_tie_only)
-            elif (windows.count, windows.window, windows.padding) == (1, windows.length, 0):
-                x = x.sum(axis, keepdims=True)
-            else:
-                x = reduce(jnp.add, windows.taps(x, axis, 0))
-        return x
-
-    def _by_windows(self, x: jax.Array) -> jax.Array:
-        """`_pooled` as the one operation that other runtimes have a kernel for."""
+    def _reduced(self, x: jax.Array, start: float, combine: Callable[..., jax.Array]) -> jax.Array:
         axes = self.rows, self.columns
-        padding = [
-            (e.padding, max(0, (e.count - 1) * e.stride + e.window - e.length - e.padding))
-            for e in axes
-        ]
-        start, combine = (-np.inf, jax.lax.max) if self._takes_maximum else (0.0, jax.lax.add)
-        window, strides = (1, 1, *(e.window for e in axes)), (1, 1, *(e.stride for e in axes))
-        y: jax.Array = jax.lax.reduce_window(
-            x, start, combine, window, strides, [(0, 0), (0, 0), *padding]
-        )
+        window, strides = (1, 1, *(it.window for it in axes)), (1, 1, *(it.stride for it in axes))
+        padding = [(0, 0), (0, 0), *(it.margins for it in axes)]
+        y: jax.Array = jax.lax.reduce_window(x, start, combine, window, strides, padding)
         return y
 
-    def _averaged(self, y: jax.Array, other_axes: tuple[int, int]) -> jax.Array:
-        if self._takes_maximum:
-            return y
+    def _divisors(self) -> NDArray[np.float32] | int:
         if self.pool.HasField("exclude_mode") and not self.pool.exclude_mode:
-            return y / (self.rows.window * self.columns.window)
+            return self.rows.window * self.columns.window
         pixels = np.outer(_real_pixels(self.rows), _real_pixels(self.columns))
-        return y / np.expand_dims(pixels.astype(np.float32), other_axes)
+        return pixels.astype(np.float32)[None, None]

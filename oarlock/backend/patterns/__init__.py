@@ -1,0 +1,50 @@
+"""The rewrite that puts native kernels in place of the operations that they compute.
+
+It works on a model's forward jaxpr, before differentiation, where a normalization or an attention
+is still whole. It goes by operations and shapes, so it serves every kind of model alike.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from oarlock.backend.device import is_cpu
+from oarlock.backend.native import library
+from oarlock.backend.patterns.evaluation import evaluate
+
+T = TypeVar("T")
+
+
+def with_kernels(function: Callable[[], T], arrays: Any) -> T:
+    """`function()`, which gives a pytree of arrays, with native kernels where they can run.
+
+    `arrays` is a pytree of what it reads, which shows whether it is traced, and for what devices.
+    """
+    if not _suits_kernels(jax.tree.leaves(arrays)):
+        return function()
+    library.ask_for_huge_pages()
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    result: T = jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, []))
+    return result
+
+
+def value_and_grad(function: Callable[[Any], Any], params: Any, arrays: Any) -> Any:
+    """`jax.value_and_grad(function, has_aux=True)(params)`, likewise."""
+
+    def rewritten(params: Any) -> Any:
+        return with_kernels(lambda: function(params), (params, arrays))
+
+    try:
+        return jax.value_and_grad(rewritten, has_aux=True)(params)
+    except jax.errors.UnexpectedTracerError:
+        # A custom gradient that closes over a value of the model cannot be taken after the trace.
+        return jax.value_and_grad(function, has_aux=True)(params)
+
+
+def _suits_kernels(leaves: list[Any]) -> bool:
+    types = [jax.typeof(each) for each in leaves if isinstance(each, jax.core.Tracer)]
+    if not types or jax.config.jax_disable_jit or not is_cpu():  # type: ignore[attr-defined]
+        return False
+    is_plain = all(it.sharding.mesh.empty and all(type(n) is int for n in it.shape) for it in types)
+    return is_plain and library.in_use() != library.PLAIN

@@ -1,0 +1,127 @@
+"""Running a traced function, with a kernel in place of each pattern that is found in it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from oarlock.backend.patterns.attention import attention
+from oarlock.backend.patterns.gelu import gelu
+from oarlock.backend.patterns.graph import Graph, Node, Value
+from oarlock.backend.patterns.images import convolution, pooling
+from oarlock.backend.patterns.layouts import Laid, in_layout
+from oarlock.backend.patterns.match import Match, in_order
+from oarlock.backend.patterns.normalization import normalization
+from oarlock.backend.patterns.products import product
+from oarlock.backend.patterns.views import whole
+from oarlock.backend.rewrite import opened
+
+# The first that fits is taken.
+_PATTERNS = (attention, normalization, gelu, convolution, pooling, product)
+
+
+def evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
+    """The outputs of a jaxpr for these arguments."""
+    graph = Graph(traced, arguments)
+    run = _Run(_matches(graph))
+    # Kernels come first, so that what they give on the side is not computed again.
+    run.compute(each for each in graph.nodes if each in run.matches or each.equation.effects)
+    run.compute(each.node for each in graph.outputs if each.node and each not in run.known)
+    return [run.laid(each).plain() for each in graph.outputs]
+
+
+def _matches(graph: Graph) -> dict[Node, Match]:
+    """From the end, so that the longest pattern is found. What it replaces is then not needed."""
+    matches, needed = {}, set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.equation.effects or not needed.isdisjoint(node.outputs):
+            if match := _match(node):
+                matches[node] = match
+            needed.update(_inputs(node, match))
+    return matches
+
+
+def _match(node: Node) -> Match | None:
+    if len(node.outputs) != 1 or any(0 in each.shape for each in (*node.inputs, *node.outputs)):
+        return None
+    view = whole(node.outputs[0])
+    return next(filter(None, (pattern(view) for pattern in _PATTERNS)), None)
+
+
+def _inputs(node: Node, match: Match | None) -> list[Value]:
+    return [each.view.value for each in match.operands if each] if match else node.inputs
+
+
+class _Run:
+    def __init__(self, matches: dict[Node, Match]) -> None:
+        self.matches = matches
+        self.known: dict[Value, Laid] = {}
+        self._done: set[Node] = set()
+
+    def laid(self, value: Value) -> Laid:
+        return self.known[value] if value.node else Laid.plainly(value.given, value.shape)
+
+    def compute(self, nodes: Iterable[Node]) -> None:
+        """Each in turn, after what it needs. A deep model would overflow a recursion."""
+        for wanted in nodes:
+            stack = [wanted]
+            while stack:
+                node = stack[-1]
+                inputs = _inputs(node, self.matches.get(node))
+                if missing := [it.node for it in inputs if it.node and it not in self.known]:
+                    stack += reversed(missing)
+                elif stack.pop() not in self._done:
+                    self._done.add(node)
+                    self._compute(node)
+
+    def _compute(self, node: Node) -> None:
+        origin = node.equation.source_info
+        scopes = source_info_util.current_name_stack() + origin.name_stack
+        with source_info_util.user_context(origin.traceback, name_stack=scopes):
+            if match := self.matches.get(node):
+                self._by_kernel(node.outputs[0], match)
+                return
+            inputs = list(map(self.laid, node.inputs))
+            if len(node.outputs) == 1 and (result := in_layout(node, inputs)):
+                self.known[node.outputs[0]] = result
+                return
+            results = _bind(node, [each.plain() for each in inputs])
+        for value, array in zip(node.outputs, results, strict=True):
+            self.known[value] = Laid.plainly(array, value.shape)
+
+    def _by_kernel(self, value: Value, match: Match) -> None:
+        operands, order = match.operands, match.order
+        if match.is_elementwise and operands[0]:
+            view = operands[0].view
+            order = view.places(self.laid(view.value).order)
+            operands = [in_order(view, order)]
+        arrays = [each and self.laid(each.view.value).as_operand(each) for each in operands]
+        result, *others = match.compute(*arrays)
+        self.known[value] = Laid(result.astype(value.dtype), value.shape, order)
+        for array, values in zip(others, match.extras, strict=True):
+            for each in values:
+                self.known.setdefault(each, Laid.plainly(array, each.shape))
+
+
+def _bind(node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
+    """An equation by itself. The bodies of loops, branches and checkpoints get kernels too."""
+    primitive, params = node.equation.primitive, dict(node.params)
+    if node.name == "cond":
+        params["branches"] = tuple(map(_rewritten, params["branches"]))
+    # A policy chooses by primitive, and would not know a kernel.
+    elif node.name == "scan" or (node.name == "remat2" and params["policy"] is None):
+        params["jaxpr"] = _rewritten(params["jaxpr"])
+    with node.equation.ctx.manager:
+        results = primitive.bind(*arrays, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _rewritten(body: Any) -> Any:
+    avals = [each.aval for each in opened(body).invars]
+    if body.effects or not _matches(Graph(body, [None] * len(avals))):
+        return body
+    traced = jax.make_jaxpr(lambda *arguments: evaluate(body, arguments))(*avals)
+    if traced.consts or traced.out_avals != [each.aval for each in opened(body).outvars]:
+        return body
+    return opened(traced) if opened(body) is body else traced

@@ -1,0 +1,106 @@
+"""A jaxpr as one flat graph, in which a pattern can be followed from a value to its sources."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from oarlock.backend.rewrite import opened
+
+
+@dataclass(eq=False)
+class Value:
+    """An array of the program.
+
+    Attributes:
+        node: What computes it. An input or a constant has None, and its array in `given`.
+        uses: How many of the nodes that count read it.
+    """
+
+    aval: Any
+    node: "Node | None" = None
+    given: Any = None
+    uses: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def maker(self) -> str:
+        """The name of its node's primitive, or ""."""
+        return self.node.name if self.node else ""
+
+
+@dataclass(eq=False)
+class Node:
+    """One equation."""
+
+    equation: Any
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        params: dict[str, Any] = self.equation.params
+        return params
+
+
+class Graph:
+    """The equations of `traced` that its outputs or its effects need, with `jit` calls inlined."""
+
+    def __init__(self, traced: Any, arguments: Sequence[Any]) -> None:
+        self._all: list[Node] = []
+        avals = [each.aval for each in opened(traced).invars]
+        inputs = [Value(aval, given=it) for aval, it in zip(avals, arguments, strict=True)]
+        self.outputs = self._add(traced, inputs)
+        for value in self.outputs:
+            value.uses += 1
+        self.nodes: list[Node] = []
+        for node in reversed(self._all):
+            if node.equation.effects or any(each.uses for each in node.outputs):
+                self.nodes.append(node)
+                for value in node.inputs:
+                    value.uses += 1
+        self.nodes.reverse()
+
+    def _add(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr = opened(traced)
+        constants = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
+        values = {variable: Value(variable.aval, given=it) for variable, it in constants}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, given=atom.val) if isinstance(atom, Literal) else values[atom]
+
+        # A call that XLA is told how to compile stays a call.
+        marked = {
+            id(each.invars[0]) for each in jaxpr.eqns if each.primitive.name == "xla_metadata_value"
+        }
+        for equation in jaxpr.eqns:
+            operands = list(map(read, equation.invars))
+            if _is_inlined(equation) and marked.isdisjoint(map(id, equation.outvars)):
+                results = self._add(equation.params["jaxpr"], operands)
+            else:
+                self._all.append(node := Node(equation, operands))
+                results = node.outputs = [Value(each.aval, node) for each in equation.outvars]
+            values.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+
+def _is_inlined(equation: Any) -> bool:
+    """No pattern runs through a call that gives only keys, indices or flags."""
+    dtypes = (getattr(each.aval, "dtype", bool) for each in equation.outvars)
+    return equation.primitive.name == "jit" and any(
+        jnp.issubdtype(it, jnp.floating) for it in dtypes
+    )

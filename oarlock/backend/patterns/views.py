@@ -1,0 +1,185 @@
+"""Looking through broadcasts and transpositions, so that a pattern need not spell them out.
+
+A pattern is followed in the axes of the value where it starts. Each value that it meets is a View
+in those axes, however that value is stored, so two are the same numbers if they are equal.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from oarlock.backend.patterns.graph import Node, Value
+from oarlock.backend.rewrite import opened
+
+Axes = tuple[int | None, ...]
+
+_FOLDED: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "gt")},
+    "div": np.divide,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "pow": np.power,
+    "convert_element_type": lambda x: x,
+}
+
+
+class View(NamedTuple):
+    """`value` as an array of `shape`.
+
+    Attributes:
+        axes: For each axis, the one of `value` that runs along it. It is None where the view does
+            not vary, as on any axis of length 1.
+        is_shared: Whether something else reads a value on the way here.
+    """
+
+    value: Value
+    axes: Axes
+    shape: tuple[int, ...]
+    is_shared: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def varying(self) -> set[int]:
+        return {at for at, axis in enumerate(self.axes) if axis is not None}
+
+    @property
+    def repeated(self) -> list[int]:
+        """The axes that it is broadcast along."""
+        return [at for at in long_axes(self.shape) if self.axes[at] is None]
+
+    def equals(self, other: "View | None") -> bool:
+        return other is not None and self[:3] == other[:3]
+
+    def places(self, axes: Sequence[int]) -> list[int]:
+        """Where these axes of the value are. Those of length 1 are nowhere."""
+        return [self.axes.index(axis) for axis in axes if axis in self.axes]
+
+    def moved(self, places: dict[int, int], shape: Sequence[int]) -> "View":
+        """In the axes of `shape`, where `places` says where each of its long axes goes."""
+        axes = {place: self.axes[axis] for axis, place in places.items()}
+        return self._replace(axes=tuple(map(axes.get, range(len(shape)))), shape=tuple(shape))
+
+    def operands(self, *names: str) -> list["View"]:
+        """If one of these elementwise primitives computes it, that one's operands."""
+        if not (node := self.value.node) or node.name not in names:
+            return []
+        return [self._into(each) for each in node.inputs]
+
+    def either_way(self, name: str) -> Iterator[tuple["View", "View"]]:
+        """The operands of a commutative primitive, in both orders."""
+        if found := self.operands(name):
+            yield found[0], found[1]
+            yield found[1], found[0]
+
+    def reduced(self, name: str) -> "View | None":
+        """If it is that reduction over just the axes that it is broadcast along, of what."""
+        if not (node := self.value.node) or node.name != name:
+            return None
+        (source,), gone = node.inputs, sorted(node.params["axes"])
+        kept = [axis for axis in range(len(source.shape)) if axis not in gone]
+        gone = [axis for axis in gone if source.shape[axis] > 1]
+        if [source.shape[axis] for axis in gone] != [self.shape[at] for at in self.repeated]:
+            return None
+        restored = dict(zip(self.repeated, gone, strict=True))
+        axes = [restored.get(at) if it is None else kept[it] for at, it in enumerate(self.axes)]
+        return _peeled(View(source, tuple(axes), self.shape))
+
+    def after_relu(self) -> "View | None":
+        """If it is `jax.nn.relu` of something, that."""
+        node = self.value.node
+        return self._into(node.inputs[0]) if node and activation(node) is jax.nn.relu else None
+
+    def scalar(self) -> float | None:
+        """Its number, if it is a constant."""
+        return None if self.varying else _constant(self.value)
+
+    def is_near(self, number: float) -> bool:
+        """Whether it is that constant, up to float32's rounding."""
+        return (own := self.scalar()) is not None and math.isclose(own, number, rel_tol=3e-7)
+
+    def _into(self, operand: Value) -> "View":
+        long = long_axes(operand.shape)
+        axes = tuple(axis if axis in long else None for axis in self.axes)
+        return _peeled(View(operand, axes, self.shape, operand.uses > 1))
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    return [at for at, length in enumerate(shape) if length != 1]
+
+
+def whole(value: Value) -> View:
+    """A value in its own axes."""
+    axes = tuple(at if length != 1 else None for at, length in enumerate(value.shape))
+    return View(value, axes, value.shape)
+
+
+def source(value: Value) -> View:
+    """A value in its own axes, as a view of the first value that has its numbers."""
+    return _peeled(whole(value)._replace(is_shared=value.uses > 1))
+
+
+def _peeled(view: View) -> View:
+    while (node := view.value.node) and (found := rearrangement(node)):
+        inner, by_axis = found
+        axes = tuple(None if axis is None else by_axis.get(axis) for axis in view.axes)
+        view = View(inner, axes, view.shape, view.is_shared or inner.uses > 1)
+    return view
+
+
+def rearrangement(node: Node) -> tuple[Value, dict[int, int]] | None:
+    """For a node that only moves or repeats an input: that, and its axis for each of the result."""
+    name, inputs, result = node.name, node.inputs, node.outputs[0]
+    if name == "select_n" and (chosen := source(inputs[0]).scalar()) is not None:
+        name, inputs = "copy", [inputs[1 + int(chosen)]]
+    if name == "convert_element_type" and inputs[0].dtype == result.dtype:
+        name = "copy"
+    places: Sequence[int]
+    if name == "broadcast_in_dim":
+        places = [node.params["broadcast_dimensions"][at] for at in long_axes(inputs[0].shape)]
+    elif name == "transpose":
+        places = [node.params["permutation"].index(at) for at in long_axes(inputs[0].shape)]
+    elif name in ("copy", "squeeze") or (name == "reshape" and not node.params["dimensions"]):
+        places = long_axes(result.shape)
+        if [result.shape[at] for at in places] != [n for n in inputs[0].shape if n != 1]:
+            return None
+    else:
+        return None
+    return inputs[0], dict(zip(map(int, places), long_axes(inputs[0].shape), strict=True))
+
+
+def _constant(value: Value, depth: int = 6) -> float | None:
+    if not (node := value.node):
+        is_number = isinstance(value.given, np.ndarray | np.generic | float | int)
+        is_real = is_number and value.shape == () and not np.iscomplexobj(value.given)
+        return float(value.given) if is_real else None
+    # Arithmetic in any other type would round otherwise.
+    if not depth or node.name not in _FOLDED or value.dtype not in (np.float32, np.bool_):
+        return None
+    numbers = [_constant(source(each).value, depth - 1) for each in node.inputs]
+    if None in numbers:
+        return None
+    with np.errstate(all="ignore"):
+        return float(value.dtype.type(_FOLDED[node.name](*map(np.float32, numbers))))
+
+
+def activation(node: Node) -> Callable[[Any], Any] | None:
+    """Which of JAX's activations with a gradient of their own it is. A user's may share a name."""
+    return _activations().get(_origin(node.equation)) if node.name == "custom_jvp_call" else None
+
+
+def _origin(equation: Any) -> str:
+    return str(opened(equation.params["call_jaxpr"]).debug_info.func_src_info)
+
+
+@cache
+def _activations() -> dict[str, Callable[[Any], Any]]:
+    known = jax.nn.relu, jax.nn.relu6
+    return {_origin(jax.make_jaxpr(each)(np.float32(0)).eqns[0]): each for each in known}
