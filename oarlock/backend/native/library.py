@@ -85,4 +85,4 @@ def call(
 def ask_for_huge_pages() -> bool:
     """Have XLA's large buffers, such as a step's scratch, put in huge pages. It gives success."""
     found = _library(next(available()))
-    return bool(found and found.oarlock_ask_for_huge_pages(b"/jaxlib/libjax_common"))
+    return bool(found and found.oarlock_watch_memory(b"/jaxlib/libjax_common"))
