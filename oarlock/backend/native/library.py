@@ -22,7 +22,8 @@ _chosen: ContextVar[str | None] = ContextVar("instruction_set", default=None)
 
 
 @cache
-def _library(instruction_set: str) -> ctypes.CDLL | None:
+def loaded(instruction_set: str) -> ctypes.CDLL | None:
+    """The library, if it is built and this processor runs it."""
     folder = Path(os.environ.get("OARLOCK_KERNEL_FOLDER", FOLDER))
     try:
         library = ctypes.CDLL(str(library_path(instruction_set, folder)))
@@ -33,14 +34,14 @@ def _library(instruction_set: str) -> ctypes.CDLL | None:
 
 def available() -> Iterator[str]:
     """The instruction sets that are built and that this processor runs, the quickest first."""
-    return filter(_library, instruction_sets())
+    return filter(loaded, instruction_sets())
 
 
 def in_use() -> str:
     """The instruction set of the kernels that are traced now, or PLAIN."""
     if not (asked := _chosen.get() or os.environ.get("OARLOCK_KERNELS")):
         return next(available(), PLAIN)
-    if asked != PLAIN and not (asked in instruction_sets() and _library(asked)):
+    if asked != PLAIN and not (asked in instruction_sets() and loaded(asked)):
         usable = choices(asked, [*available(), PLAIN])
         raise ArgumentError(f"OARLOCK_KERNELS is {asked!r}, which cannot run here. {usable}")
     return asked
@@ -59,7 +60,7 @@ def using(instruction_set: str) -> Iterator[None]:
 @cache
 def _target(kernel: str, instruction_set: str) -> str:
     name = f"oarlock_{kernel}_{instruction_set}"
-    handler = getattr(_library(instruction_set), f"oarlock_{kernel}")
+    handler = getattr(loaded(instruction_set), f"oarlock_{kernel}")
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")  # type: ignore[no-untyped-call]
     return name
 
@@ -79,10 +80,3 @@ def call(
     attributes = {"settings": np.array(settings, np.float64)} if settings else {}
     found = jax.ffi.ffi_call(_target(kernel, in_use()), types)(*given, **attributes)
     return [None if shape is None else each for shape, each in zip(results, found, strict=True)]
-
-
-@cache
-def ask_for_huge_pages() -> bool:
-    """Have XLA's large buffers, such as a step's scratch, put in huge pages. It gives success."""
-    found = _library(next(available()))
-    return bool(found and found.oarlock_watch_memory(b"/jaxlib/libjax_common"))

@@ -11,6 +11,7 @@ import jax
 
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native import library
+from oarlock.backend.patterns.closures import has_closed_rule
 from oarlock.backend.patterns.evaluation import evaluate
 
 T = TypeVar("T")
@@ -23,23 +24,11 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
     """
     if not _suits_kernels(jax.tree.leaves(arrays)):
         return function()
-    library.ask_for_huge_pages()
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    if has_closed_rule(traced):
+        return function()
     result: T = jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, []))
     return result
-
-
-def value_and_grad(function: Callable[[Any], Any], params: Any, arrays: Any) -> Any:
-    """`jax.value_and_grad(function, has_aux=True)(params)`, likewise."""
-
-    def rewritten(params: Any) -> Any:
-        return with_kernels(lambda: function(params), (params, arrays))
-
-    try:
-        return jax.value_and_grad(rewritten, has_aux=True)(params)
-    except jax.errors.UnexpectedTracerError:
-        # A custom gradient that closes over a value of the model cannot be taken after the trace.
-        return jax.value_and_grad(function, has_aux=True)(params)
 
 
 def _suits_kernels(leaves: list[Any]) -> bool:

@@ -172,14 +172,15 @@ def _constant(value: Value, depth: int = 6) -> float | None:
 
 def activation(node: Node) -> Callable[[Any], Any] | None:
     """Which of JAX's activations with a gradient of their own it is. A user's may share a name."""
-    return _activations().get(_origin(node.equation)) if node.name == "custom_jvp_call" else None
+    return _activations().get(origin(node.equation)) if node.name == "custom_jvp_call" else None
 
 
-def _origin(equation: Any) -> str:
+def origin(equation: Any) -> str:
+    """The name and the place in the source of a function with a custom gradient."""
     return str(opened(equation.params["call_jaxpr"]).debug_info.func_src_info)
 
 
 @cache
 def _activations() -> dict[str, Callable[[Any], Any]]:
     known = jax.nn.relu, jax.nn.relu6
-    return {_origin(jax.make_jaxpr(each)(np.float32(0)).eqns[0]): each for each in known}
+    return {origin(jax.make_jaxpr(each)(np.float32(0)).eqns[0]): each for each in known}

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from oarlock.backend.cpu.huge_pages import move_to_huge_pages
+from oarlock.backend.native.memory import keep_scratch
 from oarlock.base.errors import DivergenceError
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Numbers, Report, Transfer
@@ -159,6 +160,7 @@ class Executor:
         self._end_burst()
         if self._state is None:
             self._state, self._frozen = self._session.check_out(self._store)
+            keep_scratch(True)
         try:
             yield self._state
         finally:
@@ -169,6 +171,7 @@ class Executor:
         self._state, self._frozen = None, {}
         self._unchecked.clear()
         self._session.check_in(self._store, state)
+        keep_scratch(False)
 
     def _take(self, plan: Plan, upcoming: Sequence[HostBatch]) -> Report:
         clock, batch, burst = self._clock, upcoming[0], self._burst
@@ -351,6 +354,7 @@ class Executor:
         self._unchecked.clear()
         self._clock.steps = number - 1
         self._session.lose_state()
+        keep_scratch(False)
         self._fault = located(error, self._place(number), batch, is_lost=True)
         self._faulty_step, self.is_lost = number, True
         return self._fault

@@ -80,7 +80,7 @@ class AccumulatingStep(Stage):
             weight = effects.statistics.costs[groups[0][0]][1]
             found, gradients = weight * cost[None], [jax.tree.map(lambda it: weight * it, means)]
         else:
-            function = loss.recomputing(totals, state, frozen)
+            function = loss.rewritten(totals, state, frozen)
             found, backward, effects = jax.vjp(function, state.params, has_aux=True)
             gradients = [backward(seed)[0] for seed in jnp.eye(len(groups), dtype=found.dtype)]
         normalisers = jnp.array([effects.statistics.costs[group[0]][1] for group in groups], float)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.patterns import with_kernels
 from oarlock.topology.compiler.compiled import Outcome, mean_of, run_layers
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.metrics import metric_statistics
@@ -130,14 +131,18 @@ class Loss:
             outcome = self.forward(as_weights(params), state, frozen, self.fields(batch))
             return self.total(outcome, self.costs, mean=self.mean), self.effects(outcome, state)
 
-        return jax.value_and_grad(self.recomputing(cost, state, frozen), has_aux=True)(params)
+        return jax.value_and_grad(self.rewritten(cost, state, frozen), has_aux=True)(params)
 
-    def recomputing(
+    def rewritten(
         self, function: Callable[[Arrays], T], state: TrainState, frozen: Arrays
     ) -> Callable[[Arrays], T]:
-        """A `function` of the trained parameters that runs the layers, with its `blocks`."""
+        """A `function` of the trained parameters that runs layers, with kernels and `blocks`."""
         others = {**frozen, **state.buffers, **state.params}
-        return partial(rematerialised, self.blocks, function, others=others)
+
+        def by_kernels(params: Arrays) -> T:
+            return with_kernels(lambda: function(params), (params, others))
+
+        return partial(rematerialised, self.blocks, by_kernels, others=others)
 
     def function(
         self, state: TrainState, frozen: Arrays, batch: Batch
@@ -148,4 +153,4 @@ class Loss:
             outcome = self.forward(params, state, frozen, self.fields(batch))
             return self.total(outcome, self.costs, mean=self.mean)
 
-        return self.recomputing(cost, state, frozen)
+        return self.rewritten(cost, state, frozen)

@@ -85,7 +85,7 @@ class OwnGradientLoss(Loss):
                 key = _apart_under_vmap(self.key(state), jax.tree.leaves(fields))
             if (count := len(next(iter(fields.values())))) == 1 < size:
                 self._refuse_batch_norms()
-            function = self.recomputing(partial(by_sample, fields, key, count), state, frozen)
+            function = self.rewritten(partial(by_sample, fields, key, count), state, frozen)
             return function(self.tree.named(tree, params))
 
         def by_sample(fields: Any, key: jax.Array, count: int, weights: Arrays) -> jax.Array:

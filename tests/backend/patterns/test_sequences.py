@@ -1,0 +1,212 @@
+"""Products, layer normalization, GELU and attention, as libraries and users write them."""
+
+import math
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+
+from oarlock.backend.kernels.product import Product
+from oarlock.backend.rewrite import with_products_in
+from tests.backend.patterns.comparing import arrays, compare, names, needs_kernels
+
+pytestmark = needs_kernels
+
+TOKENS = (4, 40, 32)
+HEADS = (2, 37, 3, 12)
+
+
+def module_function(module, *inputs, **options):
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs, **options))
+    leaves, structure = jax.tree.flatten(shapes)
+    weights = [0.3 * each for each in arrays(*(it.shape for it in leaves), seed=2)]
+    rngs = {"dropout": jax.random.key(1)}
+
+    def function(variables, *inputs):
+        return module.apply(variables, *inputs, rngs=rngs, **options)
+
+    return function, jax.tree.unflatten(structure, weights), *inputs
+
+
+@pytest.mark.parametrize(
+    ("spec", "a", "b"),
+    [
+        ("btd,de->bte", (4, 50, 130), (130, 170)),
+        ("btd,ed->ebt", (4, 50, 130), (170, 130)),
+        ("dbt,dhe->bthe", (130, 4, 50), (130, 10, 17)),
+        ("bhtd,dhe->bte", (4, 10, 50, 13), (13, 10, 170)),
+    ],
+)
+def test_a_product_takes_its_factors_in_any_order_of_axes(spec, a, b):
+    assert names(compare(partial(jnp.einsum, spec), *arrays(a, b))) == ["Product"]
+
+
+@pytest.mark.parametrize("shape", [(170,), (1, 1), (200, 1), (200, 170)])
+def test_whatever_is_added_to_a_product_is_added(shape):
+    given = arrays((200, 130), (170, 130), shape)
+    assert compare(lambda a, b, c: c + a @ b.T, *given) == [Product(b_transposed=True)]
+
+
+def test_small_thin_batched_and_half_precision_products_stay_with_xla():
+    assert not compare(jnp.matmul, *arrays((20, 30), (30, 40)))
+    assert not compare(jnp.matmul, *arrays((2100, 2100), (2100, 1)))
+    assert not compare(jnp.matmul, *arrays((2, 200, 130), (2, 130, 170)))
+    assert not compare(jnp.matmul, *map(np.float16, arrays((200, 130), (130, 170))))
+
+
+def test_a_product_in_bfloat16_rounds_its_factors_and_not_its_bias():
+    def function(a, b, c):
+        return with_products_in(jnp.bfloat16, lambda a, b: a @ b + 1000 * c, a, b)
+
+    given = arrays((200, 130), (130, 170), (170,))
+    assert compare(function, *given, tolerance=2**-7) == [Product(rounded=True)]
+
+
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+LAYER_NORMS = {
+    "by var": lambda x, w, b: centred(x) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-3) * w + b,
+    "scale first": lambda x, w, b: b + w * centred(x) / jnp.sqrt(1e-3 + x.var(-1, keepdims=True)),
+    "rms": lambda x, w, b: x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-3) * (1 + w),
+    "rms of a product": lambda x, w, b: (
+        (y := x * b) * (jnp.mean(y * y, -1, keepdims=True) + 1) ** -0.5
+    ),
+    "over a weight": lambda x, w, b: jax.nn.standardize(x) / (2 + jnp.abs(w)),
+    "equinox": lambda x, w, b: jax.vmap(jax.vmap(eqx.nn.LayerNorm(32)))(x),
+}
+
+
+@pytest.mark.parametrize("name", LAYER_NORMS)
+def test_layer_normalization_is_found_however_it_is_written(name):
+    assert names(compare(LAYER_NORMS[name], *arrays(TOKENS, (32,), (32,)))) == ["LayerNorm"]
+
+
+@pytest.mark.parametrize(
+    "module", [nn.LayerNorm(), nn.RMSNorm(), nn.LayerNorm(use_fast_variance=False)]
+)
+def test_flaxs_normalizations_are_found(module):
+    assert names(compare(*module_function(module, *arrays(TOKENS)))) == ["LayerNorm"]
+
+
+def spread(x, **options):
+    return jnp.sqrt(x.var(-1, keepdims=True, **options) + 1e-3)
+
+
+NEAR_MISSES = {
+    "unbiased": lambda x, y: centred(x) / spread(x, ddof=1),
+    "of another": lambda x, y: centred(x) / spread(y),
+    "not centred": lambda x, y: x / spread(x),
+    "mean of other axes": lambda x, y: (x - x.mean(1, keepdims=True)) / spread(x),
+    "transposed statistics": lambda x, y: centred(x) / spread(x).swapaxes(0, 1),
+    "times the deviation": lambda x, y: centred(x) * spread(x),
+    "twice": lambda x, y: centred(x) / spread(x) / spread(x) * y,
+    "stopped": lambda x, y: centred(x) / jax.lax.stop_gradient(spread(x)),
+    "epsilon outside": lambda x, y: centred(x) / (x.std(-1, keepdims=True) + 1e-1),
+    "scale by row": lambda x, y: centred(x) / spread(x) * y[..., :1] + y,
+    "gelu of another": lambda x, y: 0.5 * y * (1 + jax.lax.erf(x / math.sqrt(2))),
+    "gelu transposed": lambda x, y: 0.5 * x.T * (1 + jax.lax.erf(x / math.sqrt(2))),
+    "twice gelu": lambda x, y: x * (1 + jax.lax.erf(x / math.sqrt(2))),
+    "gelu with a slip": lambda x, y: 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.044715 * x**2))),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_only_resembles_a_pattern_keeps_its_numbers(name):
+    compare(NEAR_MISSES[name], *arrays((16, 16, 16), (16, 16, 16)))
+
+
+GELUS = [
+    (jax.nn.gelu, True),
+    (partial(jax.nn.gelu, approximate=False), False),
+    (lambda x: x * 0.5 * (1 + jax.lax.erf(x / math.sqrt(2))), False),
+    (lambda x: 0.5 * x * (1 + jnp.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), True),
+    (lambda x: x * (jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3.0)) + 1) / 2, True),
+]
+
+
+@pytest.mark.parametrize(("function", "approximate"), GELUS)
+def test_gelu_is_found_however_it_is_written(function, approximate):
+    assert [each.approximate for each in compare(function, *arrays(TOKENS))] == [approximate]
+
+
+def attend(q, k, v, before=lambda it: it, after=lambda it: it):
+    weights = after(jax.nn.softmax(before(jnp.einsum("bqhd,bkhd->bhqk", q, k))))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def heads_first(q, k, v):
+    q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+    return jax.nn.softmax(q @ k.swapaxes(2, 3) * 0.3) @ v
+
+
+CAUSAL = np.tri(37, dtype=bool)
+# The second sample has no keys.
+REAL = (np.arange(37) < np.array([[20], [0]]))[:, None, None]
+KEPT = arrays((2, 3, 37, 37))[0] > -1
+ATTENTIONS = {
+    "bare": attend,
+    "heads first": heads_first,
+    "causal": partial(attend, before=lambda s: jnp.where(CAUSAL, s / 3, -jnp.inf)),
+    "padded": partial(attend, before=lambda s: jnp.where(~REAL, -1e30, s)),
+    "two masks": partial(attend, before=lambda s: jnp.where(REAL, jnp.where(CAUSAL, s, -9), -9)),
+    "added mask": partial(attend, before=lambda s: s * 0.5 + np.float32(CAUSAL * 20)),
+    "dropout": partial(attend, after=lambda p: jnp.where(KEPT, p / 0.8, 0)),
+    "learned bias": lambda q, k, v: attend(q, k, v, lambda s: s + q[0, :, 0, 0]),
+    "jax": partial(jax.nn.dot_product_attention, is_causal=True),
+    "grouped": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1]),
+    "other lengths": lambda q, k, v: attend(q, k[:, :29], v[:, :29, :, :7]),
+    "one head": lambda q, k, v: (
+        jax.nn.softmax((x := q.reshape(74, -1)) @ x.T / 9) @ v.reshape(74, -1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_is_found_however_it_is_written(name):
+    assert names(compare(ATTENTIONS[name], *arrays(HEADS, HEADS, HEADS))) == ["Attention"]
+
+
+OTHER_ATTENTIONS = {
+    "scaled after the mask": partial(attend, before=lambda s: jnp.where(CAUSAL, s, -3) * 0.5),
+    "bias after a finite mask": partial(
+        attend, before=lambda s: jnp.where(CAUSAL, s, -3) + s[0, 0]
+    ),
+    "two fills": partial(attend, before=lambda s: jnp.where(REAL, jnp.where(CAUSAL, s, -1), -2)),
+    "capped": partial(attend, before=jnp.tanh),
+    "over the queries": partial(attend, after=lambda p: p.swapaxes(2, 3)),
+    "turned scores": partial(attend, before=lambda s: s.swapaxes(2, 3)),
+    "filled weights": partial(attend, after=lambda p: jnp.where(KEPT, p, 0.5)),
+    "kept if not": partial(attend, after=lambda p: jnp.where(KEPT, 0, p)),
+    "squared": partial(attend, after=lambda p: p * p),
+    "mixed up": lambda q, k, v: attend(
+        q[:, :, :2], k[:, :, :2], v[:, :, :2], lambda s: s.swapaxes(0, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_ATTENTIONS)
+def test_what_only_resembles_attention_keeps_its_numbers(name):
+    compare(OTHER_ATTENTIONS[name], *arrays(HEADS, HEADS, HEADS))
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_flaxs_attention_is_found_with_its_mask_and_dropout(broadcast):
+    module = nn.MultiHeadAttention(4, dropout_rate=0.2, broadcast_dropout=broadcast)
+    (x,) = arrays(TOKENS)
+    options = {"mask": nn.make_causal_mask(x[..., 0]), "deterministic": False}
+    assert names(compare(*module_function(module, x, **options))) == ["Attention"]
+
+
+def test_the_bodies_of_loops_branches_and_checkpoints_get_kernels():
+    def function(x):
+        x = jax.lax.scan(lambda x, _: (jax.nn.gelu(x), None), x, length=2)[0]
+        x = jax.lax.cond(x.sum() > 0, jax.nn.gelu, jnp.sin, x)
+        return jax.checkpoint(jax.nn.gelu)(x)
+
+    assert names(compare(function, *arrays(TOKENS))) == ["Gelu"] * 3
