@@ -20,18 +20,18 @@ def is_safe_in_loop(traced: Any) -> bool:
     return not traced.effects and all(
         not any(word in each.primitive.name for word in _NOT_FOR_A_LOOP)
         and all(_long_axes(output.aval) <= 2 for output in each.outvars)
-        for each in _equations(traced)
+        for each in equations(traced)
     )
 
 
 def calls_python(traced: Any) -> bool:
     """Whether a function calls back into Python while it runs, and so may raise at any call."""
-    return any("callback" in each.primitive.name for each in _equations(traced))
+    return any("callback" in each.primitive.name for each in equations(traced))
 
 
 def largest_sort(traced: Any) -> int:
     """The bytes of the largest array that it sorts, which no fusion can do without."""
-    sorted_ = (each.invars[0].aval for each in _equations(traced) if each.primitive.name == "sort")
+    sorted_ = (each.invars[0].aval for each in equations(traced) if each.primitive.name == "sort")
     return max((int(each.size * each.dtype.itemsize) for each in sorted_), default=0)
 
 
@@ -86,11 +86,12 @@ def _narrowed_equation(equation: Any, dtype: Any) -> Any:
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
-def _equations(traced: Any) -> Iterator[Any]:
+def equations(traced: Any) -> Iterator[Any]:
+    """All of them, also those inside calls and loops."""
     for equation in opened(traced).eqns:
         yield equation
         for inner in _core().jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def opened(traced: Any) -> Any:

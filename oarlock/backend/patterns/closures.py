@@ -1,7 +1,7 @@
 """Finding a custom gradient that closes over a value of the model.
 
-JAX runs such a rule when it differentiates. After a rewrite, the trace that the value belongs to has
-ended by then. So a model that has one is differentiated as it is.
+JAX runs such a rule when it differentiates. After a rewrite, the trace that the value belongs to
+has ended by then. So a model that has one is differentiated as it is.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from oarlock.backend.patterns.views import origin
-from oarlock.backend.rewrite import _equations as equations
+from oarlock.backend.rewrite import equations
 
 # The rules of JAX and of oarlock take all that they need as arguments.
 _TRUSTED = [f" at {Path(each).parents[up]}/" for each, up in ((jax.__file__, 0), (__file__, 2))]

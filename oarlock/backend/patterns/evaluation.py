@@ -1,6 +1,6 @@
 """Running a traced function, with a kernel in place of each pattern that is found in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,8 +26,10 @@ def evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
     graph = Graph(traced, arguments)
     run = _Run(_matches(graph))
     # Kernels come first, so that what they give on the side is not computed again.
-    run.compute(each for each in graph.nodes if each in run.matches or each.equation.effects)
-    run.compute(each.node for each in graph.outputs if each.node and each not in run.known)
+    for node in graph.nodes:
+        if node in run.matches or node.equation.effects:
+            run.compute([node])
+    run.compute([each.node for each in graph.outputs if each.node and each not in run.known])
     return [run.laid(each).plain() for each in graph.outputs]
 
 
@@ -57,23 +59,21 @@ class _Run:
     def __init__(self, matches: dict[Node, Match]) -> None:
         self.matches = matches
         self.known: dict[Value, Laid] = {}
-        self._done: set[Node] = set()
 
     def laid(self, value: Value) -> Laid:
         return self.known[value] if value.node else Laid.plainly(value.given, value.shape)
 
-    def compute(self, nodes: Iterable[Node]) -> None:
-        """Each in turn, after what it needs. A deep model would overflow a recursion."""
-        for wanted in nodes:
-            stack = [wanted]
-            while stack:
-                node = stack[-1]
-                inputs = _inputs(node, self.matches.get(node))
-                if missing := [it.node for it in inputs if it.node and it not in self.known]:
-                    stack += reversed(missing)
-                elif stack.pop() not in self._done:
-                    self._done.add(node)
-                    self._compute(node)
+    def compute(self, nodes: list[Node]) -> None:
+        """These and all that they still need, in the program's order."""
+        needed = set(nodes)
+        while nodes:
+            node = nodes.pop()
+            for value in _inputs(node, self.matches.get(node)):
+                if value.node and value not in self.known and value.node not in needed:
+                    needed.add(value.node)
+                    nodes.append(value.node)
+        for node in sorted(needed, key=lambda each: each.place):
+            self._compute(node)
 
     def _compute(self, node: Node) -> None:
         origin = node.equation.source_info

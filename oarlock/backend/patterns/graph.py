@@ -40,9 +40,10 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """One equation."""
+    """One equation, and its place in the program."""
 
     equation: Any
+    place: int
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
 
@@ -92,7 +93,7 @@ class Graph:
             if _is_inlined(equation) and marked.isdisjoint(map(id, equation.outvars)):
                 results = self._add(equation.params["jaxpr"], operands)
             else:
-                self._all.append(node := Node(equation, operands))
+                self._all.append(node := Node(equation, len(self._all), operands))
                 results = node.outputs = [Value(each.aval, node) for each in equation.outvars]
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from oarlock.backend.patterns import with_kernels
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, DataError, UnknownNameError, choices
 from oarlock.proto import ParameterConfig
@@ -178,8 +179,12 @@ class CompiledModel:
         if not (isinstance(names, Collection) and all(isinstance(each, str) for each in names)):
             raise ArgumentError(f"outputs must be the names of layers, got {describe(outputs)}.")
         layers = graph.needed_for(names)
-        outcome = run_layers(graph, layers, params, batch, training=training, key=key, step=step)
-        return {name: outcome.values[name].result() for name in names}
+
+        def results() -> list[Any]:
+            found = run_layers(graph, layers, params, batch, training=training, key=key, step=step)
+            return [found.values[name].result() for name in names]
+
+        return dict(zip(names, with_kernels(results, (params, batch)), strict=True))
 
     def pack(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """A checked batch, from a list of the samples' values for each data layer.
@@ -265,7 +270,10 @@ class CompiledModel:
             for name in graph.trainable
             if name in params
         }
-        found, (cost, state) = jax.grad(differentiable, has_aux=True)(trained)
+        found, (cost, state) = jax.grad(
+            lambda trained: with_kernels(lambda: differentiable(trained), (params, batch)),
+            has_aux=True,
+        )(trained)
         gradients = {
             name: found[name] if name in found else jnp.zeros_like(params[name]) for name in params
         }

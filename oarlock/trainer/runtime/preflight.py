@@ -14,7 +14,8 @@ import numpy as np
 
 from oarlock.backend import compile_cache
 from oarlock.backend.device import is_cpu
-from oarlock.backend.rewrite import _equations
+from oarlock.backend.native.memory import release_scratch
+from oarlock.backend.rewrite import equations
 from oarlock.base.collector import collection_paused
 from oarlock.base.errors import OutOfMemoryError
 from oarlock.base.memory import amount, release_free_memory, shortfall
@@ -128,7 +129,7 @@ class CheckedJit:
 def _survey(jaxpr: Any) -> _Survey:
     made = [
         (each.primitive.name, max((_bytes(it.aval) for it in each.outvars), default=0))
-        for each in _equations(jaxpr)
+        for each in equations(jaxpr)
     ]
     return _Survey(
         any("callback" in name for name, _ in made),
@@ -167,6 +168,7 @@ def _lack(needs: int, earlier_results: Any, *, is_first: bool) -> str | None:
 
 
 def _lack_now(needs: int) -> str | None:
+    release_scratch()
     if is_cpu() and (lack := shortfall(needs)):
         return lack
     return None if _fits(needs) else f"needs {amount(needs)} of memory, which is more than is free"

@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.backend.native import library
 from oarlock.backend.patterns import with_kernels
-from oarlock.backend.rewrite import _equations as equations
+from oarlock.backend.rewrite import equations
 from tests.backend.native.references import assert_close
 
 needs_kernels = pytest.mark.skipif(library.in_use() == library.PLAIN, reason="no kernels are built")

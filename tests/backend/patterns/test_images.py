@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax import lax
 
 from oarlock.backend.kernels.normalization import BatchNorm
-from oarlock.backend.rewrite import _equations as equations
+from oarlock.backend.rewrite import equations
 from tests.backend.native.references import Draw
 from tests.backend.patterns.comparing import arrays, compare, names, needs_kernels, rewritten
 
