@@ -8,12 +8,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.base.errors import ConfigError, FileFormatError
+from oarlock.base.errors import ArgumentError, ConfigError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
 from oarlock.parameters.formats.common import Arrays, Weights, by_name, check_room, check_types
 from oarlock.proto import ModelConfig, ParameterConfig, TrainerConfig
 from oarlock.proto.arrays import shaped
 from oarlock.proto.io import parse_binary
+from oarlock.proto.paddle_types import foreign_part
 from oarlock.proto.shapes import parameter_shape, same_layout
 
 HEADER = struct.Struct("<iIQ")
@@ -83,6 +84,16 @@ def put_parameter(file: IO[bytes], array: NDArray[Any]) -> None:
     file.write(np.ascontiguousarray(array, f"<f{array.itemsize}").reshape(-1).data)
 
 
+def check_one_type(arrays: Arrays, holder: str) -> None:
+    """A build of Paddle reads float32 or float64, and aborts on the other."""
+    check_types(arrays, TYPES, holder)
+    if len(by_width := {array.itemsize: name for name, array in arrays.items()}) > 1:
+        raise ArgumentError(
+            f"All parameters in {holder} need one type, but {by_width[4]!r} is "
+            f"float32 and {by_width[8]!r} is float64. Convert one, or save as .safetensors."
+        )
+
+
 def config_of(name: str, array: NDArray[Any]) -> ParameterConfig:
     """The least that says what an array is. With no dims it would stand for a row."""
     return ParameterConfig(name=name, size=array.size, dims=array.shape or (1,))
@@ -110,12 +121,17 @@ def read_merged(path: Path) -> Weights:
 
 def write_merged(arrays: Arrays, path: Path, topology: ModelConfig | None = None) -> None:
     """Write `topology` and its parameters. With none, the config lists the arrays and no layers."""
-    check_types(arrays, TYPES, "a merged Paddle model")
+    check_one_type(arrays, "a merged Paddle model")
     if topology is None:
         configs = [config_of(name, array) for name, array in arrays.items()]
         topology = ModelConfig(type="nn", parameters=configs)
     else:
         _check_fit(arrays, topology, path)
+        if problem := foreign_part(topology):
+            raise ConfigError(
+                f"Cannot save {path} for Paddle: {problem}. To keep the model for oarlock, use "
+                "topology.save, and save the weights as .safetensors."
+            )
     content = topology.SerializeToString(deterministic=True)
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         file.write(_LENGTH.pack(len(content)) + content)

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, FileFormatError, MissingFileError
 from oarlock.base.files import atomic_folder, copy_file, file_errors, read_bytes
-from oarlock.parameters.formats.common import Arrays, Weights, check_types
+from oarlock.parameters.formats.common import Arrays, Weights
 from oarlock.parameters.formats.paddle import (
     HEADER,
-    TYPES,
+    check_one_type,
     is_parameter,
     put_parameter,
     read_parameter,
@@ -63,7 +63,7 @@ def read_folder(folder: Path) -> Weights:
 
 def write_folder(arrays: Arrays, folder: Path) -> None:
     """Replace the folder as a whole. Its other files, such as a copy of the config, stay."""
-    check_types(arrays, TYPES, "a Paddle pass folder")
+    check_one_type(arrays, "a Paddle pass folder")
     for name in arrays:
         if not _is_file_name(name):
             raise ArgumentError(

@@ -4,7 +4,7 @@ import gzip
 import io
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, cast
@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, FileFormatError, OarlockError
-from oarlock.base.files import atomic_path, file_errors
+from oarlock.base.files import PathLike, atomic_path, file_errors
 from oarlock.parameters.formats.common import (
     Arrays,
     Weights,
@@ -45,38 +45,53 @@ def is_tar(head: bytes) -> bool:
 def read_tar(path: Path) -> Weights:
     """The parameters of a tar, plain or gzipped, in the order of their configs."""
     with file_errors("read", path), path.open("rb") as raw:
-        zipped = raw.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-        raw.seek(0)
-        try:
-            with gzip.GzipFile(fileobj=raw) if zipped else nullcontext(raw) as file:
-                members = _read_members(cast(IO[bytes], file), path)
-        except OarlockError:
-            raise
-        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
-            raise FileFormatError(f"{path} is not a whole tar file ({error}).") from error
-    return Weights(by_name(_parameters(members, path), path))
+        pairs = take_tar(raw, path)
+    return Weights(by_name(((config.name, array) for config, array in pairs), path))
+
+
+def take_tar(raw: IO[bytes], what: PathLike) -> Iterator[tuple[ParameterConfig, NDArray[Any]]]:
+    """Read all of an open tar, and give each parameter with its config. `what` names the file."""
+    zipped, path = raw.read(len(GZIP_MAGIC)) == GZIP_MAGIC, Path(what)
+    raw.seek(0)
+    try:
+        with gzip.GzipFile(fileobj=raw) if zipped else nullcontext(raw) as file:
+            return _parameters(_read_members(cast(IO[bytes], file), path), path)
+    except OarlockError:
+        raise
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
+        raise FileFormatError(f"{path} is not a whole tar file ({error}).") from error
 
 
 def write_tar(arrays: Arrays, path: Path) -> None:
     """Write a tar that Paddle's `Parameters.from_tar` reads, gzipped if the suffix says so."""
-    check_types(arrays, ["float32"], "a Paddle tar")
-    check_member_names(arrays, "a Paddle tar")
-    if not arrays:
-        raise ArgumentError(f"The pool is empty, so {path} would look like a wiped file.")
-    for name in arrays:
-        if name.endswith(_CONFIG):
-            raise ArgumentError(
-                f"Paddle would take {name!r} for a config, by its ending. Rename that parameter."
-            )
     zipped = path.suffix.lower() in (".gz", ".tgz")
     with (
         atomic_path(path) as temporary,
         temporary.open("wb") as raw,
         gzip.GzipFile("", "wb", 6, raw, mtime=0) if zipped else nullcontext(raw) as file,
-        tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as tar,
     ):
+        put_tar(cast(IO[bytes], file), arrays, {})
+
+
+def put_tar(file: IO[bytes], arrays: Arrays, configs: Mapping[str, ParameterConfig]) -> None:
+    """Write to an open file. A parameter that `configs` lacks gets the least that describes it."""
+    check_types(arrays, ["float32"], "a Paddle tar")
+    check_member_names(arrays, "a Paddle tar")
+    if not arrays:
+        raise ArgumentError("The pool is empty, so its tar would look like a wiped file.")
+    for name in arrays:
+        if name.endswith(_CONFIG):
+            raise ArgumentError(
+                f"Paddle would take {name!r} for a config, by its ending. Rename that parameter."
+            )
+        if not name.isascii():
+            raise ArgumentError(
+                f"In a tar Paddle finds only names in ASCII, and not {name!r}. Rename that "
+                "parameter, or save as .safetensors."
+            )
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as tar:
         for name, array in arrays.items():
-            config = io.BytesIO(config_of(name, array).SerializeToString())
+            config = io.BytesIO(configs.get(name, config_of(name, array)).SerializeToString())
             for member_name, content in ((name, parameter_file(array)), (name + _CONFIG, config)):
                 member = tarfile.TarInfo(member_name)
                 member.size, member.uname = content.getbuffer().nbytes, _OWNER
@@ -107,7 +122,9 @@ def _read_members(file: IO[bytes], path: Path) -> dict[str, bytes]:
     return members
 
 
-def _parameters(members: dict[str, bytes], path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+def _parameters(
+    members: dict[str, bytes], path: Path
+) -> Iterator[tuple[ParameterConfig, NDArray[Any]]]:
     for member in [name for name in members if name.endswith(_CONFIG)]:
         stem = member.removesuffix(_CONFIG)
         config = parse_binary(members.pop(member, b""), path, [ParameterConfig])
@@ -115,7 +132,7 @@ def _parameters(members: dict[str, bytes], path: Path) -> Iterator[tuple[str, ND
         if config is None or not f"/{stem}".endswith(f"/{config.name}"):
             raise FileFormatError(f"{member!r} in {path} is not the config of {stem!r}.")
         content, what = members.pop(stem, b""), f"Parameter {config.name!r} in {path}"
-        yield config.name, take_parameter(io.BytesIO(content), len(content), what, config)
+        yield config, take_parameter(io.BytesIO(content), len(content), what, config)
     for name in members:
         raise FileFormatError(
             f"{path} has no {name + _CONFIG!r} for {name!r}. It is cut short, or is not a tar of "

@@ -159,3 +159,32 @@ def test_a_merged_model_is_the_topology_and_then_its_parameters_in_its_order(tmp
             ParameterPool(wrong).save(path, topology=config)
     with pytest.raises(ArgumentError, match="merged Paddle model"):
         ParameterPool(arrays).save(tmp_path / "m.npz", topology=config)
+
+
+@pytest.mark.parametrize(
+    ("build", "complaint"),
+    [
+        (lambda x: layer.layer_norm(x), "the type 'layer_norm'"),
+        (lambda x: layer.fc(x, 2, act="gelu"), "the activation 'gelu'"),
+        (lambda x: layer.dropout(layer.fc(x, 2), 0.5), "by 1 - drop_rate"),
+    ],
+)
+def test_a_merged_model_that_paddle_would_run_otherwise_is_refused(tmp_path, build, complaint):
+    config = parse_network(build(layer.data("x", data_type.dense_vector(2))))
+    with pytest.raises(ConfigError, match=complaint):
+        parameters.create(config).save(tmp_path / "m.paddle", topology=config)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "complaint"),
+    [
+        ("w.tar", {"é": W}, "ASCII"),
+        ("w.paddle", {"a": W, "b": np.float64(W)}, "one type"),
+        ("pass-00000", {"a": W, "b": np.float64(W)}, "one type"),
+    ],
+)
+def test_weights_that_paddle_would_abort_on_are_refused(tmp_path, name, arrays, complaint):
+    with pytest.raises(ArgumentError, match=complaint):
+        ParameterPool(arrays).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())

@@ -21,11 +21,14 @@ def tree(folder):
 @pytest.mark.parametrize("name", HOLDS)
 def test_any_bits_in_any_layout_come_back(tmp_path, name):
     rng = np.random.default_rng(list(name.encode()))
-    for _ in range(6):
-        arrays = {}
-        for at, dtype in enumerate(rng.permutation(HOLDS[name] * 2)):
+    names = [each for each in NAMES if each.isascii() or ".tar" not in name]
+    for trial in range(6):
+        arrays, types = {}, HOLDS[name]
+        if name in ("pass-00003", "w.paddle"):
+            types = [types[trial % 2]] * 2  # A build of Paddle has one type.
+        for at, dtype in enumerate(rng.permutation(types * 2)):
             array = any_bits(rng, dtype, rng.integers(1, 5, rng.integers(1, 5)))
-            arrays[f"{rng.choice(NAMES)}{at or ''}"] = rng.choice([np.transpose, np.flip])(array)
+            arrays[f"{rng.choice(names)}{at or ''}"] = rng.choice([np.transpose, np.flip])(array)
         ParameterPool(arrays).save(tmp_path / name)
         assert_same(parameters.load(tmp_path / name), arrays)
 
