@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from oarlock.compat.paddle.trainer_config_helpers import HELPERS
+from oarlock.compat.paddle.trainer_config_helpers.evaluators import PRINTERS
+from oarlock.proto.paddle_types import LAYERS
 from oarlock.topology import evaluator, layer
 from oarlock.topology.kinds.base import KINDS
 from oarlock.topology.kinds.mixed.terms import OPERATORS, PROJECTIONS
@@ -10,25 +12,6 @@ from oarlock.topology.metrics import METRIC_KINDS
 
 PAGE = Path(__file__).with_name("paddle.md")
 START = "<!-- Written by `make paddle-table`, to the end of the page. -->\n"
-
-# Types that Paddle's configs may hold, and that have no kind here.
-ABSENT = {
-    "layer": """bilinear_interp blockexpand conv3d cross_entropy_over_beam ctc deconv3d
-        detection_output kmax_seq_score lambda_cost multibox_loss nce pad pool3d print
-        roi_pool row_conv sampling_id scale_sub_region selective_fc seq_slice spp
-        sub_nested_seq warp_ctc""",
-}
-# The types of Paddle 0.11 that run. Any other kind is Caffe's, or our own.
-LAYERS = """addto agent average batch_norm clip concat concat2 conv_shift convex_comb cos cos_vm crf
-    crf_decoding cudnn_batch_norm cudnn_conv cudnn_convt data dot_prod eos_id exconv exconvt expand
-    factorization_machine fc featmap_expand gated_recurrent gather_agent get_output gru_step
-    hsigmoid huber huber_classification huber_regression interpolation l2_distance lstm_step
-    lstmemory max maxid maxout mixed multi-class-cross-entropy multi_binary_label_cross_entropy
-    multi_class_cross_entropy_with_selfnorm multiplex norm out_prod pool power prelu rank-cost
-    recurrent recurrent_layer_group resize row_l2_norm scale_shift scaling scatter_agent seqconcat
-    seqlastins seqreshape sequence_agent sequence_gather_agent sequence_scatter_agent
-    slope_intercept smooth_l1 soft_binary_class_cross_entropy square_error sum_cost
-    sum_to_one_norm tensor trans"""
 
 # The builders of each type, where they do not follow from its name.
 BUILDERS = {
@@ -76,12 +59,10 @@ BUILDERS = {
     "evaluator": {
         "last-column-auc": "auc",
         "last-column-sum": "column_sum",
-        "seq_text_printer": "",
     },
 }
 # A config's name for a builder, where it does not follow from ours.
 CONFIG_NAMES = {"max_id": "maxid_layer", "seq_classification_error": "evaluator_base"}
-REMARKS = {"seq_text_printer": "yes, but writes no file"}
 
 
 def builders(family, type):
@@ -94,7 +75,7 @@ def builders(family, type):
     if missing := set(names) - set(module.__all__):
         raise SystemExit(f"The {family} {type!r} has no builder {missing.pop()}. Edit BUILDERS.")
     ours = ", ".join(f"`{module.__name__.rpartition('.')[2]}.{name}`" for name in names)
-    helpers = [helper(family, name) for name in names or ["seqtext_printer"]]
+    helpers = [helper(family, name) for name in names]
     return ours + " | " + ", ".join(f"`{name}`" for name in helpers)
 
 
@@ -107,19 +88,21 @@ def helper(family, builder):
 
 def table():
     registries = {
-        "layer": KINDS.keys() & {*LAYERS.split(), *ABSENT["layer"].split()},
+        "layer": KINDS.keys() & LAYERS,
         "projection": PROJECTIONS,
         "operator": OPERATORS,
         # That of `topology.weighted` is our own.
-        "evaluator": METRIC_KINDS.keys() - {"weighted_mean"},
+        "evaluator": METRIC_KINDS.keys() - {"weighted_mean", *PRINTERS},
     }
     lines = ["| Family | Type | Runs | Builder | In a Python config |", "|---|---|---|---|---|"]
     for family, running in registries.items():
         for type in sorted(running):
-            runs = REMARKS.get(type, "yes")
-            lines.append(f"| {family} | `{type}` | {runs} | {builders(family, type)} |")
-        absent = set(ABSENT.get(family, "").split()) - set(running)
+            lines.append(f"| {family} | `{type}` | yes | {builders(family, type)} |")
+        absent = LAYERS - set(running) if family == "layer" else ()
         lines += [f"| {family} | `{type}` | no | | |" for type in sorted(absent)]
+    for type in PRINTERS:
+        name = type.replace("max_", "max").replace("seq_", "seq") + "_evaluator"
+        lines.append(f"| evaluator | `{type}` | yes, [on the host](#printers) | | `{name}` |")
     return "\n".join(lines) + "\n"
 
 

@@ -10,7 +10,11 @@ from importlib.util import find_spec
 from types import ModuleType
 
 CAFFE = {"caffe": "oarlock.compat.caffe", "caffe.proto": "oarlock.proto"}
-PADDLE = {"paddle": "oarlock.compat.paddle", "py_paddle": "oarlock.compat.paddle"}
+PADDLE = {
+    "paddle": "oarlock.compat.paddle",
+    "py_paddle": "oarlock.compat.paddle",
+    "py_paddle.dataprovider_converter": "oarlock.compat.paddle.swig_paddle.converter",
+}
 
 
 class _Aliases(MetaPathFinder, Loader):

@@ -1,7 +1,8 @@
 """The events that handlers receive."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, ClassVar, Protocol
 
 from oarlock.base.errors import ArgumentError, StaleEventError
@@ -29,10 +30,21 @@ class LazyParameterPool(ParameterPool):
 
     It works like the pool while the event is being handled. After that it raises
     StaleEventError, so that it never passes newer weights off as the event's own.
+
+    One made by hand shows `pool`, or the values of a `GradientMachine` of `oarlock.compat.paddle`.
+
+    Attributes:
+        need_copy, arrays: False and empty: writes reach the weights, so none wait to be copied.
     """
 
-    def __init__(self, pool: IParameterPool) -> None:
-        self._shown: Store | None = store_of(pool)
+    need_copy = False
+    arrays: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(
+        self, pool: IParameterPool | None = None, *, gradient_machine: IParameterPool | None = None
+    ) -> None:
+        shown = pool if gradient_machine is None else gradient_machine
+        self._shown: Store | None = store_of(shown)
 
     @property
     def _store(self) -> Store:  # type: ignore[override]
@@ -189,12 +201,14 @@ class BeginIteration(BaseEvent):
     step: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class CompleteTrainOneBatch(BaseEvent):
     """A batch's update is made. `step` counts from 1, across passes and `train()` calls.
 
     Reading `cost`, `metrics`, `skipped` or the weights waits for the device. Cost and metrics are
     this batch's own, from before its update, and stay readable if the event is kept.
+
+    To try a handler out, make one by hand, as in `CompleteTrainOneBatch(0, 3, 0.5, pool)`.
     """
 
     pass_id: int
@@ -206,26 +220,62 @@ class CompleteTrainOneBatch(BaseEvent):
     _fetch: Callable[[Report, int], Numbers] = field(repr=False)
     _rate: Rate | None = field(repr=False)
     _update: int = field(repr=False)
+    # The cost, the metrics and the parameters of one that was made by hand.
+    _given: tuple[float, dict[str, float], Any] | None = field(default=None, repr=False)
+
+    def __init__(
+        self,
+        pass_id: int,
+        batch_id: int,
+        cost: float,
+        parameters: IParameterPool | None = None,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        step: int = 1,
+        num_samples: int = 1,
+    ) -> None:
+        self.pass_id, self.batch_id = pass_id, batch_id
+        self.step, self.num_samples = step, num_samples
+        self._given, self._rate = (cost, dict(metrics or {}), parameters), None
+
+    @classmethod
+    def _of_step(cls, *fields: Any) -> "CompleteTrainOneBatch":
+        """The trainer's own, whose figures are still on the device."""
+        event = cls.__new__(cls)
+        event.pass_id, event.batch_id, event.step, event.num_samples = fields[:4]
+        event._report, event._reporter, event._fetch, event._rate, event._update = fields[4:]
+        return event
+
+    @property
+    def parameters(self) -> LazyParameterPool:
+        """The weights after this batch. Writes to them reach the next one."""
+        return self._given[2] if self._given else super().parameters
+
+    paramters = parameters
 
     @property
     def cost(self) -> float:
         """The mean cost of the batch's samples. With several objectives, the first one's."""
+        if self._given:
+            return self._given[0]
         return self._reporter.cost(self._fetch(self._report, self.step))
 
     @property
     def metrics(self) -> dict[str, float]:
         """The batch's metrics by name, with the cost of each objective."""
+        if self._given:
+            return self._given[1]
         return self._reporter.metrics(self._fetch(self._report, self.step))
 
     @property
     def skipped(self) -> bool:
         """Whether the batch was not finite, and `skip_nonfinite` or the rule has left it out."""
-        return bool(self._fetch(self._report, self.step)[0][SKIPPED])
+        return not self._given and bool(self._fetch(self._report, self.step)[0][SKIPPED])
 
     @property
     def gradient_norms(self) -> dict[str, float] | None:
         """Each trained parameter's L2 norm before clipping, or None if the batch made no update."""
-        if (names := self._report.transfer.norms) is None:
+        if self._given or (names := self._report.transfer.norms) is None:
             raise ArgumentError(
                 "Gradient norms are only computed on request. Call "
                 "event.ask_for_gradient_norms() at BeginTraining."

@@ -287,7 +287,7 @@ class Loop:
             numbers = cursor.pass_id, cursor.batches - 1, self._clock.steps, size
             reading = report, session.reporter, self._executor.fetch
             rate = session.rules[0].learning_rate
-            self._announce(CompleteTrainOneBatch(*numbers, *reading, rate, update))
+            self._announce(CompleteTrainOneBatch._of_step(*numbers, *reading, rate, update))
             self._save_if_due()
 
     def _stepped(self, step: Callable[..., T], *arguments: Any) -> T:
@@ -347,7 +347,9 @@ class Loop:
             if skips:
                 forget_if_skipped(session, executor, self._equations, cursor.reader_pass)
             numbers = pass_id, batch_id, clock.steps, batch.size
-            self._announce(CompleteTrainOneBatch(*numbers, report, reporter, fetch, rate, update))
+            self._announce(
+                CompleteTrainOneBatch._of_step(*numbers, report, reporter, fetch, rate, update)
+            )
             self._save_if_due()
         if ahead.fault is not None:
             self._save()

@@ -193,6 +193,9 @@ class Session:
         if any(first() is not latest for first, latest in pairs):
             with self.options.placement.making_state():
                 self._state = self._first_state()
+        for rule, state in zip(self.rules, self._state.opt_states, strict=True):
+            for name, mask in rule.unwrapped.masks(state).items():
+                self.store.put({name: self._converted((name,))[name] * mask})
         self._first_weights = []
 
     def _first_state(self) -> TrainState:

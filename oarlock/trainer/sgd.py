@@ -72,7 +72,8 @@ class SGDTrainer(ITrainer):
         update_equation: A function `f(value, gradient, *state)`, a rule from `trainer.optimizer`,
             or an Optax transformation. Or a list of `Objective`s, each with one of those.
         reduction: "mean" takes the gradient of the mean cost over a batch's samples. "sum" takes
-            that of their sum, as Paddle does. The reported cost is the mean either way.
+            that of their sum, as Paddle does. By default it is "sum" for Paddle's rules, and else
+            "mean". The reported cost is the mean either way.
         accumulate: How many batches make one update, which equals that of their joined samples.
         clip_norm: Scale the gradients down together, so that their joint norm is at most this.
         skip_nonfinite: Skip up to so many batches in a row whose cost or gradient is not finite,
@@ -95,7 +96,7 @@ class SGDTrainer(ITrainer):
         self,
         update_equation: UpdateEquation | Objective | Sequence[Objective],
         *,
-        reduction: Literal["mean", "sum"] = "mean",
+        reduction: Literal["mean", "sum"] | None = None,
         accumulate: int = 1,
         clip_norm: float | None = None,
         skip_nonfinite: int = 0,
@@ -111,10 +112,11 @@ class SGDTrainer(ITrainer):
     ) -> None:
         objectives = _objectives(update_equation)
         equations: list[Any] = [each.update_equation for each in objectives] or [update_equation]
+        makers = tuple(map(RuleMaker, equations))
         self._options = Options(
             objectives=objectives,
-            rule_makers=tuple(map(RuleMaker, equations)),
-            reduction=one_of("reduction", reduction, ("mean", "sum")),
+            rule_makers=makers,
+            reduction=_reduction(reduction, makers, gradient),
             accumulate=whole_number("accumulate", accumulate),
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm, above=0),
             skip_nonfinite=whole_number("skip_nonfinite", skip_nonfinite, least=0),
@@ -324,6 +326,19 @@ def _objectives(given: object) -> tuple[Objective, ...]:
             f"update_equation), got {describe(given)}."
         )
     return objectives
+
+
+def _reduction(given: object, makers: Sequence[RuleMaker], gradient: object) -> str:
+    if given is not None:
+        return one_of("reduction", given, ("mean", "sum"))
+    # A `gradient` function does its own reducing.
+    usual = {"mean"} if gradient else {each.reduction for each in makers}
+    if len(usual) > 1:
+        raise ArgumentError(
+            "Paddle's rules are meant for a batch's summed gradient, and the other objectives' for "
+            "its mean. Choose one for all, with reduction='sum' or reduction='mean'."
+        )
+    return usual.pop()
 
 
 def _gradient_function(given: Any) -> GradientFunction | None:

@@ -129,3 +129,70 @@ def test_it_says_what_a_method_ignores(job, capsys):
         "Note: as in Paddle, adamax ignores L2 regularization.",
         "Note: as in Paddle, adamax ignores the learning-rate schedule.",
     ]
+
+
+def descent(steps):
+    """The weights before each of so many batches and after the last, and each one's gradient."""
+    history, gradients = [np.ones((2, 1))], []
+    for rows in [slice(0, 4), slice(4, 8)] * (steps // 2):
+        gradients.append(2 * X[rows].T @ (X[rows] @ history[-1] - Y[rows]))
+        history.append(history[-1] - 0.02 * (gradients[-1] + 0.5 * history[-1]))
+    return history, gradients
+
+
+def figures(text, pattern):
+    return [float(each) for each in re.findall(pattern, text, re.MULTILINE)]
+
+
+def test_the_periods_and_the_test_job(job, capsys):
+    edit(job / "config.py", "model_average=ModelAverage(1.0), ", "")
+    flags = "-num_passes=4 --test_period=1 --show_parameter_stats_period=2 --saving_period=2"
+    flags += " --saving_period_by_batches=2 --save_only_one=true --dot_period=9 --local=1"
+    assert cli.main(["train", "--config=job/config.py", "--save_dir=out", *flags.split()]) == 0
+    (history, gradients), said = descent(8), capsys.readouterr().out
+    tests = [np.mean((X[8:] @ w - Y[8:]) ** 2) for w in history[1:]]
+    assert figures(said, r"batch \d test cost (\S+)") == pytest.approx(tests, rel=1e-4)
+    largest = [abs(each).max() for each in gradients[1::2]]
+    assert figures(said, r"max_grad (\S+)") == pytest.approx(largest, rel=1e-4)
+    saved = sorted(each.name[9:] for each in (job.parent / "out").iterdir())
+    assert saved == ["0-001", "1-001", "2-001", "3", "3-001"]
+
+    (job / "models").write_text("out/pass-00000-001\r\n\nout/pass-00003\n")
+    test = ["train", "job/config.py", "--job=test", "--save_dir=out"]
+    assert cli.main([*test, "--model_list=job/models"]) == 0
+    assert cli.main([*test, "--test_pass=3", "--predict_output_dir=guesses"]) == 0
+    costs = figures(capsys.readouterr().out, r"samples 4 cost (\S+)")
+    assert costs == pytest.approx([tests[1], tests[7], tests[7]], rel=1e-4)
+    rows = figures((job.parent / "guesses/rank-00000").read_text(), r"^(\S+);$")
+    assert rows == pytest.approx((X[8:] @ history[-1] - Y[8:]).ravel() ** 2, rel=1e-4)
+
+    parameters.ParameterPool({"other": np.ones(2, "float32")}).save("other.npz")
+    assert cli.main([*test, "--init_model_path=other.npz"]) == 1
+    assert (
+        cli.main([*test, "-init_model_path=other.npz", "-load_missing_parameter_strategy=zero"])
+        == 0
+    )
+    costs = figures(capsys.readouterr().out, r"cost (\S+)")
+    assert costs == pytest.approx([np.mean(Y[8:] ** 2)], rel=1e-4)
+
+
+def test_printers_and_the_pruning_hook_run_in_training_and_in_tests(job, capsys):
+    edit(job / "config.py", "initial_std=0", 'initial_std=0, update_hooks=HookAttr("pruning", 0.5)')
+    edit(job / "config.py", "start =", "value_printer_evaluator(y)\nstart =")
+    assert cli.main(["train", "job/config.py", "--passes=1"]) == 0
+    assert figures(capsys.readouterr().err, r"^([-\d.e]+)$") == pytest.approx(Y.ravel(), rel=1e-4)
+    assert (parameters.load("output/model/pass-00000")["w"] == 0).tolist() == [[False], [True]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--job=test", "needs --init_model_path"),
+        ("--test_pass=1", "goes with --job=test"),
+        ("--local=false", "no parameter servers"),
+        ("--saving_period=0", "--saving-period must be"),
+    ],
+)
+def test_flags_that_cannot_be_followed(job, capsys, flags, complaint):
+    assert cli.main(["train", "job/config.py", *flags.split()]) == 1
+    assert complaint in capsys.readouterr().err

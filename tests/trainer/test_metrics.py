@@ -33,9 +33,6 @@ def model(nesting, *, with_auc):
             figures.sequence_error({"x": v["x"], "y": v["y"]})
         )
     config = parse_network(layer.sum_cost(layer.fc(x, 1)), *metrics)
-    config.evaluators.add(
-        name="text", type="seq_text_printer", input_layers=["y"], result_file="text"
-    )
 
     def expected(samples):
         v = {name: [each[name] for each in samples] for name in samples[0]}

@@ -1,11 +1,11 @@
 """Paddle's seven update rules as update equations, under the names of its v2 API.
 
-Paddle's rates were tuned for summed gradients, so use `SGDTrainer(rule, reduction="sum")`. Each
+Paddle's rates were tuned for summed gradients, so with them `SGDTrainer` sums a batch's. Each
 rule also takes the keywords of a config's `settings`, such as `learning_rate` and `regularization`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from oarlock.proto import ModelConfig, OptimizationConfig, ParameterConfig
 from oarlock.topology.compiler.graph import DataTypes
 from oarlock.trainer.optimizer.base import MakesRule
 from oarlock.trainer.sgd import SGDTrainer, session_of
+
+if TYPE_CHECKING:
+    from oarlock.compat.paddle.swig_paddle import ParameterUpdater
 
 __all__ = [
     "AdaDelta",
@@ -40,12 +43,27 @@ __all__ = [
 class Optimizer(MakesRule):
     """The rule of an OptimizationConfig, such as `parse_config(path).opt_config`."""
 
+    _reduction, _runs_hooks = "sum", True
+
     def __init__(self, opt_config: OptimizationConfig) -> None:
         if not isinstance(opt_config, OptimizationConfig):
             raise ArgumentError(
                 f"opt_config must be an OptimizationConfig message, got {describe(opt_config)}."
             )
         self._rule = Rule(opt_config)
+
+    def enable_types(self) -> list[int]:
+        """The types of the buffers that a `GradientMachine` needs for this rule."""
+        return list(self._rule.types)
+
+    def create_local_updater(self) -> "ParameterUpdater":
+        """A new updater, which applies this rule to the machine that its `init` is given."""
+        # The step-by-step API is built on this module.
+        from oarlock.compat.paddle.swig_paddle import OptimizationConfig, ParameterUpdater
+
+        updater = ParameterUpdater(OptimizationConfig(self._rule.config))
+        updater._rule = self._rule
+        return updater
 
     def _set(self, method: methods.Method, settings: dict[str, Any]) -> None:
         config, defaults = methods.optimization(learning_method=method, **settings)

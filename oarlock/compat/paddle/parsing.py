@@ -9,7 +9,8 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
 from oarlock.base.files import PathLike, as_path, read_bytes
 from oarlock.base.text import decode_text
-from oarlock.compat.paddle.modules import CONFIG_NAMES, paddle_importable
+from oarlock.compat.paddle.modules import paddle_importable
+from oarlock.compat.paddle.trainer_config_helpers import HELPERS
 from oarlock.compat.paddle.trainer_config_helpers.builder import Builder, building
 from oarlock.compat.paddle.trainer_config_helpers.declarations import check_declared_names
 from oarlock.compat.paddle.trainer_config_helpers.optimizers import optimization
@@ -40,7 +41,7 @@ def run_config(config: Config, args: Args) -> Builder:
         return builder
     path = as_path(config, "trainer_config")
     text = decode_text(read_bytes(path), path)
-    names = {**CONFIG_NAMES, "__name__": "__paddle_config__", "__file__": str(path)}
+    names = {**HELPERS, "__name__": "__paddle_config__", "__file__": str(path)}
     with paddle_importable(path.parent), building(builder), _located(str(path)):
         exec(compile(text, str(path), "exec", dont_inherit=True), names)
         check_declared_names()

@@ -15,7 +15,6 @@ from oarlock.base.errors import ConfigError, DataError, choices
 from oarlock.base.files import as_path, read_bytes
 from oarlock.base.text import decode_text
 from oarlock.proto.data_config_pb2 import DataConfig
-from oarlock.topology import data_type
 from oarlock.topology.data_type import InputType
 
 
@@ -49,23 +48,6 @@ def provider(
         )
     settings = input_types or slots, should_shuffle, pool_size, cache, init_hook
     return lambda generator: _Provider(generator, *settings)
-
-
-PROVIDER_HELPERS: dict[str, Any] = {
-    **{name: getattr(data_type, name) for name in data_type.__all__ if name != "array"},
-    "provider": provider,
-    "dense_array": data_type.dense_vector,
-    "dense_slot": data_type.dense_vector,
-    "index_slot": data_type.integer_value,
-    "sparse_non_value_slot": data_type.sparse_binary_vector,
-    "sparse_value_slot": data_type.sparse_float_vector,
-    "integer_sequence": data_type.integer_value_sequence,
-    "sparse_vector": data_type.sparse_float_vector,
-    "sparse_vector_sequence": data_type.sparse_float_vector_sequence,
-    "sparse_vector_sub_sequence": data_type.sparse_float_vector_sub_sequence,
-    "CacheType": SimpleNamespace(NO_CACHE=0, CACHE_PASS_IN_MEM=1),
-    "SequenceType": SimpleNamespace(NO_SEQUENCE=0, SEQUENCE=1, SUB_SEQUENCE=2),
-}
 
 
 class Source(NamedTuple):

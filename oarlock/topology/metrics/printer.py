@@ -14,7 +14,7 @@ from oarlock.topology.metrics.base import (
 
 
 class TextPrinter(MetricKind):
-    """It takes any inputs, and does nothing: running a config must not write files."""
+    """It takes any inputs, and does nothing in the step. `compat.paddle` writes its file."""
 
     rowwise = False
     width = 0

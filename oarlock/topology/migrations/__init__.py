@@ -11,6 +11,7 @@ from oarlock.topology.migrations.evaluator_rules import (
 )
 from oarlock.topology.migrations.layer_switches import add_layer_switches
 from oarlock.topology.migrations.leaf_dtypes import add_leaf_dtypes
+from oarlock.topology.migrations.text_printers import drop_text_printers
 
 Migration = Callable[[ModelConfig, ModelConfig], None]
 """`f(stored, current)` edits `stored`, wherever it differs from `current` by the release alone."""
@@ -22,6 +23,7 @@ _MIGRATIONS: list[Migration] = [
     add_evaluator_rules,
     follow_logits,
     follow_caffe_costs,
+    drop_text_printers,
 ]
 
 

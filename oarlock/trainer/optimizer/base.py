@@ -24,6 +24,11 @@ _FRACTIONS = ("momentum", "beta1", "beta2", "rho")
 class MakesRule(ABC):
     """An update equation that needs more than a step's number, and so brings its own Rule."""
 
+    # That of a trainer which is given none.
+    _reduction: ClassVar[str] = "mean"
+    # Whether its Rule runs the parameters' `update_hooks`.
+    _runs_hooks: ClassVar[bool] = False
+
     @abstractmethod
     def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
         """The rule for these trainable parameters."""

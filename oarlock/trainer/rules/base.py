@@ -143,6 +143,10 @@ class Rule(ABC):
     def predict(self, number: int) -> Update:
         """The likely plan of an update after the latest one. It runs none of the user's code."""
 
+    def masks(self, state: Any) -> Arrays:
+        """Given its first state: what to multiply some parameters by before the first step."""
+        return {}
+
     def named_state(self, state: Any) -> dict[str, Any]:
         """The leaves of a state in their order, under the names that checkpoints store."""
         return {

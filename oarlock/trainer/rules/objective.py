@@ -14,7 +14,7 @@ from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.optimizer.base import BuiltInRule, MakesRule, Optimizer, is_plain
 from oarlock.trainer.optimizer.settings import Settings
 from oarlock.trainer.rules.base import Fetch, Rule, Update
-from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation
+from oarlock.trainer.rules.equations.function import CustomizeUpdateEquation, refuse_own_updater
 from oarlock.trainer.rules.equations.real_arrays import objects_used
 from oarlock.trainer.rules.equations.update import EquationRule, Experience
 from oarlock.trainer.rules.fingerprints import Fingerprint, code_in, digest, numbers_in, of_equation
@@ -98,6 +98,8 @@ class RuleMaker:
     Attributes:
         equation: As the user wrote it.
         name: What a checkpoint can tell of it.
+        reduction: The one that its rates are meant for.
+        runs_hooks: Whether it prunes the parameters that have Paddle's hook.
     """
 
     def __init__(self, given: Any) -> None:
@@ -109,6 +111,10 @@ class RuleMaker:
         is_ready = is_optax or isinstance(given, MakesRule | CustomizeUpdateEquation)
         self._given = given if is_ready or self.is_built_in else CustomizeUpdateEquation(given)
         self._experience = Experience()
+        self.reduction = given._reduction if isinstance(given, MakesRule) else "mean"
+        self.runs_hooks = isinstance(given, MakesRule) and given._runs_hooks
+        if isinstance(given, CustomizeUpdateEquation):
+            refuse_own_updater(given)
 
     @property
     def owner(self) -> object:

@@ -1,6 +1,7 @@
 """A topology with its compiled functions, which are kept between calls and between trainers."""
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
@@ -79,6 +80,13 @@ class Model:
     def require_trainable(self, store: Store) -> None:
         """Refuse a model, or weights for it, that cannot be trained or tested."""
         require_cost(self.graph)
+        for name, metric in self.graph.metrics.items():
+            if metric.conf.type == "seq_text_printer":
+                warnings.warn(
+                    f"Evaluator {name!r} writes no file under SGDTrainer. Printers run in the "
+                    "interfaces of oarlock.compat.paddle, and in `oarlock train config.py`.",
+                    stacklevel=4,
+                )
         for name, data in self.graph.inputs.items():
             if not data.output.declared:
                 raise ArgumentError(

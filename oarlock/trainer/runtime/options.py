@@ -112,7 +112,8 @@ class Options:
         owners = {name: _reporting(graph, name, costs) for name in reporter.evaluators}
         parts = []
         for at, names in enumerate(trained):
-            _refuse_hooks(graph, names)
+            if not self.rule_makers[at].runs_hooks:
+                _refuse_hooks(graph, names)
             loss = Loss(
                 graph,
                 at,
@@ -196,6 +197,6 @@ def _refuse_hooks(graph: Graph, names: Sequence[str]) -> None:
     for name in names:
         if graph.parameters[name].update_hooks:
             raise ConfigError(
-                f"Parameter {name!r} has update_hooks, which oarlock does not run. Remove them to "
-                "train it."
+                f"Parameter {name!r} has update_hooks, which only Paddle's rules run. Remove them, "
+                "or use a rule from oarlock.compat.paddle.optimizer."
             )

@@ -83,15 +83,19 @@ def test_clip_layer():
 def test_cost_layers():
     x, labels, probs, label = data(input=200, labels=5000, probs=10, xe__label=10)
     hidden = p.fc_layer(x, 4)
-    costs = [p.crf_layer(hidden, *data(crf_label=4)), p.rank_cost(*data(left=1, right=1, label=1))]
-    data(list_feature=100, list_scores=1)
-    costs += [
+    costs = [
+        p.ctc_layer(x, labels),
+        p.warp_ctc_layer(x, labels),
+        p.crf_layer(hidden, *data(crf_label=4)),
+        p.rank_cost(*data(left=1, right=1, label=1)),
+        p.lambda_cost(*data(list_feature=100, list_scores=1)),
         p.cross_entropy(probs, label),
         p.cross_entropy_with_selfnorm(probs, label),
         p.huber_regression_cost(x, labels),
         p.huber_classification_cost(*data(huber_probs=1, huber_label=1)),
         p.multi_binary_label_cross_entropy(probs, label),
         p.sum_cost(hidden),
+        p.nce_layer(hidden, labels),
     ]
     names = "input labels crf_label left right label list_feature list_scores probs xe-label"
     p.Inputs(*names.split(), "huber_probs", "huber_label")
@@ -132,8 +136,28 @@ def test_maxout():
     image, linear = p.data_layer("data", 2304, height=48, width=48), p.LinearActivation()
     x = p.maxout_layer(p.img_conv_layer(image, 3, 16, padding=1, act=linear), 2)
     x = p.img_conv_layer(p.img_pool_layer(x, 2, stride=2), 3, 128, padding=1, act=linear)
-    p.maxout_layer(x, 4)
-    p.inputs(image)
+    blocks = p.block_expand_layer(p.maxout_layer(x, 4), 1, 6, 1, 1)
+    p.outputs(p.fc_layer(blocks, 384, bias_attr=False))
+
+
+def test_bilinear_interp():
+    linear = p.LinearActivation()
+    x = p.img_conv_layer(*data(data=2304), 3, 16, num_channels=1, padding=1, act=linear)
+    x = p.img_pool_layer(p.bilinear_interp_layer(x, 64, 64), 2, stride=2)
+    p.outputs(p.fc_layer(x, 384, bias_attr=False))
+
+
+def test_print_layer():
+    p.print_layer(x := p.data_layer("input", 100))
+    p.outputs(x)
+
+
+def test_spp_layer():
+    p.outputs(p.spp_layer(p.data_layer("data", 3200, height=20, width=10), pyramid_height=2))
+
+
+def unused_layers():
+    p.outputs(p.sampling_id_layer(*data(probs=100)))
 
 
 def test_multiplex_layer():

@@ -48,8 +48,8 @@ def test_dense_matrices():
     assert matrix.copyToNumpyMat().sum() == 6
     with pytest.raises(ArgumentError, match=r"has shape \(2, 3\)"):
         matrix.copyFromNumpyMat(np.ones((3, 2)))
-    with pytest.raises(ArgumentError, match="cannot hold 5 values"):
-        Matrix.createDense(range(5), 2, 3)
+    with pytest.raises(ArgumentError, match="cannot hold 7 values"):
+        Matrix.createDense(range(7), 2, 3)
 
 
 def test_sparse_matrices():
@@ -101,3 +101,18 @@ def test_the_converter_checks_every_sample():
         converter([([1], []), ([3], [])])
     with pytest.raises(DataError, match="Sample 0 must be a tuple of 2"):
         converter([([1],)])
+
+
+def test_single_values_and_a_short_list():
+    matrix = Matrix.createDense([5, 6, 7], 3, 2)
+    matrix.set(2, 1, 9)
+    assert (matrix.getData(), matrix.get(1, 0), matrix.get(2, 1)) == ([5, 6, 7, 0, 0, 9], 7, 9)
+    for call in (lambda: matrix.get(3, 0), lambda: matrix.get(2, 2), lambda: matrix.set(0, 2, 1)):
+        with pytest.raises(IndexError):
+            call()
+    sparse = Matrix.createSparse(2, 9, 3, False)
+    sparse.sparseCopyFrom([0, 0, 3], [8, 2, 8], [1, 2, 3])
+    assert (sparse.getSparseRowCols(0), sparse.get(1, 8), sparse.getSparseValueType()) == ([], 4, 1)
+    assert sparse.getSparseRowColsVal(1) == [(8, 1), (2, 2), (8, 3)]
+    with pytest.raises(RuntimeError, match="is dense"):
+        matrix.getSparseRowCols(0)

@@ -51,7 +51,7 @@ def test_the_networks_of_paddles_parser_tests(shared, name):
     ours = parse_config(getattr(layer_configs, name))
     if isinstance(theirs, ModelConfig):
         ours = ours.model_config
-        if name in ("test_cost_layers", "test_fc", "test_maxout"):
+        if name == "test_fc":
             remove_what_cannot_run(theirs)
     assert text_of(ours) == text_of(theirs)
 

@@ -8,7 +8,6 @@ import pytest
 
 from oarlock.base.errors import ArgumentError, ConfigError, MissingFileError
 from oarlock.compat.paddle import parse_config
-from oarlock.compat.paddle import trainer_config_helpers as p
 from tests.compat.paddle.common import DIGITS_CONFIG
 
 HEAD = "from paddle.trainer_config_helpers import *\nx = data_layer('x', 12)\n"
@@ -33,8 +32,6 @@ def test_nothing_is_left_behind_and_a_helper_module_is_read_afresh(tmp_path):
             ("__fc_layer_0__", 2),
         ]
         assert (set(sys.modules), sys.path) == (modules, path)
-    with pytest.raises(ConfigError, match="only while parse_config runs"):
-        p.data_layer("x", 1)
 
 
 def test_a_real_paddle_is_put_back_and_threads_do_not_mix(tmp_path, monkeypatch):
@@ -100,7 +97,12 @@ fc_layer(x, 1, bias_attr=ParamAttr(l2_rate=0, momentum=0.5, initial_min=1, initi
         ("fc_layer(x, 2, sise=3)", "TypeError: .*'sise'"),
         ("fc_layer(x, 2, name='x')", "Two layers are named 'x'"),
         ("fc_layer('x', 2)", "input must be a layer"),
-        ("nce_layer(x, x)", "cannot run Paddle's nce_layer"),
+        ("row_conv_layer(x, 2)", "cannot run Paddle's row_conv_layer"),
+        ("x + fc_layer(x, 2)", "sizes 12 and 2"),
+        ("x * x", "needs the size 1"),
+        ("x - 'one'", "a number or another layer"),
+        ("HookAttr('dpruning')", "A hook's type"),
+        ("ParamAttr(update_hooks='pruning')", "A hook is like"),
         (
             "[fc_layer(x, n, param_attr=ParamAttr('w')) for n in (2, 3)]",
             "'w' is shared with shapes",

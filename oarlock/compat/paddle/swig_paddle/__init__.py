@@ -3,6 +3,10 @@
 from oarlock.base.errors import FileAccessError as IOError
 from oarlock.compat.paddle.swig_paddle.arguments import Arguments
 from oarlock.compat.paddle.swig_paddle.arrays import (
+    SPARSE_CSC,
+    SPARSE_CSR,
+    SPARSE_NON_VALUE,
+    SPARSE_VALUE,
     IVector,
     Matrix,
     RangeError,
@@ -17,7 +21,13 @@ from oarlock.compat.paddle.swig_paddle.configs import (
 )
 from oarlock.compat.paddle.swig_paddle.converter import DataProviderConverter
 from oarlock.compat.paddle.swig_paddle.evaluator import Evaluator
-from oarlock.compat.paddle.swig_paddle.flags import initPaddle, isUsingGpu
+from oarlock.compat.paddle.swig_paddle.flags import (
+    getTrainerCount,
+    initPaddle,
+    isGpuVersion,
+    isUsingGpu,
+    setUseGpu,
+)
 from oarlock.compat.paddle.swig_paddle.machine import (
     CREATE_MODE_NORMAL,
     CREATE_MODE_SGD_SPARSE_CPU_TRAINING,
@@ -85,6 +95,10 @@ __all__ = [
     "PASS_GC",
     "PASS_TEST",
     "PASS_TRAIN",
+    "SPARSE_CSC",
+    "SPARSE_CSR",
+    "SPARSE_NON_VALUE",
+    "SPARSE_VALUE",
     "Arguments",
     "DataProviderConverter",
     "Evaluator",
@@ -103,6 +117,9 @@ __all__ = [
     "TrainerConfig",
     "UnsupportError",
     "Vector",
+    "getTrainerCount",
     "initPaddle",
+    "isGpuVersion",
     "isUsingGpu",
+    "setUseGpu",
 ]

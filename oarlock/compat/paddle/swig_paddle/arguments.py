@@ -32,6 +32,8 @@ class Slot:
     scores: Matrix | None = None
     starts: IVector | None = None
     sub_starts: IVector | None = None
+    dims: IVector | None = None
+    has_beams: bool = False
     height: int | None = None
     width: int | None = None
 
@@ -107,6 +109,7 @@ class Arguments:
     getSlotSubSequenceStartPositions, setSlotSubSequenceStartPositions = _accessors(
         "sub_starts", IVector
     )
+    getSlotSequenceDim, setSlotSequenceDim = _accessors("dims", IVector)
     getSlotFrameHeight, setSlotFrameHeight = _accessors("height", int)
     getSlotFrameWidth, setSlotFrameWidth = _accessors("width", int)
 

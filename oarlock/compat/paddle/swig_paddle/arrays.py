@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, OarlockError
 
+SPARSE_NON_VALUE, SPARSE_VALUE = 0, 1
+SPARSE_CSR, SPARSE_CSC = 0, 1
+
 
 class RangeError(ArgumentError, IndexError):
     """An index is out of range."""
@@ -30,7 +33,7 @@ def _converted(data: ArrayLike, dtype: type, copy: bool = True) -> NDArray[Any]:
     name = np.dtype(dtype).name
     if not copy:
         if isinstance(data, np.ndarray) and data.dtype == dtype and data.flags.c_contiguous:
-            return data
+            return np.asarray(data)
         raise ArgumentError(f"With copy=False, the data must be a contiguous {name} array.")
     try:
         given = np.asarray(data)
@@ -71,7 +74,11 @@ class _Flat:
             raise ArgumentError(f"A vector has one axis, got {describe(array)}. Flatten it.")
         return cls(array)
 
-    createCpuVectorFromNumpy = createVectorFromNumpy
+    createCpuVectorFromNumpy = createGpuVectorFromNumpy = createVectorFromNumpy
+
+    def isGpu(self) -> bool:
+        """False: the values are on the host."""
+        return False
 
     def copyToNumpyArray(self) -> NDArray[Any]:
         """A copy."""
@@ -113,6 +120,8 @@ class _Flat:
     def __setitem__(self, index: int, value: float) -> None:
         self._array[index_below(index, len(self), "element")] = _converted(value, self._dtype)
 
+    getSize, get, set = __len__, __getitem__, __setitem__
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._array}>"
 
@@ -138,11 +147,11 @@ class Matrix:
 
     @staticmethod
     def createDense(data: ArrayLike, height: int, width: int, useGpu: bool = False) -> "Matrix":
-        """From a flat list, row by row."""
-        array, shape = _converted(data, np.float32), _shape(height, width)
-        if array.size != height * width:
+        """From a flat list, row by row. A short one fills the start, and the rest is zero."""
+        array, shape = _converted(data, np.float32).ravel(), _shape(height, width)
+        if array.size > height * width:
             raise ArgumentError(f"A {height} x {width} matrix cannot hold {array.size} values.")
-        return Matrix(array.reshape(shape))
+        return Matrix(np.pad(array, (0, height * width - array.size)).reshape(shape))
 
     @staticmethod
     def createDenseFromNumpy(data: ArrayLike, copy: bool = True, useGpu: bool = False) -> "Matrix":
@@ -152,7 +161,7 @@ class Matrix:
             raise ArgumentError(f"A matrix has two axes, got {describe(array)}. Reshape it.")
         return Matrix(array)
 
-    createCpuDenseFromNumpy = createDenseFromNumpy
+    createCpuDenseFromNumpy = createGpuDenseFromNumpy = createDenseFromNumpy
 
     @staticmethod
     def createZero(height: int, width: int, useGpu: bool = False) -> "Matrix":
@@ -185,6 +194,53 @@ class Matrix:
         """Whether it came from `createSparse`."""
         return isinstance(self, SparseMatrix)
 
+    def isGpu(self) -> bool:
+        """False: the values are on the host."""
+        return False
+
+    def get(self, x: int, y: int) -> float:
+        """The value in row `x` and column `y`.
+
+        Paddle compares `x` with the width and `y` with the height, so a column that it lets
+        through may lie beyond the row's end. That reads on into the next row, here as there.
+        """
+        height, width = self._shape
+        row = index_below(x, height, "row")
+        column = index_below(y, max(height, width) if row < width else width, "column")
+        values = self.copyToNumpyMat() if self.isSparse() else self._array
+        return float(values.flat[index_below(row * width + column, values.size, "element")])
+
+    def set(self, x: int, y: int, val: float) -> None:
+        """Change the value in row `x` and column `y` of a dense matrix."""
+        place = index_below(x, self._shape[0], "row"), index_below(y, self._shape[1], "column")
+        self.toNumpyMatInplace()[place] = _converted(val, np.float32)
+
+    def getData(self) -> list[float]:
+        """The values as a flat list, row by row."""
+        return list(self.copyToNumpyMat().ravel().tolist())
+
+    def getSparseValueType(self) -> int:
+        """SPARSE_NON_VALUE for a sparse matrix whose entries are all 1, and else SPARSE_VALUE."""
+        return SPARSE_NON_VALUE if self._sparse().binary else SPARSE_VALUE
+
+    def getSparseFormat(self) -> int:
+        """SPARSE_CSR: a sparse matrix has compressed rows."""
+        self._sparse()
+        return SPARSE_CSR
+
+    def getSparseRowCols(self, i: int) -> list[int]:
+        """The columns of the entries in row `i` of a sparse matrix."""
+        return [column for column, _ in self.getSparseRowColsVal(i)]
+
+    def getSparseRowColsVal(self, i: int) -> list[tuple[int, float]]:
+        """The entries in row `i` of a sparse matrix, as pairs of column and value."""
+        return self._sparse().entries(index_below(i, self._shape[0], "row"))
+
+    def _sparse(self) -> "SparseMatrix":
+        if not isinstance(self, SparseMatrix):
+            raise UnsupportError("This matrix is dense. Make a sparse one with createSparse.")
+        return self
+
     def copyToNumpyMat(self) -> NDArray[np.float32]:
         """A dense copy."""
         return self._array.copy()
@@ -202,7 +258,7 @@ class Matrix:
 
     def sparseCopyFrom(self, rows: ArrayLike, cols: ArrayLike, values: ArrayLike = ()) -> None:
         """Take the entries of a sparse matrix. Row i has those from `rows[i]` to `rows[i + 1]`."""
-        raise UnsupportError("This matrix is dense. Make a sparse one with Matrix.createSparse.")
+        self._sparse()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._shape[0]} x {self._shape[1]}>"
@@ -232,6 +288,13 @@ class SparseMatrix(Matrix):
         for column in (columns.min(), columns.max()) if columns.size else ():
             index_below(int(column), self._shape[1], "column")
         self._starts, self._columns, self._values = starts, columns, numbers
+
+    def entries(self, row: int) -> list[tuple[int, float]]:
+        """One row's columns, each with its value."""
+        part = slice(*self._starts[row : row + 2])
+        columns = self._columns[part].tolist()
+        values = [1.0] * len(columns) if self.binary else self._values[part].tolist()
+        return list(zip(columns, values, strict=True))
 
     def rows(self) -> list[list[Any]]:
         """Each row as a sample gives it: indices, or (index, value) pairs."""

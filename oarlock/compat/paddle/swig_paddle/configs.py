@@ -5,7 +5,7 @@ do as well.
 import copy
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from oarlock import proto
 from oarlock.base.checks import describe
@@ -36,6 +36,16 @@ class _Wrapper(Generic[M]):
     @classmethod
     def createFromProto(cls, message: M) -> Self:
         """Wrap a copy of a message."""
+        return cls(message)
+
+    @classmethod
+    def createFromProtoString(cls, content: bytes) -> Self:
+        """From a message in binary."""
+        message: Any = cls._kind()
+        try:
+            message.ParseFromString(content)
+        except (DecodeError, TypeError):
+            raise ArgumentError(f"{describe(content)} is no {cls.__name__} in binary.") from None
         return cls(message)
 
     def toProto(self) -> M:

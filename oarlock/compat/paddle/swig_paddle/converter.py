@@ -11,9 +11,9 @@ from oarlock.compat.paddle.swig_paddle.arguments import Arguments, Slot, slots_o
 from oarlock.compat.paddle.swig_paddle.arrays import Matrix
 from oarlock.compat.paddle.swig_paddle.outputs import set_starts, slot_for
 from oarlock.proto import LayerConfig
-from oarlock.topology.data_type import DENSE, SPARSE_BINARY, SPARSE_FLOAT, InputType
+from oarlock.topology.data_type import DENSE, SPARSE_BINARY, SPARSE_FLOAT, InputType, dense_vector
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.fields import Unfit, field_for
+from oarlock.topology.inputs.fields import Field, Unfit, field_for
 from oarlock.topology.kinds.data import Data, set_input_type
 
 
@@ -26,12 +26,7 @@ class DataProviderConverter:
                 f"input_types must be a list of a type for each slot, got {describe(input_types)}."
             )
         self.input_types = list(input_types)
-        self._fields = []
-        for at, input_type in enumerate(input_types):
-            conf = LayerConfig(name=f"slot {at}", type="data")
-            set_input_type(conf, input_type)
-            conf.size = input_type.dim
-            self._fields.append(field_for(Data(conf, [])))
+        self._fields = [_field(at, each) for at, each in enumerate(input_types)]
 
     def convert(self, dat: Iterable[Any], argument: Arguments | None = None) -> Arguments:
         """Check and copy a batch into new Arguments, or into `argument`."""
@@ -47,17 +42,30 @@ class DataProviderConverter:
         for at, (input_type, field) in enumerate(zip(self.input_types, self._fields, strict=True)):
             column = [sample[at] for sample in samples]
             try:
+                is_plain = (input_type.type, input_type.seq_type) == (DENSE, 0)
+                frame = _frame(column) if is_plain else (None, None)
+                if all(frame):
+                    # An image has a size of its own, which a machine then checks.
+                    field = _field(at, dense_vector(np.size(column[0]) or input_type.dim))
                 (batch,) = stack_fields([field], [field.take_all(column)], short=False)
                 slots.append(_slot(input_type, batch))
-                if (input_type.type, input_type.seq_type) == (DENSE, 0):
-                    slots[-1].height, slots[-1].width = _frame(column)
+                if is_plain:
+                    slots[-1].height, slots[-1].width = frame
             except Unfit as problem:
                 raise DataError(f"Field {at} of sample {problem.row} {problem}") from None
         argument = Arguments() if argument is None else argument
         slots_of(argument, "argument")[:] = slots
         return argument
 
-    __call__ = convert
+    def __call__(self, dat: Iterable[Any], argument: Arguments | None = None) -> Arguments:
+        return self.convert(dat, argument)
+
+
+def _field(at: int, input_type: InputType) -> Field:
+    conf = LayerConfig(name=f"slot {at}", type="data")
+    set_input_type(conf, input_type)
+    conf.size = input_type.dim
+    return field_for(Data(conf, []))
 
 
 def _slot(input_type: InputType, batch: Any) -> Slot:
@@ -74,7 +82,10 @@ def _slot(input_type: InputType, batch: Any) -> Slot:
 
 def _frame(column: Sequence[Any]) -> tuple[int | None, int | None]:
     """The last two axes of an array of two or three are an image's height and width."""
-    frames = [shape[-2:] if len(shape) in (2, 3) else None for shape in map(np.shape, column)]
+    try:
+        frames = [shape[-2:] if len(shape) in (2, 3) else None for shape in map(np.shape, column)]
+    except ValueError:
+        return None, None  # A ragged list, which its field will refuse.
     for row, frame in enumerate(frames):
         if frame != frames[0]:
             shapes = np.shape(column[row]), np.shape(column[0])

@@ -33,5 +33,8 @@ class Evaluator:
     def _metrics(self) -> dict[str, float]:
         return Metrics() if self._totals is None else self._totals.summary().metrics
 
-    def __repr__(self) -> str:
+    def toString(self) -> str:
+        """All figures, as `name=value`."""
         return " ".join(f"{name}={value:g}" for name, value in self._metrics().items())
+
+    __repr__ = toString

@@ -10,6 +10,8 @@ from oarlock.base.errors import ArgumentError
 @dataclass
 class _Flags:
     seed: int = 1
+    # How often `paddle.v2` has drawn weights with that seed.
+    draws: int = 0
     start_pass: int | None = None
     save_dir: str | None = None
     init_model_path: str | None = None
@@ -40,3 +42,17 @@ def initPaddle(*args: str) -> None:
 def isUsingGpu() -> bool:
     """Whether JAX computes on a GPU."""
     return platform() == "gpu"
+
+
+def isGpuVersion() -> bool:
+    """Whether there is a GPU to compute on, which JAX then does."""
+    return isUsingGpu()
+
+
+def setUseGpu(useGpu: bool) -> None:
+    """It is ignored, as `--use_gpu` is: JAX picks the device."""
+
+
+def getTrainerCount() -> int:
+    """1, whatever `--trainer_count` said: a batch is not split among threads."""
+    return 1

@@ -1,5 +1,6 @@
 """From Arguments to a batch. Paddle's configs have no data types, so the slots supply them."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from oarlock.base.errors import ConfigError, DataError
 from oarlock.compat.paddle.swig_paddle.arguments import Arguments, Slot, slots_of
 from oarlock.compat.paddle.swig_paddle.arrays import SparseMatrix, are_offsets
+from oarlock.compat.paddle.trainer_config_helpers.evaluators import PRINTERS
 from oarlock.proto import LayerConfig, ModelConfig
 from oarlock.topology import data_type
 from oarlock.topology.data_type import InputType
@@ -16,6 +18,9 @@ from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.runtime.model import Model, model_for
 
 _ANY_ID = 2**31 - 1
+
+# A data layer's type, and the height and width that it was fed.
+_Kind = tuple[InputType, int | None, int | None]
 
 
 class Batch(NamedTuple):
@@ -30,7 +35,8 @@ class Inputs:
     """The data layers of a config.
 
     Attributes:
-        config: The config without the data layers that nothing feeds or reads.
+        config: The config without its printers, and the data layers that nothing feeds or reads.
+        printers, print_layers: The evaluators and the layers that print.
         names: The layer of each slot.
     """
 
@@ -44,6 +50,21 @@ class Inputs:
             raise ConfigError(f"input_layer_names has {min(strangers)!r}, which is no data layer.")
         self._drop(self._layers.keys() - generated - set(self.names))
         self._models: dict[tuple[Any, ...], tuple[Model, Feeder]] = {}
+        inner = {name for sub in config.sub_models[1:] for name in sub.layer_names}
+        prints = [each for each in config.layers if each.type == "print"]
+        printers = [each for each in config.evaluators if each.type in PRINTERS]
+        reads = {each.name: each.input_layers for each in printers}
+        for name in (*(each.name for each in prints), *reads):
+            if inner.intersection([name, *reads.get(name, ())]):
+                raise ConfigError(
+                    f"{name!r} prints inside a recurrent group, which oarlock does not run. "
+                    "Return the layer from the step, and print the group's output."
+                )
+        self.printers, self.print_layers = printers, prints
+        for conf in prints:
+            self.config.layers.remove(conf)
+        for evaluator in printers:
+            self.config.evaluators.remove(evaluator)
 
     def _drop(self, unfed: set[str]) -> None:
         config = self.config
@@ -75,6 +96,13 @@ class Inputs:
         counts = {name: len(column) for name, column in columns.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise DataError(f"All slots need the same number of samples, but have {counts}.")
+        return self._batch(columns, kinds)
+
+    def batch_of(self, columns: Mapping[str, Any], types: Mapping[str, InputType]) -> Batch:
+        """Check and copy one batch, of a list of fields for each data layer."""
+        return self._batch(dict(columns), [(types[name], None, None) for name in self.names])
+
+    def _batch(self, columns: dict[str, Any], kinds: list[_Kind]) -> Batch:
         if tuple(kinds) not in self._models:
             model = model_for(self._typed(kinds), None)
             self._models[tuple(kinds)] = (
@@ -84,7 +112,7 @@ class Inputs:
         model, feeder = self._models[tuple(kinds)]
         return Batch(model, columns, next(feeder.batches([columns], "the Arguments")))
 
-    def _typed(self, kinds: list[tuple[InputType, int | None, int | None]]) -> ModelConfig:
+    def _typed(self, kinds: list[_Kind]) -> ModelConfig:
         typed = ModelConfig()
         typed.CopyFrom(self.config)
         confs = {conf.name: conf for conf in typed.layers}

@@ -19,9 +19,11 @@ from oarlock.compat.paddle.swig_paddle.flags import FLAGS
 from oarlock.compat.paddle.swig_paddle.inputs import Inputs
 from oarlock.compat.paddle.swig_paddle.parameter import Parameter, ValuePool
 from oarlock.compat.paddle.swig_paddle.passes import Pass
+from oarlock.compat.paddle.swig_paddle.printers import Printers
 from oarlock.compat.paddle.updates.buffers import NUM_PARAMETER_TYPES, PARAMETER_MOMENTUM
 from oarlock.compat.paddle.updates.rules import GRADIENT, VALUE
 from oarlock.compat.paddle.weights import read_weights
+from oarlock.parameters import IParameterPool, ParameterFlag
 from oarlock.topology.compiler.vertex import bound_slots
 from oarlock.topology.kinds.base import BIAS, kind_of
 
@@ -34,16 +36,20 @@ _USUAL_TYPES = (VALUE, GRADIENT, PARAMETER_MOMENTUM)
 Callback = Callable[[Parameter], object]
 
 
-class GradientMachine:
-    """Its parameters are zero until `randParameters` or `loadParameters`, or you fill them."""
+class GradientMachine(IParameterPool):
+    """Its parameters are zero until `randParameters` or `loadParameters`, or you fill them.
+
+    It is also a pool of their values.
+    """
 
     def __init__(self, config: proto.ModelConfig, mode: int, types: Iterable[int]) -> None:
         if mode not in _MODES:
             raise ArgumentError(f"mode must be a CREATE_MODE_ constant, got {describe(mode)}.")
-        for conf in config.layers:
-            kind_of(conf)
         self._inputs = Inputs(config)
         self._config = config = self._inputs.config
+        for conf in config.layers:
+            kind_of(conf)
+        self._printers = Printers(self._inputs)
         wanted = {index_below(each, NUM_PARAMETER_TYPES, "buffer type") for each in types}
         wanted = {VALUE} if mode == CREATE_MODE_TESTING else {VALUE, *wanted}
         total = sum(each.size for each in config.parameters)
@@ -69,6 +75,26 @@ class GradientMachine:
 
     createByModelConfig = createFromConfigProto
 
+    @staticmethod
+    def createByConfigProtoStr(
+        protoStr: bytes,
+        mode: int = CREATE_MODE_NORMAL,
+        parameterTypes: Iterable[int] = _USUAL_TYPES,
+    ) -> "GradientMachine":
+        """As `createFromConfigProto`, from a ModelConfig in binary."""
+        config = ModelConfig.createFromProtoString(protoStr)
+        return GradientMachine.createFromConfigProto(config, mode, parameterTypes)
+
+    def get_parameter(
+        self, name: str, flag: ParameterFlag = ParameterFlag.READ_WRITE
+    ) -> NDArray[Any]:
+        """A parameter's value buffer, in its shape."""
+        return self._pool.get_parameter(name, flag)
+
+    def get_names(self) -> list[str]:
+        """The parameters' names."""
+        return self._pool.get_names()
+
     def getParameterSize(self) -> int:
         """The number of parameters."""
         return len(self._parameters)
@@ -85,6 +111,15 @@ class GradientMachine:
         """Those that training changes by their gradients."""
         return (each for each in self._parameters if not each._config.is_static)
 
+    def getNonStaticParameterSize(self) -> int:
+        """The number of those."""
+        return len(self._completion)
+
+    def getNonStaticParameter(self, i: int) -> Parameter:
+        """The one at this place among those."""
+        place = index_below(i, len(self._completion), "parameter that is not static")
+        return list(self.getNonStaticParameters())[place]
+
     def randParameters(self) -> None:
         """Draw initial values. A repeated call draws others."""
         self._fill(parameters.create(self._config, seed=self._seed + self._draws))
@@ -99,6 +134,12 @@ class GradientMachine:
 
     def finish(self) -> None:
         """Nothing need be finished."""
+
+    def onPassEnd(self) -> None:
+        """Nothing need be done at the end of a pass."""
+
+    def prefetch(self, inArgs: Arguments) -> None:
+        """Nothing need be fetched: all rows of all parameters are here."""
 
     def forward(self, inArgs: Arguments, outArgs: Arguments, passType: int) -> None:
         """Fill `outArgs` with a slot for each output. A cost has one value a row."""
@@ -134,15 +175,23 @@ class GradientMachine:
         slots = self._latest("getLayerOutputs").slots(names)
         return {name: slot.as_dict() for name, slot in zip(names, slots, strict=True)}
 
+    def getLayerOutput(self, layerName: str) -> Arguments:
+        """One layer's value in the latest forward pass, in the only slot."""
+        arguments = Arguments()
+        arguments._slots = self._latest("getLayerOutput").slots((layerName,))
+        return arguments
+
     def makeEvaluator(self) -> Evaluator:
-        """For all of the config's evaluators."""
+        """For all of the config's evaluators. A text printer's file starts afresh."""
+        self._printers.start()
         return Evaluator()
 
     def eval(self, evaluator: Evaluator) -> None:
-        """Add the latest forward pass to the evaluator's totals."""
+        """Add the latest forward pass to the evaluator's totals, and run the printers on it."""
         if not isinstance(evaluator, Evaluator):
             raise ArgumentError(f"eval needs what makeEvaluator gives, got {describe(evaluator)}.")
-        evaluator._add(self._latest("eval"))
+        evaluator._add(latest := self._latest("eval"))
+        self._printers.evaluate(latest)
 
     def _fill(self, values: Mapping[str, NDArray[Any]]) -> None:
         for name, array in self._pool.arrays.items():
@@ -161,6 +210,7 @@ class GradientMachine:
         for name, value in begun.forward().state.items():
             self._pool.arrays[name][...] = value
         self._pass, self._steps = begun, max(self._steps, begun.step)
+        self._printers.print_layers(begun)
         return begun
 
     def _latest(self, call: str) -> Pass:

@@ -72,5 +72,5 @@ def _generated(beams: Beams) -> Slot:
         scores = np.full((len(searches), beams.scores.shape[1]), -np.inf, np.float32)
         for row, paths in zip(scores, searches, strict=True):
             row[: len(paths)] = [score for _, score in paths]
-        slot.scores = Matrix(scores)
+        slot.scores, slot.has_beams = Matrix(scores), True
     return slot

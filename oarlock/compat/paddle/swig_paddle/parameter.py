@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock import proto
+from oarlock.base.errors import UnknownNameError, choices
 from oarlock.base.files import PathLike, as_path
 from oarlock.compat.paddle.swig_paddle.arrays import Vector, index_below
 from oarlock.compat.paddle.swig_paddle.configs import ParameterConfig
@@ -99,6 +100,8 @@ class ValuePool(IParameterPool):
     def get_parameter(
         self, name: str, flag: ParameterFlag = ParameterFlag.READ_WRITE
     ) -> NDArray[Any]:
+        if name not in self.arrays:
+            raise UnknownNameError(f"There is no parameter {name!r}. {choices(name, self.arrays)}")
         return self.arrays[name]
 
     def get_names(self) -> list[str]:

@@ -13,6 +13,8 @@ from oarlock.compat.paddle.swig_paddle.arguments import Slot
 from oarlock.compat.paddle.swig_paddle.inputs import Batch
 from oarlock.compat.paddle.swig_paddle.outputs import results, slot_for
 from oarlock.topology.compiler.compiled import objective, run_layers
+from oarlock.topology.compiler.running import Context, run_vertices
+from oarlock.topology.compiler.values import Value
 from oarlock.topology.inputs.ragged import Packed, SparseRows
 from oarlock.trainer.runtime.model import Model
 
@@ -50,6 +52,12 @@ class Pass:
         gradients, computed = self._run(self.batch.model.graph.outputs, backward=True)
         self._computed = self._computed or computed
         return dict(gradients)
+
+    def gradient_by(self, name: str) -> NDArray[Any]:
+        """That of the summed costs by a layer's rows."""
+        numbers = np.uint32(self.seed), np.uint32(self.step)
+        function = _compiled_gradient(self.batch.model, name)
+        return np.asarray(function(dict(self.weights), self.batch.fed.arrays, *numbers))
 
     def slots(self, names: tuple[str, ...] | None = None) -> list[Slot]:
         """The values of these layers, by default of the model's outputs."""
@@ -101,5 +109,27 @@ def _compiled(
         if not backward:
             return cost({})[1]
         return jax.grad(cost, has_aux=True)({name: weights[name] for name in graph.trainable})
+
+    return jax.jit(run)
+
+
+@lru_cache(maxsize=16)
+def _compiled_gradient(model: Model, name: str) -> Callable[..., Any]:
+    graph = model.graph
+
+    def run(weights: dict[str, Any], arrays: list[Any], seed: jax.Array, step: jax.Array) -> Any:
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        fields = dict(zip(graph.inputs, arrays, strict=True))
+        values = run_layers(graph, graph.vertices, weights, fields, training=True, key=key).values
+        own, count = values[name], len(next(iter(fields.values())))
+
+        def cost(rows: jax.Array) -> jax.Array:
+            data = rows if isinstance(own.data, SparseRows) else rows.reshape(own.data.shape)
+            known = {name: Value(data, extras=own.extras, levels=own.levels)}
+            context = Context(weights, True, count, key)
+            outcome = run_vertices(graph.vertices, known, context, fields)
+            return objective(graph, outcome, mean=False)
+
+        return jax.grad(cost)(own.rows)
 
     return jax.jit(run)

@@ -31,11 +31,11 @@ class Trainer:
         self._machine = machine
         # It has the clock, and does on the host what is rare: averaging and catching up.
         self._updater = updater = ParameterUpdater(OptimizationConfig(config.opt_config))
-        updater.init(machine)
         updater._clock = updater._clock._replace(pass_id=config.start_pass)
         config.model_config.CopyFrom(machine._config)
         machine._fill(first_weights(config, machine._seed))
-        self._sgd = SGDTrainer(Optimizer(config.opt_config), reduction="sum", seed=machine._seed)
+        updater.init(machine)
+        self._sgd = SGDTrainer(Optimizer(config.opt_config), seed=machine._seed)
 
     @staticmethod
     def create(
@@ -96,6 +96,8 @@ class Trainer:
         for parameter in trained.values():
             parameter._clear_gradient()
         updater._clock, machine._pass = rule.clocks[begun.step], begun
+        machine._printers.print_layers(begun)
+        machine._printers.evaluate(begun)
 
     def startTestPeriod(self) -> None:
         """Put the averaged weights in the machine, if the config keeps an average."""
@@ -103,7 +105,8 @@ class Trainer:
 
     def testOneDataBatch(self, size: int, args: Arguments) -> None:
         """A forward pass in test mode."""
-        self._machine._finish(self._machine._begin(args, PASS_TEST))
+        machine = self._machine
+        machine._printers.evaluate(machine._finish(machine._begin(args, PASS_TEST)))
 
     def finishTestPeriod(self) -> None:
         """Put the latest weights back."""
@@ -112,3 +115,7 @@ class Trainer:
     def getForwardOutput(self) -> list[dict[str, Any]]:
         """The outputs of the latest batch, from before its update, as `forwardTest` gives them."""
         return [each.as_dict() for each in self._machine._latest("getForwardOutput").slots()]
+
+    def getLayerOutput(self, layerName: str) -> Arguments:
+        """One layer's value in the latest batch, from before its update."""
+        return self._machine.getLayerOutput(layerName)

@@ -15,7 +15,16 @@ from oarlock.compat.paddle.swig_paddle.configs import OptimizationConfig, Parame
 from oarlock.compat.paddle.swig_paddle.machine import PASS_TRAIN, GradientMachine
 from oarlock.compat.paddle.swig_paddle.parameter import Parameter
 from oarlock.compat.paddle.updates.clock import Clock
-from oarlock.compat.paddle.updates.rules import FOLD_EVERY, GRADIENT, VALUE, Buffers, Rule, Traits
+from oarlock.compat.paddle.updates.rules import (
+    FOLD_EVERY,
+    GRADIENT,
+    MASK,
+    VALUE,
+    Buffers,
+    Rule,
+    Traits,
+    pruning_mask,
+)
 
 NO_SPARSE_ID = 2**64 - 1
 
@@ -49,7 +58,7 @@ class ParameterOptimizer(Optimizer):
 
     def getParameterTypes(self) -> list[int]:
         """The buffers to create the machine with."""
-        return list(self._rule.types)
+        return self.enable_types()
 
     def init(self, numRows: int, config: ParameterConfig) -> None:
         """Check that the rule can update this parameter."""
@@ -125,13 +134,17 @@ class ParameterUpdater:
         return ParameterUpdater(config)
 
     def init(self, gm: GradientMachine) -> None:
-        """Take charge of a machine, and give its parameters the buffers that they lack."""
+        """Take charge of a machine: add the buffers that it lacks, and prune as its hooks say."""
         if not isinstance(gm, GradientMachine):
             raise ArgumentError(f"This needs a GradientMachine, got {describe(gm)}.")
         rule = self._rule
         found = [(each, rule.traits(each._config)) for each in gm.getNonStaticParameters()]
         for parameter, traits in found:
             parameter._allocate((GRADIENT, *rule.state_types(traits)))
+            if traits.pruned:
+                buffers = parameter._buffers
+                buffers[MASK][:] = pruning_mask(np, buffers[VALUE], traits.pruned)
+                buffers[VALUE] *= buffers[MASK]
         self._parameters = found
 
     def startPass(self) -> None:
@@ -168,6 +181,9 @@ class ParameterUpdater:
             if traits.lazy and self._raw is None:
                 with _editing(parameter._buffers) as buffers:
                     self._rule.catch_up(np, buffers, traits, self._rule.numbers(self._clock))
+
+    def getParametersRemote(self, fullSize: bool = False, apply: bool = False) -> None:
+        """Nothing need be fetched: there is no parameter server."""
 
     def apply(self) -> None:
         """Put the averaged values in the parameters, until `restore`."""

@@ -2,8 +2,10 @@
 
 # ruff: noqa: F403
 
+import sys as _sys
 from types import ModuleType as _Module
 
+from oarlock.compat.paddle.trainer_config_helpers import layer_math as layer_math
 from oarlock.compat.paddle.trainer_config_helpers.attention import *
 from oarlock.compat.paddle.trainer_config_helpers.attrs import *
 from oarlock.compat.paddle.trainer_config_helpers.builder import LayerOutput as LayerOutput
@@ -19,9 +21,19 @@ from oarlock.compat.paddle.trainer_config_helpers.optimizers import *
 from oarlock.compat.paddle.trainer_config_helpers.sequence_networks import *
 from oarlock.compat.paddle.trainer_config_helpers.sequences import *
 from oarlock.compat.paddle.trainer_config_helpers.small import *
+from oarlock.compat.paddle.trainer_config_helpers.unrun import *
+from oarlock.compat.paddle.trainer_config_helpers.unrun import REFUSED as _REFUSED
+
+globals().update(_REFUSED)
+xrange, unicode, basestring = range, str, str
 
 HELPERS = {
     name: value
     for name, value in dict(globals()).items()
-    if not (name.startswith("_") or isinstance(value, _Module))
+    if not name.startswith("_") and (value is layer_math or not isinstance(value, _Module))
 }
+# Unknown to the type checker, which would take a computed list for an empty one.
+globals()["__all__"] = list(HELPERS)
+
+# Paddle's other modules of these names.
+activations = data_sources = layers = networks = poolings = _sys.modules[__name__]

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from oarlock.base.checks import describe, number
+from oarlock.base.checks import describe, number, one_of
 from oarlock.base.errors import ArgumentError
+from oarlock.proto.parameter_config_pb2 import ParameterUpdaterHookConfig
 from oarlock.topology.attr import Extra, Param
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "ExpandLevel",
     "ExtraAttr",
     "ExtraLayerAttribute",
+    "HookAttr",
+    "HookAttribute",
     "IdentityActivation",
     "LinearActivation",
     "LogActivation",
@@ -163,6 +166,30 @@ class ExpandLevel:
     FROM_SEQUENCE = "seq"
 
 
+class HookAttribute:
+    """The hook "pruning": training zeroes that share of a parameter, its smallest values, for good.
+
+    Attributes:
+        conf: Its message, whose `sparsity_ratio` is 0.6 unless given.
+    """
+
+    def __init__(self, type: str, sparsity_ratio: float | None = None) -> None:
+        if sparsity_ratio is not None:
+            sparsity_ratio = number("sparsity_ratio", sparsity_ratio, least=0, most=1)
+        type = one_of("A hook's type", type, ("pruning",))
+        self.conf = ParameterUpdaterHookConfig(type=type, sparsity_ratio=sparsity_ratio)
+
+
+def hooks_of(given: object) -> list[HookAttribute]:
+    """None, one hook or a list of them, as a list."""
+    if given is None:
+        return []
+    hooks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(each, HookAttribute) for each in hooks):
+        raise ArgumentError(f'A hook is like HookAttr("pruning", 0.5), got {describe(given)}.')
+    return hooks
+
+
 class ParameterAttribute:
     """With no initial_ argument, the deviation is one over the root of the first of its dims.
 
@@ -198,8 +225,7 @@ class ParameterAttribute:
             learning_rate=learning_rate,
             gradient_clipping_threshold=gradient_clipping_threshold,
         )
-        if update_hooks:
-            raise ArgumentError("oarlock does not run update_hooks. Remove them.")
+        self.update_hooks = hooks_of(update_hooks)
         self.name, self.initializer = name, initializer
         attr: dict[str, Any] = {"initial_smart": True}
         if initial_min is not None and initial_max is not None:
@@ -240,6 +266,7 @@ class ExtraLayerAttribute:
         }
 
 
+HookAttr = HookAttribute
 ParamAttr = ParameterAttribute
 ExtraAttr = ExtraLayerAttribute
 

@@ -21,25 +21,29 @@ from oarlock.compat.paddle.trainer_config_helpers.attrs import (
     Bias,
     ExtraLayerAttribute,
     Extras,
+    HookAttribute,
     Name,
     ParameterAttribute,
 )
 from oarlock.proto import LayerConfig, ParameterConfig, TrainerConfig
 from oarlock.proto.model_config_pb2 import SubModelConfig
 from oarlock.topology.compiler.graph import repeated_name
-from oarlock.topology.kinds.base import kind_of, layer_error
+from oarlock.topology.data_type import InputType
+from oarlock.topology.kinds.base import KINDS, layer_error
 
 # They drop out what they emit, although they apply their activations themselves.
 _CELLS = ("lstmemory", "gated_recurrent", "recurrent")
 
 
 class Builder:
-    """The state of one parse.
+    """The state of one parse, or that of the layers which a script makes outside any.
 
     Attributes:
         args: The config's arguments.
+        outputs: What the helpers returned for each layer, by its full name.
         scopes: The root sub-model, and the recurrent groups that are being built inside it.
         defaults: The fields that parameters get from now on, unless their attributes have them.
+        hooks: Likewise, their update hooks.
         provider_args: The `args` for the data providers, by whether they are for the test data.
     """
 
@@ -50,9 +54,11 @@ class Builder:
         self.model.type = "nn"
         self.scopes = [self.model.sub_models.add(name="root", is_recurrent_layer_group=False)]
         self.layers: dict[str, LayerConfig] = {}
+        self.outputs: dict[str, LayerOutput] = {}
         self.parameters: dict[str, ParameterConfig] = {}
         self.counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.defaults: dict[str, Any] = {}
+        self.hooks: list[HookAttribute] = []
         self.provider_args: dict[bool, Any] = {}
 
     def scoped(self, name: str) -> str:
@@ -61,6 +67,7 @@ class Builder:
 
 
 _builder: ContextVar[Builder] = ContextVar("paddle_config")
+_scripts = [Builder({})]
 
 
 @contextmanager
@@ -74,29 +81,44 @@ def building(builder: Builder) -> Iterator[None]:
 
 
 def current() -> Builder:
-    """The builder of the config that is running."""
-    if (builder := _builder.get(None)) is None:
-        raise ConfigError("Paddle's config helpers work only while parse_config runs a config.")
-    return builder
+    """The builder of the config that is running, or else the script's."""
+    return _builder.get(_scripts[0])
+
+
+def reset_parser() -> None:
+    """Forget the layers made outside configs, so that their names can be used again."""
+    _scripts[0] = Builder({})
 
 
 class LayerOutput:
-    """A layer of the config.
+    """A layer of the config. With numbers and other layers, it takes `+`, `-` and `*`.
 
     Attributes:
         name: Its name without that of its group.
         parents: The layers that `outputs` searches for data layers, in that order.
         num_filters: The number of channels, where it is known.
+        data_type: What it is fed, if it is a data layer of `paddle.v2`.
     """
 
     conf: LayerConfig
     scope: SubModelConfig
+    data_type: InputType | None = None
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
         self.size = size
         self.parents: list[LayerOutput] = []
         self.num_filters: int | None = None
+
+    @property
+    def full_name(self) -> str:
+        """Its name in the model, with that of its group."""
+        return self.conf.name
+
+    @property
+    def layer_type(self) -> str:
+        """Its type, such as "fc"."""
+        return self.conf.type
 
     @property
     def height(self) -> int:
@@ -179,21 +201,29 @@ def write_layer(
     layer.parents = [readable(each) for each in inputs]
     conf.name = builder.scoped(layer.name)
     if conf.name in builder.layers:
-        raise repeated_name(conf.name)
+        if builder is not _scripts[0]:
+            raise repeated_name(conf.name)
+        raise ConfigError(
+            f"Two layers are named {conf.name!r}. Rename one, or to build the model again, first "
+            "call reset_parser() of paddle.trainer_config_helpers.config_parser_utils."
+        )
     for each in layer.parents:
         conf.inputs.add(input_layer_name=each.conf.name)
     if extras is not None:
         if not isinstance(extras, ExtraLayerAttribute):
             raise ArgumentError(f"layer_attr must be an ExtraAttr, got {describe(extras)}.")
         fill(conf, **extras.attr)
-    has_epilogue = kind_of(conf).applies_activation or conf.type in _CELLS
+    if not conf.HasField("device"):
+        fill(conf, device=builder.defaults.get("device"))
+    kind = KINDS.get(conf.type)
+    has_epilogue = kind is None or kind.applies_activation or conf.type in _CELLS
     if (conf.drop_rate or conf.error_clipping_threshold) and not has_epilogue:
         raise layer_error(
             conf, "applies no dropout or error clipping. Put an addto_layer after it."
         )
     builder.model.layers.append(conf)
     layer.conf = builder.layers[conf.name] = builder.model.layers[-1]
-    layer.scope = builder.scopes[-1]
+    layer.scope, builder.outputs[conf.name] = builder.scopes[-1], layer
     layer.scope.layer_names.append(conf.name)
 
 
@@ -249,6 +279,7 @@ def add_parameter(name: str, dims: Sequence[int] | int, attr: Attr, **start: Any
     conf = builder.parameters[name] = builder.model.parameters.add(name=name, size=size, dims=dims)
     fill(conf, initial_mean=0, initial_std=0.01, initial_strategy=0, initial_smart=False)
     fill(conf, **builder.defaults | attr.attr)
+    conf.update_hooks.extend(hook.conf for hook in attr.update_hooks or builder.hooks)
     if conf.initial_smart and start:
         fill(conf, initial_smart=False, **start)
     elif conf.initial_smart:

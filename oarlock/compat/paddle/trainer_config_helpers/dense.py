@@ -10,7 +10,9 @@ from oarlock.compat.paddle.trainer_config_helpers.attrs import (
     Bias,
     ExtraAttr,
     Extras,
+    LinearActivation,
     Name,
+    SigmoidActivation,
     act_name,
 )
 from oarlock.compat.paddle.trainer_config_helpers.builder import (
@@ -24,9 +26,21 @@ from oarlock.compat.paddle.trainer_config_helpers.builder import (
     several,
     whole,
 )
-from oarlock.compat.paddle.trainer_config_helpers.mixed import Term, concat_of_projections
+from oarlock.compat.paddle.trainer_config_helpers.mixed import (
+    Term,
+    concat_of_projections,
+    dotmul_operator,
+    mixed_layer,
+)
 
-__all__ = ["addto_layer", "concat_layer", "data_layer", "dropout_layer", "fc_layer"]
+__all__ = [
+    "addto_layer",
+    "concat_layer",
+    "data_layer",
+    "dropout_layer",
+    "fc_layer",
+    "gated_unit_layer",
+]
 
 Layers = LayerOutput | Sequence[LayerOutput]
 
@@ -67,6 +81,28 @@ def fc_layer(
         add_weight(layer, at, [inputs[at].size, size], attr)
     add_bias(layer, size, bias_attr, usual=True)
     return layer
+
+
+def gated_unit_layer(
+    input: LayerOutput,
+    size: int,
+    act: Act = None,
+    name: Name = None,
+    gate_attr: Extras = None,
+    gate_param_attr: Attr = None,
+    gate_bias_attr: Bias = True,
+    inproj_attr: Extras = None,
+    inproj_param_attr: Attr = None,
+    inproj_bias_attr: Bias = True,
+    layer_attr: Extras = None,
+) -> LayerOutput:
+    """A gated linear unit: `act(x W + b) * sigmoid(x V + c)`."""
+    name, act = named("gated_unit_layer", name), act or LinearActivation()
+    own = inproj_param_attr, inproj_bias_attr, inproj_attr
+    values = fc_layer(input, size, act, f"{name}_input_proj", *own)
+    own = gate_param_attr, gate_bias_attr, gate_attr
+    gate = fc_layer(input, size, SigmoidActivation(), f"{name}_gate", *own)
+    return mixed_layer(0, dotmul_operator(values, gate), f"{name}_gated_act", layer_attr=layer_attr)
 
 
 def addto_layer(

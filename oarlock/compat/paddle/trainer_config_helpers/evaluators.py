@@ -1,4 +1,4 @@
-"""Metrics."""
+"""Metrics and printers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from oarlock.compat.paddle.trainer_config_helpers.attrs import (
 )
 from oarlock.compat.paddle.trainer_config_helpers.builder import (
     LayerOutput,
+    add_layer,
     current,
     named,
     readable,
@@ -20,14 +21,31 @@ __all__ = [
     "auc_evaluator",
     "chunk_evaluator",
     "classification_error_evaluator",
+    "classification_error_printer_evaluator",
     "column_sum_evaluator",
     "evaluator_base",
+    "gradient_printer_evaluator",
+    "maxframe_printer_evaluator",
+    "maxid_printer_evaluator",
     "precision_recall_evaluator",
+    "print_layer",
+    "printer_layer",
     "seqtext_printer_evaluator",
     "sum_evaluator",
+    "value_printer_evaluator",
 ]
 
+PRINTERS = (
+    "classification_error_printer",
+    "gradient_printer",
+    "max_frame_printer",
+    "max_id_printer",
+    "seq_text_printer",
+    "value_printer",
+)
+
 Layer = LayerOutput
+Layers = LayerOutput | Sequence[LayerOutput]
 Weight = LayerOutput | None
 
 
@@ -44,7 +62,8 @@ def evaluator_base(
     inputs = several(input) + [readable(each) for each in (label, weight) if each is not None]
     conf = builder.model.evaluators.add(name=builder.scoped(name), type=type, **fields)
     conf.input_layers.extend(each.conf.name for each in inputs)
-    metric_kind_of(conf)
+    if type not in PRINTERS:
+        metric_kind_of(conf)
     builder.scopes[-1].evaluator_names.append(conf.name)
 
 
@@ -117,10 +136,54 @@ def seqtext_printer_evaluator(
     delimited: bool | None = None,
     name: Name = None,
 ) -> None:
-    """It is recorded, but writes no file."""
+    """Write each sample's ids to `result_file`, or the lines of `dict_file` that they number."""
     name = named("seqtext_printer_evaluator", name)
     files = {"dict_file": dict_file, "result_file": result_file, "delimited": delimited}
     if id_input is not None:
         readable(input).parents.append(id_input)
     inputs = [input] if id_input is None else [id_input, input]
     evaluator_base(inputs, "seq_text_printer", None, None, name, **files)
+
+
+def value_printer_evaluator(input: Layers, name: Name = None) -> None:
+    """Print the layers' values."""
+    evaluator_base(input, "value_printer", name=named("value_printer_evaluator", name))
+
+
+def gradient_printer_evaluator(input: Layers, name: Name = None) -> None:
+    """In training, print the gradient of the cost by the layers' values."""
+    evaluator_base(input, "gradient_printer", name=named("gradient_printer_evaluator", name))
+
+
+def maxid_printer_evaluator(
+    input: Layers, num_results: int | None = None, name: Name = None
+) -> None:
+    """Print each row's largest values, with their columns."""
+    name = named("maxid_printer_evaluator", name)
+    evaluator_base(input, "max_id_printer", name=name, num_results=num_results)
+
+
+def maxframe_printer_evaluator(
+    input: Layers, num_results: int | None = None, name: Name = None
+) -> None:
+    """Print each sequence's largest values, with their steps."""
+    name = named("maxframe_printer_evaluator", name)
+    evaluator_base(input, "max_frame_printer", name=name, num_results=num_results)
+
+
+def classification_error_printer_evaluator(
+    input: Layer, label: Layer, threshold: float = 0.5, name: Name = None
+) -> None:
+    """Print each row's error."""
+    name, type = named("classification_error_printer_evaluator", name), PRINTERS[0]
+    evaluator_base(input, type, label, name=name, classification_threshold=threshold)
+
+
+def printer_layer(input: Layers, format: str | None = None, name: Name = None) -> None:
+    """Print the layers' values at each forward pass, each in the place of a `%s` of `format`."""
+    inputs = several(input)
+    text = format or "\n".join(f"layer={each.full_name} %s" for each in inputs)
+    add_layer("print", named("print", name), inputs, None, user_arg=text)
+
+
+print_layer = printer_layer

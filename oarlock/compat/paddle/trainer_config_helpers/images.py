@@ -47,9 +47,10 @@ __all__ = [
 Side = int | Sequence[int]
 
 
-def _image_layer(
+def image_layer(
     type: str, name: str, input: LayerOutput, output: Image, extras: Extras, act: str = ""
 ) -> LayerOutput:
+    """A layer whose output is an image."""
     layer = add_layer(type, name, [input], math.prod(output), extras, act)
     layer.num_filters, layer.conf.height, layer.conf.width = output
     return layer
@@ -92,7 +93,7 @@ def img_conv_layer(
         dilations,
     )
     conv.conf.dilation_y, conv.conf.dilation = dilations
-    layer = _image_layer(type, name, input, conv.output, layer_attr, act_name(act, "relu"))
+    layer = image_layer(type, name, input, conv.output, layer_attr, act_name(act, "relu"))
     layer.conf.inputs[0].conv_conf.CopyFrom(conv.conf)
     fill(layer.conf, num_filters=layer.num_filters, shared_biases=bool(shared_biases))
     add_weight(layer, 0, conv.weights, param_attr, initial_mean=0, initial_std=conv.std)
@@ -126,7 +127,7 @@ def img_pool_layer(
     pads = y_and_x("padding", padding, padding_y, least=0)
     axes = zip(image[1:], window, strides, pads, strict=True)
     output = Image(image.channels, *(windows(*axis, ceil=ceil_mode) for axis in axes))
-    layer = _image_layer("pool", name, input, output, layer_attr)
+    layer = image_layer("pool", name, input, output, layer_attr)
     conf = layer.conf.inputs[0].pool_conf
     fill(conf, pool_type=pooling(pool_type, "images").of_images, exclude_mode=exclude_mode)
     fill(conf, output_y=output.height, output_x=output.width, **image.fields())
@@ -147,7 +148,7 @@ def img_cmrnorm_layer(
 ) -> LayerOutput:
     """Response normalization across `size` channels."""
     image, size = image_of(input, num_channels), whole("size", size)
-    layer = _image_layer("norm", named("crmnorm", name), input, image, layer_attr)
+    layer = image_layer("norm", named("crmnorm", name), input, image, layer_attr)
     conf = layer.conf.inputs[0].norm_conf
     fill(conf, norm_type="cmrnorm-projection", size=size, scale=scale / size, pow=power)
     fill(conf, output_y=image.height, output_x=image.width, blocked=False, **image.fields())
@@ -202,7 +203,7 @@ def maxout_layer(
     if image.channels % groups:
         raise ConfigError(f"groups={groups} must divide the {image.channels} channels.")
     output = image._replace(channels=image.channels // groups)
-    layer = _image_layer("maxout", named("maxout_layer", name), input, output, layer_attr)
+    layer = image_layer("maxout", named("maxout_layer", name), input, output, layer_attr)
     layer.conf.inputs[0].maxout_conf.groups = groups
     fill(layer.conf.inputs[0].maxout_conf.image_conf, **image.fields())
     return layer

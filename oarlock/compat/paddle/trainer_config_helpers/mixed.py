@@ -210,6 +210,8 @@ class MixedLayer(LayerOutput):
 
     def __iadd__(self, term: Term) -> Self:
         if hasattr(self, "conf"):
+            if not isinstance(term, Term):
+                return NotImplemented
             raise ConfigError(
                 f"Layer {self.name!r} is finished. Add terms inside its `with` block."
             )

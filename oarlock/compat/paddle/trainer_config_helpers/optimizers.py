@@ -5,6 +5,7 @@ from typing import Any
 
 from oarlock.base.checks import describe, number
 from oarlock.base.errors import ArgumentError
+from oarlock.compat.paddle.trainer_config_helpers.attrs import hooks_of
 from oarlock.compat.paddle.trainer_config_helpers.builder import current, fill, whole
 from oarlock.compat.paddle.updates.rules import Rule
 from oarlock.proto import OptimizationConfig
@@ -20,10 +21,13 @@ __all__ = [
     "MomentumOptimizer",
     "RMSPropOptimizer",
     "default_decay_rate",
+    "default_device",
     "default_gradient_clipping_threshold",
     "default_initial_mean",
     "default_initial_std",
     "default_momentum",
+    "default_num_batches_regularization",
+    "default_update_hooks",
     "settings",
 ]
 
@@ -189,3 +193,19 @@ default_gradient_clipping_threshold = _default("gradient_clipping_threshold")
 default_initial_mean = _default("initial_mean")
 default_initial_std = _default("initial_std")
 default_momentum = _default("momentum")
+
+
+def default_device(val: int) -> None:
+    """It is recorded in the layers and parameters made from now on, and changes nothing."""
+    current().defaults["device"] = whole("default_device", val, -1)
+
+
+def default_num_batches_regularization(val: int) -> None:
+    """The parameters made from now on decay once in so many batches."""
+    name = "num_batches_regularization"
+    current().defaults[name] = whole(f"default_{name}", val)
+
+
+def default_update_hooks(val: object) -> None:
+    """The parameters made from now on get these hooks, unless they have their own."""
+    current().hooks = hooks_of(val)

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.compat.paddle.updates.clock import Clock
-from oarlock.compat.paddle.updates.rules import GRADIENT, VALUE, Buffers, Numbers, Rule, Traits
+from oarlock.compat.paddle.updates.rules import (
+    GRADIENT,
+    VALUE,
+    Buffers,
+    Numbers,
+    Rule,
+    Traits,
+    pruning_mask,
+)
 from oarlock.proto import ParameterConfig
 from oarlock.trainer.rules import base
 from oarlock.trainer.rules.base import (
@@ -71,7 +79,14 @@ class CompiledRule(base.Rule):
         return float(self.method.numbers(self.clocks[self._number]).rate)
 
     def init(self, params: Arrays) -> Any:
-        return {name: zero_slots(it, len(self._types(name))) for name, it in params.items()}
+        state = {name: zero_slots(it, len(self._types(name))) for name, it in params.items()}
+        for name, value in params.items():
+            if share := self.traits[name].pruned:
+                state[name][-1] = pruning_mask(jnp, value, share)
+        return state
+
+    def masks(self, state: Any) -> Arrays:
+        return {name: state[name][-1] for name, each in self.traits.items() if each.pruned}
 
     def get_buffers(self, session: Session) -> dict[str, Buffers]:
         """Each parameter's state in a session, by type."""

@@ -6,6 +6,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from oarlock.base.checks import number, one_of, whole_number
 from oarlock.base.errors import ConfigError
 from oarlock.compat.paddle.updates import buffers as types
@@ -21,6 +23,8 @@ _SQUARES, _OTHER = types.PARAMETER_GRADIENT_SQURESUM, types.PARAMETER_GRADIENT_S
 _SECOND, _PEAK = types.PARAMETER_SECOND_MOMENTUM, types.PARAMETER_WEIGHTED_INFINITY_NORM
 _RECENT, _BLOCK, _EARLIER = types.PARAMETER_SUM1, types.PARAMETER_SUM2, types.PARAMETER_SUM3
 _SHRUNK_AT = types.PARAMETER_UPDATE_TIME
+MASK = types.NUM_PARAMETER_TYPES
+"""A buffer that Paddle kept in the pruning hook: 1 for the values that stay, and else 0."""
 
 # A float32 sum stops growing, so every so many updates it moves into a second one.
 FOLD_EVERY = 16_384
@@ -40,7 +44,10 @@ class Numbers(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What a parameter's config says of its update. L1 and L2 shrink every `interval` batches."""
+    """What a parameter's config says of its update.
+
+    L1 and L2 shrink every `interval` batches. `pruned` is the share of values that stay zero.
+    """
 
     multiplier: float
     momentum: float
@@ -49,11 +56,19 @@ class Traits(NamedTuple):
     clip: float
     interval: int
     sparse: bool
+    pruned: float
 
     @property
     def lazy(self) -> bool:
         """Whether its decay is put off, and later applied for several batches at once."""
         return bool(self.l1 or self.l2) and (self.sparse or self.interval > 1)
+
+
+def pruning_mask(xp: Any, value: Any, share: float) -> Any:
+    """1 for the values of the largest magnitude, and 0 for that `share` of them."""
+    kept = int(np.float32(value.size) * (1 - np.float32(share)))  # Rounded as in Paddle.
+    ranks = xp.argsort(xp.argsort(-xp.abs(value).ravel(), stable=True))
+    return (ranks < kept).reshape(value.shape).astype(value.dtype)
 
 
 def _adagrad(xp: Any, b: Buffers, g: Any, config: OptimizationConfig, n: Numbers) -> Any:
@@ -157,14 +172,18 @@ class Rule:
             clip if clip > 0 else self.config.gradient_clipping_threshold,
             1 if alone else config.num_batches_regularization,
             config.sparse_update and not alone,
+            max((hook.sparsity_ratio for hook in config.update_hooks), default=0),
         )
-        if problem := self._problem(traits, config):
+        if problem := self._problem(traits, config, alone=alone):
             raise ConfigError(f"Parameter {config.name!r} has {problem}.")
         return traits
 
-    def _problem(self, traits: Traits, config: ParameterConfig) -> str | None:
-        if config.update_hooks:
-            return "update_hooks, which oarlock does not run. Remove them to train it"
+    def _problem(self, traits: Traits, config: ParameterConfig, *, alone: bool) -> str | None:
+        for hook in config.update_hooks:
+            if hook.type != "pruning" or not 0 <= hook.sparsity_ratio <= 1:
+                return f"the hook {hook.type!r}, but only 'pruning' runs, with a ratio from 0 to 1"
+        if traits.pruned and alone:
+            return "a pruning hook, which a ParameterOptimizer does not run. Use a ParameterUpdater"
         if traits.l1 and traits.momentum:
             return "an L1 rate and a momentum, which Paddle's rules do not combine. Remove one"
         if traits.sparse and self.averages:
@@ -187,7 +206,7 @@ class Rule:
     def state_types(self, traits: Traits) -> tuple[int, ...]:
         """All that a parameter needs besides its value and its gradient."""
         sums = (_RECENT, _BLOCK, _EARLIER) if self.averages else ()
-        return (*self.types[2:], *sums, *((_SHRUNK_AT,) if traits.lazy else ()))
+        return (*self.types[2:], *sums, *[_SHRUNK_AT] * traits.lazy, *[MASK] * bool(traits.pruned))
 
     def numbers(self, clock: Clock) -> Numbers:
         """Those of the update that `clock` is at."""
@@ -213,6 +232,7 @@ class Rule:
     def descend(self, xp: Any, b: Buffers, traits: Traits, n: Numbers) -> None:
         """The part of an update that changes the value."""
         g = xp.clip(b[GRADIENT], -traits.clip, traits.clip) if traits.clip > 0 else b[GRADIENT]
+        g = g * b[MASK] if traits.pruned else g
         rate, scale = traits.multiplier * n.corrected_rate, _METHODS[self.method].scale
         factor = scale(xp, b, g, self.config, n) if scale else 1
         if self.method in _ADAMS:

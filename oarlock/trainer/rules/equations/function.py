@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.proto import ParameterConfig
+from oarlock.proto.shapes import parameter_shape
 
 _FILLED_IN = ("step", "name", "config")
 _FORM = "An update equation is f(value, gradient, *state), such as `value -= 0.1 * gradient`."
@@ -16,11 +19,13 @@ _FORM = "An update equation is f(value, gradient, *state), such as `value -= 0.1
 class CustomizeUpdateEquation:
     """A function `f(value, gradient, *state)`, checked for use as an update equation.
 
-    `SGDTrainer` wraps a function in this itself.
+    `SGDTrainer` wraps a function in this itself. It is also an updater for the `GradientMachine` of
+    `oarlock.compat.paddle`, in a loop of your own, where the gradient is the batch's sum.
 
     Attributes:
         callback: The function.
         local_params_count: How many state arrays it takes for each parameter.
+        local_params: As an updater, those arrays by parameter name.
     """
 
     def __init__(self, callback: Callable[..., Any]) -> None:
@@ -42,6 +47,8 @@ class CustomizeUpdateEquation:
                 f"an Optax transformation, got {describe(callback)}."
             ) from None
         self.callback = callback
+        self.local_params: dict[str, list[Any]] = {}
+        self._batches = 0
         self._name = getattr(callback, "__name__", type(callback).__name__)
         kinds = inspect.Parameter
         positional = [each for each in parameters if each.kind <= kinds.POSITIONAL_OR_KEYWORD]
@@ -67,6 +74,52 @@ class CustomizeUpdateEquation:
                     "a default, or use functools.partial."
                 )
 
+    def enable_types(self) -> list[int]:
+        """The buffers that a machine needs for it: PARAMETER_VALUE and PARAMETER_GRADIENT."""
+        return [0, 1]
+
+    def create_local_updater(self) -> Self:
+        """Itself."""
+        return self
+
+    def init(self, gradient_machine: Any) -> None:
+        """Give each of a machine's parameters its state arrays, all zero."""
+        configs = [each.getConfig().toProto() for each in gradient_machine.getParameters()]
+        self._batches, count = 0, self.local_params_count
+        self.local_params = {
+            each.name: [np.zeros(parameter_shape(each), np.float32) for _ in range(count)]
+            for each in configs
+        }
+
+    def startPass(self) -> None:
+        """Begin a pass."""
+
+    def finishPass(self) -> None:
+        """End a pass."""
+
+    def startBatch(self, batch_size: int) -> int:
+        """Begin a batch, and return PASS_TRAIN."""
+        return 0
+
+    def finishBatch(self, cost: float) -> None:
+        """End a batch, which advances `step`."""
+        self._batches += 1
+
+    def update(self, param: Any) -> None:
+        """Call the function on a parameter that is not static, and clear its gradient."""
+        config = param.getConfig().toProto()
+        if config.is_static:
+            return
+        if config.name not in self.local_params:
+            raise self._error(f"has no state for {config.name!r}. Call its init(machine) first.")
+        buffers = (param.getBuf(type).toNumpyArrayInplace() for type in self.enable_types())
+        value, gradient = (each.reshape(parameter_shape(config)) for each in buffers)
+        state = self.local_params[config.name]
+        results = call(self, self.callback, [value, gradient, *state], config, self._batches + 1)
+        for array, result in zip([value, *state], list(map(np.array, results)), strict=False):
+            array[...] = result
+        gradient.fill(0)
+
     def _error(self, complaint: str) -> ArgumentError:
         return ArgumentError(f"The update equation {self._name} {complaint}")
 
@@ -79,6 +132,16 @@ def _set_by_user(callback: Callable[..., Any]) -> set[str]:
     positional = (each for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD)
     defaulted = {each.name for each in positional if each.default is not each.empty}
     return {*callback.keywords, *defaulted, *_set_by_user(callback.func)}
+
+
+def refuse_own_updater(equation: CustomizeUpdateEquation) -> None:
+    """The compiled step calls the function alone, so a subclass's methods would be ignored."""
+    for name in ("init", "startPass", "finishPass", "startBatch", "finishBatch", "update"):
+        if getattr(type(equation), name) is not getattr(CustomizeUpdateEquation, name):
+            raise equation._error(
+                f"has a method {name} of its own, which SGDTrainer does not call. Do that in an "
+                "event handler, or drive a GradientMachine yourself."
+            )
 
 
 def takes(equation: CustomizeUpdateEquation, keyword: str) -> bool:

@@ -1,0 +1,5 @@
+"""Batches of samples."""
+
+from oarlock.readers import batch
+
+__all__ = ["batch"]
