@@ -9,10 +9,13 @@ from oarlock.topology.groups.builders import *
 from oarlock.topology.kinds.array.axes import *
 from oarlock.topology.kinds.array.elementwise import *
 from oarlock.topology.kinds.array.products import *
+from oarlock.topology.kinds.array.rearranging import *
+from oarlock.topology.kinds.array.regions import *
 from oarlock.topology.kinds.array.windows import *
 from oarlock.topology.kinds.costs.accuracy import *
 from oarlock.topology.kinds.costs.cross_entropy import *
 from oarlock.topology.kinds.costs.hierarchical import *
+from oarlock.topology.kinds.costs.infogain import *
 from oarlock.topology.kinds.costs.margins import *
 from oarlock.topology.kinds.costs.normalized import *
 from oarlock.topology.kinds.costs.regression import *

@@ -21,7 +21,8 @@ Weights = Mapping[str, jax.Array]
 Sizes = int | Sequence[int]
 
 
-def _for_each_axis(input: Layer, **given: Sizes) -> dict[str, Sequence[int]]:
+def for_each_axis(input: Layer, **given: Sizes) -> dict[str, Sequence[int]]:
+    """Each setting with one entry for each axis after the channels."""
     count = len(one_layer(input).shape) - 1
     return {
         name: sizes if isinstance(sizes, Sequence) else [sizes] * count
@@ -29,7 +30,7 @@ def _for_each_axis(input: Layer, **given: Sizes) -> dict[str, Sequence[int]]:
     }
 
 
-class _Windows(ArrayKind):
+class Windows(ArrayKind):
     """Its input's rows are channels, and then the axes that windows move along."""
 
     def extent(self, **least: int) -> tuple[int, ...]:
@@ -69,14 +70,14 @@ def conv_nd(
     A setting is one number for all those axes, or one for each in their order. The weight is
     [size, channels / groups, *window], or with `transposed` [channels, size / groups, *window].
     """
-    sizes = _for_each_axis(input, window=window, stride=stride, padding=padding, dilation=dilation)
+    sizes = for_each_axis(input, window=window, stride=stride, padding=padding, dilation=dilation)
     conf = start("conv_nd", name, [input], act, layer_attr)
     with_settings(conf, size=size, groups=groups, transposed=transposed, **sizes)
     return finish(conf, [input], "conv_nd", {"w0": param_attr}, bias_attr)
 
 
 @layer_kind("conv_nd")
-class ConvND(_Windows):
+class ConvND(Windows):
     """Cross-correlation with zero padding, or its adjoint."""
 
     applies_activation = True
@@ -144,12 +145,12 @@ def pool_argmax(
 
     `shape` counts the windows along each axis after the channels. Settings are as in `conv_nd`.
     """
-    sizes = _for_each_axis(input, window=window, stride=stride, padding=padding)
+    sizes = for_each_axis(input, window=window, stride=stride, padding=padding)
     return array_layer("pool_argmax", name, input, shape=shape, **sizes)
 
 
 @layer_kind("pool_argmax")
-class PoolArgmax(_Windows):
+class PoolArgmax(Windows):
     """A window's places beyond the edge repeat the nearest real one, which changes no winner."""
 
     def setup(self) -> Spec:

@@ -35,9 +35,9 @@ class Positions(NamedTuple):
 class ClassScores(ArrayKind, LabelReader):
     """Its inputs are scores and labels."""
 
-    def check_scores(self) -> None:
+    def check_scores(self, most: int = 2) -> None:
         """Set `layout`, the lengths before, of and after the class axis."""
-        self.expect_inputs(2)
+        self.expect_inputs(2, most)
         self.refuse_sequences()
         shape, at = self.real_input(0).shape, self.checked_axis() - 1
         self.layout = math.prod(shape[:at]), shape[at], math.prod(shape[at + 1 :])

@@ -41,9 +41,10 @@ _NEAR_ZERO = 1e-4
 _VALID = "valid"
 
 
-def _cost(
+def array_cost(
     type: str, name: str | None, given: Sequence[Layer], coeff: float, **settings: Any
 ) -> Layer:
+    """A cost whose settings are in `array_conf`."""
     inputs = layers(given)
     conf = with_settings(cost_config(type, name, inputs, coeff), **settings)
     if conf.array_conf.function == "valid" and conf.array_conf.HasField("ignore_label"):
@@ -51,11 +52,12 @@ def _cost(
     return finish(conf, inputs, type)
 
 
-def _with_gradient_of(value: jax.Array, other: jax.Array) -> jax.Array:
+def with_gradient_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    """`value`, differentiated as if it were `other`."""
     return jax.lax.stop_gradient(value) + (other - jax.lax.stop_gradient(other))
 
 
-class _Normalized(ArrayKind, CostKind):
+class Normalized(ArrayKind, CostKind):
     """Its `function` says what the sum is divided by."""
 
     outputs_shares = True
@@ -100,13 +102,13 @@ def softmax_cost(
     position counts alike also in an accumulated update, a pass and a test.
     """
     settings = {"axis": axis, "ignore_label": ignore_label, "function": normalization}
-    cost = _cost("softmax_cost", name, [input, label], coeff, **settings)
+    cost = array_cost("softmax_cost", name, [input, label], coeff, **settings)
     cost._kind.conf.unclipped_activation = True
     return cost
 
 
 @layer_kind("softmax_cost")
-class SoftmaxCost(ClassScores, _Normalized):
+class SoftmaxCost(ClassScores, Normalized):
     """In a net of Caffe a term's value is capped, and its gradient is not."""
 
     def setup(self) -> Spec:
@@ -118,7 +120,7 @@ class SoftmaxCost(ClassScores, _Normalized):
         found = self.positions(inputs)
         terms = -found.at_label(jax.nn.log_softmax(found.scores, axis=2))
         if not self.conf.unclipped_activation:
-            terms = _with_gradient_of(jnp.minimum(terms, _LARGEST_TERM), terms)
+            terms = with_gradient_of(jnp.minimum(terms, _LARGEST_TERM), terms)
         return self.normalized(terms + found.fault, found.counted, len(terms) * self.layout[0], run)
 
 
@@ -133,11 +135,11 @@ def sigmoid_cost(
 ) -> Layer:
     """The cross-entropy of each value's sigmoid and its target. Options are `softmax_cost`'s."""
     settings = {"ignore_label": ignore_label, "function": normalization}
-    return _cost("sigmoid_cost", name, [input, label], coeff, **settings)
+    return array_cost("sigmoid_cost", name, [input, label], coeff, **settings)
 
 
 @layer_kind("sigmoid_cost")
-class SigmoidCost(_Normalized, LabelReader):
+class SigmoidCost(Normalized, LabelReader):
     """The targets get no gradient. A net of Caffe has the option `any_targets`."""
 
     def setup(self) -> Spec:
@@ -165,7 +167,7 @@ def hinge_cost(
 
     With the norm "l2", each term is squared.
     """
-    return _cost("hinge_cost", name, [input, label], coeff, function=norm)
+    return array_cost("hinge_cost", name, [input, label], coeff, function=norm)
 
 
 @layer_kind("hinge_cost")
@@ -187,7 +189,7 @@ class HingeCost(ClassScores, CostKind):
 
 def euclidean_cost(a: Layer, b: Layer, name: str | None = None, *, coeff: float = 1.0) -> Layer:
     """Half the squared distance between rows of one size, whatever their shapes."""
-    return _cost("euclidean_cost", name, [a, b], coeff)
+    return array_cost("euclidean_cost", name, [a, b], coeff)
 
 
 class _Distance(ArrayKind, CostKind):
@@ -230,7 +232,7 @@ def contrastive_cost(
     With `legacy`, the latter is `max(margin - d**2, 0)`.
     """
     settings = {"arguments": [margin], "function": "squared" if legacy else "distance"}
-    return _cost("contrastive_cost", name, [a, b, similar], coeff, **settings)
+    return array_cost("contrastive_cost", name, [a, b, similar], coeff, **settings)
 
 
 @layer_kind("contrastive_cost")
@@ -252,14 +254,14 @@ class ContrastiveCost(_Distance):
         else:
             distance = jnp.sqrt(jax.lax.stop_gradient(squared))
             short = jax.nn.relu(margin - distance)
-            apart = _with_gradient_of(short**2, -short / (distance + _NEAR_ZERO) * squared)
+            apart = with_gradient_of(short**2, -short / (distance + _NEAR_ZERO) * squared)
         terms = jnp.where(as_ids(inputs[2].rows) != 0, squared, apart)
         return shares(terms, 2 * len(terms), run)
 
 
 def batch_sum_cost(input: Layer, name: str | None = None, *, coeff: float = 1.0) -> Layer:
     """The sum of all values in the batch, which unlike `sum_cost` grows with the batch."""
-    return _cost("batch_sum_cost", name, [input], coeff)
+    return array_cost("batch_sum_cost", name, [input], coeff)
 
 
 @layer_kind("batch_sum_cost")

@@ -1,8 +1,9 @@
-"""Layers whose state runs on from batch to batch: summed statistics, and an LSTM over streams."""
+"""Layers whose state runs on from batch to batch: summed statistics, and recurrent streams."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,10 @@ from oarlock.topology.kinds.array.base import ArrayKind, with_settings
 from oarlock.topology.kinds.base import BIAS, Run, Weight, layer_kind
 from oarlock.topology.kinds.moving_statistics import MovingStatisticsKind
 
-__all__ = ["stream_lstm", "summed_batch_norm"]
+__all__ = ["stream_lstm", "stream_rnn", "summed_batch_norm"]
 
 Weights = Mapping[str, jax.Array]
-Pair = tuple[jax.Array, jax.Array]
+State = tuple[jax.Array, ...]
 
 SUMS = ("means", "variances", "count")
 CARRIED = ("h", "c")
@@ -131,33 +132,66 @@ def stream_lstm(
     return finish(conf, inputs, "stream_lstm", {"w0": param_attr}, bias_attr or None)
 
 
-@layer_kind("stream_lstm")
-class StreamLSTM(ArrayKind):
-    """Of its inputs, an odd number has the static one, and four or more the initial state."""
+def stream_rnn(
+    input: Layer,
+    continues: Layer,
+    size: int,
+    name: str | None = None,
+    *,
+    static: Layer | None = None,
+    initial: Layer | None = None,
+    param_attr: Param | None = None,
+    bias_attr: Param | None = None,
+) -> Layer:
+    """`h = tanh(w0 x + w1 h + bias)`, over steps and streams as in `stream_lstm`.
+
+    `initial` is one row with the first h, and the last h is the extra output "h". The weights are
+    `w0` [size, inputs], `w1` [size, size] and `w2` for `static`.
+    """
+    inputs = layers([input, continues, *(each for each in (static, initial) if each is not None)])
+    function = "carried" if initial is None else "given"
+    conf = with_settings(start("stream_rnn", name, inputs), size=size, function=function)
+    return finish(conf, inputs, "stream_rnn", {"w0": param_attr}, bias_attr or None)
+
+
+class _Streams(ArrayKind):
+    """Its inputs are the steps, where they continue, any static one, and any initial state."""
+
+    gates: ClassVar[int]
+    carried: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def is_given_state(self) -> bool:
+        """Whether its last inputs are the initial state."""
+
+    @abstractmethod
+    def cell(self, z: jax.Array, continues: jax.Array, state: State) -> State:
+        """The next state, h first, from the gates' summed inputs."""
 
     def setup(self) -> Spec:
-        self.expect_inputs(2, 5)
+        given = len(self.carried) * self.is_given_state()
+        self.expect_inputs(2 + given, 3 + given)
         self.refuse_sequences()
         size, count = self.settings.size, len(self.inputs)
         self.positive(size=size)
         shapes = [self.real_input(at).shape for at in range(count)]
-        self.has_static, self.carries = count % 2 == 1, count < 4
+        self.has_static, self.carries = count == 3 + given, not given
         if len(shapes[1]) != 1 or any(shape[:1] != shapes[1] for shape in shapes):
             raise self.error(
                 f"needs one number of streams on axis 1 of all inputs, and no further axis in its "
                 f"{self.input_name(1)}, but their rows have the shapes {shapes}."
             )
         state = Spec((*shapes[1], size))
-        if not self.carries and set(shapes[-2:]) != {state.shape}:
-            raise self.error(f"needs an initial state of shape {state.shape}: {shapes[-2:]}.")
+        if given and set(shapes[-given:]) != {state.shape}:
+            raise self.error(f"needs an initial state of shape {state.shape}: {shapes[-given:]}.")
         widths = [math.prod(shapes[0][1:]), size]
         widths += [math.prod(shapes[2][1:])] if self.has_static else []
         for at, width in enumerate(widths):
-            self.weights[f"w{at}"] = Weight((4 * size, width), std=width**-0.5)
-        self.weights[BIAS] = Weight((1, 4 * size))
+            self.weights[f"w{at}"] = Weight((self.gates * size, width), std=width**-0.5)
+        self.weights[BIAS] = Weight((1, self.gates * size))
         if self.carries:
-            self.weights.update(dict.fromkeys(CARRIED, Weight(state.shape, is_state=True)))
-        self.extras.update(dict.fromkeys(CARRIED, state))
+            self.weights.update(dict.fromkeys(self.carried, Weight(state.shape, is_state=True)))
+        self.extras.update(dict.fromkeys(self.carried, state))
         return state
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
@@ -165,23 +199,49 @@ class StreamLSTM(ArrayKind):
             x: jax.Array = inputs[at].data
             return x.reshape(*x.shape[:2], -1) @ weights[f"w{at}"].T
 
-        def step(state: Pair, given: Pair) -> tuple[Pair, jax.Array]:
-            (h, c), (z, continues) = state, given
-            i, f, o, g = jnp.split(z + (continues * h) @ weights["w1"].T, 4, axis=1)
-            c = continues * jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-            h = jax.nn.sigmoid(o) * jnp.tanh(c)
-            return (h, c), h
+        def step(state: State, given: State) -> tuple[State, jax.Array]:
+            z, continues = given
+            state = self.cell(z + (continues * state[0]) @ weights["w1"].T, continues, state)
+            return state, state[0]
 
         z = projected(0) + weights[BIAS][None]
         if self.has_static:
             z += projected(2)
         continues = jax.lax.stop_gradient(inputs[1].data)[:, :, None]
         if self.carries:
-            h, c = (weights[slot] for slot in CARRIED)
+            first = [weights[slot] for slot in self.carried]
         else:
-            h, c = (each.data.reshape(self.output.shape) for each in inputs[-2:])
-        last, outputs = jax.lax.scan(step, (h, c), (z, continues))
-        extras = {slot: each[None] for slot, each in zip(CARRIED, last, strict=True)}
-        for slot in CARRIED if self.carries else ():
+            first = [each.data.reshape(self.output.shape) for each in inputs[-len(self.carried) :]]
+        last, outputs = jax.lax.scan(step, tuple(first), (z, continues))
+        extras = {slot: each[None] for slot, each in zip(self.carried, last, strict=True)}
+        for slot in self.carried if self.carries else ():
             run.update(slot, extras[slot][0])
         return Value(outputs, extras=extras)
+
+
+@layer_kind("stream_lstm")
+class StreamLSTM(_Streams):
+    """Four inputs or more include the initial state."""
+
+    gates, carried = 4, CARRIED
+
+    def is_given_state(self) -> bool:
+        return len(self.inputs) >= 4
+
+    def cell(self, z: jax.Array, continues: jax.Array, state: State) -> State:
+        i, f, o, g = jnp.split(z, 4, axis=1)
+        c = continues * jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return jax.nn.sigmoid(o) * jnp.tanh(c), c
+
+
+@layer_kind("stream_rnn")
+class StreamRNN(_Streams):
+    """Its `function` says whether the state is "carried" or "given"."""
+
+    gates, carried = 1, CARRIED[:1]
+
+    def is_given_state(self) -> bool:
+        return self.chosen({"carried": False, "given": True})
+
+    def cell(self, z: jax.Array, continues: jax.Array, state: State) -> State:
+        return (jnp.tanh(z),)
