@@ -9,25 +9,26 @@ import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from oarlock.base.checks import flag, number, whole_number
-from oarlock.base.errors import ArgumentError, MissingFileError
+from oarlock.base.checks import describe, flag, number, whole_number
+from oarlock.base.errors import ArgumentError, MissingFileError, UnknownNameError, choices
 from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.parameters import ParameterPool
 from oarlock.parameters.formats import singa
 from oarlock.parameters.formats.common import check_text
 from oarlock.proto.arrays import as_array
 
-__all__ = ["Snapshot"]
+__all__ = ["FeedForwardNet", "Snapshot"]
 
 _DRAFTS: weakref.WeakSet["_Draft"] = weakref.WeakSet()
 
 
 class Snapshot:
-    """Named arrays in `<prefix>.bin` and `<prefix>.desc`: to write if `mode` is true, else to read.
+    """Named arrays in `<f>.bin` and `<f>.desc`: to write if `mode` is true, else to read.
 
     What is written replaces the earlier files on `close()`, at the end of a `with` block, or as in
     SINGA when the object is dropped. After an error they stay as they were.
@@ -36,12 +37,28 @@ class Snapshot:
     warning. `version` is that of the SINGA that will read, such as 3000 for 3.0.0. Below 1100 the
     suffix is `.model`, and from 2000 a SINGA_VERSION record comes first. After reading it is that
     record's value, or None.
+
+    The names of SINGA's C++ class work too: `prefix` for `f`, `max_param_size` for `buffer_size`,
+    the modes `kRead` and `kWrite`, and `Read` and `Write`.
     """
 
+    kRead, kWrite = 0, 1
+
     def __init__(
-        self, prefix: PathLike, mode: bool, buffer_size: float = 10, *, version: int = 1100
+        self,
+        f: PathLike | None = None,
+        mode: bool | int | None = None,
+        buffer_size: float = 10,
+        *,
+        version: int = 1100,
+        prefix: PathLike | None = None,
+        max_param_size: float | None = None,
     ) -> None:
-        stem = as_path(prefix, "prefix")
+        given = prefix if f is None else f
+        if given is None or not (f is None or prefix is None):
+            raise ArgumentError("A Snapshot needs one prefix, as in Snapshot('model', True).")
+        stem = as_path(given, "prefix")
+        buffer_size = buffer_size if max_param_size is None else max_param_size
         self._buffer = number("buffer_size", buffer_size, above=0) * 2**20
         self._draft: _Draft | None = None
         self._arrays: dict[str, NDArray[Any]] | None = None
@@ -83,6 +100,14 @@ class Snapshot:
             raise ArgumentError(f"The snapshot {self._path} is closed, or was opened for writing.")
         return {name: array.copy() for name, array in self._arrays.items()}
 
+    def Write(self, key: object, param: ArrayLike) -> None:
+        """Add an array under the name `key`, as `write` does."""
+        self.write(key, param)
+
+    def Read(self) -> list[tuple[str, NDArray[Any]]]:
+        """What `read` gives, as a list of (name, array) pairs."""
+        return list(self.read().items())
+
     def close(self) -> None:
         """Put what was written in place, or let go of what was read."""
         self.__exit__(None, None, None)
@@ -96,6 +121,47 @@ class Snapshot:
         self._arrays = None
         if self._draft is not None:
             self._draft.finish(keep=error is None)
+
+
+class _ParamSpec(NamedTuple):
+    name: str
+
+
+class FeedForwardNet:
+    """A pool under the names with which SINGA's net of this name saves and loads its parameters.
+
+    Example:
+        FeedForwardNet(pool).save("model", 20)
+        FeedForwardNet(pool).load("model", 20)
+    """
+
+    def __init__(self, pool: ParameterPool) -> None:
+        if not isinstance(pool, ParameterPool):
+            raise ArgumentError(f"pool must be a ParameterPool, got {describe(pool)}.")
+        self._pool = pool
+
+    def param_specs(self) -> list[_ParamSpec]:
+        """For each parameter, something with its `name`."""
+        return [_ParamSpec(name) for name in self._pool]
+
+    def param_values(self) -> list[NDArray[Any]]:
+        """The parameters in that order. Edits count until the next training step."""
+        return [self._pool.get_parameter(name) for name in self._pool]
+
+    def save(self, f: PathLike, buffer_size: float = 10) -> None:
+        """Write all parameters as the snapshot with the prefix `f`."""
+        with Snapshot(f, True, buffer_size) as snapshot:
+            for name in self._pool:
+                snapshot.write(name, self._pool[name])
+
+    def load(self, f: PathLike, buffer_size: float = 10) -> None:
+        """Give each parameter its value in the snapshot `f`. An error changes none of them."""
+        stored = Snapshot(f, False, buffer_size).read()
+        if missing := [name for name in self._pool if name not in stored]:
+            raise UnknownNameError(
+                f"The snapshot {f} has no {missing[0]!r}. {choices(missing[0], stored)}"
+            )
+        self._pool.update({name: stored[name] for name in self._pool})
 
 
 class _Draft:

@@ -4,6 +4,7 @@ A step donates its arrays, so they are gone until it puts their successors back.
 `put`, hold `lock`, or have `before_next_use` bring them back on demand.
 """
 
+import gc
 import hashlib
 import threading
 import weakref
@@ -413,6 +414,12 @@ class ForeignStore:
             "flag, get_parameter must return the pool's own writable array, not a copy, and of "
             f"{dtype} or wider: small updates would be lost in less."
         )
+
+
+def stores_with(names: Collection[str]) -> list[DeviceStore]:
+    """Those of all pools in use that have each of these parameters."""
+    gc.collect()
+    return [store for store in list(_STORES) if {*names} <= {*store.names()}]
 
 
 def bytes_on_host() -> int:

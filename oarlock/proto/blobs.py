@@ -13,7 +13,8 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 def is_legacy(blob: BlobProto) -> bool:
     """Whether the shape is the old four numbers, which fit any shape padded with 1s on the left."""
-    if blob.HasField("shape") and not blob.num:
+    old = [getattr(blob, axis) for axis in _LEGACY_AXES]
+    if blob.HasField("shape") and (not blob.num or old == [1, 1, 1, *blob.shape.dim]):
         return False
     return any(blob.HasField(axis) for axis in _LEGACY_AXES)  # type: ignore[arg-type]
 

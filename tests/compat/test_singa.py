@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, parameters
-from oarlock.compat.singa import Snapshot
+from oarlock.compat.singa import FeedForwardNet, Snapshot
 from tests.parameters.formats.samples import assert_same
 
 W = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -160,3 +160,21 @@ def test_a_prefix_that_two_versions_and_a_folder_share(prefix):
     with pytest.warns(UserWarning, match="net.v2.model is newer"):
         assert_same(parameters.load(prefix), {"w": W})
     assert_same(Snapshot(f"{prefix}.model", False).read(), {"w": -W, "more": W})
+
+
+def test_all_of_singas_names(tmp_path):
+    pool = parameters.ParameterPool({"w": np.float32([1, 2]), "b": np.float32([3])})
+    net = FeedForwardNet(pool)
+    net.save(f=tmp_path / "model", buffer_size=20)
+    assert list(Snapshot(f=tmp_path / "model", mode=False).read()) == ["w", "b"]
+    assert [spec.name for spec in net.param_specs()] == ["w", "b"]
+    net.param_values()[0][...] = 0
+    with Snapshot(prefix=tmp_path / "part", mode=Snapshot.kWrite, max_param_size=1) as snapshot:
+        snapshot.Write(key="w", param=np.float32([5, 6]))
+    ((name, values),) = Snapshot(tmp_path / "part", Snapshot.kRead).Read()
+    assert (name, values.tolist()) == ("w", [5, 6])
+    with pytest.raises(ValueError, match="has no 'b'"):
+        net.load(tmp_path / "part")
+    assert not pool["w"].any()
+    net.load(tmp_path / "model", 20)
+    assert pool["w"].tolist() == [1, 2]

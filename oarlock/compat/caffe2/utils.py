@@ -117,10 +117,22 @@ def GetGPUMemoryUsageStats() -> dict[str, Any]:
     }
 
 
-def ResetBlobs(blobs: Iterable[str], pool: "ParameterPool") -> None:
-    """Free the memory of these parameters. A pool stands in for Caffe2's global workspace."""
-    from oarlock.parameters import ParameterPool
+def ResetBlobs(blobs: Iterable[str], pool: "ParameterPool | None" = None) -> None:
+    """Free the memory of these parameters. A pool stands in for Caffe2's global workspace.
 
+    It may be left out if exactly one pool in this process has them all.
+    """
+    from oarlock.parameters import ParameterPool
+    from oarlock.parameters.store import stores_with
+
+    if pool is None:
+        names = [blobs] if isinstance(blobs, str) else list(blobs)
+        found = stores_with(names)
+        if names and len(found) != 1:
+            raise ArgumentError(f"{len(found)} pools have {describe(names)}. Give one as pool=.")
+        for store in found:
+            store.free(names)
+        return
     if not isinstance(pool, ParameterPool):
         raise ArgumentError(f"pool must be a ParameterPool, got {describe(pool)}.")
     pool.free(blobs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.base.errors import FileFormatError, MissingExtraError, OarlockError
+from oarlock.base.errors import ArgumentError, FileFormatError, MissingExtraError, OarlockError
 from oarlock.parameters.formats.common import Arrays, Weights, by_name, check_room, check_types
 from oarlock.parameters.formats.sealed import text_of, write_sealed
 from oarlock.proto.blobs import blob_to_array, fill_blob
@@ -35,7 +35,7 @@ def net_weights(net: NetParameter, path: Path) -> Weights:
     owners: dict[str, NDArray[Any]] = {}
     for layer, shared_names in _layers(net):
         for at, blob in enumerate(layer.blobs):
-            # We leave this gap where a pool lacks a blob, as when the layer only shares it.
+            # The first release left such a gap for a blob that the layer only shares.
             if not blob.ListFields():
                 continue
             name = text_of(layer.name, path) + ("" if layer.type == _LONE else f"/{at}")
@@ -55,15 +55,20 @@ def write_caffemodel(arrays: Arrays, path: Path) -> None:
         found = _BLOB_NAME.fullmatch(name)
         key, at = ((found[1], False), int(found[2])) if found else ((name, True), 0)
         layers.setdefault(key, {})[at] = name
+    for (name, _), names in layers.items():
+        if gaps := [at for at in range(max(names)) if at not in names]:
+            raise ArgumentError(
+                f"Caffe could not load {path}: there is {names[max(names)]!r}, but no "
+                f"'{name}/{gaps[0]}'. For a net that shares that blob, use net.save. For oarlock "
+                "alone, save as .safetensors."
+            )
 
     def pieces() -> Iterator[NetParameter]:
         for (name, lone), names in layers.items():
             net = NetParameter()
             layer = net.layer.add(name=name, type=_LONE if lone else None)
-            for at in range(max(names) + 1):
-                blob = layer.blobs.add()
-                if at in names:
-                    _fill(blob, arrays[names[at]])
+            for at in range(len(names)):
+                _fill(layer.blobs.add(), arrays[names[at]])
             yield net
 
     write_sealed(pieces(), SEAL, path)
@@ -98,10 +103,13 @@ def read_hdf5(path: Path) -> Weights:
 
 
 def _fill(blob: BlobProto, array: NDArray[Any]) -> None:
-    """Old files pad a bias to (1, 1, 1, n). Caffe ignores those 1s only in the old fields."""
+    """Caffe ignores leading 1s only in the old fields.
+
+    Old files pad a bias to (1, 1, 1, n), and a pool has a blob of no axes as (1,).
+    """
     fill_blob(blob, array)
-    if array.ndim == 4 and array.shape[0] == 1:
-        blob.num, blob.channels, blob.height, blob.width = array.shape
+    if array.shape == (1,) or (array.ndim == 4 and array.shape[0] == 1):
+        blob.num, blob.channels, blob.height, blob.width = (1, 1, 1, *array.shape)[-4:]
 
 
 def _layers(net: NetParameter) -> Iterator[tuple[Any, list[str]]]:

@@ -218,6 +218,16 @@ def test_reset_blobs_shows_in_the_memory_figures():
     assert list(pool) == ["a", "b"]
 
 
+def test_blobs_are_reset_in_the_one_pool_that_has_them():
+    pools = [ParameterPool({name: np.ones(2), "in both": np.ones(2)}) for name in ("one", "other")]
+    with pytest.raises(ValueError, match="2 pools have"):
+        utils.ResetBlobs(["in both"])
+    utils.ResetBlobs(["one", "in both"])
+    with pytest.raises(ValueError, match="was freed"):
+        pools[0]["in both"]
+    assert pools[1]["in both"].tolist() == [1, 1]
+
+
 def test_peaks_of_different_moments_are_not_added(monkeypatch):
     figures = {"gpu:0": (10, 70), "gpu:1": (20, 50), "cpu:0": (999, 999)}
     keys = ("bytes_in_use", "peak_bytes_in_use")

@@ -50,16 +50,27 @@ def test_layers_of_one_name_must_agree(tmp_path):
         load(tmp_path, net)
 
 
-def test_a_pool_with_each_shared_blob_once_fits_and_is_saved_with_gaps(shared, tmp_path):
+def test_a_pool_with_each_shared_blob_once_fits_but_is_no_caffemodel(shared, tmp_path):
     loaded = parameters.load(shared("reference/caffe/net/shared_weights/weights.caffemodel"))
     owned = {name: loaded[name] for name in ("encode/0", "encode/1", "decode/1", "reshaped/1")}
     pool = ParameterPool({name: 0 * array for name, array in owned.items()})
     pool.update(loaded)
-    pool.save(tmp_path / "w.caffemodel")
-    assert_same(parameters.load(tmp_path / "w.caffemodel"), owned)
-    net = NetParameter.FromString((tmp_path / "w.caffemodel").read_bytes())
-    sizes = {layer.name: [len(blob.data) for blob in layer.blobs] for layer in net.layer}
-    assert sizes == {"encode": [24, 4], "decode": [0, 6], "reshaped": [0, 6]}
+    assert_same(pool, owned)
+    with pytest.raises(ValueError, match="no 'decode/0'. For a net that shares"):
+        pool.save(tmp_path / "w.caffemodel")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_gap_that_the_first_release_left_is_read(tmp_path):
+    net = NetParameter(layer=[{"name": "a", "blobs": [{}, {"shape": {"dim": [1]}, "data": [3]}]}])
+    assert_same(load(tmp_path, net), {"a/1": np.float32([3])})
+
+
+def test_one_value_is_saved_to_fit_a_blob_of_no_axes_too(tmp_path):
+    ParameterPool({"a/0": np.float32([3])}).save(tmp_path / "w.caffemodel")
+    (blob,) = NetParameter.FromString((tmp_path / "w.caffemodel").read_bytes()).layer[0].blobs
+    assert (blob.num, blob.channels, blob.height, blob.width) == (1, 1, 1, 1)
+    assert parameters.load(tmp_path / "w.caffemodel")["a/0"].shape == (1,)
 
 
 @pytest.mark.parametrize("case", ["shared_weights", "relu_prelu_elu", "v1_layers"])
@@ -68,7 +79,7 @@ def test_a_model_fits_its_nets_pool_and_a_saved_pool_fits_the_net(shared, tmp_pa
     loaded = parameters.load(folder / "weights.caffemodel")
     first, second = (caffe.Net(folder / "net.prototxt", caffe.TRAIN) for _ in range(2))
     first.parameters.update(loaded)
-    first.parameters.save(tmp_path / "w.caffemodel")
+    (first if case == "shared_weights" else first.parameters).save(tmp_path / "w.caffemodel")
     second.copy_from(tmp_path / "w.caffemodel")
     for name, array in loaded.items():
         layer, _, at = name.rpartition("/")
