@@ -29,7 +29,7 @@ MODULES = [each.name for each in FOUND if not each.name.startswith(ON_USE)]
 
 # Each extra that is for users, and the modules that it brings.
 EXTRAS = {
-    "caffe": ["h5py", "lmdb", "PIL"],
+    "caffe": ["h5py", "lmdb", "PIL", "pydot"],
     "equinox": ["equinox"],
     "flax": ["flax"],
     "fsspec": ["fsspec"],
@@ -138,6 +138,7 @@ def plot_a_log():
 LOG = b"event,step,pass_id,num_samples,cost\nbatch,1,0,32,0.5\n"
 # There is none for optax, which oarlock never imports.
 NEEDS = {
+    "a pydot graph": ("caffe", lambda: compat.caffe.draw.get_pydot_graph(None, "LR")),
     "an LMDB": ("caffe", lambda: compat.caffe.write_lmdb("records", [])),
     "HDF5 weights": ("caffe", lambda: parameters.load(written("w.h5", b"\x89HDF\r\n\x1a\n"))),
     "HDF5Data": ("caffe", lambda: run_caffe_net("HDF5Data", "hdf5_data_param", b"one.png")),

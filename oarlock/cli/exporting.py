@@ -49,13 +49,14 @@ def export(options: argparse.Namespace) -> None:
 
 def _caffe_net(options: argparse.Namespace) -> Trained:
     """The TEST phase, with a stored value for every weight that is exported."""
-    from oarlock.compat.caffe import TEST, Net
+    from oarlock.compat.caffe import TEST
+    from oarlock.compat.caffe.net import TopologyNet
 
     if options.weights is None:
         raise ArgumentError(f"{options.model} holds no weights. Name a .caffemodel with --weights.")
     shapes = dict(map(_shape, options.shape or ()))
     try:
-        net = Net(options.model, TEST, stages=options.stage, input_shapes=shapes)
+        net = TopologyNet(options.model, TEST, stages=options.stage, input_shapes=shapes)
     except MissingFileError as error:
         raise MissingFileError(error.errno, _ADVICE.sub(_as_flag, str(error))) from error
     absent = net.copy_from(options.weights)

@@ -3,6 +3,7 @@
 isort:skip_file
 Caffe's nets, solvers, weights and records.
 Wire- and text-compatible with BVLC Caffe 1.0, its later commits, and Dragon's solver.
+The forks' fields have the numbers of the fork that first had them.
 """
 
 import builtins
@@ -632,6 +633,14 @@ class LayerParameter(google.protobuf.message.Message):
     RECURRENT_PARAM_FIELD_NUMBER: builtins.int
     SWISH_PARAM_FIELD_NUMBER: builtins.int
     CLIP_PARAM_FIELD_NUMBER: builtins.int
+    UPSAMPLE_PARAM_FIELD_NUMBER: builtins.int
+    SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: builtins.int
+    INTERP_PARAM_FIELD_NUMBER: builtins.int
+    PERMUTE_PARAM_FIELD_NUMBER: builtins.int
+    PRIOR_BOX_PARAM_FIELD_NUMBER: builtins.int
+    DETECTION_OUTPUT_PARAM_FIELD_NUMBER: builtins.int
+    NORM_PARAM_FIELD_NUMBER: builtins.int
+    ROI_POOLING_PARAM_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: builtins.str
     phase: global___Phase.ValueType
@@ -749,6 +758,24 @@ class LayerParameter(google.protobuf.message.Message):
     def swish_param(self) -> global___SwishParameter: ...
     @property
     def clip_param(self) -> global___ClipParameter: ...
+    @property
+    def upsample_param(self) -> global___UpsampleParameter:
+        """The forks' layers."""
+
+    @property
+    def shuffle_channel_param(self) -> global___ShuffleChannelParameter: ...
+    @property
+    def interp_param(self) -> global___InterpParameter: ...
+    @property
+    def permute_param(self) -> global___PermuteParameter: ...
+    @property
+    def prior_box_param(self) -> global___PriorBoxParameter: ...
+    @property
+    def detection_output_param(self) -> global___DetectionOutputParameter: ...
+    @property
+    def norm_param(self) -> global___NormalizeParameter: ...
+    @property
+    def roi_pooling_param(self) -> global___ROIPoolingParameter: ...
     def __init__(
         self,
         *,
@@ -812,9 +839,17 @@ class LayerParameter(google.protobuf.message.Message):
         recurrent_param: global___RecurrentParameter | None = ...,
         swish_param: global___SwishParameter | None = ...,
         clip_param: global___ClipParameter | None = ...,
+        upsample_param: global___UpsampleParameter | None = ...,
+        shuffle_channel_param: global___ShuffleChannelParameter | None = ...,
+        interp_param: global___InterpParameter | None = ...,
+        permute_param: global___PermuteParameter | None = ...,
+        prior_box_param: global___PriorBoxParameter | None = ...,
+        detection_output_param: global___DetectionOutputParameter | None = ...,
+        norm_param: global___NormalizeParameter | None = ...,
+        roi_pooling_param: global___ROIPoolingParameter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "parameter_param", b"parameter_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "param", b"param", "parameter_param", b"parameter_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "propagate_down", b"propagate_down", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]) -> None: ...
 
 global___LayerParameter = LayerParameter
 
@@ -1207,14 +1242,18 @@ class DropoutParameter(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DROPOUT_RATIO_FIELD_NUMBER: builtins.int
+    SCALE_TRAIN_FIELD_NUMBER: builtins.int
     dropout_ratio: builtins.float
+    scale_train: builtins.bool
+    """Faster R-CNN's: if false, testing scales down in place of training scaling up."""
     def __init__(
         self,
         *,
         dropout_ratio: builtins.float | None = ...,
+        scale_train: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]) -> None: ...
 
 global___DropoutParameter = DropoutParameter
 
@@ -1768,6 +1807,7 @@ class PoolingParameter(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     GLOBAL_POOLING_FIELD_NUMBER: builtins.int
     ROUND_MODE_FIELD_NUMBER: builtins.int
+    CEIL_MODE_FIELD_NUMBER: builtins.int
     pool: global___PoolingParameter.PoolMethod.ValueType
     kernel_size: builtins.int
     stride: builtins.int
@@ -1781,6 +1821,8 @@ class PoolingParameter(google.protobuf.message.Message):
     engine: global___PoolingParameter.Engine.ValueType
     global_pooling: builtins.bool
     round_mode: global___PoolingParameter.RoundMode.ValueType
+    ceil_mode: builtins.bool
+    """DenseNet's fork has this at 13, so it is for text alone, and is read as a round_mode."""
     def __init__(
         self,
         *,
@@ -1797,9 +1839,10 @@ class PoolingParameter(google.protobuf.message.Message):
         engine: global___PoolingParameter.Engine.ValueType | None = ...,
         global_pooling: builtins.bool | None = ...,
         round_mode: global___PoolingParameter.RoundMode.ValueType | None = ...,
+        ceil_mode: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> None: ...
 
 global___PoolingParameter = PoolingParameter
 
@@ -2732,3 +2775,361 @@ class PReLUParameter(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["channel_shared", b"channel_shared", "filler", b"filler"]) -> None: ...
 
 global___PReLUParameter = PReLUParameter
+
+@typing.final
+class UpsampleParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: builtins.int
+    SCALE_H_FIELD_NUMBER: builtins.int
+    SCALE_W_FIELD_NUMBER: builtins.int
+    PAD_OUT_H_FIELD_NUMBER: builtins.int
+    PAD_OUT_W_FIELD_NUMBER: builtins.int
+    UPSAMPLE_H_FIELD_NUMBER: builtins.int
+    UPSAMPLE_W_FIELD_NUMBER: builtins.int
+    scale: builtins.int
+    scale_h: builtins.int
+    scale_w: builtins.int
+    pad_out_h: builtins.bool
+    pad_out_w: builtins.bool
+    upsample_h: builtins.int
+    upsample_w: builtins.int
+    def __init__(
+        self,
+        *,
+        scale: builtins.int | None = ...,
+        scale_h: builtins.int | None = ...,
+        scale_w: builtins.int | None = ...,
+        pad_out_h: builtins.bool | None = ...,
+        pad_out_w: builtins.bool | None = ...,
+        upsample_h: builtins.int | None = ...,
+        upsample_w: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]) -> None: ...
+
+global___UpsampleParameter = UpsampleParameter
+
+@typing.final
+class ShuffleChannelParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    def __init__(
+        self,
+        *,
+        group: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group"]) -> None: ...
+
+global___ShuffleChannelParameter = ShuffleChannelParameter
+
+@typing.final
+class InterpParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEIGHT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    ZOOM_FACTOR_FIELD_NUMBER: builtins.int
+    SHRINK_FACTOR_FIELD_NUMBER: builtins.int
+    PAD_BEG_FIELD_NUMBER: builtins.int
+    PAD_END_FIELD_NUMBER: builtins.int
+    height: builtins.int
+    width: builtins.int
+    zoom_factor: builtins.int
+    shrink_factor: builtins.int
+    pad_beg: builtins.int
+    pad_end: builtins.int
+    def __init__(
+        self,
+        *,
+        height: builtins.int | None = ...,
+        width: builtins.int | None = ...,
+        zoom_factor: builtins.int | None = ...,
+        shrink_factor: builtins.int | None = ...,
+        pad_beg: builtins.int | None = ...,
+        pad_end: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]) -> None: ...
+
+global___InterpParameter = InterpParameter
+
+@typing.final
+class ROIPoolingParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLED_H_FIELD_NUMBER: builtins.int
+    POOLED_W_FIELD_NUMBER: builtins.int
+    SPATIAL_SCALE_FIELD_NUMBER: builtins.int
+    pooled_h: builtins.int
+    pooled_w: builtins.int
+    spatial_scale: builtins.float
+    def __init__(
+        self,
+        *,
+        pooled_h: builtins.int | None = ...,
+        pooled_w: builtins.int | None = ...,
+        spatial_scale: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]) -> None: ...
+
+global___ROIPoolingParameter = ROIPoolingParameter
+
+@typing.final
+class PermuteParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ORDER_FIELD_NUMBER: builtins.int
+    @property
+    def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        order: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["order", b"order"]) -> None: ...
+
+global___PermuteParameter = PermuteParameter
+
+@typing.final
+class NormalizeParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACROSS_SPATIAL_FIELD_NUMBER: builtins.int
+    SCALE_FILLER_FIELD_NUMBER: builtins.int
+    CHANNEL_SHARED_FIELD_NUMBER: builtins.int
+    EPS_FIELD_NUMBER: builtins.int
+    across_spatial: builtins.bool
+    channel_shared: builtins.bool
+    eps: builtins.float
+    @property
+    def scale_filler(self) -> global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        across_spatial: builtins.bool | None = ...,
+        scale_filler: global___FillerParameter | None = ...,
+        channel_shared: builtins.bool | None = ...,
+        eps: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["across_spatial", b"across_spatial", "channel_shared", b"channel_shared", "eps", b"eps", "scale_filler", b"scale_filler"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["across_spatial", b"across_spatial", "channel_shared", b"channel_shared", "eps", b"eps", "scale_filler", b"scale_filler"]) -> None: ...
+
+global___NormalizeParameter = NormalizeParameter
+
+@typing.final
+class PriorBoxParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _CodeType:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _CodeTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[PriorBoxParameter._CodeType.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        CORNER: PriorBoxParameter._CodeType.ValueType  # 1
+        CENTER_SIZE: PriorBoxParameter._CodeType.ValueType  # 2
+        CORNER_SIZE: PriorBoxParameter._CodeType.ValueType  # 3
+
+    class CodeType(_CodeType, metaclass=_CodeTypeEnumTypeWrapper): ...
+    CORNER: PriorBoxParameter.CodeType.ValueType  # 1
+    CENTER_SIZE: PriorBoxParameter.CodeType.ValueType  # 2
+    CORNER_SIZE: PriorBoxParameter.CodeType.ValueType  # 3
+
+    MIN_SIZE_FIELD_NUMBER: builtins.int
+    MAX_SIZE_FIELD_NUMBER: builtins.int
+    ASPECT_RATIO_FIELD_NUMBER: builtins.int
+    FLIP_FIELD_NUMBER: builtins.int
+    CLIP_FIELD_NUMBER: builtins.int
+    VARIANCE_FIELD_NUMBER: builtins.int
+    IMG_SIZE_FIELD_NUMBER: builtins.int
+    IMG_H_FIELD_NUMBER: builtins.int
+    IMG_W_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    STEP_H_FIELD_NUMBER: builtins.int
+    STEP_W_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    flip: builtins.bool
+    clip: builtins.bool
+    img_size: builtins.int
+    img_h: builtins.int
+    img_w: builtins.int
+    step: builtins.float
+    step_h: builtins.float
+    step_w: builtins.float
+    offset: builtins.float
+    @property
+    def min_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def max_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def aspect_ratio(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def variance(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        min_size: collections.abc.Iterable[builtins.float] | None = ...,
+        max_size: collections.abc.Iterable[builtins.float] | None = ...,
+        aspect_ratio: collections.abc.Iterable[builtins.float] | None = ...,
+        flip: builtins.bool | None = ...,
+        clip: builtins.bool | None = ...,
+        variance: collections.abc.Iterable[builtins.float] | None = ...,
+        img_size: builtins.int | None = ...,
+        img_h: builtins.int | None = ...,
+        img_w: builtins.int | None = ...,
+        step: builtins.float | None = ...,
+        step_h: builtins.float | None = ...,
+        step_w: builtins.float | None = ...,
+        offset: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["clip", b"clip", "flip", b"flip", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "offset", b"offset", "step", b"step", "step_h", b"step_h", "step_w", b"step_w"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aspect_ratio", b"aspect_ratio", "clip", b"clip", "flip", b"flip", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "max_size", b"max_size", "min_size", b"min_size", "offset", b"offset", "step", b"step", "step_h", b"step_h", "step_w", b"step_w", "variance", b"variance"]) -> None: ...
+
+global___PriorBoxParameter = PriorBoxParameter
+
+@typing.final
+class DetectionOutputParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_CLASSES_FIELD_NUMBER: builtins.int
+    SHARE_LOCATION_FIELD_NUMBER: builtins.int
+    BACKGROUND_LABEL_ID_FIELD_NUMBER: builtins.int
+    NMS_PARAM_FIELD_NUMBER: builtins.int
+    SAVE_OUTPUT_PARAM_FIELD_NUMBER: builtins.int
+    CODE_TYPE_FIELD_NUMBER: builtins.int
+    KEEP_TOP_K_FIELD_NUMBER: builtins.int
+    VARIANCE_ENCODED_IN_TARGET_FIELD_NUMBER: builtins.int
+    CONFIDENCE_THRESHOLD_FIELD_NUMBER: builtins.int
+    VISUALIZE_FIELD_NUMBER: builtins.int
+    VISUALIZE_THRESHOLD_FIELD_NUMBER: builtins.int
+    SAVE_FILE_FIELD_NUMBER: builtins.int
+    num_classes: builtins.int
+    share_location: builtins.bool
+    background_label_id: builtins.int
+    code_type: global___PriorBoxParameter.CodeType.ValueType
+    keep_top_k: builtins.int
+    variance_encoded_in_target: builtins.bool
+    confidence_threshold: builtins.float
+    visualize: builtins.bool
+    visualize_threshold: builtins.float
+    save_file: builtins.str
+    @property
+    def nms_param(self) -> global___NonMaximumSuppressionParameter: ...
+    @property
+    def save_output_param(self) -> global___SaveOutputParameter: ...
+    def __init__(
+        self,
+        *,
+        num_classes: builtins.int | None = ...,
+        share_location: builtins.bool | None = ...,
+        background_label_id: builtins.int | None = ...,
+        nms_param: global___NonMaximumSuppressionParameter | None = ...,
+        save_output_param: global___SaveOutputParameter | None = ...,
+        code_type: global___PriorBoxParameter.CodeType.ValueType | None = ...,
+        keep_top_k: builtins.int | None = ...,
+        variance_encoded_in_target: builtins.bool | None = ...,
+        confidence_threshold: builtins.float | None = ...,
+        visualize: builtins.bool | None = ...,
+        visualize_threshold: builtins.float | None = ...,
+        save_file: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["background_label_id", b"background_label_id", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["background_label_id", b"background_label_id", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]) -> None: ...
+
+global___DetectionOutputParameter = DetectionOutputParameter
+
+@typing.final
+class NonMaximumSuppressionParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NMS_THRESHOLD_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    ETA_FIELD_NUMBER: builtins.int
+    nms_threshold: builtins.float
+    top_k: builtins.int
+    eta: builtins.float
+    def __init__(
+        self,
+        *,
+        nms_threshold: builtins.float | None = ...,
+        top_k: builtins.int | None = ...,
+        eta: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["eta", b"eta", "nms_threshold", b"nms_threshold", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["eta", b"eta", "nms_threshold", b"nms_threshold", "top_k", b"top_k"]) -> None: ...
+
+global___NonMaximumSuppressionParameter = NonMaximumSuppressionParameter
+
+@typing.final
+class SaveOutputParameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUT_DIRECTORY_FIELD_NUMBER: builtins.int
+    OUTPUT_NAME_PREFIX_FIELD_NUMBER: builtins.int
+    OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
+    LABEL_MAP_FILE_FIELD_NUMBER: builtins.int
+    NAME_SIZE_FILE_FIELD_NUMBER: builtins.int
+    NUM_TEST_IMAGE_FIELD_NUMBER: builtins.int
+    output_directory: builtins.str
+    output_name_prefix: builtins.str
+    output_format: builtins.str
+    label_map_file: builtins.str
+    name_size_file: builtins.str
+    num_test_image: builtins.int
+    def __init__(
+        self,
+        *,
+        output_directory: builtins.str | None = ...,
+        output_name_prefix: builtins.str | None = ...,
+        output_format: builtins.str | None = ...,
+        label_map_file: builtins.str | None = ...,
+        name_size_file: builtins.str | None = ...,
+        num_test_image: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["label_map_file", b"label_map_file", "name_size_file", b"name_size_file", "num_test_image", b"num_test_image", "output_directory", b"output_directory", "output_format", b"output_format", "output_name_prefix", b"output_name_prefix"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["label_map_file", b"label_map_file", "name_size_file", b"name_size_file", "num_test_image", b"num_test_image", "output_directory", b"output_directory", "output_format", b"output_format", "output_name_prefix", b"output_name_prefix"]) -> None: ...
+
+global___SaveOutputParameter = SaveOutputParameter
+
+@typing.final
+class LabelMapItem(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    DISPLAY_NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    label: builtins.int
+    display_name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str | None = ...,
+        label: builtins.int | None = ...,
+        display_name: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["display_name", b"display_name", "label", b"label", "name", b"name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["display_name", b"display_name", "label", b"label", "name", b"name"]) -> None: ...
+
+global___LabelMapItem = LabelMapItem
+
+@typing.final
+class LabelMap(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEM_FIELD_NUMBER: builtins.int
+    @property
+    def item(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LabelMapItem]: ...
+    def __init__(
+        self,
+        *,
+        item: collections.abc.Iterable[global___LabelMapItem] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["item", b"item"]) -> None: ...
+
+global___LabelMap = LabelMap

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.caffe.fillers import Array
+from oarlock.compat.caffe.translators.losses import loss_weights
+from oarlock.proto.caffe_pb2 import LayerParameter
 from oarlock.proto.shapes import Shape
 
 
@@ -38,6 +41,27 @@ class LiveArray:
         elif self._given_out and (held := self._given_out()) is not None:
             self._array = self._filled(held)
 
+    def snapshot(self) -> Any:
+        """The present values, which later edits leave alone. They may stay on the device."""
+        if self._array is None and callable(self._source):
+            self._source = self._source()
+        if self._array is None and getattr(self._source, "size", None) == math.prod(self.shape):
+            return self._source
+        return self.get().copy()
+
+    def is_all(self, number: float) -> bool:
+        """Whether each value is this one."""
+        if self._array is None and isinstance(self._source, int | float):
+            return self._source == number
+        return bool((self.get() == np.float32(number)).all())
+
+    def add(self, values: Any) -> None:
+        """Add an array of the same size that nobody will change."""
+        if self._array is None and self.is_all(0):
+            self.set(values)
+        else:
+            self.get()[...] += np.asarray(values).reshape(self.shape)
+
     def withhold(self, refuse: Callable[[], Any]) -> None:
         """Have `refuse` raise at the next read. An array that someone holds waits for `set`."""
         self._array, self._source = None, refuse
@@ -59,6 +83,12 @@ def copy_into(target: Array, values: ArrayLike, what: str) -> None:
         ) from None
 
 
+def checked_shape(name: str, given: tuple[Any, ...]) -> Shape:
+    """The arguments of a blob's `reshape`: its lengths, or one list of them."""
+    lengths = given[0] if len(given) == 1 and np.ndim(given[0]) else given
+    return tuple(whole_number(f"Each length of blob {name!r}", each, 0) for each in lengths)
+
+
 class BaseBlob:
     """An array `data` and its gradient `diff`, both float32 and writable in place."""
 
@@ -70,6 +100,14 @@ class BaseBlob:
 
     def _arrays(self, diff: bool) -> Array:
         raise NotImplementedError
+
+    def reshape(self, *shape: Any) -> None:
+        """A layer's weights keep their shape, so any other is refused."""
+        if (new := checked_shape(self.name, shape)) != self.shape:
+            raise ArgumentError(
+                f"Blob {self.name!r} has shape {self.shape} by its layer's settings, so it cannot "
+                f"get {new}. Make a net with other settings, and copy the values into that."
+            )
 
     @property
     def data(self) -> Array:
@@ -113,15 +151,17 @@ class Blob(BaseBlob):
         return self._data.shape
 
     def _arrays(self, diff: bool) -> Array:
-        return (self._diff if diff else self._data).get()
+        return self._memory(diff).get()
+
+    def _memory(self, diff: bool = False) -> LiveArray:
+        return self._diff if diff else self._data
 
     def reshape(self, *shape: Any) -> None:
-        """Give an input another shape, which the other blobs follow at the next `forward`.
+        """Give an input, or a Python layer's top, another shape. The next `forward` follows it.
 
         The values stay if their number does, and otherwise are zeros.
         """
-        lengths = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
-        new = tuple(whole_number(f"Each length of blob {self.name!r}", each) for each in lengths)
+        new = checked_shape(self.name, shape)
         if new != self.shape:
             self._replace(self.data.copy() if math.prod(new) == self.count else 0, new)
 
@@ -129,3 +169,38 @@ class Blob(BaseBlob):
         if shape != self.shape:
             self._diff.set(self._loss_weight, shape)
         self._data.set(source, shape)
+
+
+class SharingBlob(Blob):
+    """A top of Split, Flatten or Reshape, whose `data` is the very memory of the bottom."""
+
+    def __init__(self, name: str, loss_weight: float, bottom: Blob, shares_diff: bool) -> None:
+        super().__init__(name, (), loss_weight)
+        self._bottom, self._shares_diff = bottom, shares_diff
+
+    def _arrays(self, diff: bool) -> Array:
+        return super()._arrays(diff).reshape(self.shape)
+
+    def _memory(self, diff: bool = False) -> LiveArray:
+        shares = self.count == self._bottom.count and (self._shares_diff or not diff)
+        return self._bottom._memory(diff) if shares else super()._memory(diff)
+
+
+def blobs_of(layers: Sequence[LayerParameter]) -> dict[str, Blob]:
+    """A net's blobs in order, with no axes yet."""
+    writers = Counter(top for layer in layers for top in layer.top)
+    weights = {
+        top: weight
+        for layer in layers
+        for top, weight in zip(layer.top, loss_weights(layer), strict=False)
+    }
+    blobs: dict[str, Blob] = {}
+    for layer in layers:
+        for top in layer.top:
+            # Caffe shares even a top that is then changed in place, which spoils the bottom.
+            if layer.type in ("Split", "Flatten", "Reshape") and layer.bottom and writers[top] == 1:
+                shares_diff = layer.type == "Reshape" and not weights[top]
+                blobs[top] = SharingBlob(top, weights[top], blobs[layer.bottom[0]], shares_diff)
+            elif top not in blobs:
+                blobs[top] = Blob(top, (), weights[top])
+    return blobs

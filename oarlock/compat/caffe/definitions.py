@@ -57,6 +57,12 @@ def definition_of(source: PathLike | NetParameter | Definition, origin: str = ""
     net.message.ClearField("layers")
     _add_input_layer(net)
     for layer in net.message.layer:
+        if (pooling := layer.pooling_param).HasField("ceil_mode"):
+            mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
+            if pooling.HasField("round_mode") and pooling.round_mode != mode:
+                raise net.layer_error(layer, "has a ceil_mode and a round_mode that disagree.")
+            pooling.round_mode = mode
+            pooling.ClearField("ceil_mode")
         if layer.type == "BatchNorm" and len(layer.param) == 3:
             for spec in layer.param:
                 spec.lr_mult = spec.decay_mult = 0

@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import numpy as np
 
-from oarlock.base.errors import DivergenceError
+from oarlock.base.errors import ArgumentError, DivergenceError
 from oarlock.compat.caffe.data.sources import Batch, Source
 from oarlock.compat.caffe.machine import copied
 from oarlock.compat.caffe.passes import Inputs
@@ -23,6 +22,7 @@ from oarlock.trainer.events import (
     CompleteTrainOneBatch,
     EndPass,
     Handler,
+    TestResult,
     deliver,
 )
 
@@ -32,7 +32,14 @@ if TYPE_CHECKING:
 # A batch this far back has been computed, so reading its gradient's norm waits for nothing.
 _LAG = 32
 
-_differences = jax.jit(partial(jax.tree.map, lambda before, after: before - after))
+
+def log_clipping(norm: float, limit: float) -> None:
+    """Caffe's line, if gradients of this norm are clipped."""
+    if 0 <= limit < norm:
+        say(
+            f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale "
+            f"factor {limit / norm:g}"
+        )
 
 
 class _Read(NamedTuple):
@@ -73,12 +80,12 @@ class Iterations:
         self._has_shown = False
         self._status: str | None = None
         self._shown_at = solver.iter, time.perf_counter()
-        made = self._machine.translation
-        self._scalars = [name for name in made.outputs if self._machine.blobs[name].count == 1]
+        self._scalars = solver._scalars()
 
     def reader(self) -> Iterator[Batch]:
         """The batches, whose samples are as the topology takes them."""
         machine = self._machine
+        shapes = {blob: machine.translation.shapes[v] for v, blob in machine.whole.known.items()}
         for _ in range(self._batches):
             read = _Read({}, [])
             self._ahead.append(read)
@@ -87,7 +94,7 @@ class Iterations:
                 for top in source.tops:
                     blob = machine.blobs[top]
                     read.arrays[top] = array = batch[top] if top in batch else blob.data.copy()
-                    if array.shape != machine.translation.shapes[machine.whole.first[top]]:
+                    if array.shape != shapes[top]:
                         raise source.data_error(
                             f"gives {top!r} the new shape {array.shape} inside one step() call. "
                             "Resize or crop the data, or reshape an input between calls."
@@ -102,7 +109,7 @@ class Iterations:
         elif isinstance(event, BeginIteration) and event.batch_id % self._size == 0:
             self._begin(event)
         elif isinstance(event, BeginTraining):
-            self._machine.withhold()
+            self._start()
             event.at_exit(self._leave)
             if self._given.clip_gradients >= 0:
                 event.ask_for_gradient_norms()
@@ -115,12 +122,9 @@ class Iterations:
 
     def after(self, event: BaseEvent) -> None:
         """What must see the changes that handlers have made to the weights."""
-        solver, machine = self._solver, self._machine
-        if isinstance(event, BeginIteration) and self._is_kept(event.batch_id):
-            span = machine.whole
-            known = {value: self._ahead[0].arrays[blob] for value, blob in span.known.items()}
-            weights = copied(machine.weights.on_device(span.parameters))
-            self._kept = Inputs(weights, known, np.uint32(solver._step_seed), np.uint32(event.step))
+        solver = self._solver
+        if isinstance(event, BeginIteration):
+            self._keep(event)
         ended = isinstance(event, CompleteTrainOneBatch) and self._ends_iteration(event.batch_id)
         if ended and self._is_due(self._given.snapshot, solver.iter):
             self._log_clipping()
@@ -147,23 +151,41 @@ class Iterations:
     def _ends_iteration(self, batch_id: int) -> bool:
         return (batch_id + 1) % self._size == 0
 
-    def _is_kept(self, batch_id: int) -> bool:
-        """Whether more than the step's report will be asked of this batch."""
-        given, iteration = self._given, self._solver.iter
-        has_arrays = len(self._scalars) < len(self._machine.translation.outputs)
-        return self._ends_iteration(batch_id) and (
-            batch_id + 1 == self._batches
-            or (has_arrays and self._is_due(self._display, iteration))
-            or (given.snapshot_diff and self._is_due(given.snapshot, iteration + 1))
-        )
+    def _start(self) -> None:
+        self._machine.withhold()
 
-    def _begin(self, event: BeginIteration) -> None:
+    def _keep(self, event: BeginIteration) -> None:
+        """Copy the weights, if more than the step's report will be asked of this batch."""
+        solver, machine = self._solver, self._machine
+        if self._handlers and (blob := machine.edited_seed()):
+            raise ArgumentError(
+                f"A handler has changed the diff of {blob!r}, which this call's step does not "
+                "read. Change it between calls, or in a callback of solver.add_callback."
+            )
+        has_arrays = len(self._scalars) < len(machine.translation.outputs)
+        is_shown = has_arrays and self._is_due(self._display, solver.iter)
+        if self._ends_iteration(event.batch_id) and (
+            event.batch_id + 1 == self._batches or is_shown
+        ):
+            span = machine.whole
+            known = {value: self._ahead[0].arrays[blob] for value, blob in span.known.items()}
+            weights = copied(machine.weights.on_device(span.parameters))
+            self._kept = Inputs(weights, known, np.uint32(solver._step_seed), np.uint32(event.step))
+
+    def _test(self, announce: Callable[[TestResult], None]) -> None:
         solver, given = self._solver, self._given
         if self._is_due(given.test_interval, solver.iter) and (
             solver.iter or given.test_initialization
         ):
             self._log_clipping()
-            solver._test_all(partial(self._announce, event))
+            solver._test_all(announce)
+
+    def _begin(self, event: BeginIteration) -> None:
+        self._test(partial(self._announce, event))
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        solver = self._solver
         self._status = solver._set_rate()
         if self._status:
             self.stepped.append(solver.iter)
@@ -180,6 +202,8 @@ class Iterations:
         self._fill_blobs(event)
         if not self._ends_iteration(event.batch_id):
             return
+        if self._handlers or self._given.snapshot_diff:
+            solver._show_changes()
         shows = self._is_due(self._display, solver.iter)
         self._log_clipping(leave=0 if shows or self._status else _LAG)
         if shows:
@@ -204,13 +228,9 @@ class Iterations:
                 self._has_shown = False
             for name, source in ready.items():
                 if name not in machine.fed:
-                    machine.blobs[name]._data.set(source)
+                    machine.blobs[name]._memory().set(source)
             return
-        machine.show(kept, ready)
-        trained = machine.translation.graph.trainable
-        before = {name: kept.parameters[name] for name in trained}
-        for name, change in _differences(before, machine.weights.on_device(trained)).items():
-            machine.weights.diffs[name].set(change)
+        machine.show(kept, ready, with_diffs=True)
         self._kept, self._has_shown = None, True
 
     def _show_loss(self, event: CompleteTrainOneBatch) -> None:
@@ -222,22 +242,14 @@ class Iterations:
             f"Iteration {solver.iter} ({speed:g} iter/s, {now - then:g}s/{self._display} iters), "
             f"loss = {loss:g}"
         )
-        outputs: dict[str, Any] = {
-            name: event.metrics[name] if name in self._scalars else solver.net.blobs[name].data
-            for name in solver.net.outputs
-        }
+        outputs = {name: solver.net.blobs[name].data for name in solver.net.outputs}
         solver._report("Train", solver.net, outputs, "")
 
     def _log_clipping(self, leave: int = 0) -> None:
-        limit = self._given.clip_gradients
         while len(self._unlogged) > leave:
             norms = self._unlogged.popleft().gradient_norms or {}
             # The step has the mean over an iteration's batches, where Caffe has their sum.
-            if (norm := math.hypot(*norms.values()) * self._size) > limit:
-                say(
-                    f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by "
-                    f"scale factor {limit / norm:g}"
-                )
+            log_clipping(math.hypot(*norms.values()) * self._size, self._given.clip_gradients)
 
     def _leave(self) -> None:
         while self._ahead:

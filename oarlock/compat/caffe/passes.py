@@ -1,14 +1,13 @@
-"""Forward and backward passes over a run of a net's layers, on the one compiler."""
+"""Forward passes over a run of a net's layers, on the one compiler."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from oarlock.compat.caffe.translation import Stage, Translation
-from oarlock.topology.compiler.running import Context, Outcome, run_vertices
+from oarlock.topology.compiler.running import Context, run_vertices
 from oarlock.topology.compiler.values import Value
 
 Arrays = Mapping[str, Any]
@@ -28,85 +27,64 @@ class Span:
 
     Attributes:
         known: The blob of each value that comes from a data layer or from an earlier layer.
-        first, last: For each blob that it reads or writes, the value that it has first and last.
-        ends: The values that none of its layers reads.
-        forward: `f(inputs, wanted)` gives the values named, the loss and the layers' new state.
-        backward: `f(inputs, seeds)` gives the gradients of parameters and of values, for the sum of
-            some values times their `seeds`.
+        last: For each blob that it writes, the value that it has in the end.
+        forward: `f(inputs, weights, wanted)` gives the values named, the layers' new state, and the
+            loss: the sum of some values times their `weights`.
     """
 
     def __init__(self, translation: Translation, start: int, stop: int, training: bool) -> None:
         self.translation, self._training = translation, training
-        self.stages = translation.stages[start:stop]
+        self.start, self.stop, self.stages = start, stop, translation.stages[start:stop]
         self.known: dict[str, str] = {}
-        self.first: dict[str, str] = {}
         self.last: dict[str, str] = {}
-        self.ends: dict[str, str] = {}
         for stage in self.stages:
             for blob, value in zip(stage.message.bottom, stage.reads, strict=True):
-                if blob not in self.first:
-                    self.known[value], self.first[blob] = blob, value
-                self.ends.pop(value, None)
+                if blob not in self.last:
+                    self.known[value] = blob
             for blob, value in zip(stage.message.top, stage.writes, strict=False):
                 if not stage.layers:
                     self.known[value] = blob
-                self.first.setdefault(blob, value)
-                self.last[blob], self.ends[value] = value, blob
-        vertices = translation.graph.vertices
-        layers = [name for stage in self.stages for name in stage.layers]
-        used = (name for each in layers for name in vertices[each].slots.values())
-        self.parameters = list(dict.fromkeys(used))
+                self.last[blob] = value
+        self.parameters = parameters_of(translation, self.stages)
         written = (value for stage in self.stages for value in stage.writes)
         self.weights = {
             each: translation.weights[each] for each in written if each in translation.weights
         }
-        self.forward = jax.jit(self._forward, static_argnums=1)
-        self.backward = jax.jit(self._backward)
+        self.forward = jax.jit(self._forward, static_argnums=2)
 
-    def values(self, inputs: Inputs, probes: Arrays | None = None) -> tuple[Arrays, Arrays]:
-        """All values and the new state. `probes` are added to values, to find their gradients."""
-        key = jax.random.fold_in(jax.random.key(inputs.seed), inputs.number)
-        arrays, state = dict(inputs.parameters), {}
-        values = dict(inputs.known)
-        if probes is not None:
-            values = {name: each + probes.get(name, 0) for name, each in values.items()}
-        # All layers at once leave the compiler free to choose the layouts between them.
-        for stages in [self.stages] if probes is None else [[each] for each in self.stages]:
-            outcome = self._run(stages, values, Context(arrays, self._training, 1, key))
-            for name in (name for stage in stages if stage.layers for name in stage.writes):
-                found = outcome.values[name].result().reshape(self.translation.shapes[name])
-                values[name] = found if probes is None else found + probes.get(name, 0)
-            arrays.update(outcome.state)
-            state.update(outcome.state)
-        return values, state
+    def values(self, inputs: Inputs) -> tuple[Arrays, Arrays]:
+        """All values and the new state."""
+        context = Context(inputs.parameters, self._training, 1, key_of(inputs.seed, inputs.number))
+        return run_stages(self.translation, self.stages, inputs.known, context)
 
-    def _run(self, stages: list[Stage], values: Arrays, context: Context) -> Outcome:
-        vertices = self.translation.graph.vertices
-        read = {name for stage in stages for name in stage.reads} & values.keys()
-        known = {name: Value(jnp.atleast_1d(values[name])) for name in sorted(read)}
-        layers = {name: vertices[name] for stage in stages for name in stage.layers}
-        return run_vertices(layers, known, context)
-
-    def _forward(self, inputs: Inputs, wanted: tuple[str, ...]) -> tuple[Arrays, Any, Arrays]:
+    def _forward(
+        self, inputs: Inputs, weights: Arrays, wanted: tuple[str, ...]
+    ) -> tuple[Arrays, Arrays, Any]:
         values, state = self.values(inputs)
-        loss = sum(weight * values[name].sum() for name, weight in self.weights.items())
-        return {name: values[name] for name in wanted}, loss, state
+        loss = sum((values[name] * weight).sum() for name, weight in weights.items())
+        return {name: values[name] for name in wanted}, state, loss
 
-    def _backward(self, inputs: Inputs, seeds: Arrays) -> tuple[Arrays, Arrays]:
-        translation = self.translation
-        trained = [name for name in self.parameters if name in translation.graph.trainable]
-        probes = {
-            name: jnp.zeros(translation.shapes[name], jnp.float32)
-            for name in self.first.values()
-            if name not in translation.without_gradient
-        }
-        gradients: tuple[Arrays, Arrays] = jax.grad(partial(self._seeded, inputs, seeds), (0, 1))(
-            {name: inputs.parameters[name] for name in trained}, probes
-        )
-        return gradients
 
-    def _seeded(self, inputs: Inputs, seeds: Arrays, trained: Arrays, probes: Arrays) -> Any:
-        values, _ = self.values(
-            inputs._replace(parameters={**inputs.parameters, **trained}), probes
-        )
-        return sum(((values[name] * seed).sum() for name, seed in seeds.items()), jnp.float32(0))
+def key_of(seed: Any, number: Any) -> jax.Array:
+    """The key of a pass, as the training step makes it."""
+    return jax.random.fold_in(jax.random.key(seed), number)
+
+
+def parameters_of(translation: Translation, stages: Sequence[Stage]) -> list[str]:
+    """The names of the parameters that some layers use."""
+    vertices = (translation.graph.vertices[name] for stage in stages for name in stage.layers)
+    return list(dict.fromkeys(name for each in vertices for name in each.slots.values()))
+
+
+def run_stages(
+    translation: Translation, stages: Sequence[Stage], known: Arrays, context: Context
+) -> tuple[Arrays, Arrays]:
+    """The `known` values and those that some layers make of them, and the layers' new state."""
+    shapes, vertices = translation.shapes, translation.graph.vertices
+    values = {name: each.reshape(shapes[name]) for name, each in known.items()}
+    given = {name: Value(jnp.atleast_1d(each)) for name, each in values.items()}
+    layers = {name: vertices[name] for stage in stages for name in stage.layers}
+    outcome = run_vertices(layers, given, context)
+    for name in (name for stage in stages if stage.layers for name in stage.writes):
+        values[name] = outcome.values[name].result().reshape(shapes[name])
+    return values, outcome.state

@@ -84,6 +84,10 @@ class Policy:
         """The rate of a later iteration, if that is not likely to be the present one."""
         return self._rate(iteration) if self._given.lr_policy in _SMOOTH else None
 
+    def forget_rate(self) -> None:
+        """Start again from `base_lr`, as a new optimizer does."""
+        self._latest = as_written(self._given.base_lr)
+
     def restart(self, current_step: int) -> None:
         """Go on from a snapshot."""
         self.current_step, self._stepped_at = current_step, None

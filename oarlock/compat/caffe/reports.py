@@ -18,12 +18,18 @@ def scored_batches(net: Net, count: int) -> Iterator[tuple[float, Outputs]]:
     """The loss and the outputs of so many forward passes. The blobs then show the last."""
     machine, waiting = net._machine, deque[Any]()
     for number in range(1, count + 1):
+        if not machine.is_one_function:
+            loss = machine.forward(0, len(net.layers))
+            yield loss, {name: net.blobs[name].data.astype(np.float64) for name in net.outputs}
+            continue
         span = machine.advance(0, len(net.layers))
         names = {name: span.last[name] for name in net.outputs}
         values, loss, inputs = machine.run(span, tuple(names.values()))
         waiting.append((loss, outputs := {name: values[each] for name, each in names.items()}))
         if number == count:
-            machine.show(inputs._replace(parameters=copied(inputs.parameters)), outputs)
+            machine.show(
+                inputs._replace(parameters=copied(inputs.parameters)), outputs, with_diffs=False
+            )
         # One pass stays on the device while the next batch is read.
         while len(waiting) > (number < count):
             loss, outputs = waiting.popleft()

@@ -103,14 +103,29 @@ class Optimizer(MakesRule):
             rate *= (1 - self.momentum2**step) ** 0.5 / (1 - self.momentum**step)
         return (rate, *(number(name, getattr(self, name)) for name in _Numbers._fields[1:]))
 
-    def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
+    def _make_rule(self, configs: Sequence[ParameterConfig], keeps_change: bool = False) -> Rule:
         rates = tuple(each.learning_rate for each in configs)
         decays = tuple(self._decays.get(each.name, 1.0) for each in configs)
         names = tuple(each.name for each in configs)
-        return _Rule(configs, self, _Solve(names, self.type, self._l1, rates, decays))
+        # The history of SGD is its change.
+        extra = keeps_change and self.type != "SGD"
+        return _Rule(configs, self, _Solve(names, self.type, self._l1, rates, decays, extra))
 
     def __repr__(self) -> str:
         return f"<Caffe's {self.type} at the rate {self.learning_rate:g}>"
+
+
+class KeepingChanges(MakesRule):
+    """An optimizer whose last array of state, for each blob, is what it last subtracted.
+
+    The difference of the weights would lose a change that is small beside them.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def _make_rule(self, configs: Sequence[ParameterConfig]) -> Rule:
+        return self._optimizer._make_rule(configs, keeps_change=True)
 
 
 @dataclass(frozen=True)
@@ -119,17 +134,18 @@ class _Solve(ByParameter):
     l1: bool
     lr_mults: tuple[float, ...]
     decay_mults: tuple[float, ...]
+    keeps_change: bool
 
     is_shareable = True
 
     def updater(self, hyper: Hyper) -> Callable[..., Sequence[jax.Array]]:
-        c, (rule, _) = _Numbers(*hyper.numbers.astype(jnp.float32)), RULES[self.type]
+        c, (rule, count) = _Numbers(*hyper.numbers.astype(jnp.float32)), RULES[self.type]
 
         def update(at: int, w: jax.Array, g: jax.Array, *history: jax.Array) -> list[jax.Array]:
             if decay_mult := self.decay_mults[at]:
                 g += c.weight_decay * decay_mult * (jnp.sign(w) if self.l1 else w)
-            change, *new = rule(c._replace(rate=c.rate * self.lr_mults[at]), g, *history)
-            return [w - change, *new]
+            change, *new = rule(c._replace(rate=c.rate * self.lr_mults[at]), g, *history[:count])
+            return [w - change, *new, *[change] * self.keeps_change]
 
         return update
 
@@ -148,7 +164,8 @@ class _Rule(Rule):
         return self._optimizer.learning_rate
 
     def init(self, params: Arrays) -> Any:
-        return {name: zero_slots(it, RULES[self._function.type][1]) for name, it in params.items()}
+        count = RULES[self._function.type][1] + self._function.keeps_change
+        return {name: zero_slots(it, count) for name, it in params.items()}
 
     def plan(self, number: int, fetch: Fetch) -> Update:
         return Update(self._function, self._optimizer._numbers(number, self.learning_rate))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import FileFormatError
 from oarlock.base.files import read_bytes, write_bytes
-from oarlock.compat.caffe.data.hdf5 import numbers_of, reading_hdf5
-from oarlock.compat.caffe.models import is_hdf5, writing_hdf5
+from oarlock.compat.caffe.data.hdf5 import numbers_of, reading_hdf5, writing_hdf5
+from oarlock.compat.caffe.models import is_hdf5
 from oarlock.proto.blobs import blob_to_array, fill_blob
 from oarlock.proto.caffe_pb2 import SolverState
 

@@ -51,6 +51,9 @@ class Timer:
 
     def __init__(self, net: Net) -> None:
         self._machine = machine = net._machine
+        if not machine.is_one_function:
+            self.loss = machine.forward(0, len(net.layers))
+            return
         span = machine.advance(0, len(net.layers))
         everything = tuple(machine.translation.shapes)
         self._values, loss, self._inputs = machine.run(span, everything)
@@ -63,6 +66,9 @@ class Timer:
             if at in machine.sources:
                 yield stage.message.name, _seconds(machine.sources[at].take, count), 0
                 continue
+            if not machine.is_one_function:
+                yield stage.message.name, *self._through_blobs(at, at + 1, count)
+                continue
             span, results = machine.span(at, at + 1), tuple(stage.writes)
             forward = partial(jax.jit(partial(_linearized, span, results)), self._inputs_of(span))
             values, pull_back = forward()
@@ -71,16 +77,39 @@ class Timer:
 
     def whole(self, count: int) -> tuple[float, float]:
         """The time of a forward pass, and of one with its backward pass, without reading data."""
-        span = self._machine.whole
-        inputs, results = self._inputs_of(span), tuple(span.weights or span.ends)
+        machine = self._machine
+        if not machine.is_one_function:
+            forth, back = self._through_blobs(0, len(machine.layers), count)
+            return forth, forth + back
+        span = machine.whole
+        outputs = (span.last[name] for name in span.translation.outputs)
+        inputs, results = self._inputs_of(span), tuple(span.weights or outputs)
 
         @jax.jit
         def both(inputs: Inputs) -> Any:
             values, pull_back = _linearized(span, results, inputs)
             return values, pull_back(jax.tree.map(jnp.ones_like, values))
 
-        forward = partial(span.forward, inputs, results)
+        forward = partial(span.forward, inputs, {}, results)
         return _seconds(forward, count), _seconds(partial(both, inputs), count)
+
+    def _through_blobs(self, start: int, stop: int, count: int) -> tuple[float, float]:
+        """Forward and backward as `Net` runs them, which a net with layers on the host needs."""
+        machine = self._machine
+        layers = machine.layers[start:stop]
+        blobs = [machine.blobs[name] for each in layers for name in (*each.bottom, *each.top)]
+        uses = [use for each in machine.translation.stages[start:stop] for use in each.uses]
+
+        def forward() -> Any:
+            machine.forward(start, stop)
+            return [each._memory().snapshot() for each in blobs]
+
+        def backward() -> Any:
+            machine.backward(start, stop)
+            diffs = [machine.weights.diffs[use.name] for use in uses]
+            return [each.snapshot() for each in (*diffs, *(b._memory(diff=True) for b in blobs))]
+
+        return _seconds(forward, count), _seconds(backward, count)
 
     def _inputs_of(self, span: Span) -> Inputs:
         return self._inputs._replace(

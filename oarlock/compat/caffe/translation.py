@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import NamedTuple
 
-from oarlock.base.errors import ArgumentError, ConfigError, choices
-from oarlock.compat.caffe.data import DATA_TYPES
+from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.compat.caffe.definitions import Definition
 from oarlock.compat.caffe.fillers import describe_filler
-from oarlock.compat.caffe.layers import TRANSLATORS
-from oarlock.compat.caffe.layers.losses import is_loss, loss_weights
-from oarlock.compat.caffe.layers.site import Learned, Site, Tensor
+from oarlock.compat.caffe.translators import TRANSLATORS
+from oarlock.compat.caffe.translators.losses import is_loss, loss_weights
+from oarlock.compat.caffe.translators.site import Learned, Site, Tensor
 from oarlock.compat.caffe.wiring import output_names
 from oarlock.proto import ModelConfig, ParameterConfig
 from oarlock.proto.caffe_pb2 import FillerParameter, LayerParameter, ParamSpec
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 
     Attributes:
         reads, writes: The topology's layers whose values are its bottoms and its tops.
-        layers: Those that it runs. A data layer runs none.
+        layers: Those that it runs. A data layer runs none, nor does one on the host.
     """
 
     message: LayerParameter
@@ -56,13 +56,18 @@ class Parameter:
 
 
 class Translation:
-    """The topology of a net, and where Caffe's layers and blobs are in it.
+    """The topology of a net's first `count` layers, and where Caffe's layers and blobs are in it.
+
+    `fed` has the shapes of the tops that the topology does not compute: those of data layers, and
+    of layers that run on the host. `hosted` has the shapes of the latter's own blobs, by layer.
 
     Attributes:
         stages: One for each layer.
         shapes: Caffe's shape of each value that a stage writes.
         weights: The loss weights that are not 0, by value.
         blobs: The value that each blob has in the end.
+        holders: The blob of each value, but for that of a loss with no top.
+        in_place: The blobs that have several values.
         learned, hidden: The parameters that are Caffe's learnable blobs, in its order; the others.
         without_gradient: The values that come from data alone, unless force_backward is on.
         by_sample: Whether a sample is one position on axis 0 of the inputs. If their lengths there
@@ -70,18 +75,25 @@ class Translation:
     """
 
     def __init__(
-        self, net: Definition, layers: Sequence[LayerParameter], fed: Mapping[str, Shape]
+        self,
+        net: Definition,
+        layers: Sequence[LayerParameter],
+        count: int,
+        fed: Mapping[str, Shape],
+        hosted: Mapping[int, Sequence[Shape]],
     ) -> None:
         self._net, self._fed = net, fed
         lengths = {shape[:1] for shape in fed.values()}
-        self.by_sample = len(lengths) == 1 and () not in lengths
-        self.outputs = output_names(layers)
+        self.by_sample = len(lengths) == 1 and () not in lengths and not hosted
+        self.outputs = output_names(layers[:count])
         self.learned: dict[str, Parameter] = {}
         self.hidden: dict[str, Parameter] = {}
         self.stages: list[Stage] = []
         self.shapes: dict[str, Shape] = {}
         self.weights: dict[str, float] = {}
         self.blobs: dict[str, str] = {}
+        self.holders: dict[str, str] = {}
+        self.in_place = {name for each in layers for name in each.top if name in each.bottom}
         self.without_gradient: set[str] = set()
         self._tensors: dict[str, Tensor] = {}
         self._nodes: list[Layer] = []
@@ -89,17 +101,25 @@ class Translation:
         self._shared: dict[str, str] = {}
         self._last_writers = {name: each for each in layers for name in each.top}
         self._taken = set(self._last_writers)
-        for message in layers:
-            self._add(message)
+        for at, message in enumerate(layers[:count]):
+            self._add(message, hosted.get(at))
         self.config = self._config()
         self.graph = Graph(self.config)
 
-    def _add(self, message: LayerParameter) -> None:
-        is_data = message.type in DATA_TYPES
+    def shape_of(self, blob: str) -> Shape:
+        """Caffe's shape of a blob."""
+        return self.shapes[self.blobs[blob]]
+
+    def _add(self, message: LayerParameter, own: Sequence[Shape] | None) -> None:
+        is_fed = message.type not in TRANSLATORS
         site = Site(self._net, message, [self._tensors[name] for name in message.bottom])
         reads, weights = [self.blobs[name] for name in message.bottom], loss_weights(message)
         with recording() as made:
-            tops = [self._input(site, name) for name in message.top] if is_data else _tops(site)
+            if own is not None:
+                tops = [self._from_host(name) for name in message.top]
+                site.blobs.extend(Learned([], "", shape, FillerParameter()) for shape in own)
+            else:
+                tops = [self._input(site, name) for name in message.top] if is_fed else _tops(site)
             for at, weight in enumerate(weights):
                 # Each top is a layer of its own, so that it has a name and a gradient of its own.
                 if tops[at].node not in made or any(tops[at].node is x.node for x in tops[:at]):
@@ -109,7 +129,7 @@ class Translation:
         for name, top in zip(message.top, tops, strict=False):
             is_last = self._last_writers[name] is message and name not in self._fed
             self.blobs[name] = _named(top.node, name if is_last else self._free(name, top.node))
-            self._tensors[name] = top
+            self._tensors[name], self.holders[self.blobs[name]] = top, name
         names = [_named(each, self._free(f"{message.name}:{each._prefix}", each)) for each in made]
         self._nodes += made
 
@@ -120,7 +140,7 @@ class Translation:
         learns = any(self.learned[use.name].has_gradient for use in uses)
         if not (learns or self._net.message.force_backward) and self._from_data_alone(reads):
             self.without_gradient.update(writes)
-        self.stages.append(Stage(message, reads, writes, [] if is_data else names, uses))
+        self.stages.append(Stage(message, reads, writes, [] if is_fed else names, uses))
 
     def _from_data_alone(self, values: Iterable[str]) -> bool:
         return self.without_gradient.issuperset(values)
@@ -132,6 +152,13 @@ class Translation:
         if self.by_sample:
             return Tensor(layer.data(name, data_type.array(shape[1:])), shape)
         return Tensor(layer.data(name, data_type.array(shape)), (1, *shape)).reshaped(*shape)
+
+    def _from_host(self, name: str) -> Tensor:
+        """It may be empty, as long as no layer of the topology reads it."""
+        shape = self._fed[name] if name in self._fed else self._tensors[name].shape
+        held = tuple(max(length, 1) for length in shape)
+        node = layer.data(self._free(f"{name}:host"), data_type.array(held))
+        return Tensor(node, (1, *held)).reshaped(*held)._replace(shape=shape)
 
     def _free(self, wanted: str, node: Layer | None = None) -> str:
         """The name that `node` has, or else one like `wanted` that nothing has."""
@@ -151,7 +178,7 @@ class Translation:
         specs = [*message.param, *(ParamSpec() for _ in range(count - len(message.param)))]
         # Caffe computes these gradients for frozen blobs too, and they count in clipping.
         always = self._net.message.force_backward or (
-            message.type == "LSTM"
+            message.type in ("LSTM", "RNN")
             and (any(spec.lr_mult for spec in specs) or not self._from_data_alone(reads))
         )
         uses = []
@@ -217,22 +244,16 @@ class Translation:
                     self.hidden[name] = Parameter(made_up[made])
                 bind_slot(conf, slot, name)
         config.ClearField("parameters")
-        config.parameters.extend(map(_declared, {**self.learned, **self.hidden}.items()))
+        config.parameters.extend(starmap(declared, {**self.learned, **self.hidden}.items()))
         return config
-
-
-def check_types(net: Definition, layers: Iterable[LayerParameter]) -> None:
-    """Refuse a layer that cannot be run, before any data is opened."""
-    known = sorted({*TRANSLATORS, *DATA_TYPES})
-    for each in layers:
-        if each.type not in known:
-            hint = choices(each.type, known, most=len(known))
-            raise net.layer_error(each, f"has a type that oarlock does not run. {hint}")
 
 
 def _tops(site: Site) -> list[Tensor]:
     message = site.message
-    passing = message.propagate_down or [True] * len(site.bottoms)
+    site.require(all(each.size for each in site.bottoms), "bottoms that hold values")
+    passing = list(message.propagate_down)
+    if not passing or site.net.message.force_backward:
+        passing = [True] * len(site.bottoms)
     site.bottoms = [
         x if passes else x.then(layer.pointwise(x.node, "stop_gradient"))
         for x, passes in zip(site.bottoms, passing, strict=True)
@@ -251,8 +272,8 @@ def _named(node: Layer, name: str) -> str:
     return name
 
 
-def _declared(item: tuple[str, Parameter]) -> ParameterConfig:
-    name, parameter = item
+def declared(name: str, parameter: Parameter) -> ParameterConfig:
+    """A parameter as a topology declares it."""
     config = ParameterConfig(
         name=name, size=math.prod(parameter.shape), dims=parameter.shape or [1]
     )

@@ -41,6 +41,10 @@ class _Home:
         self._loan = weakref.ref(lent)
         return lent
 
+    def adopt(self, array: LentArray) -> None:
+        self.store.lend_again(self.name, array)
+        self._loan = weakref.ref(array)
+
     def on_device(self) -> jax.Array:
         with self.store.lock:
             # A lent array is copied for each pass, so a loan that nobody uses is ended.
@@ -55,6 +59,8 @@ class Weights(IParameterPool):
 
     Attributes:
         diffs: The gradient of each learnable one.
+        diffs_are_updates: Whether a solver has replaced those by its update, since they were
+            last cleared.
     """
 
     def __init__(self, parameters: Mapping[str, Parameter], random: np.random.Generator) -> None:
@@ -62,6 +68,18 @@ class Weights(IParameterPool):
         self._homes: dict[str, _Home] = {}
         self._given: dict[str, NDArray[Any]] = {}
         self.diffs = {name: LiveArray(each.shape) for name, each in parameters.items()}
+        self.diffs_are_updates = False
+
+    def clear_diffs(self) -> None:
+        """Set all diffs to zero."""
+        for diff in self.diffs.values():
+            diff.set(0)
+        self.diffs_are_updates = False
+
+    def adopt(self, name: str, array: LentArray) -> None:
+        """Take the values of an array, and have it be the parameter's `data` from now on."""
+        self.write(name, array)
+        self.home(name).adopt(array)
 
     def get_names(self) -> list[str]:
         return list(self._parameters)
@@ -136,10 +154,18 @@ class Weights(IParameterPool):
 
 
 class ParameterBlob(BaseBlob):
-    """One of a layer's own blobs."""
+    """One of a layer's own blobs. `lr_multiplier` and `decay_multiplier` are its `param` entry."""
 
     def __init__(self, weights: Weights, use: Use) -> None:
         self._weights, self._use, self.name = weights, use, use.name
+
+    @property
+    def lr_multiplier(self) -> float:
+        return self._weights._parameters[self.name].multipliers.lr_mult
+
+    @property
+    def decay_multiplier(self) -> float:
+        return self._weights._parameters[self.name].multipliers.decay_mult
 
     @property
     def shape(self) -> Shape:

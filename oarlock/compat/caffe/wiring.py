@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from oarlock.base.errors import choices
 from oarlock.compat.caffe.definitions import Definition
+from oarlock.compat.caffe.translators.losses import loss_weights
 from oarlock.proto.caffe_pb2 import LayerParameter, NetState, NetStateRule
 
 _NEVER_IN_PLACE = ("AbsVal", "Flatten", "Reshape", "Split")
+
+Flow = tuple[tuple[bool, ...] | None, ...]
 
 Top = tuple[int, int]
 """The number of a layer, and that of one of its tops."""
@@ -29,6 +32,37 @@ def output_names(layers: Sequence[LayerParameter]) -> list[str]:
     for layer in layers:
         unread = unread.difference(layer.bottom).union(layer.top)
     return sorted(unread, key=str.encode)
+
+
+def gradient_flow(
+    net: Definition, layers: Sequence[LayerParameter], learns: Sequence[bool]
+) -> Flow:
+    """For each layer, which bottoms get a gradient. None if the backward pass leaves it out.
+
+    As in Caffe, a layer takes part if it lies between a blob that learns and a loss. In a net with
+    no loss, the outputs stand in for one.
+    """
+    if net.message.force_backward:
+        return tuple((True,) * len(layer.bottom) for layer in layers)
+    flow: list[tuple[bool, ...] | None] = []
+    after_weights: set[str] = set()
+    for layer, has_weights in zip(layers, learns, strict=True):
+        wanted = [name in after_weights for name in layer.bottom]
+        if takes_part := has_weights or any(wanted):
+            after_weights.update(layer.top)
+        flow.append(tuple(layer.propagate_down or wanted) if takes_part else None)
+
+    weighted = [any(loss_weights(layer)) for layer in layers]
+    before_loss = set(() if any(weighted) else output_names(layers))
+    cut_off: set[str] = set()
+    for at, layer in reversed(list(enumerate(layers))):
+        counts = weighted[at] or not before_loss.isdisjoint(layer.top)
+        if not counts or (layer.top and cut_off.issuperset(layer.top)):
+            flow[at] = None
+        before_loss.update(layer.bottom if counts else ())
+        passes = flow[at] or [False] * len(layer.bottom)
+        cut_off.update(name for name, each in zip(layer.bottom, passes, strict=True) if not each)
+    return tuple(flow)
 
 
 def _is_kept(net: Definition, layer: LayerParameter) -> bool:

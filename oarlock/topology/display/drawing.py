@@ -38,7 +38,9 @@ def draw(topology: TopologyLike, path: PathLike | None = None) -> str:
                 f"{', '.join(_IMAGE_SUFFIXES + _TEXT_SUFFIXES)}."
             )
         content = text.encode()
-        write_bytes(target, content if suffix in _TEXT_SUFFIXES else _rendered(content, target))
+        write_bytes(
+            target, content if suffix in _TEXT_SUFFIXES else rendered(content, suffix[1:], target)
+        )
     return text
 
 
@@ -55,7 +57,7 @@ class _Drawing:
 
     def lines(self) -> Iterator[str]:
         yield "digraph topology {"
-        yield f'  graph [fontname="Helvetica", fontsize=10, label={_label(*self._notes)},'
+        yield f'  graph [fontname="Helvetica", fontsize=10, label={dot_label(*self._notes)},'
         yield "    nodesep=0.3, ranksep=0.3, pad=0.15];"
         yield '  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled",'
         yield '    color="#8a8a8a", margin="0.15,0.06"];'
@@ -74,7 +76,8 @@ class _Drawing:
                 yield from self._nodes(conf.name)
                 yield "  }"
             else:
-                yield f'  n{at} [label={_label(*_words(row))}, fillcolor="{_colour(conf, row)}"];'
+                label = dot_label(*_words(row))
+                yield f'  n{at} [label={label}, fillcolor="{_colour(conf, row)}"];'
 
     def _edges(self) -> Iterator[str]:
         for conf in self._config.layers:
@@ -91,7 +94,7 @@ class _Drawing:
 
     def _edge(self, source: str, target: str, words: str = "", style: str = "") -> Iterator[str]:
         if all(name in self._numbers and name not in self._groups for name in (source, target)):
-            style += f"label={_label(' ' + words)}" if words else ""
+            style += f"label={dot_label(' ' + words)}" if words else ""
             settings = f" [{style.removesuffix(', ')}]" if style else ""
             yield f"  n{self._numbers[source]} -> n{self._numbers[target]}{settings};"
 
@@ -109,21 +112,22 @@ def _colour(conf: LayerConfig, row: LayerRow) -> str:
     return _WITH_WEIGHTS if row.parameters else _PLAIN
 
 
-def _label(*lines: str) -> str:
+def dot_label(*lines: str) -> str:
+    """A DOT string that shows these lines as they are."""
     shown = map(printable, lines)
     # Graphviz refuses a very long string, and a wide box would push the others out of sight.
     wrapped = [part for line in shown for part in textwrap.wrap(line, _LONGEST_LINE, max_lines=8)]
     return '"' + "\\n".join(part.translate(_ESCAPES) for part in wrapped) + '"'
 
 
-def _rendered(text: bytes, target: PathLike) -> bytes:
+def rendered(text: bytes, kind: str, target: object) -> bytes:
+    """DOT text in one of Graphviz's output formats. Errors name `target`."""
     if (program := shutil.which("dot")) is None:
         raise MissingFileError(
             f"Drawing {target} needs Graphviz's program dot, which is not on the PATH. Install "
             "Graphviz, or name a .dot file to get the graph as text."
         )
     with file_errors("run", program):
-        kind = as_path(target).suffix[1:].lower()
         done = subprocess.run([program, f"-T{kind}"], input=text, capture_output=True, check=False)
     if done.returncode or not done.stdout:
         reason = done.stderr.decode(errors="replace").strip() or f"status {done.returncode}"

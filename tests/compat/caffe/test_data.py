@@ -173,8 +173,8 @@ def test_memory_data():
         net.set_input_arrays(IMAGES, np.arange(5))
     net.set_input_arrays(IMAGES[:4], np.arange(4))
     x, y = batches(net, 3)
-    assert y.tolist() == [0, 1, 2, 3, 0, 1]
-    assert_close(x, IMAGES[y.astype(int)])
+    assert y.shape == (6, 1, 1, 1) and y.ravel().tolist() == [0, 1, 2, 3, 0, 1]
+    assert_close(x, IMAGES[y.ravel().astype(int)])
 
 
 def test_window_data_draws_background_and_then_foreground(tmp_path):

@@ -296,7 +296,7 @@ def test_the_bilinear_filler(line):
 
 SHARED = 'param { name: "w" lr_mult: %s }'
 FAULTS = {
-    r"'y' \(Python\) has a type that oarlock does not run": layer("Python", "x", "y"),
+    r"'y' \(Region\) has a type that oarlock does not run": layer("Region", "x", "y"),
     r"Did you mean 'ReLU'": layer("ReLU6", "x", "y"),
     r"reads the blob 'z', which no earlier": layer("ReLU", "z", "y"),
     r"makes the blob 'v', which layer 'v' has made": layer("ReLU", "x", "v", name="again"),
@@ -317,7 +317,9 @@ FAULTS = {
     r"with no pad": convolution("x", "y", "kernel_size: 1 pad: 1 pad_h: 1"),
     r"'y' \(Convolution\) cannot take .* no output": convolution("x", "y", "kernel_size: 3"),
     r"2 groups, which must divide": convolution("x", "y", "kernel_size: 1 group: 2"),
-    r"STOCHASTIC": layer("Pooling", "x", "y", "pooling_param { pool: STOCHASTIC kernel_size: 2 }"),
+    r"STOCHASTIC, which takes no pad": layer(
+        "Pooling", "x", "y", "pooling_param { pool: STOCHASTIC kernel_size: 2 pad: 1 }"
+    ),
     r"less than its kernel": layer("Pooling", "x", "y", "pooling_param { kernel_size: 2 pad: 2 }"),
     r"unknown filler 'glorot'": dense("x", "y", 2).replace("xavier", "glorot"),
     r"3 param entries, but 2": dense("x", "y", 2, "param {} " * 3),

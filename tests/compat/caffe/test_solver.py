@@ -25,9 +25,7 @@ LINEAR = inputs(x=X.shape, target=TARGET.shape) + dense("x", "y", 2) + LOSS
 TESTED = "test_iter: 2 test_interval: 2 "
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def solver_of(settings="", net=LINEAR, kind=caffe.Solver, **options):
@@ -262,7 +260,7 @@ def test_faulty_settings(settings):
 
 def test_what_would_waste_a_run_is_refused_first(tmp_path):
     with pytest.raises(ConfigError, match="no loss"):
-        solver_of(net=LINEAR.replace(LOSS, ""))
+        solver_of(net=LINEAR.replace(LOSS, "")).solve()
     (tmp_path / "file").touch()
     with pytest.raises(OarlockError, match="Cannot write snapshots"):
         solver_of('max_iter: 5 snapshot_prefix: "file/snap"').solve()

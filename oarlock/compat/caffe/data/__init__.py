@@ -15,7 +15,7 @@ from oarlock.compat.caffe.data.sources import (
     StandIn,
 )
 from oarlock.compat.caffe.data.windows import WindowSource
-from oarlock.compat.caffe.layers.site import Site
+from oarlock.compat.caffe.translators.site import Site
 from oarlock.proto.shapes import Shape
 
 DATA_TYPES: dict[str, Callable[[Site, np.random.Generator], Source]] = {

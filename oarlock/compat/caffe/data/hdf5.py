@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.base.errors import FileFormatError, MissingExtraError, OarlockError, choices
-from oarlock.base.files import file_errors
+from oarlock.base.files import atomic_path, file_errors
 from oarlock.base.memory import shortfall
 from oarlock.compat.caffe.data.sources import Batch, Source
 from oarlock.proto.shapes import Shape
@@ -36,6 +36,14 @@ def reading_hdf5(path: Path, content: str) -> Iterator[Any]:
         raise
     except (OSError, LookupError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise FileFormatError(f"{path} is not {content} in HDF5 ({error}).") from error
+
+
+@contextmanager
+def writing_hdf5(path: Path) -> Iterator[Any]:
+    """A new file, which replaces `path` once it is whole."""
+    h5py = hdf5_library(path)
+    with atomic_path(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
+        yield file
 
 
 def numbers_of(dataset: Any, path: Path) -> Any:

@@ -1,5 +1,7 @@
 """Decoding and resizing images as OpenCV does for Caffe: bytes, in the order blue, green, red."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
@@ -11,14 +13,29 @@ from oarlock.base.errors import FileFormatError, MissingExtraError
 Pixels = NDArray[np.uint8]
 
 
-def decode(content: bytes, name: object, color: bool | None) -> Pixels:
-    """[channels, height, width]. With `color` None, the image keeps the channels that it has."""
+@contextmanager
+def opened(content: bytes, name: object) -> Iterator[Any]:
+    """Pillow's image, any fault in which says that it is damaged."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image
     except ImportError as error:
         raise MissingExtraError.of(f"Decoding {name}", "Pillow", "caffe") from error
     try:
-        image: Any = Image.open(BytesIO(content))
+        yield Image.open(BytesIO(content))
+    except MemoryError:
+        raise
+    # Pillow's decoders report damage as OSError, SyntaxError, ValueError, EOFError and more.
+    except Exception as error:
+        raise FileFormatError(
+            f"{name} is damaged, or is no image that Pillow can read. Replace or remove it."
+        ) from error
+
+
+def decode(content: bytes, name: object, color: bool | None) -> Pixels:
+    """[channels, height, width]. With `color` None, the image keeps the channels that it has."""
+    with opened(content, name) as image:
+        from PIL import Image, ImageOps
+
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if color is None:
@@ -27,13 +44,6 @@ def decode(content: bytes, name: object, color: bool | None) -> Pixels:
             image, mode = ImageOps.exif_transpose(image), "RGB" if color else "L"
         image.info.pop("transparency", None)
         planes: Pixels = np.atleast_3d(np.asarray(image.convert(mode))).transpose(2, 0, 1)
-    except MemoryError:
-        raise
-    # Pillow's decoders report damage as OSError, SyntaxError, ValueError, EOFError and more.
-    except Exception as error:
-        raise FileFormatError(
-            f"{name} is damaged, or is no image that Pillow can read. Replace or remove it."
-        ) from error
     return planes[[2, 1, 0, 3][: len(planes)]] if len(planes) > 1 else planes
 
 

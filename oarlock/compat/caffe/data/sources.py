@@ -15,7 +15,7 @@ from oarlock.base.errors import ArgumentError, DataError, MissingFileError
 from oarlock.base.files import read_bytes, refuse_url
 from oarlock.base.text import decode_text
 from oarlock.compat.caffe.fillers import Array, fill, filler_complaint
-from oarlock.compat.caffe.layers.site import Site
+from oarlock.compat.caffe.translators.site import Site
 from oarlock.proto.caffe_pb2 import FillerParameter
 from oarlock.proto.shapes import Shape
 
@@ -161,7 +161,7 @@ class MemorySource(Source):
         shape = tuple(self.site.positive(name, getattr(given, name)) for name in names)
         self._arrays: list[Any] = []
         self._start = 0
-        return self.named(shape, shape[:1])
+        return self.named(shape, (shape[0], 1, 1, 1))
 
     def set_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Start on these samples."""
@@ -175,7 +175,7 @@ class MemorySource(Source):
                 f"labels, where n is a multiple of its batch_size {size}. It was given shapes "
                 f"{arrays[0].shape} and {arrays[1].shape}."
             )
-        self._arrays, self._start = [arrays[0], arrays[1].reshape(count)], 0
+        self._arrays, self._start = [arrays[0], arrays[1].reshape(count, 1, 1, 1)], 0
         self._unused.clear()
 
     def read(self) -> Batch:

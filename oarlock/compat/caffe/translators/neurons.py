@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from oarlock.compat.caffe.layers.site import Site, Tensor, translates
+from oarlock.compat.caffe.translators.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import TRAIN, EltwiseParameter
 from oarlock.topology import Layer, layer
 
@@ -94,8 +94,10 @@ def _dropout(site: Site) -> Tensor:
     if not 0 <= rate < 1:
         raise site.error(f"has dropout_ratio {rate:g}, which must be at least 0 and below 1.")
     if not site.message.HasField("phase"):
-        return x.then(layer.dropout(x.node, rate))
-    return _pointwise(site, "dropout", rate) if site.message.phase == TRAIN else x
+        y = x.then(layer.dropout(x.node, rate))
+    else:
+        y = _pointwise(site, "dropout", rate) if site.message.phase == TRAIN else x
+    return y if site.message.dropout_param.scale_train else y.then(affine(y.node, 1 - rate))
 
 
 @translates("Eltwise")

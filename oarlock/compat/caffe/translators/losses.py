@@ -1,10 +1,13 @@
 """The loss layers, and Accuracy."""
 
 import math
+from pathlib import Path
 from typing import Any
 
-from oarlock.compat.caffe.layers.site import Site, Tensor, translates
-from oarlock.proto.caffe_pb2 import HingeLossParameter, LayerParameter, LossParameter
+from oarlock.compat.caffe.translators.site import Site, Tensor, translates
+from oarlock.proto.blobs import blob_to_array
+from oarlock.proto.caffe_pb2 import BlobProto, HingeLossParameter, LayerParameter, LossParameter
+from oarlock.proto.io import read_message
 from oarlock.topology import Layer, layer
 
 
@@ -15,7 +18,8 @@ def is_loss(message: LayerParameter) -> bool:
 
 def loss_weights(message: LayerParameter) -> list[float]:
     """The weight of each top. A loss has a top even if it names none."""
-    return list(message.loss_weight) or ([1.0] if is_loss(message) else [0.0] * len(message.top))
+    first = [1.0] if is_loss(message) else []
+    return list(message.loss_weight) or [*first, *[0.0] * (len(message.top) - len(first))]
 
 
 def _figure(by_sample: Layer) -> Tensor:
@@ -40,11 +44,11 @@ def _loss_settings(site: Site, default: str) -> dict[str, Any]:
         normalization = LossParameter.NormalizationMode.Name(given.normalization).lower()
     elif given.HasField("normalize"):
         normalization = "valid" if given.normalize else "batch_size"
-    return {"coeff": _coeff(site), "normalization": normalization, "ignore_label": _ignored(given)}
+    return {"normalization": normalization, "ignore_label": _ignored(given)}
 
 
 def _scores_and_labels(site: Site, given_axis: int) -> tuple[Layer, Layer, int]:
-    (scores, labels), axis = site.bottoms, site.axis(given_axis)
+    (scores, labels), axis = site.bottoms[:2], site.axis(given_axis)
     positions = scores.size // scores.shape[axis]
     site.require(labels.size == positions, f"{positions} labels for its classes on axis {axis}")
     scores = scores if axis else scores.reshaped(1, *scores.shape)
@@ -61,14 +65,42 @@ def _pair(site: Site) -> tuple[Layer, Layer]:
 
 @translates("SoftmaxWithLoss")
 def _softmax_loss(site: Site) -> Tensor:
-    settings = _loss_settings(site, "valid")
+    settings = {"coeff": _coeff(site), **_loss_settings(site, "valid")}
     scores, labels, axis = _scores_and_labels(site, site.message.softmax_param.axis)
     return _figure(layer.softmax_cost(scores, labels, axis=axis, **settings))
 
 
+@translates("InfogainLoss")
+def _infogain_loss(site: Site) -> list[Tensor]:
+    site.expect((2, 3), (0, 2))
+    given, (x, _, *fed) = site.message.infogain_loss_param, site.bottoms
+    if any(loss_weights(site.message)[1:]):
+        raise site.error("takes no loss_weight for its second top.")
+    if not (fed or given.source):
+        raise site.error("needs its matrix as a third bottom, or in a source file.")
+    scores, labels, axis = _scores_and_labels(site, given.axis)
+    matrix = fed[0].reshaped(1, fed[0].size).node if fed else _stored_matrix(Path(given.source))
+    settings = {"coeff": loss_weights(site.message)[0], **_loss_settings(site, "valid")}
+    tops = [_figure(layer.infogain_cost(scores, labels, matrix, axis=axis, **settings))]
+    if len(site.message.top) == 2:
+        tops.append(x.then(layer.softmax_axis(x.node, axis=site.axis(given.axis))))
+    return tops
+
+
+def _stored_matrix(path: Path) -> Any:
+    return blob_to_array(read_message(path, [BlobProto]), f"The matrix in {path}")
+
+
+@translates("MultinomialLogisticLoss")
+def _multinomial_loss(site: Site) -> Tensor:
+    coeff, (probabilities, labels) = _coeff(site), site.bottoms
+    site.require(labels.node.size == 1, "one label for each row of probabilities")
+    return _figure(layer.log_loss_cost(probabilities.node, labels.node, coeff=coeff))
+
+
 @translates("SigmoidCrossEntropyLoss")
 def _sigmoid_loss(site: Site) -> Tensor:
-    settings = _loss_settings(site, "batch_size")
+    settings = {"coeff": _coeff(site), **_loss_settings(site, "batch_size")}
     return _figure(layer.sigmoid_cost(*_pair(site), **settings))
 
 

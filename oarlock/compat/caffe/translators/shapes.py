@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from oarlock.compat.caffe.layers.neurons import affine
-from oarlock.compat.caffe.layers.site import Site, Tensor, translates
+from oarlock.compat.caffe.translators.neurons import affine
+from oarlock.compat.caffe.translators.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import ReductionParameter
 from oarlock.topology import layer
 
@@ -20,7 +20,8 @@ def cut(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     return Tensor(node, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
 
 
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """One after another on an axis."""
     nodes, shape = [each.node for each in parts], parts[0].shape
     node = layer.concat(nodes) if axis == 1 else layer.concat_axis(nodes, axis=axis)
     return Tensor(
@@ -53,13 +54,21 @@ def _concat(site: Site) -> Tensor:
     axis = _axis_or_dim(site, "concat")
     others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in site.bottoms}
     site.require(len(others) == 1, f"bottoms that differ on axis {axis} alone")
-    return _joined(site.bottoms, axis)
+    return joined(site.bottoms, axis)
 
 
 @translates("Tile")
 def _tile(site: Site) -> Tensor:
     x, given = site.only_bottom(), site.message.tile_param
-    return _joined([x] * site.positive("tiles", given.tiles), site.axis(given.axis))
+    return joined([x] * site.positive("tiles", given.tiles), site.axis(given.axis))
+
+
+@translates("BatchReindex")
+def _batch_reindex(site: Site) -> Tensor:
+    site.expect(2)
+    x, numbers = site.bottoms
+    site.require(x.shape and len(numbers.shape) == 1, "rows, and then one axis of their numbers")
+    return numbers.then(layer.take_rows(x.node, numbers.node))
 
 
 @translates("Slice")
@@ -148,5 +157,5 @@ def _argmax(site: Site) -> Tensor:
     flat = x.reshaped(rows, 1, x.size // rows)
     functions = ("indices", "values")[: 1 + given.out_max_val]
     found = [flat.then(layer.top_k(flat.node, given.top_k, each, axis=2)) for each in functions]
-    both = _joined(found, 1)
+    both = joined(found, 1)
     return both.reshaped(*both.shape, *[1] * (len(x.shape) - 3))

@@ -6,7 +6,7 @@ Axis 0 of a blob is its rows, whose number the topology leaves free. A scalar is
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from oarlock.base.errors import ConfigError
 from oarlock.compat.caffe.definitions import Definition
@@ -117,13 +117,15 @@ class Site:
 
 Translator = Callable[[Site], Tensor | Sequence[Tensor]]
 
+T = TypeVar("T", bound=Translator)
+
 TRANSLATORS: dict[str, Translator] = {}
 
 
-def translates(*types: str) -> Callable[[Translator], Translator]:
+def translates(*types: str) -> Callable[[T], T]:
     """Register the function that gives the tops of layers of these types."""
 
-    def register(translator: Translator) -> Translator:
+    def register(translator: T) -> T:
         TRANSLATORS.update(dict.fromkeys(types, translator))
         return translator
 

@@ -1,13 +1,13 @@
-"""The layers with blobs of their own, but for convolution."""
+"""The layers with blobs of their own, but for convolution and recurrence."""
 
 import math
 from typing import Any
 
-from oarlock.compat.caffe.layers.site import Site, Tensor, translates
+from oarlock.compat.caffe.translators.site import Site, Tensor, translates
 from oarlock.proto.caffe_pb2 import TEST, FillerParameter
 from oarlock.topology import layer
 from oarlock.topology.kinds.base import BIAS
-from oarlock.topology.kinds.sequence.streams import CARRIED, SUMS, summed_norm_layer
+from oarlock.topology.kinds.sequence.streams import SUMS, summed_norm_layer
 
 
 def _filler(given: Any, default: float) -> FillerParameter:
@@ -103,31 +103,3 @@ def _scale_or_bias(site: Site) -> Tensor:
     if biased:
         site.learn(node, BIAS, shape, given.bias_filler)
     return rows.then(node).reshaped(*x.shape)
-
-
-@translates("LSTM")
-def _lstm(site: Site) -> list[Tensor]:
-    given = site.message.recurrent_param
-    size, exposed = site.positive("num_output", given.num_output), 2 * given.expose_hidden
-    site.expect((2 + exposed, 3 + exposed), 1 + exposed)
-    x, continues, *static = site.bottoms[: len(site.bottoms) - exposed]
-    fits = len(x.shape) >= 2 and continues.shape == x.shape[:2]
-    site.require(fits, "a first bottom of shape (steps, streams, ...), and a second of those two")
-    initial = site.bottoms[len(site.bottoms) - exposed :]
-    state = (1, x.shape[1], size)
-    site.require(all(each.shape == state for each in initial), f"an h and a c of shape {state}")
-    site.require(all(each.shape[:1] == x.shape[1:2] for each in static), "a static row a stream")
-    node = layer.stream_lstm(
-        x.node,
-        continues.node,
-        size,
-        static=static[0].reshaped(1, *static[0].shape).node if static else None,
-        initial=(initial[0].node, initial[1].node) if initial else None,
-    )
-    site.learn(node, "w0", (4 * size, math.prod(x.shape[2:])), given.weight_filler)
-    site.learn(node, BIAS, (4 * size,), given.bias_filler)
-    for each in static:
-        site.learn(node, "w2", (4 * size, math.prod(each.shape[1:])), given.weight_filler)
-    site.learn(node, "w1", (4 * size, size), given.weight_filler)
-    last = [Tensor(layer.get_output(node, name), state) for name in CARRIED[:exposed]]
-    return [x.then(node), *last]

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.compat.caffe.layers.neurons import affine
-from oarlock.compat.caffe.layers.shapes import cut
-from oarlock.compat.caffe.layers.site import Site, Tensor, translates
-from oarlock.proto.caffe_pb2 import LRNParameter, PoolingParameter
+from oarlock.compat.caffe.translators.neurons import affine
+from oarlock.compat.caffe.translators.shapes import cut, joined
+from oarlock.compat.caffe.translators.site import Site, Tensor, translates
+from oarlock.proto.caffe_pb2 import LayerParameter, LRNParameter, PoolingParameter
 from oarlock.proto.shapes import Shape
 from oarlock.topology import Layer, layer
 from oarlock.topology.kinds.base import BIAS
 from oarlock.topology.kinds.image.geometry import Pair, window_count
 
 _LOWEST = float(np.finfo(np.float32).min)
+# Two forks' names for a convolution with a group for each channel.
+_DEPTHWISE = ("ConvolutionDepthwise", "DepthwiseConvolution")
 # Far below any eps. It keeps the derivative of a square root finite where all values are equal.
 _LEAST_VARIANCE = 1e-30
 
@@ -39,17 +41,32 @@ def _width_first(pair: Shape) -> Pair:
     return pair[1], pair[0]
 
 
-@translates("Convolution", "Deconvolution")
+def _window_settings(site: Site, count: int) -> tuple[Shape, ...]:
+    """The kernel, the stride, the padding and the dilation, for so many axes."""
+    given = site.message.convolution_param
+    defaults = {"kernel_size": 0, "stride": 1, "pad": 0, "dilation": 1}
+    return tuple(_per_axis(site, given, name, count, each) for name, each in defaults.items())
+
+
+@translates("Im2col")
+def _im2col(site: Site) -> Tensor:
+    x, axis = site.only_bottom(), site.axis(site.message.convolution_param.axis)
+    window, stride, padding, dilation = _window_settings(site, len(x.shape) - axis - 1)
+    images = x.reshaped(math.prod(x.shape[:axis]), *x.shape[axis:])
+    node = layer.im2col(images.node, window, stride=stride, padding=padding, dilation=dilation)
+    return images.then(node).reshaped(*x.shape[:axis], *node.shape)
+
+
+@translates("Convolution", "Deconvolution", *_DEPTHWISE)
 def _convolution(site: Site) -> list[Tensor]:
     site.expect((1, math.inf), len(site.bottoms))
     site.require(len({each.shape for each in site.bottoms}) == 1, "bottoms of one shape")
     given, shape = site.message.convolution_param, site.bottoms[0].shape
     axis, size = site.axis(given.axis), site.positive("num_output", given.num_output)
     transposed, groups = site.message.type == "Deconvolution", site.positive("group", given.group)
-    defaults = {"kernel_size": 0, "stride": 1, "pad": 0, "dilation": 1}
-    window, stride, padding, dilation = (
-        _per_axis(site, given, name, len(shape) - axis - 1, each) for name, each in defaults.items()
-    )
+    if site.message.type in _DEPTHWISE and not given.HasField("group"):
+        groups = shape[axis]
+    window, stride, padding, dilation = _window_settings(site, len(shape) - axis - 1)
     sizes: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     settings: dict[str, Any] = {"groups": groups, "bias_attr": given.bias_term}
 
@@ -68,7 +85,8 @@ def _convolution(site: Site) -> list[Tensor]:
     return [images[0].then(node).reshaped(*shape[:axis], *node.shape) for node in nodes]
 
 
-def _image(site: Site) -> Tensor:
+def first_image(site: Site) -> Tensor:
+    """The first bottom, which must be a batch of images."""
     site.require(len(site.bottoms[0].shape) == 4, "four axes: number, channels, height and width")
     return site.bottoms[0]
 
@@ -76,11 +94,9 @@ def _image(site: Site) -> Tensor:
 @translates("Pooling")
 def _pooling(site: Site) -> list[Tensor]:
     given = site.message.pooling_param
-    if given.pool == PoolingParameter.STOCHASTIC:
-        raise site.error("has the pool STOCHASTIC, which oarlock does not run. Use MAX or AVE.")
     averages = given.pool == PoolingParameter.AVE
-    site.expect(1, (1, 1 if averages else 2))
-    x = _image(site)
+    site.expect(1, (1, 2 if given.pool == PoolingParameter.MAX else 1))
+    x = first_image(site)
     window, stride, padding = _pooling_settings(site, x.shape[2:])
     if averages and window == x.shape[2:] and not any(padding):
         return [x.then(layer.reduce_axes(x.node, "mean", axis=2)).reshaped(*x.shape[:2], 1, 1)]
@@ -93,6 +109,10 @@ def _pooling(site: Site) -> list[Tensor]:
         counts.append(count)
     site.require(min(counts) > 0, f"room for a window of {window}")
 
+    if given.pool == PoolingParameter.STOCHASTIC:
+        if any(padding):
+            raise site.error("has the pool STOCHASTIC, which takes no pad.")
+        return [_fitted(x.then(layer.stochastic_pool(x.node, window, stride=stride)), counts, 0)]
     node, pads = x.node, padding
     if averages and overhangs and any(padding):
         # An average counts the padding and not what hangs over it, so the padding becomes pixels.
@@ -113,6 +133,26 @@ def _pooling(site: Site) -> list[Tensor]:
         places = layer.pool_argmax(x.node, window, node.shape[1:], stride=stride, padding=padding)
         tops.append(_fitted(x.then(places), counts, -1))
     return tops
+
+
+@translates("SPP")
+def _spatial_pyramid(site: Site) -> Tensor:
+    site.expect(1)
+    x, given, levels = first_image(site), site.message.spp_param, list[Tensor]()
+    for level in range(site.positive("pyramid_height", given.pyramid_height)):
+        message = LayerParameter(name=site.message.name, type="SPP", bottom=site.message.bottom)
+        message.top.extend(site.message.top)
+        settings: dict[str, Any] = {"pool": given.pool}
+        for axis, length in zip("hw", x.shape[2:], strict=True):
+            size = -(-length // 2**level)
+            pad = (size * 2**level - length + 1) // 2
+            site.require(pad < size, f"room for {2**level} bins on each axis")
+            settings |= {f"kernel_{axis}": size, f"stride_{axis}": size, f"pad_{axis}": pad}
+        message.pooling_param.CopyFrom(PoolingParameter(**settings))
+        levels += _pooling(Site(site.net, message, [x]))
+    if len(levels) == 1:
+        return levels[0]
+    return joined([each.reshaped(x.shape[0], each.size // x.shape[0]) for each in levels], 1)
 
 
 def _pooling_settings(site: Site, extent: Shape) -> tuple[Shape, Shape, Shape]:
@@ -141,7 +181,7 @@ def _fitted(y: Tensor, counts: list[int], empty: float) -> Tensor:
 @translates("LRN")
 def _response_norm(site: Site) -> Tensor:
     site.expect(1)
-    x, given = _image(site), site.message.lrn_param
+    x, given = first_image(site), site.message.lrn_param
     size, across = given.local_size, given.norm_region == LRNParameter.ACROSS_CHANNELS
     if size % 2 == 0:
         raise site.error(f"has local_size {size}, which must be odd.")
