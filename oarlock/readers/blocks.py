@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -116,10 +115,12 @@ class BlockReader(SeekingReader[dict[str, Any]]):
 
 def samples_of(block: Block, origin: Origin) -> Iterator[dict[str, Any]]:
     """Its rows, as dicts of Python's values and of NumPy's vectors."""
+    make, names = origin.sample_type, block.schema.names
     for start in range(0, len(block), _ROWS_AT_ONCE):
         part = block[start : start + _ROWS_AT_ONCE]
         rows = zip(*map(values_of, part.schema, part.columns), strict=True)
-        yield from map(origin.sample_type, map(zip, repeat(part.schema.names), rows))
+        for row in rows:
+            yield make(zip(names, row, strict=False))
 
 
 def values_of(field: "pa.Field", cells: "pa.Array") -> list[Any]:

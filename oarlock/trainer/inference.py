@@ -19,6 +19,7 @@ from oarlock.topology.functions.kinds import WholeModelCost
 from oarlock.topology.groups.hypotheses import Beams
 from oarlock.topology.inputs.ragged import Packed
 from oarlock.trainer.data.feeder import Feeder, Feeding
+from oarlock.trainer.data.pictures import fitted_images
 from oarlock.trainer.runtime.evaluation import Evaluation
 from oarlock.trainer.runtime.model import model_for
 
@@ -43,7 +44,8 @@ def infer(
 
     Args:
         input: A list of samples, any other iterable of them, or a reader. They need only the
-            fields that the output depends on.
+            fields that the output depends on. Or a DataFrame, an image, or the path of a table, of
+            an image or of a folder of images.
         output: A layer or its name. A list of them gives a dict of results by name. By default it
             is the topology's output, or if that is a cost, the prediction that the cost reads.
         batch_size, data_types, feeding: As in `SGDTrainer.train`. A data layer whose type is not
@@ -65,6 +67,8 @@ def infer(
     check_parameters(model.graph, evaluate.parameters, store.shapes())
     feeder = Feeder(model.graph, evaluate.layers, batch_size, feeding)
 
+    needed = [data for name, data in model.graph.inputs.items() if name in evaluate.layers]
+    input = fitted_images(input, needed) or input
     # One pass is all that inference needs, so a generator will do.
     reader = (lambda: input) if hasattr(input, "__next__") else as_reader(input, "input")
     results: list[Any] = []

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.readers import Batch
+from oarlock.readers.blocks import RowBatches, Rows, TableRow, samples_of
 from oarlock.readers.protocol import ReadyBatches
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.inputs.batching import check_lengths, stack_fields
@@ -22,6 +23,7 @@ from oarlock.topology.inputs.fields import (
 from oarlock.topology.inputs.labels import checked_field
 from oarlock.trainer.data.by_column import ByColumn
 from oarlock.trainer.data.collation import Collation, length_of
+from oarlock.trainer.data.spare_columns import SpareColumns
 from oarlock.trainer.data.tokenized import Tokenized
 from oarlock.trainer.data.tuple_order import TupleOrder
 
@@ -54,12 +56,14 @@ class Feeder:
         self._rules = graph.length_rules(layers)
         self._all_names = list(graph.inputs)
         self._fields = [checked_field(graph, name, layers) for name in names]
+        self._width = sum(graph.inputs[name].output.size for name in names)
         self._order, self._collation = TupleOrder(graph), Collation(self._fields)
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         chosen = {} if feeding is None else _read_feeding(feeding, self._names)
         self._keys = [key if isinstance(key := chosen.get(name), str) else name for name in names]
         self._positions = None if feeding is None else [chosen[name] for name in names]
         self._by_column = ByColumn([graph.inputs[name] for name in names], self._keys)
+        self._spare = SpareColumns(graph, names, self._keys)
         self._tokenized = Tokenized(self._keys, self._fields, {*self._keys, *self._all_names})
 
     def number_classes(self, trained: dict[str, dict[str, int]], *, is_training: bool) -> None:
@@ -100,7 +104,12 @@ class Feeder:
 
     def _groups(self, items: Iterable[Any], source: str) -> Iterator[HostBatch]:
         """The batches with their columns not yet stacked."""
-        if self.batch_size is None or isinstance(items, ReadyBatches):
+        if isinstance(items, RowBatches) and items.rows.is_fresh:
+            groups = self._block_groups(items.rows, items.size, source, items.drop_last)
+            yield from (each._replace(end=read) for read, each in enumerate(groups, 1))
+        elif isinstance(items, Rows) and items.is_fresh and self.batch_size is not None:
+            yield from self._block_groups(items, self.batch_size, source, drop_last=False)
+        elif self.batch_size is None or isinstance(items, ReadyBatches):
             first = 0
             for read, item in enumerate(items, 1):
                 content, count = self._take_batch(item, first, source)
@@ -110,10 +119,43 @@ class Feeder:
         else:
             yield from self._sample_groups(iter(items), self.batch_size, source)
 
-    def _sample_groups(self, items: Iterator[Any], size: int, source: str) -> Iterator[HostBatch]:
+    def _block_groups(
+        self, rows: Rows, size: int, source: str, drop_last: bool
+    ) -> Iterator[HostBatch]:
+        """A table's batches, of which many are checked at once, a column at a time."""
+        # Only a table's reader waits for Arrow's import.
+        from oarlock.trainer.data import by_block
+
+        first, blocks = 0, rows.blocks(by_block.wanted_types(self._fields))
+        for block in by_block.whole_batches(blocks, size, self._width):
+            if drop_last and len(block) < size:
+                return
+            try:
+                cells = by_block.columns_of(block)
+                join = by_block.as_vectors if rows.origin.sample_type is TableRow else None
+                given = self._of_mapping(self._spare.completed(cells, join), is_batch=True)
+                columns = list(map(by_block.taken, self._fields, given))
+            except Unfit:
+                columns = []
+            if columns and not self._has_masks(cells):
+                for start in range(0, len(block), size):
+                    end = min(start + size, len(block))
+                    yield HostBatch([each[start:end] for each in columns], end - start, first + end)
+            else:
+                # Going row by row finds the sample at fault.
+                try:
+                    samples = samples_of(block, rows.origin)
+                    yield from self._sample_groups(samples, size, source, first)
+                except DataError as error:
+                    raise by_block.explained(error, block, rows.origin) from None
+            first += len(block)
+
+    def _sample_groups(
+        self, items: Iterator[Any], size: int, source: str, first: int = 0
+    ) -> Iterator[HostBatch]:
         columns = [Column(it) if self._in_lists else column_for(it, size) for it in self._fields]
         blocks: list[Any] | None = None
-        in_blocks = first = read = 0
+        in_blocks, read = 0, first
         while True:
             count, batch = self._fill(columns, islice(items, min(size, sys.maxsize)), first, source)
             first, read = first + count, read + count
@@ -245,14 +287,8 @@ class Feeder:
     def _split(self, sample: Any, *, is_batch: bool = False) -> Sequence[Any]:
         """The value for each field."""
         if type(sample) is dict or isinstance(sample, Mapping):
-            if self._by_column.applies:
-                return self._by_column.values(sample, is_batch)
-            try:
-                return [sample[key] for key in self._keys]
-            except KeyError:
-                if (key := next((key for key in self._keys if key not in sample), None)) is None:
-                    raise
-                raise Unfit(f"has no field {key!r}. It has {describe(list(sample))}.") from None
+            join = list if type(sample) is TableRow else None
+            return self._of_mapping(self._spare.completed(sample, join), is_batch=is_batch)
         if isinstance(sample, tuple | list):
             return self._split_sequence(sample, is_batch)
         if len(self._names) == 1:
@@ -261,6 +297,16 @@ class Feeder:
             f"is {describe(sample)}, but must be a dict or a tuple of {self._names}. To train on "
             "whole arrays, pass readers.np_array(...)."
         )
+
+    def _of_mapping(self, sample: Mapping[str, Any], *, is_batch: bool) -> Sequence[Any]:
+        if self._by_column.applies:
+            return self._by_column.values(sample, is_batch)
+        try:
+            return [sample[key] for key in self._keys]
+        except KeyError:
+            if (key := next((key for key in self._keys if key not in sample), None)) is None:
+                raise
+            raise Unfit(f"has no field {key!r}. It has {describe(list(sample))}.") from None
 
     def _is_bare(self, sample: list[Any]) -> bool:
         """Whether a list is the only field's value itself, and no list of fields."""

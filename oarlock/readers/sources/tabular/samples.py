@@ -40,7 +40,7 @@ def table_reader(table: Table, columns: Columns, *, strict: bool) -> BlockReader
         if not table.has(field) or (found := table.stray(field)) is None:
             return ""
         where = table.where(found[0], field)
-        return f" The column is text because of {describe(found[1])} in {where}."
+        return f" Column {field!r} is text because of {describe(found[1])} in {where}."
 
     origin = Origin(dict if strict or columns.gather else TableRow, explain)
     return BlockReader(lambda first: partial(blocks, first), origin, table.fingerprint, seeks=True)

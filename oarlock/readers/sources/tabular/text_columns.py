@@ -121,7 +121,7 @@ class Evidence:
         under = {mark: _matches(signed, SYNTAX[mark]) for mark in self._decimal or SYNTAX}
         is_number = np.logical_or.reduce(list(under.values()))
         is_truth = np.asarray(pc.is_in(pc.ascii_lower(values), _TRUTHS))
-        self._truths |= is_truth.any()
+        self._truths |= bool(is_truth.any())
         self._words |= not (is_number | is_truth | _matches(values, _INFINITE)).all()
         self._numbers |= (is_number & ~_matches(values, IDENTIFIER)).any()
         self._padded |= _matches(values, PADDED).any()
