@@ -12,7 +12,8 @@ from typing import Any
 
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.files import atomic_path
-from oarlock.runs.feeds import columns_in
+from oarlock.base.names import find_name
+from oarlock.runs.feeds import columns_in, listed, targets_of
 from oarlock.runs.fitting import matched
 from oarlock.runs.flags import Settings
 from oarlock.runs.folder import Trained, open_model, output_path
@@ -43,6 +44,10 @@ def with_source(
         graph = Graph(whole(graph, matched(source, graph, bare, settings, {})))
     elif "columns" in settings:
         raise ArgumentError("--columns cannot be changed: the model has its own.")
+    elif "label" in settings:
+        own = [it for name in targets_of(graph) for it in graph.inputs[name].conf.columns_conf.columns]
+        if find_name(settings["label"], own) is None:
+            raise ArgumentError(f"--label cannot be changed: the model predicts {listed(own)}.")
     inputs = {name: graph.inputs[name] for name in layers}
     return replace(trained, config=graph.config), source, inputs
 

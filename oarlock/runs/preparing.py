@@ -59,6 +59,9 @@ def prepared(
         if graph is None:
             _refuse(("columns", "type"), given, "a topology of your own")
             settings["standardize"] = given.get("standardize", isinstance(source, TableSource))
+            if isinstance(source, TableSource):
+                dropped = columns_in(settings["drop"], source.names, source.name)
+                source.hold([name for name in source.names if name not in dropped])
             targets = [automatic.target_of(source, settings)]
             rows, held = _split(source, targets, settings)
             config, notes = automatic.built(source, targets[0], rows, settings)
@@ -129,6 +132,9 @@ def _made_whole(
     targets = [(own | feeds)[name].conf for name in targets_of(graph)]
     if isinstance(source, TableSource) and not bare:
         _require_own_columns(source, own, targets, settings)
+    if isinstance(source, TableSource):
+        read = [name for feed in (own | feeds).values() for name in feed.conf.columns]
+        source.hold(list(dict.fromkeys(columns_in(read, source.names, source.name))))
     rows, held = _split(source, targets, settings)
     return whole(graph, fitted(source, graph, feeds, rows, settings, earlier)), targets, rows, held
 

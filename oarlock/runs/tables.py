@@ -17,6 +17,7 @@ from oarlock.readers.sources.streams import existing_file
 from oarlock.readers.sources.tabular.cells import is_blank
 from oarlock.readers.sources.tabular.dates import TIMESTAMP
 from oarlock.readers.sources.tabular.opening import open_table
+from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.cells import NumberField, TextField, by_distinct_value
@@ -30,6 +31,7 @@ Rows = NDArray[np.bool_]
 Block = dict[str, Any]
 """Some rows' values by data layer, each as a NumPy array or an Arrow array."""
 
+_HELD_BYTES = 2**29
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # The readers' advice names their Python arguments.
 _AS_FLAGS = [
@@ -68,6 +70,7 @@ class TableSource:
             layout["names"] = names_in([layout["names"]])
         if layout.get("delimiter") == r"\t":
             layout["delimiter"] = "\t"
+        self._held: list[pa.RecordBatch] = []
         self._missing = settings.get("missing")
         with _in_flags():
             self._table = table = open_table(source, **layout)
@@ -108,12 +111,30 @@ class TableSource:
         """The numbers of some of the `rows`, and their cells in each of the `columns`."""
         own, start = list(dict.fromkeys(columns)), 0
         with _in_flags():
-            for batch in self._table.batches(own, types=types) if own else ():
+            for batch in self._batches(own, types or {}) if own else ():
                 numbers, start = np.arange(start, start + len(batch)), start + len(batch)
                 if rows is not None and not (chosen := rows[numbers]).all():
                     numbers, batch = numbers[chosen], batch.filter(chosen)
                 if len(numbers):
                     yield numbers, [batch.column(own.index(name)) for name in columns]
+
+    def hold(self, columns: Sequence[str]) -> None:
+        """Keep these columns in memory from now on, if they fit, to spare reading them again."""
+        batches, size = [], 0
+        if 8 * self.count * len(columns) <= _HELD_BYTES:
+            with _in_flags():
+                for batch in self._table.batches(columns):
+                    if (size := size + batch.nbytes) > _HELD_BYTES:
+                        return
+                    batches.append(batch)
+            self._held = batches
+
+    def _batches(self, columns: list[str], types: Mapping[str, type]) -> Iterator[pa.RecordBatch]:
+        own = list(map(self._table.find, columns))
+        is_held = self._held and set(own) <= set(self._held[0].schema.names)
+        if is_held and all(self.type_of(name) == ARROW_TYPES[it] for name, it in types.items()):
+            return (batch.select(own) for batch in self._held)
+        return self._table.batches(columns, types=types)
 
     def cells(self, columns: Sequence[str], rows: Rows | None = None) -> Iterator[list[Any]]:
         """Each row's values in these columns: as they are written, or as the source has them."""

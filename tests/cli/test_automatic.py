@@ -129,6 +129,8 @@ def test_an_unseen_category_adds_nothing_and_an_empty_row_is_predicted():
     rows = [{"city": each} for each in ("Lima", "Rome", None, "N/A")]
     wanted = [[0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0], [1, 0, 0, 0]]
     assert infer(config, pool, rows, "city/one_hot").tolist() == wanted
+    with pytest.raises(DataError, match="takes a category's name, and no id"):
+        infer(config, pool, [{"city": 1}], "city/one_hot")
     header, first, *others = Path("later.csv").read_text().splitlines()
     Path("gap.csv").write_text("\n".join([header, first, "," * 8, others[-1], "," * 8]))
     np.testing.assert_allclose(chances("gap.csv")[::2], chances()[[0, -1]], atol=1e-6)
@@ -175,6 +177,7 @@ def test_a_test_file_with_one_class_or_wrong_labels():
     assert "no better than a constant guess" in oarlock("test run --data mixed.csv")
     frame.assign(kind="other").to_csv("other.csv", index=False)
     assert "'other', which is not one of the classes" in refusal("test run --data other.csv")
+    assert "the model predicts 'kind'" in refusal("test run --data later.csv --label city")
 
 
 def test_a_resume_equals_an_unbroken_run_and_an_edited_topology_trains():

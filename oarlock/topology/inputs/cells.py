@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import choices
+from oarlock.base.labels import NamedLabel
 from oarlock.topology.inputs.fields import ArrayField, ColumnField, IntegerField, Row, Unfit
 from oarlock.topology.inputs.vocabularies import (
     EMPTY_SPELLINGS,
@@ -222,21 +223,21 @@ class ClassField(_CellField):
         self.cell_type = str if vocabulary and self._conf.value_type == "str" else None
 
     def _cell(self, cell: Any) -> int:
-        # The labels of `image_folder` know their names.
-        named = getattr(cell, "class_name", None) if self._ids else None
         cell = self._single(cell)
-        text = text_of(cell if named is None else named)
+        cell = cell.class_name if isinstance(cell, NamedLabel) else cell
+        text = text_of(cell)
         found = self._ids.get(text, self._meanings.get(meaning_of(text)))
         if found is not None:
             return found
+        is_id = isinstance(cell, int | np.integer) and not self._has_numerals
         if self._conf.kind == "category":
+            if is_id:
+                raise Unfit(f"is {text}, but its data layer takes a category's name, and no id.")
             return -1
         if not text:
             raise Unfit("is empty, but its data layer needs a class.")
-        if not self._ids:
+        if is_id or not self._ids:
             return self._own_ids.take(np.float64(_number(cell, words_are_empty=False)))
-        if named is None and isinstance(cell, int | np.integer) and not self._has_numerals:
-            return self._own_ids.take(cell)
         raise Unfit(
             f"is {text!r}, which is not one of the classes that the model was trained on. "
             f"{choices(text, list(self._conf.vocabulary))}"
