@@ -45,7 +45,9 @@ def with_source(
     elif "columns" in settings:
         raise ArgumentError("--columns cannot be changed: the model has its own.")
     elif "label" in settings:
-        own = [it for name in targets_of(graph) for it in graph.inputs[name].conf.columns_conf.columns]
+        own = [
+            it for name in targets_of(graph) for it in graph.inputs[name].conf.columns_conf.columns
+        ]
         if find_name(settings["label"], own) is None:
             raise ArgumentError(f"--label cannot be changed: the model predicts {listed(own)}.")
     inputs = {name: graph.inputs[name] for name in layers}

@@ -133,6 +133,8 @@ class SGDTrainer(ITrainer):
         self._own_steps: Cache[Any] = Cache(256)
         # For each model, that of the latest run, which tests of its averages or copies go by.
         self._latest: dict[Hashable, Clock] = {}
+        # For each model, the numbers that its latest training folder gave the classes.
+        self._classes: dict[Hashable, dict[str, dict[str, int]]] = {}
         # By the identity of the pool, since a user's own may be unhashable.
         self._sessions: dict[int, tuple[object, dict[Hashable, Session]]] = {}
 
@@ -183,6 +185,8 @@ class SGDTrainer(ITrainer):
         options, store = self._options, store_of(parameters)
         model = self._model(topology, store, data_types)
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+        self._classes[model.key] = {}
+        feeder.number_classes(self._classes[model.key], is_training=True)
         test_readers = checked_test_readers(test_data_reader, model.graph.inputs)
         settings = {**options.described(model.graph), "batch_size": feeder.batch_size}
         if world_size() > 1 and not self._devices_chosen:
@@ -233,6 +237,7 @@ class SGDTrainer(ITrainer):
         source, options, store = as_reader(reader), self._options, store_of(parameters)
         model = self._model(topology, store, data_types)
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
+        feeder.number_classes(self._classes.get(model.key, {}), is_training=False)
         store.make_current()
         known = self._known(store).get(model.key)
         graph = known.graph if known else options.frozen(model.graph)

@@ -11,6 +11,7 @@ from typing import Any
 from oarlock.base.checks import describe, flag, number, one_of, whole_number
 from oarlock.base.errors import ArgumentError, FileFormatError, choices
 from oarlock.base.files import PathLike, as_path, file_errors
+from oarlock.base.labels import named_labels
 from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Reader
 from oarlock.readers.seeking import SeekingReader
@@ -39,10 +40,13 @@ class ImageFolder:
         mode: str,
         background: float,
         seed: int | None,
+        *,
+        has_chosen_classes: bool = False,
     ) -> None:
         self.classes = list(images)
         self.files = tuple(file for files in images.values() for file in files)
-        self._labels = [label for label, files in enumerate(images.values()) for _ in files]
+        labels = named_labels(self.classes, is_chosen=has_chosen_classes)
+        self._labels = [labels[at] for at, files in enumerate(images.values()) for _ in files]
         self._options = size, mode, background
         self._draws = None if seed is None else Draws(seed)
         self.shape: tuple[int, ...] = read_pixels(self.files[0], *self._options).shape
@@ -94,7 +98,8 @@ def image_folder(
     names = None if classes is None else name_list("classes", classes, least=1)
     height_and_width = None if size is None else _size(size)
     require_pillow()
-    return ImageFolder(_by_class(root, names), height_and_width, mode, background, order)
+    options = height_and_width, mode, background, order
+    return ImageFolder(_by_class(root, names), *options, has_chosen_classes=names is not None)
 
 
 def images(
