@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
+import numpy as np
+
 from oarlock.base.errors import FileFormatError
 from oarlock.base.files import PathLike
 
@@ -50,13 +52,18 @@ def decode_stream(
     try:
         for text in _decoded(chunks, encoding) if encoding else _detected(iter(chunks), guessed):
             if text:
-                feeds += text.count("\n")
+                feeds += count_line_feeds(text.encode(errors="replace"))
                 returns += 0 if feeds else text.count("\r")
                 yield text if started else text.removeprefix("\ufeff")
                 started = True
     except _Undecodable as fault:
         line = 1 + (feeds + fault.before.count("\n") or returns + fault.before.count("\r"))
         raise FileFormatError(f"{source}, line {line}: {fault.reason}. {remedy}") from None
+
+
+def count_line_feeds(data: bytes) -> int:
+    """Several times quicker than `data.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 class _Undecodable(Exception):

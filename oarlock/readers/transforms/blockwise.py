@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.readers.blocks import Blocks
+from oarlock.readers.blocks import Blocks, numbers_of
 
 _BYTES_AT_ONCE = 1 << 22
 
@@ -46,10 +46,10 @@ def shuffled(
                 have += len(parts[-1])
             drawn = np.concatenate(parts)
             leaving, staying = _exchange(drawn[:count], size)
-            held, drawn = both.take(staying), drawn[count:]
-            yield from _taken(both, leaving, schema)
+            held, drawn = _take(both, staying), drawn[count:]
+            yield from _in_blocks(both, leaving, schema)
     if held is not None:
-        yield from _taken(held, random.permutation(len(held))[::-1], schema)
+        yield from _in_blocks(held, random.permutation(len(held))[::-1], schema)
 
 
 def _exchange(slots: NDArray[Any], size: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -82,8 +82,21 @@ def _widened(block: pa.RecordBatch) -> pa.RecordBatch:
     return block.cast(pa.schema(wide)) if pa.string() in block.schema.types else block
 
 
-def _taken(rows: pa.RecordBatch, indices: NDArray[Any], schema: pa.Schema) -> Blocks:
+def _in_blocks(rows: pa.RecordBatch, indices: NDArray[Any], schema: pa.Schema) -> Blocks:
     step = max(1, _BYTES_AT_ONCE * len(rows) // max(1, rows.nbytes))
     for start in range(0, len(indices), step):
-        block = rows.take(indices[start : start + step])
+        block = _take(rows, indices[start : start + step])
         yield block if block.schema == schema else block.cast(schema)
+
+
+def _take(rows: pa.RecordBatch, indices: NDArray[Any]) -> pa.RecordBatch:
+    """Arrow would take a vector one number at a time."""
+    columns, places = [], pa.array(indices)
+    for cells in rows.columns:
+        is_vector = pa.types.is_fixed_size_list(cells.type) and not cells.values.null_count
+        if is_vector and (vectors := numbers_of(cells)) is not None and vectors.ndim == 2:
+            numbers = pa.array(vectors.take(indices, axis=0).ravel())
+            columns.append(pa.FixedSizeListArray.from_arrays(numbers, type=cells.type))
+        else:
+            columns.append(cells.take(places))
+    return pa.record_batch(columns, schema=rows.schema)

@@ -22,8 +22,8 @@ MOST_JUMPS = 4096
 """Each takes 2.5 kB of every checkpoint in its pass, or 5 kB for torch."""
 
 _THREADS_SETTLE_SECONDS = 0.2
-# Those of a torch loader only pass batches on.
-_HARMLESS_THREADS = ("QueueFeederThread", "(_pin_memory_loop)")
+# Those of a torch loader only pass batches on, and a table's only parse.
+_HARMLESS_THREADS = ("QueueFeederThread", "(_pin_memory_loop)", "oarlock-table")
 _NAMES = {"python": "Python's random", "numpy": "np.random"}
 _WAY_OUT = (
     "Give the reader a generator of its own, such as np.random.default_rng(readers.current_pass())."
@@ -73,7 +73,7 @@ class Draws:
     def note_threads(self, before: Sequence[threading.Thread]) -> None:
         """Count those that have been started since there were these."""
         for thread in set(threading.enumerate()).difference(before):
-            self.threads = self.threads or not thread.name.endswith(_HARMLESS_THREADS)
+            self.threads = self.threads or not any(it in thread.name for it in _HARMLESS_THREADS)
 
     def repeating(self, batches: Iterator[Any], own: Sequence[Any]) -> Iterator[Any]:
         """A pass's batches from its start, each read from the generators that it had then."""

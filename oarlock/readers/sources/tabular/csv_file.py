@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from oarlock.base.errors import FileFormatError
+from oarlock.base.text import count_line_feeds
 from oarlock.readers.sources.lines import TextFile
 from oarlock.readers.sources.tabular.columns import file_error
 from oarlock.readers.sources.tabular.csv_header import (
@@ -80,26 +81,21 @@ class CsvFile:
             for at in range(len(self.header.names))
         ], ragged
 
-    def count_known(self, block: str, columns: Sequence[Evidence]) -> int:
-        """The number of rows if all are like those that `columns` have seen, and else 0.
-
-        Matching them is several times quicker than parsing them.
-        """
+    def known_rows(self, columns: Sequence[Evidence]) -> str | None:
+        """The pattern of a block whose rows are all like those that `columns` have seen."""
         delimiter, quote = self.dialect.delimiter, self.dialect.quote or "\n"
         if len(columns) > _MOST_MATCHED or delimiter not in DELIMITERS or not quote.isascii():
-            return 0
+            return None
         d, q = (f"\\x{ord(each):02x}" for each in (delimiter, quote))
         quoted = rf"|{q}(?:[^{q}\r\n]|{q}{q})*{q}" if self.dialect.quote else ""
         cells = [each.known_cells(rf"[^{d}{q}\r\n]*{quoted}") for each in columns]
         # A number in every row rules out empty rows, and a repeated header.
         if None in cells or not any(each.is_numeric and not each.gaps for each in columns):
-            return 0
+            return None
         if any(delimiter in each.marks for each in columns):
-            return 0
+            return None
         row = d.join(f"(?:{each})" for each in cells)
-        data = pa.array([block.encode()], pa.binary())
-        found = pc.match_substring_regex(data, rf"\A(?:{row}\r?\n)*\z")
-        return block.count("\n") if found.true_count else 0
+        return rf"\A(?:{row}\r?\n)*\z"
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""
@@ -173,6 +169,14 @@ class CsvFile:
             "a quote opens here and is not closed at the end of the cell. Close it, and double "
             "the quotes inside it; or pass quote=None if quotes are ordinary text in this file.",
         ) from None
+
+
+def count_matching(block: str, pattern: str | None) -> int:
+    """The number of rows if `pattern` fits the block, and else 0. It is quicker than parsing."""
+    if pattern is None:
+        return 0
+    found = pc.match_substring_regex(pa.array([data := block.encode()], pa.binary()), pattern)
+    return count_line_feeds(data) if found.true_count else 0
 
 
 def _read_csv(

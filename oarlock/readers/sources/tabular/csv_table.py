@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from oarlock.base.errors import FileFormatError, OarlockError
 from oarlock.readers.sources.lines import TextFile
 from oarlock.readers.sources.tabular.cells import BadCell, readings
-from oarlock.readers.sources.tabular.csv_file import CsvFile
+from oarlock.readers.sources.tabular.csv_file import CsvFile, count_matching
 from oarlock.readers.sources.tabular.csv_header import Layout, tidy
 from oarlock.readers.sources.tabular.csv_records import Record
 from oarlock.readers.sources.tabular.file_table import FileTable
+from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.text_columns import Evidence, Notation, read_numbers
 
 _TOTAL = re.compile(r"(grand )?(total[es]?|totaal|sum|summe|somme|gesamt|average|mean):?", re.I)
@@ -49,8 +50,9 @@ class _Scan:
         """Take the rows up to the last with values above the footer."""
         # A block that shows nothing new need not be parsed, unless it may hold the footer.
         known, count = "", 0
-        for block in self._csv.blocks():
-            if (found := self._csv.count_known(block, self._columns)) > self._footer:
+        tasks = ((block, self._csv.known_rows(self._columns)) for block in self._csv.blocks())
+        for block, found in in_parallel(lambda task: (task[0], count_matching(*task)), tasks):
+            if found > self._footer:
                 self.take(self._read)
                 self.taken = self._read = self._read + count
                 self.filled, known, count = self.filled + count, block, found
@@ -162,8 +164,8 @@ class CsvTable(FileTable):
 
     def _rows(self, indices: Sequence[int], start: int, end: int) -> Iterator[pa.RecordBatch]:
         csv, first = self._csv, 0
-        for block in csv.blocks():
-            batch = pa.record_batch(csv.cells(block)[0], names=csv.header.names)
+        for cells, _ in in_parallel(csv.cells, csv.blocks()):
+            batch = pa.record_batch(cells, names=csv.header.names)
             if len(part := batch[max(0, start - first) : end - first]):
                 yield part.select(indices)
             if (first := first + len(batch)) >= end:

@@ -19,6 +19,7 @@ from oarlock.readers.sources.tabular.columns import Columns
 from oarlock.readers.sources.tabular.csv_table import CsvTable, empty_rows
 from oarlock.readers.sources.tabular.dates import TIMESTAMP
 from oarlock.readers.sources.tabular.json_table import JsonTable
+from oarlock.readers.sources.tabular.parallel import in_parallel, numbered
 from oarlock.readers.sources.tabular.table import ARROW_TYPES, Table
 from oarlock.readers.sources.tabular.text_columns import first_true, refuse
 
@@ -100,14 +101,19 @@ class _Reading:
             batches = table.with_json(indices, row, self._as_json)
         else:
             batches = table.stored(indices, row)
-        for batch in batches:
-            cells = dict(zip(indices, batch.columns, strict=True))
+
+        def block_of(part: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:
+            at, batch = part
             skipped = empty_rows(batch.columns) if skips else np.zeros(len(batch), bool)
-            block = self._block(cells, row, skipped)
-            block = block.filter(~skipped) if skips else block
+            block = self._block(dict(zip(indices, batch.columns, strict=True)), at, skipped)
+            return block.filter(~skipped) if skips else block
+
+        # Only text takes long enough to be worth a thread.
+        parts, is_text = numbered(batches, row), isinstance(table, CsvTable)
+        for block in in_parallel(block_of, parts) if is_text else map(block_of, parts):
             if first < len(block):
                 yield block[first:]
-            row, first = row + len(batch), max(0, first - len(block))
+            first = max(0, first - len(block))
 
     def _kind(self, at: int, numeric: bool, gathered: bool) -> pa.DataType:
         """The type of a column that the user gave none."""

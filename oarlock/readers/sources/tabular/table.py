@@ -26,6 +26,7 @@ from oarlock.readers.sources.tabular.dates import (
     is_day_first,
     read_dates,
 )
+from oarlock.readers.sources.tabular.parallel import in_parallel, numbered
 from oarlock.readers.sources.tabular.text_columns import (
     Notation,
     first_true,
@@ -124,13 +125,16 @@ class Table(ABC):
         indices = list(range(len(names)) if columns is None else map(self.index, columns))
         notation = self.notation(forced)
         kinds = [forced[at] if at in forced else self.type_at(at, notation) for at in indices]
-        for batch in self.stored(indices, start):
+
+        def typed(part: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:
+            first, batch = part
             arrays = [
-                self.converted(cells, at, kind, notation, start)
+                self.converted(cells, at, kind, notation, first)
                 for cells, at, kind in zip(batch.columns, indices, kinds, strict=True)
             ]
-            yield pa.record_batch(arrays, names=names) if arrays else batch
-            start += len(batch)
+            return pa.record_batch(arrays, names=names) if arrays else batch
+
+        yield from in_parallel(typed, numbered(self.stored(indices, start), start))
 
     def read(
         self, columns: Sequence[str] | None = None, *, types: Forced | None = None
