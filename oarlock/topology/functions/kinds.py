@@ -169,7 +169,8 @@ class WholeModel(Custom):
     """A function of a dict of fields.
 
     With the option `steps`, its output has that input's lengths, as must those in `same_lengths`.
-    The option `max_lengths` pairs inputs with the most steps that they may have.
+    The option `max_lengths` pairs inputs with the most steps that they may have, and
+    `fine_lengths` lets the feeder pad them less.
     """
 
     rowwise = False

@@ -90,6 +90,8 @@ class Model:
     filled: Filler | None = dataclasses.field(default=None, kw_only=True)
 
     first_argument = "params"
+    # Whether its sequences may be padded to other lengths than powers of two.
+    fine_lengths = False
 
     def name(self, path: str) -> str:
         """The name of a parameter in the pool."""
@@ -185,6 +187,7 @@ class _Builder:
         self._fields = fields
         self._initial = initial
         self._static, self._max_lengths = model.static, model.max_lengths
+        self._fine_lengths = model.fine_lengths
         self._names = [*fields, *losses]
 
     def batch(self, halved: Collection[str] = ()) -> dict[str, Any]:
@@ -215,6 +218,8 @@ class _Builder:
         limits = self._max_lengths
         if limited := [(at, limits[each]) for at, each in enumerate(reads) if each in limits]:
             options["max_lengths"] = limited
+        if self._fine_lengths and any(spec_of(each).steps for each in inputs):
+            options["fine_lengths"] = True
         conf = start(type, name, inputs)
         return code_layer(conf, inputs, function, probe, self._initial, attrs, **options)
 

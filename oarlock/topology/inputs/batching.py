@@ -79,14 +79,20 @@ def _sequence_shapes(lengths: Mapping[Field, Lengths], short: bool) -> dict[Fiel
         groups = [[f for f in lengths if (longest[f] > limit) == long] for long in (True, False)]
     shapes: dict[Field, tuple[int, int]] = {}
     for group in filter(None, groups):
-        shapes |= dict.fromkeys(group, _sequence_shape([lengths[each] for each in group], short))
+        shape = _sequence_shape([lengths[each] for each in group], short, group[0].fine_lengths)
+        shapes |= dict.fromkeys(group, shape)
     return shapes
 
 
-def _sequence_shape(lengths: Sequence[Lengths], short: bool) -> tuple[int, int]:
-    longest = _rounded_up(max(int(each.max()) for each in lengths), 16, 4 if short else 2)
+def _sequence_shape(lengths: Sequence[Lengths], short: bool, fine: bool) -> tuple[int, int]:
+    most = max(int(each.max()) for each in lengths)
+    longest = _rounded_up(most, 16, 4 if short else 2)
+    if fine and not short:
+        # Four lengths to each doubling take the place of the fills, which would save it nothing.
+        step = max(8, longest // 8)
+        longest = max(16, -(-most // step) * step)
     padded = len(lengths[0]) * longest
-    if short:
+    if short or fine:
         return padded, longest
     rows = max(int(each.sum()) for each in lengths)
     return next(size for fill in _FILLS if (size := padded * fill // 8) >= rows), longest

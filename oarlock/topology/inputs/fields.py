@@ -45,10 +45,12 @@ class Field(ABC):
     Attributes:
         depth: 1 for a sequence, and 2 for a nested one.
         name: The data layer's.
+        fine_lengths: Whether its model computes on every padded step, and takes any number.
     """
 
     depth = 0
     name = ""
+    fine_lengths = False
 
     @abstractmethod
     def take(self, value: Any) -> Any:

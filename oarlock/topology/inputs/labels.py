@@ -57,6 +57,9 @@ def checked_field(graph: Graph, name: str, layers: Collection[str]) -> Field:
             holders.add(layer)
         elif isinstance(kind, LabelReader) and reads[1] and layer in layers:
             ranges += filter(None, [kind.label_range()])
+    field.fine_lengths = any(
+        graph.vertices[layer].kind.options.get("fine_lengths") for layer in graph.code
+    )
     if isinstance(field, IntegerField):
         ranges = [each for each in ranges if not each.holds(field.classes - 1)]
     return LabelField(field, ranges) if ranges and isinstance(field, ItemField) else field

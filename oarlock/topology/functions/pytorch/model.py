@@ -131,6 +131,7 @@ class _Torch(Model):
     programs: Programs
 
     first_argument = "model"
+    fine_lengths = True
 
     def state_name(self, path: str) -> str:
         return path

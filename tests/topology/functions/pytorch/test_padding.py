@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from oarlock import ArgumentError, ConfigError, DataError, infer, parameters, topology
+from oarlock.trainer.data.feeder import Feeder
+from oarlock.trainer.runtime.model import model_for
 from tests.topology.functions.pytorch.architectures import BERT, GPT2, LLAMA, Recurrent, Text, small
 from tests.topology.functions.pytorch.comparing import assert_trains_as_in_torch
 from tests.topology.functions.pytorch.tasks import ClassifyText, ClassifyUnpadded, NextToken
@@ -40,6 +42,17 @@ class Reading(nn.Module):
 def test_a_module_that_reads_padding_is_refused(read):
     with pytest.raises(ConfigError, match="depends on padding"):
         topology.from_torch(TASK.loss, Reading(read), TASK.inputs)
+
+
+def test_a_batch_is_padded_to_one_of_four_lengths_in_each_doubling():
+    model = topology.from_torch(TASK.loss, Reading(lambda net, x, last: x[last]), TASK.inputs)
+    graph = model_for(model, None).graph
+    samples = [([1] * length, 0) for longest in range(1, 129) for length in (1, longest)]
+    batches = Feeder(graph, graph.inputs, 2, None).batches(samples, "a test")
+    levels = [each.arrays[0].levels[0] for each in batches]
+    assert all(each.longest >= each.lengths.max() for each in levels)
+    lengths = 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128
+    assert {(each.longest, each.capacity) for each in levels} == {(n, 2 * n) for n in lengths}
 
 
 def test_dropout_is_not_taken_for_a_dependence_on_padding():
