@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from oarlock import parameters
-from oarlock.backend.cpu import bags
+from oarlock.backend.kernels import bags
+from oarlock.backend.native import library
 from oarlock.topology import attr, data_type, evaluator, layer, parse_network
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import EndIteration, SGDTrainer, optimizer
@@ -89,9 +90,9 @@ def test_a_bag_trains_as_with_a_whole_gradient(make, monkeypatch):
         SGDTrainer(optimizer.Momentum(0.5)).train(samples, topology, pool, 2, None, note, 4)
         return {**pool, "costs": costs}
 
-    with mock.patch.object(bags, "_added", wraps=bags._added) as kernel:
+    with mock.patch.object(bags, "call", wraps=bags.call) as kernel:
         found = run()
-    assert kernel.called == (jax.default_backend() == "cpu")
+    assert kernel.called == (jax.default_backend() == "cpu" and library.in_use() != library.PLAIN)
     monkeypatch.setattr(model, "_models", model.Cache(1))
     with mock.patch.object(Tables, "rows_to_compute", return_value={}) as whole:
         assert_close(found, run())
@@ -99,8 +100,9 @@ def test_a_bag_trains_as_with_a_whole_gradient(make, monkeypatch):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("width", [1, 200])
-def test_the_kernels_equal_numpy_and_copy_no_table(width):
+@pytest.mark.parametrize("width", [1, 203])
+@pytest.mark.parametrize("kernels", list(library.available()))
+def test_the_kernels_equal_numpy_and_copy_no_table(width, kernels):
     draw = np.random.default_rng(width)
     lengths = np.int32([2, 0, 40, 1, 0])
     table, changes = (draw.standard_normal((count, width), "f") for count in (20_000, 5))
@@ -110,10 +112,11 @@ def test_the_kernels_equal_numpy_and_copy_no_table(width):
     np.add.at(changed, ids[:43], changes[owners])
 
     def both(table, ids, lengths, changes):
-        sums = bags.summed_rows(table, ids, lengths)
-        return bags.added_to_rows(table, ids, lengths, changes + 0 * sums), sums
+        (sums,) = bags.SummedRows()(table, ids, lengths)
+        return bags.AddedToRows()(table, ids, lengths, changes + 0 * sums)[0], sums
 
     arguments = jax.device_put(table.copy()), ids, lengths, changes
-    compiled = jax.jit(both, donate_argnums=0).lower(*arguments).compile()
+    with library.using(kernels):
+        compiled = jax.jit(both, donate_argnums=0).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 4
     jax.tree.map(np.testing.assert_array_equal, compiled(*arguments), (changed, sums))

@@ -70,13 +70,17 @@ def call(
     results: Sequence[Sequence[int] | None],
     operands: Sequence[Any],
     settings: Sequence[float] = (),
+    *,
+    in_place: bool = False,
 ) -> list[Any]:
     """Run a kernel, whose float32 results have these shapes.
 
-    None stands for an operand or a result that the kernel can do without.
+    None stands for an operand or a result that the kernel can do without. With `in_place`, the
+    first result takes the first operand's memory.
     """
     types = [jax.ShapeDtypeStruct((0,) if it is None else it, np.float32) for it in results]
     given = [np.zeros(0, np.float32) if each is None else each for each in operands]
     attributes = {"settings": np.array(settings, np.float64)} if settings else {}
-    found = jax.ffi.ffi_call(_target(kernel, in_use()), types)(*given, **attributes)
+    target, aliases = _target(kernel, in_use()), {0: 0} if in_place else None
+    found = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*given, **attributes)
     return [None if shape is None else each for shape, each in zip(results, found, strict=True)]

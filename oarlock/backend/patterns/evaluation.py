@@ -14,6 +14,7 @@ from oarlock.backend.patterns.layouts import Laid, in_layout
 from oarlock.backend.patterns.match import Match, in_order
 from oarlock.backend.patterns.normalization import normalization
 from oarlock.backend.patterns.products import product
+from oarlock.backend.patterns.recurrent import native_scan
 from oarlock.backend.patterns.views import whole
 from oarlock.backend.rewrite import opened
 
@@ -106,6 +107,8 @@ class _Run:
 
 def _bind(node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
     """An equation by itself. The bodies of loops, branches and checkpoints get kernels too."""
+    if node.name == "scan" and (cell := native_scan(node.equation)):
+        return evaluate(cell, arrays)
     primitive, params = node.equation.primitive, dict(node.params)
     if node.name == "cond":
         params["branches"] = tuple(map(_rewritten, params["branches"]))

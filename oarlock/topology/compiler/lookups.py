@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.bags import summed_rows
 from oarlock.backend.cpu.repeats import first_places
 from oarlock.backend.device import is_exporting
+from oarlock.backend.kernels.bags import SummedRows
 from oarlock.topology.inputs.ragged import SparseRows, poisoned, resized
 
 
@@ -76,7 +76,8 @@ def sums_by_sequence(table: Table) -> jax.Array | None:
         return None
     # An empty sequence changes no row, so its gradient, which may be infinite, must not count.
     changes = jnp.where((lengths > 0)[:, None], table.values, 0)
-    return summed_rows(table.whole, table.picked.numbers, lengths) + changes
+    (sums,) = SummedRows()(jax.lax.stop_gradient(table.whole), table.picked.numbers, lengths)
+    return jnp.add(sums, changes)
 
 
 def take_finite_rows(table: jax.Array, ids: jax.Array) -> jax.Array:

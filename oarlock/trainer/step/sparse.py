@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import DictKey
 
-from oarlock.backend.cpu.bags import added_to_rows
 from oarlock.backend.cpu.in_place import in_turn_unless
 from oarlock.backend.device import is_cpu
+from oarlock.backend.kernels.bags import AddedToRows
+from oarlock.backend.native.library import PLAIN, in_use
 from oarlock.base.errors import ConfigError
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.lookups import Picked, pick, take_finite_rows
@@ -33,8 +34,8 @@ class Tables:
 
     Args:
         patches: Whether a gradient may be cut to some rows. If not, it is always whole.
-        bags: Whether the kernels for sums of rows may be used. They are loops, which suit only a
-            CPU that holds the whole batch.
+        bags: Whether the kernels for sums of rows may be used. They suit only a CPU that holds
+            the whole batch.
     """
 
     def __init__(self, graph: Graph, trained: Sequence[str], *, patches: bool, bags: bool) -> None:
@@ -81,7 +82,7 @@ class Tables:
             if height <= (count if name in self._lazy else 2 * count):
                 continue
             if rule is RowRule.LINEAR and not sums_needed and len(ids) == 1:
-                rows[name] = self._by_use(name, ids[0], fields)
+                rows[name] = self._by_use(name, params[name], ids[0], fields)
             elif not self.moves_unused_rows(name, update) or (
                 params[name].size >= _LARGE_TABLE and is_cpu()
             ):
@@ -108,8 +109,8 @@ class Tables:
         """For the tables that have `sparse_update`."""
         return {name: jnp.zeros(self._heights[name], bool) for name in self._lazy}
 
-    def _by_use(self, name: str, ids: jax.Array, fields: Fields) -> Picked:
-        if name not in self._bags:
+    def _by_use(self, name: str, table: jax.Array, ids: jax.Array, fields: Fields) -> Picked:
+        if name not in self._bags or table.dtype != jnp.float32 or in_use() == PLAIN:
             return Picked(ids, by_use=True)
         sequences = fields[self._pickers[name][0]]
         return Picked(sequences.data, by_use=True, lengths=sequences.levels[0].lengths)
@@ -214,7 +215,7 @@ def _applied(patch: RowPatch, table: Table) -> Table:
         if after is before:
             return array
         if picked.lengths is not None:
-            return added_to_rows(array, picked.numbers, picked.lengths, after)
+            return jnp.asarray(AddedToRows()(array, picked.numbers, picked.lengths, after)[0])
         place = array.at[picked.numbers]
         return place.add(after, mode="drop") if picked.by_use else place.set(after, mode="drop")
 

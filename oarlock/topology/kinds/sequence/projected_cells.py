@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock.backend.cpu.products import product_of
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
@@ -160,7 +159,7 @@ class _Projected(Cell):
 
     def operands(self, weights: Mapping[str, jax.Array], x: Value) -> tuple[jax.Array, State, Any]:
         w = weights["w0"]
-        rows = times(x.data, w) if self.inputs[0].sparse else product_of(x.rows, w)
+        rows = times(x.data, w) if self.inputs[0].sparse else x.rows @ w
         return rows + weights[BIAS] if BIAS in weights else rows, (weights["wh"],), ()
 
 

@@ -1,0 +1,51 @@
+"""Sums of a table's rows by sequence, and their update, with no array of one row for each id.
+
+The sequences' int32 ids lie end to end, and are in range. Any after the last sequence are ignored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oarlock.backend.native.library import call
+from oarlock.backend.native.primitive import Arrays, Kernel
+
+
+class _ForwardOnly(Kernel):
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return False
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SummedRows(_ForwardOnly):
+    """For each sequence, the sum of its ids' rows."""
+
+    def plain(self, table: Any, ids: Any, lengths: Any) -> Arrays:
+        rows = jnp.take(table, ids, axis=0, mode="clip")
+        return [jax.ops.segment_sum(rows, _sequences(ids, lengths), len(lengths))]
+
+    def forward(self, table: Any, ids: Any, lengths: Any) -> Arrays:
+        return call("summed_rows", [(len(lengths), table.shape[1])], [table, ids, lengths])
+
+
+@dataclass(frozen=True)
+class AddedToRows(_ForwardOnly):
+    """The table, with each sequence's row of `changes` added to the row of each of its ids."""
+
+    def plain(self, table: Any, ids: Any, lengths: Any, changes: Any) -> Arrays:
+        rows = jnp.take(changes, _sequences(ids, lengths), axis=0, mode="fill", fill_value=0)
+        return [jnp.asarray(table).at[ids].add(rows, mode="clip")]
+
+    def forward(self, table: Any, ids: Any, lengths: Any, changes: Any) -> Arrays:
+        return call("added_to_rows", [table.shape], [table, ids, lengths, changes], in_place=True)
+
+
+def _sequences(ids: Any, lengths: Any) -> Any:
+    """Each id's sequence. After the last it is their number."""
+    return jnp.searchsorted(jnp.cumsum(lengths), jnp.arange(len(ids)), side="right")
