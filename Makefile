@@ -4,6 +4,9 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 TIMM_VENV := .venv-timm
+# Installing builds the kernels. Their folder is here for the sources that are removed.
+PACKAGE := pyproject.toml constraints.txt hatch_build.py oarlock/backend/native/build.py \
+	oarlock/backend/native/src $(wildcard oarlock/backend/native/src/*)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: demo test test-slow lint bench bench-tables kills api-reference paddle-table proto check-proto
@@ -84,12 +87,12 @@ exit 1
 endef
 
 # A stamp is written last, so an install that was cut short runs again.
-$(VENV)/.installed: pyproject.toml constraints.txt $(BIN)/python
+$(VENV)/.installed: $(PACKAGE) $(BIN)/python
 	$(call ensure_venv,$(VENV))
 	$(BIN)/python -m pip install -q --disable-pip-version-check -c constraints.txt -e .
 	@touch $@
 
-$(VENV)/.installed-%: pyproject.toml constraints.txt $(BIN)/python
+$(VENV)/.installed-%: $(PACKAGE) $(BIN)/python
 	$(call ensure_venv,$(VENV))
 	$(BIN)/python -m pip install -q --disable-pip-version-check -c constraints.txt -e '.[$*]'
 	@touch $@
@@ -102,7 +105,7 @@ $(PROTO_VENV)/.installed: Makefile $(PROTO_VENV)/bin/python
 	@touch $@
 
 # timm needs torchvision, which imports only beside the build of torch that it was made for.
-$(TIMM_VENV)/.installed: pyproject.toml constraints.txt $(TIMM_VENV)/bin/python
+$(TIMM_VENV)/.installed: $(PACKAGE) $(TIMM_VENV)/bin/python
 	$(call ensure_venv,$(TIMM_VENV))
 	grep -v '^torch==' constraints.txt > $(TIMM_VENV)/constraints.txt
 	$(TIMM_VENV)/bin/python -m pip install -q --disable-pip-version-check \

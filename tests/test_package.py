@@ -4,11 +4,13 @@ import ast
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,8 @@ from packaging.utils import canonicalize_name
 
 import oarlock
 from oarlock import MissingExtraError, cli, compat, parameters, readers, topology
+from oarlock.backend.native import library
+from oarlock.backend.native.build import instruction_sets
 from oarlock.topology import data_type, layer
 from oarlock.trainer import handlers
 from oarlock.trainer.handlers import plots
@@ -188,7 +192,9 @@ def test_the_command_names_a_missing_extra_in_one_line(without, capsys):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     # With no flag, build makes the wheel from a source archive, which checks that too.
-    python("-m", "build", "--no-isolation", "--outdir", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OARLOCK_KERNELS", library.in_use())
+        python("-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", folder)
     (found,) = folder.glob("*.whl")
     return found
 
@@ -247,9 +253,34 @@ def test_a_built_wheel_is_whole_and_runs_the_demo(wheel, site, tmp_path):
     assert {name.split("/")[0] for name in names} == {"oarlock", info}
     assert {f"{info}/licenses/LICENSE", f"{info}/licenses/NOTICE"} <= names
 
+    if (kernels := library.in_use()) != library.PLAIN:
+        assert re.search(r"-py3-none-(linux|macosx)_\w+\.whl$", wheel.name)
+        assert sum(name.endswith(".so") for name in names) == 1
+        told = python(site / "bin" / "oarlock", "inspect", cwd=tmp_path, path=site)
+        assert f"kernels: native, for {kernels}" in told
+
     printed = python(site / "bin" / "oarlock", "demo", cwd=tmp_path, path=site)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) >= 96
     assert (tmp_path / "oarlock-demo" / "weights.safetensors").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not instruction_sets(), reason="this type of machine has no kernels")
+@pytest.mark.skipif(bool(find_spec("ziglang")), reason="Zig would build the kernels")
+def test_with_no_compiler_zig_is_asked_for_and_a_failed_build_still_gives_a_wheel(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.delenv("OARLOCK_KERNELS", raising=False)
+    asks = "from hatchling.build import *; print(get_requires_for_build_wheel())"
+    assert not shutil.which("g++") or "ziglang" not in python("-c", asks)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "ziglang" in python("-c", asks)
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    (built,) = tmp_path.glob("*-py3-none-any.whl")
+    shutil.unpack_archive(built, tmp_path, "zip")
+    told = python("-m", "oarlock", "inspect", cwd=tmp_path, path=tmp_path)
+    assert "kernels: XLA's, since the native ones are not built" in told
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, cli, parameters, topology
+from oarlock.backend.native import build, library
 from oarlock.parameters import ParameterPool
 from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import EndTraining, SGDTrainer, optimizer
@@ -25,6 +26,21 @@ def inspect(tmp_path, monkeypatch, capsys):
         return "\n".join(" ".join(line.split()) for line in (out + err).splitlines())
 
     return run
+
+
+def test_with_no_file_it_says_which_kernels_are_in_use_and_why(inspect, monkeypatch, tmp_path):
+    if best := next(library.available(), None):
+        monkeypatch.delenv("OARLOCK_KERNELS", raising=False)
+        assert f"kernels: native, for {best}" in inspect()
+        monkeypatch.setenv("OARLOCK_KERNELS", "xla")
+        assert "kernels: XLA's, as OARLOCK_KERNELS asks" in inspect()
+    monkeypatch.setattr(library, "_library", lambda _: None)
+    monkeypatch.setattr(build, "instruction_sets", lambda: {"avx2": ()})
+    monkeypatch.setattr(build, "library_path", lambda name: tmp_path / name)
+    assert "XLA's, since the native ones are not built" in inspect()
+    (tmp_path / "avx2").touch()
+    assert "cannot load or run those for avx2" in inspect()
+    assert "Name the file to draw first" in inspect("--graph", "a.svg", status=1)
 
 
 def test_weights_with_their_figures_and_names_that_stay_text(inspect):
