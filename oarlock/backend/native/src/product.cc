@@ -14,12 +14,15 @@ void by_blocks(Call& call, Index rows, Index columns, Index depth, Left a, Store
   bool is_flat = rows <= 8 * TASK_ROWS && panels >= call.threads();
   if (is_flat) blocks = min(panels, round_up(blocks, 2 * call.threads()));
   Index width = ceil_div(panels, blocks) * PANEL;
-  Index step = is_flat ? rows : TASK_ROWS, parts = ceil_div(rows, step);
+  // Otherwise each thread starts on a band of rows, which it takes through all the blocks.
+  Index step = is_flat ? rows : TASK_ROWS, bands = is_flat ? 1 : call.threads();
+  Index parts = ceil_div(rows, bands * step), in_a_band = ceil_div(columns, width) * parts;
   Index held[MOST_THREADS];
   for (Index& each : held) each = -1;
-  Index tasks = ceil_div(columns, width) * parts, work = rows * height * ceil_div(columns, LANES);
-  call.parallel(tasks, work, [&](Index task, Index thread) {
-    Index first = task / parts * width, top = task % parts * step;
+  call.parallel(bands * in_a_band, rows * height * ceil_div(columns, LANES), [&](Index task, Index thread) {
+    Index first = task % in_a_band / parts * width;
+    Index top = (task / in_a_band * parts + task % parts) * step;
+    if (top >= rows) return;
     Index count = min(width, columns - first);
     if (held[thread] != first) {
       pack_right(call.own(thread), b.from(first, 0), count, depth);

@@ -39,12 +39,28 @@ Index nanoseconds() {
   return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+// A core starts on the same share in every kernel, and so on the samples that its cache holds.
+// When that is done, it takes from the far end of another's.
+Index next_task(Team& team, Index thread) {
+#ifdef __linux__
+  thread = max(0, sched_getcpu());
+#endif
+  for (Index turn = 0;; turn++) {
+    uint64_t& share = team.share[(thread + turn) % team.shares].left;
+    for (uint64_t left; left = read(share), uint32_t(left) < left >> 32;) {
+      if (replace(share, left, turn ? left - (uint64_t(1) << 32) : left + 1)) {
+        return turn ? (left >> 32) - 1 : uint32_t(left);
+      }
+    }
+  }
+}
+
 // The team's other fields are read after the claim, when its owner has to wait for this task.
 bool work(Team& team, Index thread) {
   bool worked = false;
   while (Index left = read(team.unclaimed)) {
     if (!replace(team.unclaimed, left, left - 1)) continue;
-    team.run(team.body, team.tasks - left, thread);
+    team.run(team.body, next_task(team, thread), thread);
     __atomic_add_fetch(&team.finished, 1, __ATOMIC_SEQ_CST);
     worked = true;
   }
@@ -105,7 +121,10 @@ Index count_threads(XLA_FFI_CallFrame* frame) {
 // The caller works too, and waits only for tasks that have begun. So a busy pool cannot stall it.
 void Call::share(Index tasks, void* body, void (*run)(void*, Index, Index)) {
   Team& team = *team_;
-  team.tasks = tasks, team.body = body, team.run = run, team.finished = 0;
+  for (Index at = 0; at < threads_; at++) {
+    team.share[at].left = at * tasks / threads_ | uint64_t((at + 1) * tasks / threads_) << 32;
+  }
+  team.shares = threads_, team.body = body, team.run = run, team.finished = 0;
   __atomic_store_n(&team.unclaimed, tasks, __ATOMIC_SEQ_CST);
   for (Index number = 1; number < min(threads_, tasks); number++) call_helper(frame_, number);
   work(team, 0);

@@ -6,10 +6,14 @@
 // What one running kernel holds. Teams are never freed, so a thread that comes late finds no task.
 struct alignas(128) Team {
   Index unclaimed;
-  Index tasks;
+  Index shares;
   void* body;
   void (*run)(void* body, Index task, Index thread);
   alignas(128) Index finished;
+  // For each share of the tasks: the first that is left, and in the high half the end.
+  struct alignas(128) {
+    uint64_t left;
+  } share[MOST_THREADS];
   alignas(128) bool is_taken;
   float* scratch;
   Index scratch_size;

@@ -58,12 +58,16 @@ INLINE Ints first_lanes(Index count) { return Ints{LANE_NUMBERS} < int32_t(min(c
 
 // These touch the first `count` lanes alone, which is not negative. Loading zeroes the others.
 #if defined(__AVX512F__)
-INLINE __mmask16 lane_mask(Index count) { return (1u << min(count, LANES)) - 1; }
-INLINE Vec load(const float* from, Index count) {
-  return _mm512_maskz_loadu_ps(lane_mask(count), from);
-}
-INLINE void store(float* to, Vec v, Index count) { _mm512_mask_storeu_ps(to, lane_mask(count), v); }
+struct Lanes {
+  __mmask16 mask;
+
+  Lanes() = default;
+  INLINE Lanes(Index count) : mask((1u << min(count, LANES)) - 1) {}
+};
+INLINE Vec load(const float* from, Lanes count) { return _mm512_maskz_loadu_ps(count.mask, from); }
+INLINE void store(float* to, Vec v, Lanes count) { _mm512_mask_storeu_ps(to, count.mask, v); }
 #elif defined(__AVX2__)
+using Lanes = Index;
 INLINE Vec load(const float* from, Index count) {
   return count >= LANES ? load(from) : (Vec)_mm256_maskload_ps(from, (__m256i)first_lanes(count));
 }
@@ -72,6 +76,7 @@ INLINE void store(float* to, Vec v, Index count) {
   _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
 }
 #else
+using Lanes = Index;
 INLINE Vec load(const float* from, Index count) {
   if (count >= LANES) return load(from);
   return Vec{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};

@@ -1,6 +1,7 @@
 // A 3 x 3 convolution of stride 1, in tiles of 4 x 4 results. Transformed, a tile has 36 points,
 // and each point is one matrix product: [tiles, channels] @ [channels, filters].
 #include "partial_sums.h"
+#include "prefetch.h"
 #include "tiles.h"
 #include "windows.h"
 #include "winograd_transforms.h"
@@ -42,6 +43,12 @@ struct Tiling {
         across(ceil_div(results.width, 4)),
         count(samples * down * across) {}
 
+  // The start of a row of pixels, counted from a tile's top.
+  const float* line(Index tile, Index below, const Images& images) const {
+    Index y = clamp(tile / across % down * 4 + images.top + below, 0, images.height);
+    return images.data + (tile / (down * across) * images.height + y) * images.width * images.channels;
+  }
+
   // `visit(tile, its corner, which of its rows and which of its columns exist, as bits)`.
   template <int SIZE, class Visit>
   INLINE void each(Index first, Index tiles, const Images& images, Visit visit) const {
@@ -59,24 +66,57 @@ struct Tiling {
   }
 };
 
+// Steps through memory. Left to itself, the compiler works out all 36 places ahead, and spills them.
+struct Walk {
+  float* place;
+  Index step;
+
+  INLINE float* next() {
+    float* now = place;
+    place += step;
+    asm("" : "+r"(place));
+    return now;
+  }
+};
+
+// A tile's pixels row by row, with no branch. A row that does not exist is the `spare` vector.
+template <int SIZE>
+struct Square {
+  float *line, *spare;
+  Index line_step, pixel_step;
+  unsigned rows;
+  Lanes lanes[SIZE];
+  Walk row;
+
+  INLINE Square(const Images& images, float* corner, float* spare, unsigned rows, unsigned columns,
+                Index count)
+      : line(corner), spare(spare), line_step(images.width * images.channels),
+        pixel_step(images.channels), rows(rows) {
+    UNROLL for (int j = 0; j < SIZE; j++) lanes[j] = count * (columns >> j & 1);
+  }
+
+  INLINE float* next(int i, int j) {
+    if (j == 0) {
+      Index exists = rows >> i & 1;
+      row = {exists ? line : spare, exists * pixel_step}, line += line_step;
+    }
+    return row.next();
+  }
+};
+
 // Transforms some channels of some tiles. What lies outside the image is 0.
 template <class Transform>
 void gather(const Tiling& tiling, Index first, Index tiles, const Images images, Index channel,
             Index channels, const Points to) {
   constexpr int SIZE = Transform::FROM;
-  const Index line = images.width * images.channels, pixel = images.channels;
-  tiling.each<SIZE>(first, tiles, images, [&](Index tile, const float* corner, unsigned rows,
+  float zeros[LANES] = {};
+  tiling.each<SIZE>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
                                               unsigned columns) INLINED {
     for (Index k = 0; k < channels; k += LANES) {
-      const float* from = corner + channel + k;
-      float* place = to.data + tile * to.row_step + k;
-      Index lanes = min(LANES, channels - k);
-      transform<Transform>(
-          [&](int i, int j) INLINED {
-            bool exists = (rows >> i & 1) && (columns >> j & 1);
-            return exists ? load(from + i * line + j * pixel, lanes) : Vec{};
-          },
-          [&](int, int, Vec value) INLINED { store(place, value), place += to.step; });
+      Square<SIZE> from(images, corner + channel + k, zeros, rows, columns, channels - k);
+      Walk points = {to.data + tile * to.row_step + k, to.step};
+      transform<Transform>([&](int i, int j) INLINED { return load(from.next(i, j), from.lanes[j]); },
+                           [&](int, int, Vec value) INLINED { store(points.next(), value); });
     }
   });
 }
@@ -86,20 +126,17 @@ constexpr Index point(int i, int j) { return 6 * j + i; }
 
 void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, const float* bias,
              Index channel, Index channels, const Images images) {
-  const Index line = images.width * images.channels, pixel = images.channels;
+  float unused[LANES];
   tiling.each<4>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
                                            unsigned columns) INLINED {
     for (Index k = 0; k < channels; k += LANES) {
-      const float* place = from.data + tile * from.row_step + k;
-      Index lanes = min(LANES, channels - k);
-      Vec shift = bias ? load(bias + channel + k, lanes) : Vec{};
+      Square<4> to(images, corner + channel + k, unused, rows, columns, channels - k);
+      Walk points = {from.data + tile * from.row_step + k, from.step};
+      Vec shift = bias ? load(bias + channel + k, channels - k) : Vec{};
       // Read in the order of memory, the square is transposed, and so is the result.
       transform<Results>(
-          [&](int, int) INLINED { return load((place += from.step) - from.step); },
-          [&](int j, int i, Vec value) INLINED {
-            if (!(rows >> i & 1) || !(columns >> j & 1)) return;
-            store(corner + i * line + j * pixel + channel + k, value + shift, lanes);
-          });
+          [&](int, int) INLINED { return load(points.next()); },
+          [&](int j, int i, Vec value) INLINED { store(to.next(i, j), value + shift, to.lanes[j]); });
     }
   });
 }
@@ -109,9 +146,7 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
               const float* bias, const Images& y, Index work) {
   Tiling tiling(samples, y);
   Index channels = x.channels, filters = y.channels, panels = ceil_div(filters, PANEL);
-  // More tiles at a time make up for filters that do not stay in the cache.
-  Index block = channels * filters > 64 * 64 ? 48 : 24;
-  block = min(block, round_up(ceil_div(tiling.count, call.threads()), 6));
+  Index block = min(48, round_up(ceil_div(tiling.count, call.threads()), 6));
   Points u(nullptr, channels, panel_width(filters)), v(nullptr, block, channels);
   Points m(nullptr, block, panel_width(filters));
   if (!call.reserve(panels * u.size(), max(v.size() + m.size(), 9 * LANES * PANEL))) return;
@@ -135,17 +170,25 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
       }
     }
   });
-  Index blocks = ceil_div(tiling.count, block), together = ceil_div(blocks, 16 * call.threads());
+  Index blocks = ceil_div(tiling.count, block), together = ceil_div(blocks, 6 * call.threads());
   call.parallel(ceil_div(blocks, together), work, [&](Index task, Index thread) {
     Points pixels = v, products = m;
     pixels.data = call.own(thread), products.data = pixels.data + v.size();
+    // Where a row of the result is one tile of the product, it can replace the row that made it.
+    if (panels == 1 && v.row_step == m.row_step) products.data = pixels.data;
     Index end = min((task + 1) * together * block, tiling.count);
-    for (Index first = task * together * block; first < end; first += block) {
+    Index start = task * together * block;
+    Prefetcher reading(tiling.line(start, 0, x)), writing(tiling.line(start, 0, y));
+    reading.fetch(tiling.line(min(start + block, end) - 1, 6, x));
+    for (Index first = start; first < end; first += block) {
       Index tiles = min(block, end - first);
+      reading.aim(tiling.line(min(first + 2 * block, end) - 1, 6, x), POINTS * panels);
+      writing.aim(tiling.line(first + tiles - 1, 4, y), POINTS);
       gather<Pixels>(tiling, first, tiles, x, 0, channels, pixels);
       for (Index panel = 0; panel < panels; panel++) {
         Index width = min(PANEL, filters - panel * PANEL);
         for (Index at = 0; at < POINTS; at++) {
+          reading.step(), writing.step();
           multiply(tiles, round_up(width, LANES), channels, {pixels.at(at), v.row_step},
                    {call.shared() + panel * u.size() + at * u.step, u.row_step},
                    {products.at(at), m.row_step});
@@ -193,11 +236,20 @@ void filter_gradient(Call& call, const Convolution& c, const float* x, const flo
     pixels.data = call.own(thread), products.data = pixels.at(POINTS), total.data = products.at(POINTS);
     Index start = 2 * BLOCK * sums.first_item(part);
     Index end = min(2 * BLOCK * sums.first_item(part + 1), tiling.count);
+    Prefetcher of_x(tiling.line(start, 0, images)), of_y(tiling.line(start, 0, gradients));
     for (Index first = start; first < end; first += BLOCK) {
       Index tiles = min(BLOCK, end - first);
+      // With several blocks, a task reads little of each pixel, and computes much.
+      if (blocks <= 4) {
+        of_x.fetch(tiling.line(first + tiles - 1, 6, images));
+        of_y.fetch(tiling.line(first + tiles - 1, 4, gradients));
+        of_x.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, 6, images), POINTS);
+        of_y.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, 4, gradients), POINTS);
+      }
       gather<Pixels>(tiling, first, tiles, images, channel, height, pixels);
       gather<ResultsTransposed>(tiling, first, tiles, gradients, filter, width, products);
       for (Index at = 0; at < POINTS; at++) {
+        of_x.step(), of_y.step();
         multiply(height, round_up(width, LANES), tiles, {pixels.at(at), 1, v.row_step},
                  {products.at(at), m.row_step}, {total.at(at), u.row_step, first > start});
       }
