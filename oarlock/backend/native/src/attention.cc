@@ -10,24 +10,11 @@ constexpr Index BLOCK = 24;
 // A score this low gets the weight 0 beside any that is not.
 constexpr float HIDING = -1e30f;
 
-// [samples, heads, queries, keys], where each of the first three may be 1.
-struct PerScore {
-  Buffer buffer;
-
-  template <class Number>
-  const Number* row(Index sample, Index head, Index query) const {
-    const Index* n = buffer.shape;
-    if (!buffer.data) return nullptr;
-    Index at = ((n[0] > 1 ? sample : 0) * n[1] + (n[1] > 1 ? head : 0)) * n[2] + (n[2] > 1 ? query : 0);
-    return (const Number*)buffer.data + at * n[3];
-  }
-};
-
 struct Attention {
   float scale, fill;
-  Buffer q, k, v;
+  // The last three are [samples, heads, queries, keys], where each of the first three may be 1.
+  Buffer q, k, v, mask, bias, factors;
   Index samples, heads, queries, keys, size, value_size, row_step;
-  PerScore mask, bias, factors;
 
   explicit Attention(Call& call) {
     scale = call.number(), fill = call.number();
@@ -42,70 +29,117 @@ struct Attention {
       call.require(!given.data || ((n[0] == 1 || n[0] == samples) && (n[1] == 1 || n[1] == heads) &&
                                    (n[2] == 1 || n[2] == queries)),
                    "An attention's mask, bias or dropout does not match its scores.");
-      return PerScore{given};
+      return given;
     };
     mask = per_score(XLA_FFI_DataType_PRED);
     bias = per_score(XLA_FFI_DataType_F32), factors = per_score(XLA_FFI_DataType_F32);
   }
 
   Index work() const { return samples * heads * queries * keys * (size + value_size) / LANES; }
+};
 
-  // One head's matrix in an array of that layout.
-  Left head(const Buffer& array, Index task, Index top = 0) const {
-    Index row = task / heads * array.shape[1] + top, width = array.shape[3];
-    return {(float*)array + (row * heads + task % heads) * width, heads * width};
+// One head's part of an array. An array that is not given has null rows.
+template <class Number>
+struct Matrix {
+  Number* data;
+  Index rows, columns, row_step;
+
+  Number* row(Index at) const { return data + at * row_step; }
+  Left from(Index top) const { return {row(top), row_step}; }
+  Result into(Index top) const { return {row(top), row_step}; }
+
+  // The rows lie too far apart for the processor's own prefetcher.
+  INLINE void prefetch(Index at) const {
+    for (Index j = 0; at < rows && j < columns; j += 16) __builtin_prefetch(row(at) + j, 0, 2);
+  }
+};
+
+struct Head {
+  const Attention& a;
+  Index sample, number;
+  Matrix<float> q, k, v, bias, factors;
+  Matrix<uint8_t> mask;
+
+  Head(const Attention& a, Index task)
+      : a(a), sample(task / a.heads), number(task % a.heads), q(of(a.q)), k(of(a.k)), v(of(a.v)),
+        bias(per_score<float>(a.bias)), factors(per_score<float>(a.factors)),
+        mask(per_score<uint8_t>(a.mask)) {}
+
+  Matrix<float> of(const Buffer& array) const {
+    Index rows = array.shape[1], width = array.shape[3];
+    return {(float*)array + (sample * rows * a.heads + number) * width, rows, width, a.heads * width};
+  }
+
+  template <class Number>
+  Matrix<Number> per_score(const Buffer& array) const {
+    const Index* n = array.shape;
+    Index at = (n[0] > 1) * sample * n[1] + (n[1] > 1) * number;
+    return {(Number*)array.data + at * n[2] * n[3], n[2], n[3], (n[2] > 1) * n[3]};
   }
 
   // The keys after these get no weight from a block of queries, as in a causal or a padded batch.
-  Index keys_seen(Index task, Index top, Index count) const {
-    if (!mask.buffer.data || !(fill <= HIDING) || bias.buffer.data) return keys;
+  Index keys_seen(Index top, Index count) const {
+    if (!mask.data || !(a.fill <= HIDING) || bias.data) return a.keys;
     Index most = 0;
-    for (Index query = top + count - 1; query >= top; query--) {
-      const uint8_t* shown = mask.row<uint8_t>(task / heads, task % heads, query);
-      Index end = keys;
+    for (Index query = mask.row_step ? top + count - 1 : top; query >= top; query--) {
+      const uint8_t* shown = mask.row(query);
+      Index end = a.keys;
       for (uint64_t eight; end >= 8 && (memcpy(&eight, shown + end - 8, 8), !eight);) end -= 8;
       while (end && !shown[end - 1]) end--;
-      most = max(most, end ? end : keys);
+      most = max(most, end ? end : a.keys);
     }
     return most;
   }
 
-  // Turns one query's products into its weights, in whole vectors.
-  INLINE void softmax(float* row, Index task, Index query, Index seen) const {
-    const uint8_t* shown = mask.row<uint8_t>(task / heads, task % heads, query);
-    const float* added = bias.row<float>(task / heads, task % heads, query);
-    Vec largest = splat(-INFINITE), total = {};
-    for (Index j = 0; j < seen; j += LANES) {
-      Vec score = load(row + j) * scale;
-      if (added) score += load(added + j, keys - j);
-      if (shown) score = load_widened(shown + j, keys - j) != 0 ? score : splat(fill);
-      score = first_lanes(seen - j) ? score : splat(-INFINITE);
-      largest = score > largest ? score : largest;
-      store(row + j, score);
-    }
-    float shift = across_lanes(largest, [](Vec a, Vec b) { return a > b ? a : b; });
-    for (Index j = 0; j < seen; j += LANES) {
-      Vec power = exp(load(row + j) - shift);
-      total += power, store(row + j, power);
-    }
-    float share = 1 / sum(total);
-    for (Index j = 0; j < seen; j += LANES) store(row + j, load(row + j) * share);
+  // Where a mask hides a score, `other` takes its place.
+  INLINE Vec masked(Vec value, float other, Index query, Index j) const {
+    if (!mask.data) return value;
+    return load_widened(mask.row(query) + j, a.keys - j) != 0 ? value : splat(other);
   }
 
-  // Gives how many keys count.
-  Index weights(float* to, Index task, Index top, Index count, Right turned_keys) const {
-    Index seen = keys_seen(task, top, count);
-    multiply(count, round_up(seen, LANES), size, head(q, task, top), turned_keys, {to, row_step});
-    for (Index i = 0; i < count; i++) softmax(to + i * row_step, task, top + i, seen);
+  // A block's weights, in whole vectors. It gives how many keys count. Each step is done for all
+  // rows before the next, since within a row it waits for the one before.
+  Index weights(float* to, Index top, Index count, Right turned_keys, const Head& next) const {
+    const Index seen = keys_seen(top, count), step = a.row_step;
+    const float scale = a.scale, fill = a.fill;
+    multiply(count, round_up(seen, LANES), a.size, q.from(top), turned_keys, {to, step});
+    float numbers[BLOCK];
+    for (Index i = 0; i < count; i++) {
+      Vec largest = splat(-INFINITE);
+      for (Index j = 0; j < seen; j += LANES) {
+        Vec score = load(to + i * step + j) * scale;
+        if (bias.data) score += load(bias.row(top + i) + j, seen - j);
+        score = first_lanes(seen - j) ? masked(score, fill, top + i, j) : splat(-INFINITE);
+        largest = score > largest ? score : largest;
+        store(to + i * step + j, score);
+      }
+      numbers[i] = across_lanes(largest, [](Vec a, Vec b) { return a > b ? a : b; });
+    }
+    for (Index i = 0; i < count; i++) {
+      next.q.prefetch(top + i), next.k.prefetch(top + i), next.v.prefetch(top + i);
+      Vec total = {}, shift = splat(numbers[i]);
+      for (float *at = to + i * step, *end = at + seen; at < end; at += LANES) {
+        Vec power = exp(load(at) - shift);
+        total += power, store(at, power);
+      }
+      numbers[i] = 1 / sum(total);
+    }
+    for (Index i = 0; i < count; i++) {
+      Vec share = splat(numbers[i]);
+      for (float *at = to + i * step, *end = at + seen; at < end; at += LANES) store(at, load(at) * share);
+    }
     return seen;
   }
 
-  INLINE void drop(float* row, Index task, Index query, Index seen) const {
-    const float* kept = factors.row<float>(task / heads, task % heads, query);
-    for (Index j = 0; kept && j < seen; j += LANES) {
-      store(row + j, load(row + j) * load(kept + j, keys - j));
+  void drop(float* block, Index top, Index count, Index seen) const {
+    for (Index i = 0; factors.data && i < count; i++, block += a.row_step) {
+      for (Index j = 0; j < seen; j += LANES) {
+        store(block + j, load(block + j) * load(factors.row(top + i) + j, seen - j));
+      }
     }
   }
+
+  Head next() const { return Head(a, min(sample * a.heads + number + 1, a.samples * a.heads - 1)); }
 };
 
 // Hands out a thread's scratch memory.
@@ -113,84 +147,86 @@ struct Arena {
   float* next;
 
   float* take(Index size) { return (next += round_up(size, LANES)) - round_up(size, LANES); }
-  Right as_stored(Left matrix, Index rows, Index columns) {
-    return pack_right(take(packed_size(columns, rows)), {matrix.data, 1, matrix.row_step}, columns, rows);
+  Right as_stored(const Matrix<float>& m, Index top, Index rows) {
+    return pack_right(take(packed_size(m.columns, rows)), {m.row(top), 1, m.row_step}, m.columns, rows);
   }
-  Right transposed(Left matrix, Index rows, Index columns) {
-    return pack_right(take(packed_size(rows, columns)), {matrix.data, matrix.row_step, 1}, rows, columns);
+  Right transposed(const Matrix<float>& m) {
+    return pack_right(take(packed_size(m.rows, m.columns)), {m.data, m.row_step, 1}, m.rows, m.columns);
   }
 };
 
 // Enough for one head's matrix, either way round.
 Index room_for(Index rows, Index columns) { return round_up(rows, PANEL) * round_up(columns, PANEL); }
 
-Result into(Left matrix, bool adds = false) { return {(float*)matrix.data, matrix.row_step, adds}; }
-
 }  // namespace
 
 KERNEL(attention) {
   const Attention a(call);
-  Buffer y = call.output(a.samples, a.queries, a.heads, a.value_size);
+  Buffer results = call.output(a.samples, a.queries, a.heads, a.value_size);
   Index room = room_for(a.keys, a.size) + room_for(a.keys, a.value_size) + BLOCK * a.row_step;
   if (!call.reserve(0, room)) return;
   call.parallel(a.samples * a.heads, a.work(), [&](Index task, Index thread) {
+    const Head head(a, task), next = head.next();
+    Matrix<float> y = head.of(results);
     Arena arena = {call.own(thread)};
-    Right keys = arena.transposed(a.head(a.k, task), a.keys, a.size);
-    Right values = arena.as_stored(a.head(a.v, task), a.keys, a.value_size);
+    Right keys = arena.transposed(head.k), values = arena.as_stored(head.v, 0, a.keys);
     float* weights = arena.next;
     for (Index top = 0; top < a.queries; top += BLOCK) {
-      Index count = min(BLOCK, a.queries - top), seen = a.weights(weights, task, top, count, keys);
-      for (Index i = 0; i < count; i++) a.drop(weights + i * a.row_step, task, top + i, seen);
-      multiply(count, a.value_size, seen, {weights, a.row_step}, values, into(a.head(y, task, top)));
+      Index count = min(BLOCK, a.queries - top), seen = head.weights(weights, top, count, keys, next);
+      head.drop(weights, top, count, seen);
+      for (Index i = 0; i < count; i++) y.prefetch(top + i);
+      multiply(count, a.value_size, seen, {weights, a.row_step}, values, y.into(top));
     }
   });
 }
 
 KERNEL(attention_gradient) {
   const Attention a(call);
-  Buffer d_y = call.input(a.samples, a.queries, a.heads, a.value_size);
-  Buffer d_q = call.output(a.samples, a.queries, a.heads, a.size);
-  Buffer d_k = call.output(a.samples, a.keys, a.heads, a.size);
-  Buffer d_v = call.output(a.samples, a.keys, a.heads, a.value_size);
+  Buffer d_results = call.input(a.samples, a.queries, a.heads, a.value_size);
+  Buffer d_queries = call.output(a.samples, a.queries, a.heads, a.size);
+  Buffer d_keys = call.output(a.samples, a.keys, a.heads, a.size);
+  Buffer d_values = call.output(a.samples, a.keys, a.heads, a.value_size);
   Index room = 3 * room_for(a.keys, a.size) + 2 * room_for(a.keys, a.value_size) +
                room_for(BLOCK, a.size) + room_for(BLOCK, a.value_size) + 2 * BLOCK * a.row_step;
   if (!call.reserve(0, room)) return;
   call.parallel(a.samples * a.heads, 3 * a.work(), [&](Index task, Index thread) {
+    const Head head(a, task), next = head.next();
+    const Matrix<float> d_y = head.of(d_results), next_d_y = next.of(d_results);
+    const Matrix<float> d_q = head.of(d_queries), d_k = head.of(d_keys), d_v = head.of(d_values);
+    const Index step = a.row_step;
+    const float scale = a.scale;
     Arena arena = {call.own(thread)};
-    Right turned_keys = arena.transposed(a.head(a.k, task), a.keys, a.size);
-    Right keys = arena.as_stored(a.head(a.k, task), a.keys, a.size);
-    Right turned_values = arena.transposed(a.head(a.v, task), a.keys, a.value_size);
-    float *weights = arena.take(BLOCK * a.row_step), *d_scores = arena.take(BLOCK * a.row_step);
-    float *d_keys = arena.take(a.keys * a.size), *d_values = arena.take(a.keys * a.value_size);
-    fill(d_keys, 0, arena.next - d_keys);
+    Right turned_keys = arena.transposed(head.k), keys = arena.as_stored(head.k, 0, a.keys);
+    Right turned_values = arena.transposed(head.v);
+    float *weights = arena.take(BLOCK * step), *d_scores = arena.take(BLOCK * step);
+    float *key_sums = arena.take(a.keys * a.size), *value_sums = arena.take(a.keys * a.value_size);
+    fill(key_sums, 0, arena.next - key_sums);
     for (Index top = 0; top < a.queries; top += BLOCK) {
-      Index count = min(BLOCK, a.queries - top), seen = a.weights(weights, task, top, count, turned_keys);
-      Arena rest = arena;
-      Right queries = rest.as_stored(a.head(a.q, task, top), count, a.size);
-      Right d_results = rest.as_stored(a.head(d_y, task, top), count, a.value_size);
-      multiply(count, round_up(seen, LANES), a.value_size, a.head(d_y, task, top), turned_values,
-               {d_scores, a.row_step});
+      Index count = min(BLOCK, a.queries - top);
+      Index seen = head.weights(weights, top, count, turned_keys, next);
+      multiply(count, round_up(seen, LANES), a.value_size, d_y.from(top), turned_values, {d_scores, step});
+      head.drop(d_scores, top, count, seen);
       for (Index i = 0; i < count; i++) {
-        float *p = weights + i * a.row_step, *d = d_scores + i * a.row_step;
-        const uint8_t* shown = a.mask.row<uint8_t>(task / a.heads, task % a.heads, top + i);
-        a.drop(d, task, top + i, seen);
+        next_d_y.prefetch(top + i), d_q.prefetch(top + i), d_k.prefetch(top + i), d_v.prefetch(top + i);
+        float *p = weights + i * step, *d = d_scores + i * step;
         Vec total = {};
         for (Index j = 0; j < seen; j += LANES) total += load(p + j) * load(d + j);
         float mean = sum(total);
         for (Index j = 0; j < seen; j += LANES) {
-          Vec v = load(p + j) * (load(d + j) - mean) * a.scale;
-          store(d + j, shown ? (load_widened(shown + j, a.keys - j) != 0 ? v : Vec{}) : v);
+          store(d + j, head.masked(load(p + j) * scale * (load(d + j) - mean), 0, top + i, j));
         }
-        a.drop(p, task, top + i, seen);
       }
-      multiply(count, a.size, seen, {d_scores, a.row_step}, keys, into(a.head(d_q, task, top)));
-      multiply(seen, a.size, count, {d_scores, 1, a.row_step}, queries, {d_keys, a.size, true});
-      multiply(seen, a.value_size, count, {weights, 1, a.row_step}, d_results,
-               {d_values, a.value_size, true});
+      head.drop(weights, top, count, seen);
+      Arena rest = arena;
+      multiply(count, a.size, seen, {d_scores, step}, keys, d_q.into(top));
+      multiply(seen, a.size, count, {d_scores, 1, step}, rest.as_stored(head.q, top, count),
+               {key_sums, a.size, true});
+      multiply(seen, a.value_size, count, {weights, 1, step}, rest.as_stored(d_y, top, count),
+               {value_sums, a.value_size, true});
     }
     for (Index key = 0; key < a.keys; key++) {
-      copy(into(a.head(d_k, task, key)).data, d_keys + key * a.size, a.size);
-      copy(into(a.head(d_v, task, key)).data, d_values + key * a.value_size, a.value_size);
+      copy(d_k.row(key), key_sums + key * a.size, a.size);
+      copy(d_v.row(key), value_sums + key * a.value_size, a.value_size);
     }
   });
 }

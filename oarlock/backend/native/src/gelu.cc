@@ -35,6 +35,7 @@ KERNEL(gelu) {
   auto apply = [&](auto gate) {
     call.parallel(ceil_div(size, STEP), size, [=](Index task, Index) {
       for (Index at = task * STEP, end = min(size, at + STEP); at < end; at += LANES) {
+        fetch_ahead(at, x, d_y, result);
         Vec v = load(x + at, end - at);
         Gate g = gate(v);
         v = d_y ? load(d_y + at, end - at) * (g.value + v * g.slope) : v * g.value;

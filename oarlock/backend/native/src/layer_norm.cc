@@ -46,6 +46,7 @@ KERNEL(layer_norm) {
     for (Index i = task * step; i < min(rows, (task + 1) * step); i++) {
       Row row(x + i * width, width, is_centred, epsilon);
       each_vector(width, [&](Index j, Index lanes) INLINED {
+        fetch_ahead(i * width + j, x, y);
         Vec v = row.normal(j, lanes);
         if (scale) v *= load(scale + j, lanes);
         store(y + i * width + j, bias ? v + load(bias + j, lanes) : v, lanes);
@@ -77,6 +78,7 @@ KERNEL(layer_norm_gradient) {
       };
       Vec totals = {}, moments = {};
       each_vector(width, [&](Index j, Index lanes) INLINED {
+        fetch_ahead(i * width + j, x, d_y, d_x);
         Vec normal = row.normal(j, lanes), d = load(d_y + i * width + j, lanes);
         totals += d_normal(j, lanes), moments += d_normal(j, lanes) * normal;
         store(d_scale + j, load(d_scale + j, lanes) + d * normal, lanes);

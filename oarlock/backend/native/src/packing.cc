@@ -21,6 +21,15 @@ struct Reader {
     return IS_ROUNDED && !PAIRS ? to_bfloat16(found) : found;
   }
 
+  // Rows that lie pages apart are beyond the processor's own prefetcher.
+  INLINE void prefetch(Index line, Index k) const {
+    UNROLL for (int half = 0; half <= PAIRS; half++) {
+      Index d = (PAIRS + 1) * k + half * (stored.depth_step == 1 ? LANES : 1);
+      Index at = d * stored.depth_step + line * stored.line_step;
+      __builtin_prefetch((const char*)stored.data + at * (IS_BFLOAT16 ? 2 : 4));
+    }
+  }
+
   // One line, from packed depth k on.
   INLINE Vec along(Index line, Index k) const {
     if (line >= lines) return Vec{};
@@ -69,6 +78,7 @@ Right pack_right(float* to, Stored b, Index columns, Index depth) {
     if (b.line_step == 1) {
       for (Index k = 0; k < height; k++) {
         for (Index column = 0; column < columns; column += LANES) {
+          reader.prefetch(column, k + 8);
           store(place(column, k), reader.across(column, k));
         }
       }
@@ -93,14 +103,20 @@ void pack_left(float* to, Index row_step, Stored a, Index rows, Index depth) {
   with_reader(a, rows, depth, [=](const auto reader) {
     if (a.depth_step == 1) {
       for (Index row = 0; row < rows; row++) {
-        for (Index k = 0; k < width; k += LANES) store(to + row * row_step + k, reader.along(row, k));
+        for (Index k = 0; k < width; k += LANES) {
+          reader.prefetch(row + 2, k);
+          store(to + row * row_step + k, reader.along(row, k));
+        }
       }
       return;
     }
     for (Index k = 0; k < width; k += LANES) {
       for (Index row = 0; row < rows; row += LANES) {
         Vec block[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) block[i] = reader.across(row, k + i);
+        UNROLL for (int i = 0; i < LANES; i++) {
+          reader.prefetch(row + 4 * LANES, k + i);
+          block[i] = reader.across(row, k + i);
+        }
         transpose(block);
         UNROLL for (int i = 0; i < LANES; i++) {
           if (row + i < rows) store(to + (row + i) * row_step + k, block[i]);

@@ -3,65 +3,77 @@
 namespace {
 
 // In floats. A block of the right factor stays in a core's own cache while the rows stream by.
-constexpr Index RIGHT_BLOCK = 96 * 1024, LEFT_BLOCK = 2048 * 1024, DEEPEST = 1024;
+constexpr Index RIGHT_BLOCK = 144 * 1024, LEFT_BLOCK = 2048 * 1024, DEEPEST = 1024;
 constexpr Index TASK_ROWS = 48;
 
-// For a left factor that the tiles can read. A thread packs a block once for its tasks on it.
-void by_blocks(Call& call, Index rows, Index columns, Index depth, Left a, Stored b, Result c) {
+// Rows that lie a power of two apart would evict each other.
+constexpr Index row_step_for(Index depth) { return round_up(depth, 2 * LANES) + LANES; }
+
+// A thread packs a block of the right factor once for its tasks on it. The left factor is either
+// `ready` for the tiles, or is packed a few rows at a time.
+void by_blocks(Call& call, Index rows, Index columns, Index depth, Left ready, Stored a, Stored b,
+               Result c) {
   Index height = b.packed_depth(depth), panels = ceil_div(columns, PANEL);
   Index blocks = ceil_div(panels, max(1, RIGHT_BLOCK / (height * PANEL)));
   // With few rows, packing is much of the work, and no two threads should pack the same block.
-  bool is_flat = rows <= 8 * TASK_ROWS && panels >= call.threads();
-  if (is_flat) blocks = min(panels, round_up(blocks, 2 * call.threads()));
-  Index width = ceil_div(panels, blocks) * PANEL;
   // Otherwise each thread starts on a band of rows, which it takes through all the blocks.
-  Index step = is_flat ? rows : TASK_ROWS, bands = is_flat ? 1 : call.threads();
-  Index parts = ceil_div(rows, bands * step), in_a_band = ceil_div(columns, width) * parts;
-  Index held[MOST_THREADS];
+  bool is_flat = rows <= 8 * TASK_ROWS && panels >= call.threads();
+  if (is_flat) blocks = min(panels, round_up(blocks, call.threads()));
+  Index width = ceil_div(panels, blocks) * PANEL, bands = is_flat ? 1 : call.threads();
+  Index parts = ceil_div(rows, bands * TASK_ROWS), in_a_band = ceil_div(columns, width) * parts;
+  Index held[MOST_THREADS], work = rows * height * ceil_div(columns, LANES);
   for (Index& each : held) each = -1;
-  call.parallel(bands * in_a_band, rows * height * ceil_div(columns, LANES), [&](Index task, Index thread) {
-    Index first = task % in_a_band / parts * width;
-    Index top = (task / in_a_band * parts + task % parts) * step;
+  call.parallel(bands * in_a_band, work, [&](Index task, Index thread) {
+    Index first = task % in_a_band / parts * width, count = min(width, columns - first);
+    Index top = (task / in_a_band * parts + task % parts) * TASK_ROWS;
     if (top >= rows) return;
-    Index count = min(width, columns - first);
     if (held[thread] != first) {
       pack_right(call.own(thread), b.from(first, 0), count, depth);
       held[thread] = first;
     }
-    Left left = {a.data + top * a.row_step, a.row_step, a.step};
+    Left left = {call.own(thread) + RIGHT_BLOCK, row_step_for(height)};
+    if (ready.data) {
+      left = {ready.data + top * ready.row_step, ready.row_step, ready.step};
+    } else {
+      pack_left((float*)left.data, left.row_step, a.from(top, 0), min(TASK_ROWS, rows - top), depth);
+    }
     Result result = {c.data + top * c.row_step + first, c.row_step, c.adds,
                      c.bias ? c.bias + first : nullptr};
     auto* by_tiles = b.is_rounded ? multiply_pairs : (decltype(&multiply_pairs))multiply;
-    by_tiles(min(step, rows - top), count, height, left, packed(call.own(thread), count, height),
+    by_tiles(min(TASK_ROWS, rows - top), count, height, left, packed(call.own(thread), count, height),
              result);
   });
+}
+
+// Into the shared scratch memory. A task takes lines that adjoin in the source.
+Left transposed(Call& call, Stored a, Index rows, Index depth) {
+  constexpr Index STEP = 32;
+  Index row_step = row_step_for(a.packed_depth(depth));
+  call.parallel(ceil_div(depth, STEP), rows * depth / 2, [&](Index task, Index) {
+    pack_left(call.shared() + a.packed_depth(STEP * task), row_step, a.from(0, STEP * task), rows,
+              min(STEP, depth - STEP * task));
+  });
+  return {call.shared(), row_step};
 }
 
 }  // namespace
 
 void product(Call& call, Index rows, Index columns, Index depth, Stored a, Stored b, Result c) {
-  // Stepping through a transposed factor misses the cache, unless it is small.
-  bool packs_left = a.is_bfloat16 || a.is_rounded || (a.depth_step != 1 && depth > 64);
+  // Stepping through a transposed factor misses the cache, unless it is shallow.
+  bool turns = a.depth_step != 1 && depth > 64, converts = a.is_bfloat16 || a.is_rounded;
   Index deepest = DEEPEST / b.packed_depth(2) * 2;
   Index part = round_up(ceil_div(depth, ceil_div(depth, deepest)), 2);
-  // Rows that lie a power of two apart would evict each other.
-  Index row_step = round_up(a.packed_depth(part), 2 * LANES) + LANES;
-  Index most_rows = packs_left ? ceil_div(rows, ceil_div(rows * row_step, LEFT_BLOCK)) : rows;
-  if (!call.reserve(packs_left * most_rows * row_step, max(RIGHT_BLOCK, DEEPEST * PANEL))) return;
+  Index row_step = row_step_for(a.packed_depth(part));
+  Index most_rows = turns ? ceil_div(rows, ceil_div(rows * row_step, LEFT_BLOCK)) : rows;
+  if (!call.reserve(turns * most_rows * row_step, RIGHT_BLOCK + TASK_ROWS * row_step)) return;
   for (Index top = 0; top < rows; top += most_rows) {
-    Index count = min(most_rows, rows - top);
     for (Index k = 0; k < depth; k += part) {
-      Index length = min(part, depth - k);
-      Left left = {(const float*)a.from(top, k).data, a.line_step, a.depth_step};
-      if (packs_left) {
-        left = {call.shared(), row_step};
-        call.parallel(ceil_div(count, 64), count * length / 2, [&](Index task, Index) {
-          pack_left(call.shared() + 64 * task * row_step, row_step, a.from(top + 64 * task, k),
-                    min(64, count - 64 * task), length);
-        });
-      }
+      Index count = min(most_rows, rows - top), length = min(part, depth - k);
+      Stored some = a.from(top, k);
+      Left ready = {converts ? nullptr : (const float*)some.data, a.line_step, a.depth_step};
+      if (turns) ready = transposed(call, some, count, length);
       Result result = {c.data + top * c.row_step, c.row_step, c.adds || k > 0, c.bias};
-      by_blocks(call, count, columns, length, left, b.from(0, k), result);
+      by_blocks(call, count, columns, length, ready, some, b.from(0, k), result);
     }
   }
 }

@@ -53,6 +53,13 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return *(const Unaligned*)from; }
 INLINE void store(float* to, Vec v) { *(Unaligned*)to = v; }
 
+// For a loop through arrays that computes too much for the processor to look far ahead by itself.
+// An array may be null.
+template <class... Arrays>
+INLINE void fetch_ahead(Index at, Arrays... arrays) {
+  ((arrays ? __builtin_prefetch(arrays + at + 768) : void()), ...);
+}
+
 // True in the first `count` lanes.
 INLINE Ints first_lanes(Index count) { return Ints{LANE_NUMBERS} < int32_t(min(count, LANES)); }
 
@@ -87,19 +94,24 @@ INLINE void store(float* to, Vec v, Index count) {
 }
 #endif
 
-// Narrower numbers, each in the low bits of a lane.
+// Numbers of 8 or 16 bits, each in the low bits of a lane. GCC would widen them one by one.
 template <class Number>
 INLINE Bits load_widened(const Number* from, Index count) {
-  typedef Number Narrow __attribute__((vector_size(sizeof(Number) * LANES)));
-  Narrow narrow = {};
+#if defined(__AVX512F__)
+  __mmask16 mask = Lanes(count).mask;
+  if (sizeof(Number) == 1) return (Bits)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask, from));
+  return (Bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, from));
+#else
+#ifdef __AVX2__
   if (count >= LANES) {
-    memcpy(&narrow, from, sizeof narrow);
-  } else {
-    Number some[LANES] = {};
-    for (Index i = 0; i < count; i++) some[i] = from[i];
-    memcpy(&narrow, some, sizeof narrow);
+    if (sizeof(Number) == 1) return (Bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)from));
+    return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((__m128i*)from));
   }
-  return __builtin_convertvector(narrow, Bits);
+#endif
+  Bits wide = {};
+  UNROLL for (Index i = 0; i < LANES; i++) wide[i] = i < count ? from[i] : 0;
+  return wide;
+#endif
 }
 
 INLINE void copy(float* to, const float* from, Index count) {
