@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from oarlock.backend.device import platform
-from oarlock.base.checks import describe, whole_number
+from oarlock.base.checks import describe, one_of, whole_number
 from oarlock.base.errors import ArgumentError
 
 
@@ -12,6 +12,7 @@ class _Flags:
     seed: int = 1
     # How often `paddle.v2` has drawn weights with that seed.
     draws: int = 0
+    missing: str = "fail"
     start_pass: int | None = None
     save_dir: str | None = None
     init_model_path: str | None = None
@@ -23,8 +24,9 @@ FLAGS = _Flags()
 def initPaddle(*args: str) -> None:
     """Set flags, each as "--name=value", for the machines and trainers that are made from now on.
 
-    `seed`, `save_dir`, `init_model_path` and `start_pass` count. Any other, such as `use_gpu` or
-    `trainer_count`, is accepted and ignored. Calling this is optional.
+    `seed`, `save_dir`, `init_model_path`, `start_pass` and `load_missing_parameter_strategy`
+    count, and `prev_batch_state` is refused. Any other, such as `use_gpu` or `trainer_count`, is
+    accepted and ignored. Calling this is optional.
     """
     flags = _Flags()
     for arg in args:
@@ -36,6 +38,10 @@ def initPaddle(*args: str) -> None:
             setattr(flags, name, whole_number(f"--{name}", given, least=0, most=2**31 - 1))
         elif name in ("save_dir", "init_model_path"):
             setattr(flags, name, value)
+        elif name == "load_missing_parameter_strategy":
+            flags.missing = one_of(f"--{name}", value, ("fail", "rand", "zero"))
+        elif name == "prev_batch_state" and value.lower() not in ("0", "false"):
+            raise ArgumentError("oarlock keeps no recurrent state between batches. Remove " + arg)
     vars(FLAGS).update(vars(flags))
 
 

@@ -102,6 +102,20 @@ class Inputs:
         """Check and copy one batch, of a list of fields for each data layer."""
         return self._batch(dict(columns), [(types[name], None, None) for name in self.names])
 
+    def frames(self) -> dict[str, tuple[int, int]]:
+        """The height and width that image layers take each data layer for, which they read."""
+        frames = {}
+        for conf in self.config.layers:
+            for read in (each for each in conf.inputs if each.input_layer_name in self._layers):
+                conv = read.proj_conf.conv_conf if read.HasField("proj_conf") else read.conv_conf
+                if "convt" in conf.type + read.proj_conf.type:
+                    frames[read.input_layer_name] = conv.output_y or conv.output_x, conv.output_x
+                    continue
+                for image in (conv, read.pool_conf, read.norm_conf):
+                    if width := image.img_size:
+                        frames[read.input_layer_name] = image.img_size_y or width, width
+        return frames
+
     def _batch(self, columns: dict[str, Any], kinds: list[_Kind]) -> Batch:
         if tuple(kinds) not in self._models:
             model = model_for(self._typed(kinds), None)

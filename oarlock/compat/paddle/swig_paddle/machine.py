@@ -127,7 +127,7 @@ class GradientMachine(IParameterPool):
 
     def loadParameters(self, path: PathLike) -> None:
         """Read every value from a pass folder, or anything else that `parameters.load` reads."""
-        self._fill(read_weights(self._config, path))
+        self._fill(read_weights(self._config, path, FLAGS.missing, self._seed))
 
     def start(self) -> None:
         """Nothing need be started."""

@@ -1,5 +1,6 @@
 """The evaluators and layers that print. They run on the host, from a pass's values."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -83,7 +84,7 @@ def _say(text: str) -> None:
 def _words(file: str) -> list[str]:
     """A word may hold any character but a line's end."""
     text = decode_text(read_bytes(as_path(file)), file) if file else ""
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
 def _described(slot: Slot) -> str:

@@ -33,7 +33,7 @@ class Trainer:
         self._updater = updater = ParameterUpdater(OptimizationConfig(config.opt_config))
         updater._clock = updater._clock._replace(pass_id=config.start_pass)
         config.model_config.CopyFrom(machine._config)
-        machine._fill(first_weights(config, machine._seed))
+        machine._fill(first_weights(config, machine._seed, FLAGS.missing))
         updater.init(machine)
         self._sgd = SGDTrainer(Optimizer(config.opt_config), seed=machine._seed)
 

@@ -47,11 +47,11 @@ __all__ = [
 
 Layer = LayerOutput
 
-_ABSENT = """BeamInput crop_layer cross_channel_norm_layer cross_entropy_over_beam
-    ctc_error_evaluator detection_map_evaluator detection_output_layer gru_step_naive_layer
-    img_conv3d_layer img_pool3d_layer kmax_seq_score_layer multibox_loss_layer pnpair_evaluator
-    priorbox_layer roi_pool_layer row_conv_layer scale_sub_region_layer selective_fc_layer
-    seq_slice_layer sub_nested_seq_layer sub_seq_layer switch_order_layer"""
+_ABSENT = """BeamInput CudnnAvgInclPadPooling crop_layer cross_channel_norm_layer
+    cross_entropy_over_beam ctc_error_evaluator detection_map_evaluator detection_output_layer
+    gru_step_naive_layer img_conv3d_layer img_pool3d_layer kmax_seq_score_layer multibox_loss_layer
+    pnpair_evaluator priorbox_layer roi_pool_layer row_conv_layer scale_sub_region_layer
+    selective_fc_layer seq_slice_layer sub_nested_seq_layer sub_seq_layer switch_order_layer"""
 
 
 def _absent(name: str) -> Callable[..., NoReturn]:

@@ -140,6 +140,8 @@ class SGD:
         self, reader: ReaderLike[Any], feeding: Feeding, note: Callable[[Columns], object]
     ) -> Callable[[], Iterator[Columns]]:
         source, feeder = as_reader(reader), DataFeeder(self._types, feeding)
+        plain = {name for name, type in self._types if not type.seq_type}
+        frames = {name: it for name, it in self._run.inputs.frames().items() if name in plain}
 
         def batches() -> Iterator[Columns]:
             for batch in source():
@@ -148,10 +150,24 @@ class SGD:
                         "The reader yields single samples, but must yield lists of them. Wrap it, "
                         "as in paddle.batch(reader, 32)."
                     )
-                note(columns := feeder.columns(batch))
+                columns = feeder.columns(batch)
+                for name, frame in frames.items():
+                    _check_frame(name, columns[name], frame)
+                note(columns)
                 yield columns
 
         return batches
+
+
+def _check_frame(name: str, images: Sequence[Any], frame: tuple[int, int]) -> None:
+    """Paddle takes an array's last two axes for its height and width, whatever the model says."""
+    for shape in {getattr(each, "shape", ()) for each in images}:
+        if len(shape) in (2, 3) and shape[-2:] != frame:
+            raise DataError(
+                f"Data layer {name!r} is fed an array of shape {shape}, but the model takes it for "
+                f"images of {frame[0]} x {frame[1]}. Give layer.data its height and width, and put "
+                "the channels first."
+            )
 
 
 class SGDTrainer(trainer.SGDTrainer):

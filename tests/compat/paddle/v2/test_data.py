@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image
 
@@ -32,7 +33,7 @@ def chunk(records, compressor=0, protocol=0):
     pickles = [pickle.dumps(each, protocol) for each in records]
     data = b"".join(struct.pack("<I", len(each)) + each for each in pickles)
     if compressor == 1:
-        block = pytest.importorskip("pyarrow").compress(data, "snappy", asbytes=True)
+        block = pyarrow.compress(data, "snappy", asbytes=True)
         data = b"\xff\6\0\0sNaPpY\0" + (len(block) + 4).to_bytes(3, "little") + bytes(4) + block
     data = gzip.compress(data) if compressor == 2 else data
     return (

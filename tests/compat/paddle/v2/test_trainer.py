@@ -162,3 +162,18 @@ def test_a_setting_that_paddle_ignores_is_named():
 def test_a_mistake_is_named(call, complaint):
     with pytest.raises(OarlockError, match=complaint):
         call(*line())
+
+
+def test_an_image_of_another_shape_than_the_model_assumes_is_refused():
+    image = paddle.layer.data("image", paddle.data_type.dense_vector(16))
+    cost = paddle.layer.sum_cost(paddle.layer.img_conv(image, 2, 1, num_channels=1))
+    trainer = paddle.trainer.SGD(cost, paddle.parameters.create(cost), paddle.optimizer.Adam())
+    flat = np.arange(16.0)
+    assert trainer.test([[(flat,)]]) == trainer.test([[(flat.reshape(1, 4, 4),)]])
+    with pytest.raises(OarlockError, match="images of 4 x 4"):
+        trainer.train([[(flat.reshape(1, 2, 8),)]])
+
+
+def test_a_flag_that_would_change_the_numbers_is_not_ignored():
+    with pytest.raises(OarlockError, match="prev_batch_state"):
+        paddle.init(prev_batch_state=True)

@@ -5,6 +5,7 @@ import gzip
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from oarlock import readers
@@ -17,7 +18,7 @@ __all__ = ["np_array", "recordio", "text_file"]
 
 # A RecordIO chunk: this number, the checksum, the compressor, the size and the count of records.
 _CHUNK, _MAGIC = struct.Struct("<5I"), 0x01020304
-_PLAIN, _SNAPPY, _GZIP = range(3)
+_PLAIN, _SNAPPY = 0, 1  # The third compressor is gzip.
 
 
 def np_array(x: Any) -> Reader[Any]:
@@ -45,16 +46,25 @@ def _records(path: str) -> Iterator[bytes]:
     with file_errors("read", path), as_path(path).open("rb") as file:
         while head := file.read(_CHUNK.size):
             magic, checksum, compressor, size, count = _CHUNK.unpack(head.ljust(_CHUNK.size))
-            known = magic == _MAGIC and compressor in (_PLAIN, _SNAPPY, _GZIP)
-            if not known or zlib.crc32(content := file.read(size)) != checksum:
+            records = None
+            if magic == _MAGIC and zlib.crc32(content := file.read(size)) == checksum:
+                with suppress(ValueError, OSError, EOFError, StopIteration, zlib.error):
+                    records = _split(content, compressor)
+            if records is None or len(records) != count:
                 raise FileFormatError(f"{path} is cut short or damaged, or is no RecordIO file.")
-            if compressor != _PLAIN:
-                content = gzip.decompress(content) if compressor == _GZIP else _unframed(content)
-            end = 0
-            for _ in range(count):
-                start = end + 4
-                end = start + int.from_bytes(content[end:start], "little")
-                yield content[start:end]
+            yield from records
+
+
+def _split(content: bytes, compressor: int) -> list[bytes]:
+    """Each record follows four bytes of length."""
+    if compressor != _PLAIN:
+        content = _unframed(content) if compressor == _SNAPPY else gzip.decompress(content)
+    records, end = [], 0
+    while end < len(content):
+        start = end + 4
+        end = start + int.from_bytes(content[end:start], "little")
+        records.append(content[start:end])
+    return records
 
 
 def _unframed(stream: bytes) -> bytes:
