@@ -263,6 +263,7 @@ def test_a_document_is_kept_as_written(read):
     [
         ("a,b\n,\n1,2\n,\n\n3,4\n,\n,\n", {"missing": 0}, [0, 1, 0, 3]),
         ("a,b\n1,2\n,\n3,4\n", {}, [1, 3]),
+        ("a,b\n-,\n1,2\n-,4\n", {"missing": 0}, [0, 1, 0]),
         ("a,b\n1,2\n,\n3,4\n", {"missing": {"a": 9}}, [1, 3]),
         ("a,b\n1,2\n,\n3,4\n", {"missing": {"a": 9}, "keep": "a"}, [1, 9, 3]),
         ("a,b\n1,x\n,\n3,x\n", {"missing": 0, "types": {"b": ["x"]}}, [1, 3]),

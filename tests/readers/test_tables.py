@@ -162,6 +162,11 @@ def test_a_frames_own_types_become_plain_ones():
     assert repr(first) == repr(["1", *moments, 90.0, 1.25, 0.5, [1, 2], "(0, 5]", np.nan])
 
 
+def test_sparse_columns_and_cells_of_several_axes_stay_numbers():
+    frame = pd.DataFrame({"s": pd.arrays.SparseArray([1.5, 0]), "m": [np.eye(2)] * 2})
+    assert next(readers.table(frame)()) == {"s": 1.5, "m": [[1, 0], [0, 1]]}
+
+
 def test_lists_of_numbers_are_gathered():
     frame = pd.DataFrame({"v": list(np.float32([[1, 2], [3, np.nan]])), "w": [5, 6]})
     samples = readers.table(frame, gather={"x": ...}, missing=0)()

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -132,13 +132,16 @@ def _without_index(schema: pa.Schema) -> list[int]:
 
 
 def _from_pandas(column: Any) -> Any:
-    try:
-        array = pa.array(column, from_pandas=True)
-        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-        if not isinstance(kind, pa.BaseExtensionType):
-            return array
-    except (pa.ArrowException, OverflowError, TypeError):
-        pass
+    def in_lists() -> list[Any]:
+        """Arrow takes no sparse column, and no cell that is an array of several axes."""
+        return [each.tolist() if hasattr(each, "tolist") else each for each in column]
+
+    for values in (lambda: column, in_lists):
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            array = pa.array(values(), from_pandas=True)
+            kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+            if not isinstance(kind, pa.BaseExtensionType):
+                return array
     # Words among numbers make a column of text, as they do in a file. So do periods and intervals.
     return pa.array(list(map(str, column)), pa.string(), mask=np.asarray(column.isna()))
 

@@ -25,8 +25,8 @@ from oarlock.readers.sources.tabular.csv_records import LINE, BadQuote, Dialect,
 from oarlock.readers.sources.tabular.text_columns import Evidence
 
 BLOCK_CHARACTERS = 1 << 21
-_FIRST_CHARACTERS = 1 << 18
-_ENOUGH_CHARACTERS = 1 << 20
+_FIRST_CHARACTERS = 1 << 17
+_ENOUGH_CHARACTERS = 1 << 16
 # With more columns, the pattern of a row outgrows the matcher's memory.
 _MOST_MATCHED = 1000
 

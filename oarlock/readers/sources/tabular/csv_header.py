@@ -283,7 +283,9 @@ def _names_numbers(names: list[str], rows: Sequence[Record]) -> bool:
 def _are_units(cells: list[str], rows: Sequence[Record]) -> bool:
     """Whether the row below the header is like `,kg,(cm),-`. Dashes alone may be a sample."""
     units = {at: cell for at, cell in enumerate(cells) if cell}
-    if cells == ["-"] * len(cells) or any(map(readings, units.values())):
+    if set(units.values()) == {"-"} and (all(cells) or any("-" in row.cells for row in rows)):
+        return False
+    if any(map(readings, units.values())):
         return False
     if not all(map(_UNIT.fullmatch, units.values())):
         return False
