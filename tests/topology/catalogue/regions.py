@@ -136,8 +136,8 @@ CASES = [
         mixes_samples=True,
     ),
     Case(
-        "roi_pool",
-        lambda: layer.roi_pool(shaped("x", 2, 3, 4), dense("at", 5), (2, 2), "out", scale=0.5),
+        "roi_max_pool",
+        lambda: layer.roi_max_pool(shaped("x", 2, 3, 4), dense("at", 5), (2, 2), "out", scale=0.5),
         region_maxima,
         values={"at": REGIONS},
         mixes_samples=True,

@@ -121,7 +121,7 @@ def _roi_pooling(site: Site) -> Tensor:
     site.require(regions.size % 5 == 0 and regions.shape[:1] != (), "regions of five numbers each")
     shape = site.positive("pooled_h", given.pooled_h), site.positive("pooled_w", given.pooled_w)
     rows = regions.reshaped(regions.shape[0], regions.size // regions.shape[0])
-    return rows.then(layer.roi_pool(x.node, rows.node, shape, scale=given.spatial_scale))
+    return rows.then(layer.roi_max_pool(x.node, rows.node, shape, scale=given.spatial_scale))
 
 
 @translates("Interp")

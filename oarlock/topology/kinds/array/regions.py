@@ -15,7 +15,7 @@ from oarlock.topology.compiler.values import Spec, Value
 from oarlock.topology.kinds.array.base import ArrayKind, array_layer, as_ids
 from oarlock.topology.kinds.base import Run, layer_kind
 
-__all__ = ["prior_boxes", "roi_pool"]
+__all__ = ["prior_boxes", "roi_max_pool"]
 
 Weights = Mapping[str, jax.Array]
 
@@ -90,7 +90,7 @@ class PriorBoxes(_OfImages):
         return jnp.asarray(self.boxes, jnp.float32)
 
 
-def roi_pool(
+def roi_max_pool(
     input: Layer, regions: Layer, shape: Sequence[int], name: str | None = None, *, scale: float = 1
 ) -> Layer:
     """Fast R-CNN's pooling: the maxima of `shape` (height, width) bins in each region of interest.
@@ -100,10 +100,12 @@ def roi_pool(
     is no image's gives NaN. There is one row of [channels, *shape] for each region.
     """
     inputs = [one_layer(input), one_layer(regions, "regions")]
-    return array_layer("roi_pool", name, inputs, shape=shape, arguments=[number("scale", scale)])
+    return array_layer(
+        "roi_max_pool", name, inputs, shape=shape, arguments=[number("scale", scale)]
+    )
 
 
-@layer_kind("roi_pool")
+@layer_kind("roi_max_pool")
 class ROIPool(_OfImages):
     """The gradient goes to the first maximum of each bin."""
 
