@@ -33,7 +33,7 @@ INTERNAL = {
     "LayerKind": "accepts_size input_name pair_steps paired refuse_empty source_name subject",
     "MissingExtraError": "of",
     "Run": "key_if_given",
-    "Value": "from_samples_last holds_ids laid_out_as map_elements map_rows result samples_last",
+    "Value": "holds_ids laid_out_as map_rows result",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.patterns import with_kernels
 from oarlock.compat.caffe.translation import Stage, Translation
 from oarlock.topology.compiler.running import Context, run_vertices
 from oarlock.topology.compiler.values import Value
@@ -84,7 +85,12 @@ def run_stages(
     values = {name: each.reshape(shapes[name]) for name, each in known.items()}
     given = {name: Value(jnp.atleast_1d(each)) for name, each in values.items()}
     layers = {name: vertices[name] for stage in stages for name in stage.layers}
-    outcome = run_vertices(layers, given, context)
-    for name in (name for stage in stages if stage.layers for name in stage.writes):
-        values[name] = outcome.values[name].result().reshape(shapes[name])
-    return values, outcome.state
+    written = [name for stage in stages if stage.layers for name in stage.writes]
+
+    def run() -> tuple[list[jax.Array], Arrays]:
+        outcome = run_vertices(layers, given, context)
+        found = [outcome.values[name].result().reshape(shapes[name]) for name in written]
+        return found, outcome.state
+
+    arrays, state = with_kernels(run, (known, context.arrays))
+    return values | dict(zip(written, arrays, strict=True)), state

@@ -75,7 +75,6 @@ class Value:
         extras: Further outputs, which an input picks by its `input_layer_argument`.
         logits: Where `data` is the softmax or the sigmoid of something, that name and that array.
         levels: How the rows form sequences.
-        twins: A `data` and the same numbers with the samples last. See `samples_last`.
         sums: Each sequence's sum of rows, where that alone has the gradient. See `Graph.bags`.
         residual_of: A `data` and its residual. See `residual`.
     """
@@ -85,20 +84,8 @@ class Value:
     extras: Mapping[str, jax.Array] = field(default_factory=dict)
     logits: tuple[str, jax.Array] | None = None
     levels: Levels = ()
-    twins: tuple[jax.Array, jax.Array] | None = field(default=None, repr=False)
     sums: jax.Array | None = field(default=None, repr=False)
     residual_of: tuple[jax.Array, Residual] | None = field(default=None, repr=False)
-
-    @staticmethod
-    def from_samples_last(array: jax.Array) -> "Value":
-        """From [..., samples]. XLA drops the transposition if no layer reads `data`."""
-        data = jnp.moveaxis(array, -1, 0)
-        return Value(data, twins=(data, array))
-
-    @property
-    def samples_last(self) -> jax.Array | None:
-        """`data` as [..., samples], if it was computed so. A copy with other `data` has None."""
-        return self.twins[1] if self.twins and self.twins[0] is self.data else None
 
     @property
     def residual(self) -> Residual | None:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.backend.patterns import with_kernels
 from oarlock.compat.paddle.swig_paddle.arguments import Slot
 from oarlock.compat.paddle.swig_paddle.inputs import Batch
 from oarlock.compat.paddle.swig_paddle.outputs import results, slot_for
@@ -106,9 +107,12 @@ def _compiled(
             total = objective(graph, outcome, mean=False) if backward else None
             return total, Computed(found, report, outcome.state)
 
+        def rewritten(trained: dict[str, Any]) -> tuple[Any, Computed]:
+            return with_kernels(lambda: cost(trained), weights)
+
         if not backward:
-            return cost({})[1]
-        return jax.grad(cost, has_aux=True)({name: weights[name] for name in graph.trainable})
+            return rewritten({})[1]
+        return jax.grad(rewritten, has_aux=True)({name: weights[name] for name in graph.trainable})
 
     return jax.jit(run)
 

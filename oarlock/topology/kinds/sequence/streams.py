@@ -79,14 +79,16 @@ class SummedBatchNorm(ArrayKind, MovingStatisticsKind):
         return not self.conf.use_global_stats and super().learns_statistics(frozen)
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> Value:
-        conf, turned = self.conf, inputs[0].samples_last
-        given = inputs[0].data if turned is None else turned
-        x = given.reshape(len(given) if turned is None else 1, self.channels, -1)
+        conf, given = self.conf, inputs[0].data
+        # An image keeps its axes, and so whatever layout the layer before gave it.
+        x = given if given.ndim > 2 else given.reshape(len(given), self.channels, -1)
         means, variances, count = (weights[slot] for slot in SUMS)
         learns = self.learns_statistics(run.frozen)
         from_batch = (run.training and learns) or self.tests_on_the_batch
         share = jnp.where(count == 0, 0, 1 / count)
-        mean, variance = means * share, variances * share
+        mean, variance = (
+            (each * share).reshape(1, -1, *[1] * (x.ndim - 2)) for each in (means, variances)
+        )
         if from_batch and is_exporting():
             # How many rows there are is known only when it runs.
             single, (own_mean, own_variance) = self.is_single(inputs[0].valid.sum()), _moments(x)
@@ -98,14 +100,18 @@ class SummedBatchNorm(ArrayKind, MovingStatisticsKind):
             unbiased = variance * (values / max(values - 1, 1))
             latests: tuple[Any, ...] = mean, unbiased, 1
             for slot, latest in zip(SUMS, latests, strict=True) if learns else ():
-                run.update(slot, conf.moving_average_fraction * weights[slot] + latest)
+                run.update(
+                    slot,
+                    conf.moving_average_fraction * weights[slot] + jnp.ravel(latest)[None, :, None],
+                )
         y = ((x - mean) * jax.lax.rsqrt(variance + conf.epsilon)).reshape(given.shape)
-        return Value(y) if turned is None else Value.from_samples_last(y)
+        return Value(y)
 
 
 def _moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    mean = x.mean(axis=(0, 2), keepdims=True)
-    return mean, jnp.square(x - mean).mean(axis=(0, 2), keepdims=True)
+    others = (0, *range(2, x.ndim))
+    mean = x.mean(others, keepdims=True)
+    return mean, jnp.square(x - mean).mean(others, keepdims=True)
 
 
 def stream_lstm(
