@@ -82,12 +82,12 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _write_table(path: Path) -> None:
-    """A row for each digit, with its 64 grey levels from 0 to 16."""
+    """A row for each digit, with its 64 grey levels from 0 to 1."""
     from oarlock.readers import datasets
 
     lines = [",".join([*(f"pixel{at}" for at in range(1, 65)), "digit"])]
     for sample in (each for split in ("train", "test") for each in datasets.digits(split)()):
-        lines.append(",".join(f"{it:.0f}" for it in [*sample["pixel"] * 16, sample["label"]]))
+        lines.append(",".join(f"{it:g}" for it in [*sample["pixel"], sample["label"]]))
     content = "\n".join([*lines, ""]).encode()
     with file_errors("write", path):
         if path.exists() and path.read_bytes() != content:

@@ -1,15 +1,17 @@
 """Telling what a table's columns hold, for an automatic model: the label's, and then the others."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
 
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
+from oarlock.readers.sources.tabular.cells import readings
 from oarlock.runs.feeds import Feed, columns_in, listed
 from oarlock.runs.fitting import class_conf, number_feed, without_empty_spellings
 from oarlock.runs.flags import Settings
@@ -26,6 +28,7 @@ _MOST_CATEGORIES, _MOST_WORDS = 1_000, 10_000
 _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.-])?id|index|idx|row[ _.]?(names?|number)?|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)"
 )
+_DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
 _YEAR = 365.2425
 
 
@@ -125,9 +128,18 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     some = pa.array(values[:1000], pa.string())
     words = sum(map(bool, words_of(some).flatten().to_pylist())) / max(len(some), 1)
     is_mostly_single = sum(counts[each] == 1 for each in values) > total / 2
+    if len(values) > _FEW / 2 and sum(map(bool, map(_DATE.match, values))) > 0.8 * len(values):
+        # The table says which cell is no date, or that days and months cannot be told apart.
+        deque(source.read([column], None, {column: datetime}), 0)
     if len(values) <= _FEW and not (is_mostly_single and words >= 3):
         return "category"
-    if source.stray(column) and np.isfinite(numbers_of(some, words_are_empty=True)).mean() > 0.8:
+    are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
+    if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
+        # Only the table knows what a comma in a number means, and it refuses words.
+        if any("," in each and readings(each) for each in values) or (
+            np.isnan(numbers_of(some, words_are_empty=True)[are_numbers]).any()
+        ):
+            raise DataError(f"{stray} among numbers. Correct it, or leave it out with --drop.")
         return "numbers"
     # The parts of a code, such as 7f3a-c21b or 03/04/2024, are no words.
     has_words = sum(" " in it or not it.isascii() for it in values[:1000]) > len(some) / 4

@@ -104,7 +104,7 @@ def test_the_command_python_and_onnx_agree_on_the_same_raw_rows():
             {key.upper(): cell for key, cell in row.items()} for row in csv.DictReader(stream)
         ]
     dated = frame.assign(**{"sold at": pd.to_datetime(frame["sold at"])})
-    for rows in (as_text, frame.to_dict("records"), dated.to_dict("records")):
+    for rows in (as_text, frame.to_dict("records"), dated.to_dict("records"), readers.table(dated)):
         np.testing.assert_allclose(infer(config, pool, rows), wanted, atol=1e-6)
     for data in ("later.csv", frame, pl.read_csv("later.csv"), as_text):
         np.testing.assert_allclose(model.probabilities(data), wanted, atol=1e-6)
@@ -246,6 +246,18 @@ def test_classes_are_told_from_numbers(labels, task, classes):
     assert feeds_in(config)["y"].conf.vocabulary == classes
 
 
+def lines(header, row, *last):
+    rows = [row.format(n=n, m=n % 12 + 1, y="ab"[n % 2]) for n in range(1, 31)]
+    return "\n".join([header, *rows, *last])
+
+
+def test_the_order_of_day_and_month_is_kept_for_later_files():
+    Path("t.csv").write_text(lines("x,y", "{n:02}/03/2024,{y}"))
+    settings = first_settings(given := {"label": "y"})
+    prepared(None, "t.csv", None, settings, given, None, None)
+    assert settings["day_first"] is True
+
+
 def test_columns_that_need_a_second_look():
     rows = [f"{n / 4 if n != 50 else '12o'},u-{n:x}-z,{n % 3},,{n % 2}" for n in range(60)]
     job = chosen(
@@ -272,6 +284,9 @@ def test_columns_that_need_a_second_look():
         ("x,y\n1,\n2,\n", "--label y", "No row of t.csv has a value in 'y'"),
         ("x,y\n1,a\n1,b\n", "--label y", "no column to predict from. 'x' has one value."),
         ("x,y\n1,a\n1e39,b\n", "--label y", "not finite in float32"),
+        (lines("x;y", "{n},5;{y}", "1o;a"), "--label y", "has '1o' among numbers"),
+        (lines("x,y", "2024-03-{n:02},{y}", "soon,a"), "--label y", "line 32, column 1 ('x')"),
+        (lines("x,y", "01/{m:02}/20{n:02},{y}"), "--label y", "--day-first or --no-day-first"),
         ("x,y\n1,a\n2,b\n", "--label y --columns x=x", "a topology of your own"),
         ("x,y\n" + "".join(f"1,{n}.5\n" for n in range(30)) + "2,1o\n", "--label y", "'1o' among"),
         ("x,y\n" + "".join(f"1,a{n}\n" for n in range(30)), "--label y", "too many for classes"),
@@ -324,6 +339,7 @@ def test_the_readmes_four_lines():
     text = (Path(__file__).parents[2] / "README.md").read_text()
     lines = text[text.index("oarlock demo --csv") :].partition("```")[0].splitlines()
     assert len(lines) == 4
+    shutil.rmtree("run")
     outs = [oarlock(line.partition("#")[0].removeprefix("oarlock ")) for line in lines]
     assert "input pixel2: batch" in outs[3]
     assert (pd.read_csv("guesses.csv").prediction == pd.read_csv("digits.csv").digit).mean() > 0.97

@@ -47,7 +47,7 @@ def by_distinct_value(column: pa.Array, convert: Callable[[Any], Any], dtype: An
             converted.append(convert(value))
         except Unfit as problem:
             raise Unfit(str(problem), int((places == at).argmax())) from None
-    return np.array(converted, dtype)[places]
+    return np.asarray(np.array(converted, dtype)[places])
 
 
 def numbers_of(column: pa.Array, words_are_empty: bool = False) -> NDArray[np.float64]:
@@ -161,7 +161,7 @@ class NumberField(_CellField):
     def _cell(self, cell: Any) -> NDArray[np.float64]:
         if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":
             return np.ravel(np.ma.filled(cell.astype(np.float64), np.nan))
-        if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+        if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
             if set(map(type, cell)) <= {int, float}:
                 return np.array(cell, np.float64)
             return np.concatenate([self._cell(each) for each in cell])
