@@ -43,6 +43,13 @@ class ClassScores(ArrayKind, LabelReader):
         self.layout = math.prod(shape[:at]), shape[at], math.prod(shape[at + 1 :])
         self.labels_input(1, self.layout[0] * self.layout[2])
 
+    def check_rows(self) -> None:
+        """Set `layout` for rows whose values are all classes, with one label each."""
+        self.expect_inputs(2)
+        self.refuse_sequences()
+        self.labels_input(1, 1)
+        self.layout = 1, self.real_input(0).size, 1
+
     def label_range(self) -> LabelRange:
         return LabelRange(self.subject, self.layout[1], ignored_label(self))
 

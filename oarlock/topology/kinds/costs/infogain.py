@@ -85,10 +85,7 @@ class LogLossCost(ClassScores, CostKind):
     """All values of a row are its classes."""
 
     def setup(self) -> Spec:
-        self.expect_inputs(2)
-        self.refuse_sequences()
-        self.labels_input(1, 1)
-        self.layout = 1, self.real_input(0).size, 1
+        self.check_rows()
         return Spec((1,))
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:

@@ -175,10 +175,8 @@ class HingeCost(ClassScores, CostKind):
     """All values of a row are its classes."""
 
     def setup(self) -> Spec:
-        self.expect_inputs(2)
-        self.refuse_sequences()
-        self.labels_input(1, 1)
-        self.layout, self.power = (1, self.real_input(0).size, 1), self.chosen({"l1": 1, "l2": 2})
+        self.check_rows()
+        self.power = self.chosen({"l1": 1, "l2": 2})
         return Spec((1,))
 
     def forward(self, weights: Weights, inputs: Sequence[Value], run: Run) -> jax.Array:
