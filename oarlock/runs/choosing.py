@@ -18,7 +18,7 @@ from oarlock.runs.flags import Settings
 from oarlock.runs.samples import labelled_rows
 from oarlock.runs.statistics import Moments, value_counts
 from oarlock.runs.tables import Rows, TableSource
-from oarlock.topology.inputs.cells import days_of, numbers_of
+from oarlock.topology.inputs.cells import THOUSANDS, days_of, numbers_of
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, words_of
 
@@ -29,6 +29,7 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.-])?id|index|idx|row[ _.]?(names?|number)?|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)"
 )
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
+_GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\s[0-9]{3})*)")
 _YEAR = 365.2425
 
 
@@ -101,11 +102,13 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
                 _add_category(found, column, counts, kind)
             elif holds == "numbers":
                 numbers.append(column)
-                found.notes.append(f"{source.stray(column)} among numbers. Words count as empty.")
             elif holds == "text":
                 texts.append(column)
             else:
                 found.left_out[column] = holds
+            if column not in named["categories"] and (stray := source.stray(column)):
+                outcome = "Words count as empty" if holds == "numbers" else "It is read as strings"
+                found.notes.append(f"{stray} among numbers. {outcome}.")
         elif pa.types.is_timestamp(kind):
             _add_date(found, source, column, rows)
         elif pa.types.is_nested(kind) or pa.types.is_binary(kind):
@@ -131,6 +134,8 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     if len(values) > _FEW / 2 and sum(map(bool, map(_DATE.match, values))) > 0.8 * len(values):
         # The table says which cell is no date, or that days and months cannot be told apart.
         deque(source.read([column], None, {column: datetime}), 0)
+    if any(map(THOUSANDS.search, values[:1000])) and all(map(_GROUPED.fullmatch, values)):
+        return "numbers"
     if len(values) <= _FEW and not (is_mostly_single and words >= 3):
         return "category"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import unicodedata
 from contextlib import chdir
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def trained(tmp_path_factory):
         new.loc[0, ["city", "review"]] = "Lima", "nothing known"
         new.loc[1, "review"] = "GREAT...awful"
         new.loc[2, "city"] = "N/A"
+        new.loc[4, "city"] = unicodedata.normalize("NFD", "Łódź")
         new.to_csv("later.csv", index=False)
         return folder, oarlock(f"{START} --passes 3")
 
@@ -126,8 +128,8 @@ def test_the_command_python_and_onnx_agree_on_the_same_raw_rows():
 
 def test_an_unseen_category_adds_nothing_and_an_empty_row_is_predicted():
     config, pool = topology.load("run"), parameters.load("run")
-    rows = [{"city": each} for each in ("Lima", "Rome", None, "N/A")]
-    wanted = [[0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0], [1, 0, 0, 0]]
+    rows = [{"city": each} for each in ("Lima", "Rome", None, "N/A", "Ło\u0301dz\u0301")]
+    wanted = [[0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]
     assert infer(config, pool, rows, "city/one_hot").tolist() == wanted
     with pytest.raises(DataError, match="takes a category's name, and no id"):
         infer(config, pool, [{"city": 1}], "city/one_hot")
@@ -249,6 +251,11 @@ def test_classes_are_told_from_numbers(labels, task, classes):
 def lines(header, row, *last):
     rows = [row.format(n=n, m=n % 12 + 1, y="ab"[n % 2]) for n in range(1, 31)]
     return "\n".join([header, *rows, *last])
+
+
+def test_numbers_with_spaces_between_their_thousands():
+    config = chosen(lines("x,y", "{n}\u00a0500,{y}"), label="y", validation=0).config
+    assert feeds_in(config)["numbers"].mean == [16_000]
 
 
 def test_the_order_of_day_and_month_is_kept_for_later_files():

@@ -4,6 +4,7 @@ Each takes one row's Python values, or whole Arrow columns, and gives the same e
 """
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,6 +31,7 @@ from oarlock.topology.inputs.vocabularies import (
 from oarlock.topology.kinds.data import Data
 
 SECONDS_A_DAY = 86_400
+THOUSANDS = re.compile(r"(?<=[0-9])\s(?=[0-9]{3}(?![0-9]))")
 _NO_NUMBER = {each.lower() for each in (*EMPTY_SPELLINGS, "?", "-", "--", ".", "n.a.")}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -74,7 +76,7 @@ def _number(cell: Any, words_are_empty: bool) -> float:
     if text in ("true", "false"):
         return float(text == "true")
     with suppress(ValueError):
-        return float(text)
+        return float(THOUSANDS.sub("", text))
     if words_are_empty or text in _NO_NUMBER:
         return math.nan
     raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")

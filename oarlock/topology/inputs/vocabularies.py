@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,7 @@ def text_of(cell: Any) -> str:
     if isinstance(cell, float):
         return "" if cell != cell else str(int(cell)) if cell.is_integer() else repr(cell)
     is_empty = cell is None or type(cell).__name__ in ("NAType", "NaTType")
-    return "" if is_empty else str(cell).strip()
+    return "" if is_empty else normalize("NFC", str(cell).strip())
 
 
 def meaning_of(text: str) -> object:
@@ -46,6 +47,7 @@ def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
     ids: dict[str, int] = {}
     for at, entry in enumerate(vocabulary):
         spellings = [f" {entry}", f"{entry} ", *(() if entry else EMPTY_SPELLINGS)]
+        spellings += _unicode_forms(entry)
         meaning = meaning_of(entry)
         if isinstance(meaning, Decimal):
             spellings += [text_of(float(meaning)), repr(float(meaning))]
@@ -58,7 +60,13 @@ def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
 def word_ids(vocabulary: Sequence[str]) -> dict[str, int]:
     """The id of each word as it is listed, in lower case, capitalized, and in capitals."""
     cases = (str.upper, str.capitalize, str.lower, str)
-    return {case(word): at for case in cases for at, word in enumerate(vocabulary)}
+    spellings = ((case(word), at) for case in cases for at, word in enumerate(vocabulary))
+    return {form: at for word, at in spellings for form in _unicode_forms(word)}
+
+
+def _unicode_forms(text: str) -> list[str]:
+    """macOS writes an accent apart from its letter."""
+    return [normalize("NFC", text), normalize("NFD", text)]
 
 
 def words_of(texts: pa.Array) -> pa.Array:
