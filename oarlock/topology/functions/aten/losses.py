@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oarlock.backend.device import is_cpu
 from oarlock.topology.functions.aten.promotion import aligned, widened
 from oarlock.topology.functions.aten.registry import operator
 
 _NONE, _MEAN, _SUM = range(3)
+_BLOCK = 1 << 18
 
 
 @jax.custom_jvp
@@ -33,21 +35,48 @@ def binary_cross_entropy(
     return total.astype(self.dtype)
 
 
+def _logsumexp(scores: Array) -> Array:
+    """Along the last axis. On the CPU, XLA sums exponentials from a copy that is not in its plan.
+
+    In blocks of classes that copy stays in the cache, which is also several times as fast.
+    """
+    classes = scores.shape[-1]
+    if not is_cpu() or scores.size < 4 * _BLOCK or classes < 1024:
+        return jax.nn.logsumexp(scores, -1)
+    width = max(_BLOCK * classes // scores.size, 256)
+    top = jax.lax.stop_gradient(scores.max(-1))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+
+    def total(block: Array) -> Array:
+        return jnp.exp(block - top[..., None]).sum(-1)
+
+    def add(at: Array, so_far: Array) -> Array:
+        return so_far + total(jax.lax.dynamic_slice_in_dim(scores, at * width, width, -1))
+
+    rest = total(scores[..., classes - classes % width :])
+    return jnp.log(jax.lax.fori_loop(0, classes // width, add, rest)) + top
+
+
+def _less_picked(normalizer: Array, scores: Array, target: Array) -> Array:
+    picked = jnp.take_along_axis(scores, target[..., None], -1, mode="clip")[..., 0]
+    exists = (target >= 0) & (target < scores.shape[-1])
+    return jnp.where(exists, normalizer - picked, jnp.nan)
+
+
 @jax.custom_jvp
 def _minus_log_chance(scores: Array, target: Array) -> Array:
     """Classes are on the last axis. One that does not exist gives NaN."""
-    picked = jnp.take_along_axis(scores, target[..., None], -1, mode="clip")[..., 0]
-    exists = (target >= 0) & (target < scores.shape[-1])
-    return jnp.where(exists, jax.nn.logsumexp(scores, -1) - picked, jnp.nan)
+    return _less_picked(_logsumexp(scores), scores, target)
 
 
 # A language model's scores are its largest array. Differentiated in pieces, this keeps three.
 @_minus_log_chance.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     scores, target = primals
-    chances = jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True))
+    normalizer = _logsumexp(scores)
+    chances = jnp.exp(scores - normalizer[..., None])
     gradient = chances - jax.nn.one_hot(target, scores.shape[-1], dtype=scores.dtype)
-    return _minus_log_chance(scores, target), (gradient * tangents[0]).sum(-1)
+    return _less_picked(normalizer, scores, target), (gradient * tangents[0]).sum(-1)
 
 
 @operator("cross_entropy_loss", whole=True)
