@@ -1,7 +1,7 @@
-"""What a step costs in two processes against one: `python -m benchmarks.processes`.
+"""What several processes cost: `python -m benchmarks.processes [steps] [memory]`.
 
-It prints the table of docs/distributed.md. One process already uses every core, so the difference
-is what joining processes costs. Run it on a machine that is doing nothing else.
+It prints the tables of docs/distributed.md. One process already uses every core, so a second shows
+only what joining processes costs. Run `steps` on a machine that is doing nothing else.
 """
 
 import json
@@ -9,42 +9,56 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from itertools import pairwise
 
-# Each has its layers' sizes, the batch size, and the number of steps that are timed.
+# Each has its layers' sizes, the batch size, and the number of steps that are timed in a round.
 WORKLOADS = {
-    "tiny": ((16, 16, 10), 32, 112),
-    "mlp": ((784, 128, 64, 10), 32, 112),
-    "wide": ((784, 1024, 1024, 10), 1024, 12),
+    "tiny": ((16, 16, 10), 32, 96),
+    "mlp": ((784, 128, 64, 10), 32, 96),
+    "wide": ((784, 1024, 1024, 10), 1024, 16),
 }
+# Processes exchange less once they have been undisturbed for a while.
+WARM_UP, ROUNDS = 17, 3
+RATE, MOMENTUM = 0.001, 0.9
+LARGE = (2048,) * 25
 
 
-def seconds_a_step(sizes, batch_size, steps, *, sharded):
-    """The median, with a handler that reads every cost."""
-    import numpy as np
-
-    from oarlock import parameters, readers
+def network(sizes):
     from oarlock.topology import data_type, layer, parse_network
-    from oarlock.trainer import EndIteration, SGDTrainer, optimizer
 
     x = layer.data("x", data_type.dense_vector(sizes[0]))
-    for size in sizes[1:-1]:
-        x = layer.fc(x, size, act="relu")
+    for at, size in enumerate(sizes[1:]):
+        x = layer.fc(x, size, act="relu" if at < len(sizes) - 2 else "softmax", name=f"fc{at}")
     label = layer.data("label", data_type.integer_value(sizes[-1]))
-    topology = parse_network(
-        layer.classification_cost(layer.fc(x, sizes[-1], act="softmax"), label)
-    )
+    return parse_network(layer.classification_cost(x, label))
+
+
+def batch_for(sizes, batch_size):
+    import numpy as np
+
     rows = np.random.default_rng(0).standard_normal((batch_size, sizes[0]), "f")
-    samples = [{"x": row, "label": at % sizes[-1]} for at, row in enumerate(rows)]
-    samples *= steps + steps // 4
-    times, costs = [], []
+    return rows, np.arange(batch_size, dtype=np.int32) % sizes[-1]
+
+
+def with_oarlock(sizes, batch_size, steps, *, sharded):
+    """The time at the end of each step, and the last cost. A handler reads every cost."""
+    from oarlock import parameters, readers
+    from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
+
+    topology, times, costs = network(sizes), [], []
+    # The last batches are read ahead as all others are, and not trained on.
+    samples = list(zip(*batch_for(sizes, batch_size), strict=True)) * (steps + 32)
 
     def handler(event):
         if isinstance(event, EndIteration):
             costs.append(event.cost)
             times.append(time.perf_counter())
+            if event.step == steps:
+                raise StopTraining
 
-    SGDTrainer(optimizer.Momentum(0.001, 0.9), devices="all").train(
+    SGDTrainer(optimizer.Momentum(RATE, MOMENTUM), devices="all").train(
         readers.shard(samples) if sharded else samples,
         topology,
         parameters.create(topology),
@@ -52,44 +66,121 @@ def seconds_a_step(sizes, batch_size, steps, *, sharded):
         batch_size=batch_size,
         progress=False,
     )
-    # One process takes small steps in bursts, so a median needs spans of several.
-    span = 16 if steps > 100 else 1
-    return statistics.median(np.diff(times[-steps::span]) / span), costs[-1]
+    return times, costs[-1]
 
 
-def measure():
-    from oarlock.distributed import is_root, world_size
+def by_hand(sizes, batch_size, steps):
+    """The same in plain JAX. Each process stacks its own samples, and reads every cost."""
+    import jax
+    import jax.numpy as jnp
+    import numpy as np
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    ways = (False, True) if world_size() > 1 else (False,)
-    results = {
-        name: [seconds_a_step(*workload, sharded=sharded) for sharded in ways]
-        for name, workload in WORKLOADS.items()
-    }
-    if is_root():
-        print(json.dumps(results))
+    from oarlock import parameters
+
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    whole, by_sample = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("data",)))
+    pool = parameters.create(network(sizes))
+    layers = [(pool[f"_fc{at}.w0"], pool[f"_fc{at}.wbias"]) for at in range(len(sizes) - 1)]
+    state = jax.tree.map(
+        lambda each: jax.make_array_from_process_local_data(whole, each),
+        (layers, jax.tree.map(np.zeros_like, layers)),
+    )
+
+    def loss(layers, x, labels):
+        for weights, bias in layers[:-1]:
+            x = jax.nn.relu(x @ weights + bias)
+        logs = jax.nn.log_softmax(x @ layers[-1][0] + layers[-1][1])
+        return -jnp.take_along_axis(logs, labels[:, None], axis=1).mean()
+
+    def step(state, x, labels):
+        cost, gradients = jax.value_and_grad(loss)(state[0], x, labels)
+        velocities = jax.tree.map(lambda v, g: MOMENTUM * v + g, state[1], gradients)
+        return (jax.tree.map(lambda w, v: w - RATE * v, state[0], velocities), velocities), cost
+
+    step, times = jax.jit(step, donate_argnums=0, out_shardings=whole), []
+    samples = list(zip(*batch_for(sizes, batch_size), strict=True))
+    own = samples[jax.process_index() :: jax.process_count()]
+    for _ in range(steps):
+        columns = map(np.array, zip(*own, strict=True))
+        batch = [jax.make_array_from_process_local_data(by_sample, each) for each in columns]
+        state, cost = step(state, *batch)
+        cost = float(cost)
+        times.append(time.perf_counter())
+    return times, cost
 
 
-def launched(processes):
-    command = "-m", "oarlock", "launch", "-n", str(processes), "-m", __spec__.name, "measure"
+def measure_steps():
+    """For each way, the median over the rounds of a step's mean time. The ways take turns."""
+    from oarlock.distributed import world_size
+
+    ways = [lambda *given: with_oarlock(*given, sharded=False)]
+    if world_size() > 1:
+        ways += [lambda *given: with_oarlock(*given, sharded=True), by_hand]
+    results = {}
+    for name, (sizes, batch_size, steps) in WORKLOADS.items():
+        rounds = [[way(sizes, batch_size, WARM_UP + steps) for way in ways] for _ in range(ROUNDS)]
+        results[name] = [
+            (statistics.median((it[-1] - it[-1 - steps]) / steps for it, _ in runs), runs[0][1])
+            for runs in zip(*rounds, strict=True)
+        ]
+    return results
+
+
+def measure_memory(folder, passes):
+    """The peak of each process that makes the large model, resumes, trains and saves."""
+    from oarlock import parameters
+    from oarlock.base.memory import resident_peak
+    from oarlock.distributed.processes import WORLD
+    from oarlock.trainer import SGDTrainer, optimizer
+
+    topology, samples = network(LARGE), list(zip(*batch_for(LARGE, 64), strict=True))
+    trainer = SGDTrainer(optimizer.Adam(), devices="all", shard_weights=True)
+    trainer.train(samples, topology, parameters.create(topology), int(passes), checkpoint=folder)
+    return WORLD.all_gather("the end", resident_peak()) if WORLD.size > 1 else [resident_peak()]
+
+
+def launched(processes, *arguments):
+    command = "-m", "oarlock", "launch", "-n", str(processes), "-m", __spec__.name, *arguments
     variables = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    output = subprocess.check_output([sys.executable, *command], env=variables, timeout=600)
-    return json.loads(output)
+    output = subprocess.check_output([sys.executable, *command], env=variables, timeout=900)
+    return json.loads(output.splitlines()[-1])
 
 
-def main():
-    one, two = launched(1), launched(2)
-    print("| Layers | Batch | One process | Two | Two, with `shard` |\n|---|---|---|---|---|")
+def print_steps():
+    one, two = launched(1, "measure_steps"), launched(2, "measure_steps")
+    print("| Layers | Batch | One process | Two, by hand | Two | Two, with `shard` |")
+    print("|---" * 6 + "|")
     for name, (sizes, batch_size, _) in WORKLOADS.items():
-        seconds, costs = zip(*one[name], *two[name], strict=True)
+        (alone, *ours, theirs), costs = zip(*one[name], *two[name], strict=True)
         if max(costs) - min(costs) > 0.01 * max(costs):
             sys.exit(f"The runs of {name} ended with different costs: {costs}")
-        cells = (
-            ", ".join(map(str, sizes)),
-            f"{batch_size:,}",
-            *(f"{1e3 * s:.2f} ms" for s in seconds),
-        )
+        cells = [", ".join(map(str, sizes)), f"{batch_size:,}"]
+        cells += [f"{1e3 * each:.2f} ms" for each in (alone, theirs)]
+        cells += [f"{1e3 * each:.2f} ms, {each / theirs:.2f} times" for each in ours]
         print(f"| {' | '.join(cells)} |")
 
 
+def print_memory():
+    weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(LARGE))
+    print(f"{weights:,} weights\n\n| Processes | From the start | Resumed |\n|---|---|---|")
+    for processes in (1, 4):
+        with tempfile.TemporaryDirectory() as folder:
+            peaks = [max(launched(processes, "measure_memory", folder, it)) for it in "12"]
+        print(f"| {processes} | {' | '.join(f'{each / 2**30:.2f} GiB' for each in peaks)} |")
+
+
+def main(first="", *rest):
+    if first.startswith("measure_"):
+        from oarlock.distributed import is_root
+
+        result = {"measure_steps": measure_steps, "measure_memory": measure_memory}[first](*rest)
+        if is_root():
+            print(json.dumps(result))
+        return
+    for table in [first, *rest] if first else ["steps", "memory"]:
+        {"steps": print_steps, "memory": print_memory}[table]()
+
+
 if __name__ == "__main__":
-    measure() if sys.argv[1:] == ["measure"] else main()
+    main(*sys.argv[1:])

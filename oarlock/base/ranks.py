@@ -1,6 +1,9 @@
 """Which of a run's processes this is. A process that has joined no others is the root of one."""
 
+import os
+
 _place = 0, 1
+_pid: int | None = None
 
 
 def rank() -> int:
@@ -18,7 +21,12 @@ def is_root() -> bool:
     return _place[0] == 0
 
 
+def is_forked() -> bool:
+    """Whether this is a child of the process that joined the run, whose rank it has inherited."""
+    return _pid not in (None, os.getpid())
+
+
 def take_place(number: int, count: int) -> None:
     """Record that this process has joined a run as `number` of `count`."""
-    global _place
-    _place = number, count
+    global _place, _pid
+    _place, _pid = (number, count), os.getpid()

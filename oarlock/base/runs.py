@@ -20,6 +20,7 @@ RECORD, MODEL, LOG = "run.json", "model.pbtxt", "log.csv"
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
 BASE = re.compile(r"frozen-\d+\.safetensors")
+SHARDS = re.compile(r"shards-\d+\.safetensors")
 RESCUED = re.compile(r"rescued-step-\d+\.safetensors")
 
 
@@ -73,6 +74,16 @@ def base_name(taken: Iterable[str]) -> str:
     """A name for a file of frozen weights, after any that are `taken`."""
     serial = max(map(_serial, filter(BASE.fullmatch, taken)), default=0) + 1
     return f"frozen-{serial:06}.safetensors"
+
+
+def shards_name(rank: int) -> str:
+    """That of the file in a checkpoint that one process writes its shards to."""
+    return f"shards-{rank:05}.safetensors"
+
+
+def is_checkpoint_file(name: str) -> bool:
+    """Whether a file in a checkpoint is oarlock's own."""
+    return name in FILES or bool(SHARDS.fullmatch(name))
 
 
 def rescued_name(step: int) -> str:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.base.shards import held_here
+
 
 def packed(arrays: Mapping[str, NDArray[Any]], note: Any = None) -> bytes:
     """The arrays, with a `note` of plain JSON."""
@@ -43,6 +45,7 @@ def narrowed(field: NDArray[Any]) -> NDArray[Any]:
 
 def checksum(array: Any) -> int:
     """Of the bytes of an array that this process holds whole."""
+    array = held_here(array)
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     # A copy, since a mere view of a device array would stop a step from reusing its memory.

@@ -35,41 +35,65 @@ class Dealer:
     def __init__(self, layout: Layout, *, mixed: bool) -> None:
         self._layout = layout
         self._mixed = mixed
-        mesh = layout.whole.mesh
-        self._as_read = NamedSharding(mesh, spec_of(*mesh.axis_names))
+        mesh = layout.mesh
+        self._as_read = NamedSharding(mesh, spec_of(mesh.axis_names))
         self._by_row = NamedSharding(mesh, spec_of(None, mesh.axis_names))
+        # The devices' places in the mesh, process by process.
+        self._order = np.argsort([each.process_index for each in mesh.devices.flat], kind="stable")
         self._deal = jax.jit(self._batches, out_shardings=layout.sample_sharding)
 
     def suits(self, counts: Sequence[int]) -> bool:
         """Whether these numbers of rows, one for each process, come out even on the devices."""
         size = sum(counts) if self._mixed else counts[0]
-        return len(set(counts)) == 1 and size > 0 and size % self._layout.whole.num_devices == 0
+        return len(set(counts)) == 1 and size > 0 and size % self._layout.mesh.size == 0
 
-    def deal(self, arrays: Sequence[NDArray[Any]], sums: Sequence[bytes]) -> list[Dealt]:
-        """The batches of this process's `arrays` and the others'. `sums` has all `row_sums`."""
-        shape = self._layout.processes, len(arrays[0])
-        batches = [
-            Dealt(each) for each in self._layout.run(self._deal, list(map(self._joined, arrays)))
-        ]
-        table = np.frombuffer(b"".join(sums), np.uint32).reshape(shape[0], len(arrays), shape[1])
-        tables = [table.transpose(1, 2, 0).reshape(len(arrays), -1)] if self._mixed else table
-        for batch, rows in zip(batches, tables, strict=True):
-            batch.checksum = 0
-            for array, crcs in zip(arrays, rows, strict=True):
-                batch.checksum = _continued(
-                    batch.checksum, crcs.tolist(), narrowed(array[:1]).nbytes
-                )
+    def deal(
+        self, rounds: Sequence[Sequence[NDArray[Any]]], sums: Sequence[Sequence[bytes]]
+    ) -> list[Dealt]:
+        """The batches of some rounds of equal size, in one exchange.
+
+        Args:
+            rounds: For each, this process's array for each field.
+            sums: For each, the `row_sums` of all processes.
+        """
+        # Each number of rounds is a compile, so they are powers of two.
+        padded = [*rounds, *[rounds[-1]] * ((1 << (len(rounds) - 1).bit_length()) - len(rounds))]
+        fields = [self._joined(each) for each in zip(*padded, strict=True)]
+        dealt, batches = iter(self._layout.run(self._deal, fields)), []
+        widths = [narrowed(each[:1]).nbytes for each in rounds[0]]
+        for each in sums:
+            table = np.frombuffer(b"".join(each), np.uint32).reshape(len(each), len(widths), -1)
+            for rows in [table.transpose(1, 2, 0)] if self._mixed else table:
+                batches.append(batch := Dealt(next(dealt)))
+                batch.checksum = 0
+                for width, crcs in zip(widths, rows, strict=True):
+                    batch.checksum = _continued(batch.checksum, crcs.ravel().tolist(), width)
         return batches
 
-    def _joined(self, rows: NDArray[Any]) -> Any:
-        shape = self._layout.processes, *rows.shape
-        return jax.make_array_from_callback(shape, self._as_read, lambda at: rows[None][:, at[1]])  # type: ignore[index]
+    def _joined(self, rounds: Sequence[NDArray[Any]]) -> Any:
+        """[devices, rounds, rows of a device, ...]."""
+        devices = self._layout.mesh.local_devices
+        size = len(rounds[0]) // len(devices)
+        parts = [
+            jax.device_put(np.stack([it[at * size : (at + 1) * size] for it in rounds])[None], each)
+            for at, each in enumerate(devices)
+        ]
+        shape = self._layout.mesh.size, *parts[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, self._as_read, parts)
 
-    def _batches(self, arrays: list[jax.Array]) -> list[list[jax.Array]]:
-        if self._mixed:
-            return [[each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in arrays]]
-        moved = jax.lax.with_sharding_constraint(arrays, self._by_row)  # type: ignore[no-untyped-call]
-        return [[each[at] for each in moved] for at in range(self._layout.processes)]
+    def _batches(self, fields: list[jax.Array]) -> list[Any]:
+        columns = []
+        for each in fields:
+            if (np.diff(self._order) < 0).any():
+                each = each[self._order]
+            rounds, row = each.shape[1], each.shape[3:]
+            rows = each.swapaxes(0, 1).reshape(rounds, self._layout.processes, -1, *row)
+            if self._mixed:
+                rows = rows.swapaxes(1, 2).reshape(rounds, -1, *row)
+            else:
+                rows = rows.reshape(rounds * self._layout.processes, -1, *row)
+            columns.append(list(jax.lax.with_sharding_constraint(rows, self._by_row)))  # type: ignore[no-untyped-call]
+        return list(zip(*columns, strict=True))
 
 
 def row_sums(arrays: Sequence[NDArray[Any]]) -> bytes:

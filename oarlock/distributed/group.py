@@ -54,6 +54,9 @@ class ProcessGroup:
                         f"in process {other}. Give every process the same."
                     )
 
+    def before_next_exchange(self, callback: Callable[[bool], None] | None) -> None:
+        """Have the next collective call this first, with whether this process is failing."""
+
     def share_signal(self, number: int | None) -> None:
         """Have the next collective tell all of a signal. None forgets every signal."""
 

@@ -1,18 +1,15 @@
-"""The devices of a run, and how arrays lie on them.
-
-Between programs, each process holds its arrays on its own devices, whole, so that reading one
-never involves another process. Only the optimizer's state may be sharded across processes.
-"""
+"""The devices of a run, and how batches lie on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import combinations
 from numbers import Integral
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError
@@ -20,17 +17,24 @@ from oarlock.distributed import joining
 from oarlock.distributed.errors import lost_peer
 from oarlock.distributed.exchange import connecting, spec_of
 
-Devices = str | int | Sequence[Any]
+Devices = str | int | Sequence[Any] | Mesh
 
-_OWN = "own"
-_ALL = ("processes", _OWN)
-# Sharding a smaller array saves less than the bookkeeping costs.
-LEAST_TO_SHARD = 256
+_BATCH_AXIS = "data"
 
 
-def choose_devices(devices: Devices) -> list[list[Any]]:
-    """The devices that the user asks for, in a row for each process that takes part."""
+def choose_mesh(devices: Devices) -> Mesh:
+    """The mesh that the user asks for, with axes along which XLA shards as it sees fit."""
     joining.adopt()
+    if isinstance(devices, Mesh):
+        _chosen(list(devices.devices.flat))
+        grid, names = devices.devices, devices.axis_names
+    else:
+        grid, names = np.array(_chosen(devices)).ravel(), (_BATCH_AXIS,)
+    return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
+
+
+def _chosen(devices: Any) -> list[list[Any]]:
+    """In a row for each process that takes part."""
     if isinstance(devices, Integral):
         return _by_count(whole_number("devices", devices))
     known = jax.devices()
@@ -45,7 +49,8 @@ def choose_devices(devices: Devices) -> list[list[Any]]:
         ]
     else:
         raise ArgumentError(
-            f"devices must be 'all', a count or a list from jax.devices(), got {describe(devices)}."
+            "devices must be 'all', a count, a list from jax.devices() or a mesh, got "
+            f"{describe(devices)}."
         )
     if len(set(chosen)) < len(chosen) or len({each.platform for each in chosen}) > 1:
         raise ArgumentError(f"devices must all differ, and be of one kind, got {chosen}.")
@@ -85,73 +90,47 @@ def _by_process(devices: Sequence[Any]) -> list[list[Any]]:
     return [[each for each in devices if each.process_index == index] for index in processes]
 
 
-def _lies_as(array: Any, sharding: Any) -> bool:
-    if not isinstance(array, jax.Array):
-        return False
-    return array.sharding == sharding or array.sharding.is_equivalent_to(sharding, array.ndim)
-
-
 class Layout:
-    """Shardings on the devices of `rows`. With `shards`, weights and state are sharded.
+    """A mesh, whose axis "data" splits batches. Without one, all do that are not `for_weights`.
 
     Attributes:
         whole, sample_sharding: Every device has all of an array, or some of its rows.
     """
 
-    def __init__(self, rows: Sequence[Sequence[Any]], *, shards: bool) -> None:
-        self.processes = len(rows)
-        self._shards = shards
-        self._own = rows[jax.process_index() if self.processes > 1 else 0]
-        self._mesh = Mesh(np.array(rows), _ALL)
-        self._own_mesh = Mesh(np.array([self._own]), _ALL)
-        self.whole = NamedSharding(self._mesh, spec_of())
-        self.sample_sharding = NamedSharding(self._mesh, spec_of(_ALL))
-        self._known: dict[tuple[tuple[int, ...], bool], tuple[NamedSharding, Any]] = {}
+    def __init__(self, mesh: Mesh, for_weights: Collection[str] = ()) -> None:
+        self.mesh = mesh
+        self.processes = len({each.process_index for each in mesh.devices.flat})
+        axes = tuple(name for name in mesh.axis_names if name not in for_weights)
+        axes = (_BATCH_AXIS,) if _BATCH_AXIS in mesh.axis_names else axes
+        self.whole = NamedSharding(mesh, spec_of())
+        self.sample_sharding = NamedSharding(mesh, spec_of(axes or None))
+        self._parts = math.prod(mesh.shape[name] for name in axes)
 
-    def sharding(self, array: Any, *, across: bool = False) -> NamedSharding:
-        """That of an array in a program. Only one that may lie `across` processes does."""
-        return self._shardings(array.shape, across)[0]
+    def sent(self, batch: Any) -> Any:
+        """Each device's rows of a pytree's arrays. If they do not divide, each gets them all."""
 
-    def placed(self, array: Any) -> Any:
-        """An array on this process's devices, as it is held between programs."""
-        own = self._shardings(array.shape, False)[1]
-        return array if _lies_as(array, own) else jax.device_put(array, own)
+        def send(array: Any) -> Any:
+            if isinstance(array, jax.Array):
+                return array
+            sharding = self.whole if len(array) % self._parts else self.sample_sharding
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    def joined(self, array: Any, *, across: bool = False) -> Any:
-        """An array that every process holds alike, as one array for a program."""
-        sharding, own = self._shardings(array.shape, across)
-        if _lies_as(array, sharding):
-            return array
-        if own is None:
-            whole = np.array(array)
-            return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
-        placed = self.placed(array)
-        return placed if self.processes == 1 else self._regrouped(placed, sharding)
-
-    def parted(self, array: Any, *, across: bool = False) -> Any:
-        """The inverse of `joined` for several processes. Shards across them stay as they are."""
-        own = self._shardings(array.shape, across)[1]
-        if own is None:
-            return array
-        return array.addressable_data(0) if len(self._own) == 1 else self._regrouped(array, own)
-
-    def batch(self, array: Any) -> Any:
-        """Each device's rows of an array. If they do not divide, each gets them all."""
-        if isinstance(array, jax.Array) or len(array) % self._mesh.size:
-            return array
-        return jax.make_array_from_callback(array.shape, self.sample_sharding, array.__getitem__)
+        return jax.tree.map(send, batch)
 
     def by_sample(self, array: jax.Array) -> Any:
         """In a program: have the devices share the work on these rows, evenly or not."""
+        # If other axes repeat them, XLA gives wrong sums for a scatter whose indices are uneven.
+        if len(array) % self._parts and self._parts < self.mesh.size:
+            return array
         return jax.lax.with_sharding_constraint(array, self.sample_sharding)  # type: ignore[no-untyped-call]
 
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Start a program that spans processes, directly after an all-gather of the group."""
+        """Start a program that spans processes, where all are sure to start it."""
         try:
             results = program(*arguments)
             # On the CPU it shares connections with the next all-gather, and XLA does not always
             # keep two programs from using them at once.
-            if self._own[0].platform == "cpu":
+            if self.mesh.devices.flat[0].platform == "cpu":
                 jax.block_until_ready(results)  # type: ignore[no-untyped-call]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "Gloo" in str(error):
@@ -161,40 +140,16 @@ class Layout:
 
     def connect(self) -> None:
         """Open the connections that programs use, which fails if a process is long compiling."""
-        ones = np.ones(self._mesh.devices.shape, np.float32)
-        spread = NamedSharding(self._mesh, spec_of(*_ALL))
+        names, ones = self.mesh.axis_names, np.ones(self.mesh.devices.shape, np.float32)
+        spread = NamedSharding(self.mesh, spec_of(*names))
         array = jax.make_array_from_callback(ones.shape, spread, ones.__getitem__)
 
-        @partial(jax.shard_map, mesh=self._mesh, in_specs=spread.spec, out_specs=spread.spec)
+        @partial(jax.shard_map, mesh=self.mesh, in_specs=spread.spec, out_specs=spread.spec)
         def sums(part: jax.Array) -> jax.Array:
-            for axes in (_ALL, *_ALL):
-                part += jax.lax.psum(part, axes)  # type: ignore[no-untyped-call]
+            for count in range(len(names), 0, -1):
+                for axes in combinations(names, count):
+                    part += jax.lax.psum(part, axes)  # type: ignore[no-untyped-call]
             return part
 
         with connecting():
             self.run(jax.jit(sums), array).block_until_ready()
-
-    def _regrouped(self, array: Any, sharding: Any) -> Any:
-        parts = [each.data for each in array.addressable_shards]
-        return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
-
-    def _shardings(self, shape: tuple[int, ...], across: bool) -> tuple[NamedSharding, Any]:
-        """Over all devices, and over this process's. The latter is None if they do not hold all."""
-        if (found := self._known.get((shape, across))) is None:
-            spec = self._spec(shape, _ALL, self._mesh.size) if across else None
-            if spec and self.processes > 1:
-                own: Any = None
-            else:
-                spec = self._spec(shape, _OWN, len(self._own)) or spec_of()
-                own = NamedSharding(self._own_mesh, spec)
-                if self.processes > 1 and len(self._own) == 1:
-                    own = jax.sharding.make_single_device_sharding(self._own[0])  # type: ignore[no-untyped-call]
-            found = self._known[shape, across] = NamedSharding(self._mesh, spec), own
-        return found
-
-    def _spec(self, shape: tuple[int, ...], axes: Any, parts: int) -> Any:
-        """Shard the longest axis that divides, if there is one."""
-        dividing = [at for at, length in enumerate(shape) if length % parts == 0]
-        if not (self._shards and parts > 1 and dividing and math.prod(shape) >= LEAST_TO_SHARD):
-            return None
-        return spec_of(*[None] * max(dividing, key=shape.__getitem__), axes)

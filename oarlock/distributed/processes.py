@@ -2,31 +2,41 @@
 
 Each of XLA's collectives follows such an all-gather directly, with no code of the user's between
 them. So whatever a process does next, even if it fails or ends, is another all-gather, and never
-leaves the others inside a collective that it does not join.
+leaves the others inside a collective that it does not join. Only a training step may go without,
+and `before_next_exchange` then has a process join that step first.
 """
 
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from oarlock.base.ranks import rank, world_size
 from oarlock.distributed.errors import PeerError, ProcessError, lost_peer, summary
 from oarlock.distributed.exchange import Exchange
 from oarlock.distributed.group import ProcessGroup
+from oarlock.distributed.serving import Finder, Holders, gathered
 
 # How long a process that has failed waits to tell the others, before it ends all the same.
 _PATIENCE_SECONDS = 15
+# Outside training, how long a read of a spread array waits for the others to finish what they do.
+_READ_PATIENCE_SECONDS = 10
 
 
 class _Status(IntEnum):
     WAITING = 0
     OPTIONAL = 1
     """It goes on alone, unless all the others are at the same tag."""
-    LEAVING = 2
-    ENDING = 3
+    ASKING = 2
+    """It wants the whole of a spread array."""
+    LEAVING = 3
+    ENDING = 4
 
 
 class _Message(NamedTuple):
@@ -45,6 +55,11 @@ class World(ProcessGroup):
         self._signal = self._agreed_signal = 0
         self._exchange: Exchange | None = None
         self._broken = self._parted = False
+        self._first: Callable[[bool], None] | None = None
+        self._holders = Holders()
+        # The thread that is in a `together` block, and one that ends an abandoned exchange.
+        self._training: threading.Thread | None = None
+        self._left_behind: threading.Thread | None = None
 
     @property
     def rank(self) -> int:
@@ -83,12 +98,91 @@ class World(ProcessGroup):
 
     @contextmanager
     def together(self) -> Iterator[None]:
+        outer, self._training = self._training, threading.current_thread()
         try:
             yield
         except BaseException as error:
             self._leave_after(error, _Status.LEAVING)
             raise
+        finally:
+            self._training = outer
         _raise_if_failed(self._leave(_Status.LEAVING, None))
+
+    def before_next_exchange(self, callback: Callable[[bool], None] | None) -> None:
+        self._first = callback
+
+    def share(self, finder: Finder, *, is_pool: bool) -> Callable[[str], NDArray[Any]]:
+        """Offer spread arrays to all. Every process must, and any may then read them by name."""
+        number = max(self.all_gather("the sharding of the weights", self._holders.next_number))
+        self._holders.add(number, finder, is_pool=is_pool)
+        return partial(self._fetch, number)
+
+    def gather(self, tag: str, array: Any) -> NDArray[Any]:
+        """The whole of a spread array, for which every process must ask."""
+        self.all_gather(tag)
+        with self._connection():
+            return gathered(array)
+
+    def _fetch(self, number: int, name: str) -> NDArray[Any]:
+        if self._training not in (None, threading.current_thread()):
+            raise _unreadable(name, "only the thread that trains can ask them for it meanwhile")
+        self._catch_up(is_failing=False)
+        while True:
+            messages = self._ask([number, name])
+            if messages is None:
+                raise _unreadable(name, "the others are busy with code of their own")
+            request, whole = self._serve(messages)
+            if request == [number, name] and whole is not None:
+                if whole is False:
+                    raise _unreadable(name, "another process no longer has its pool or its trainer")
+                return whole  # type: ignore[no-any-return]
+
+    def _ask(self, request: list[Any]) -> list[_Message] | None:
+        """None if the others do not come. Outside training, they need not ever."""
+        if self._training:
+            return self._exchange_once(_Status.ASKING, "", request)[0]
+        if self._left_behind:
+            self._left_behind.join(_READ_PATIENCE_SECONDS)
+            if self._left_behind.is_alive():
+                return None
+        answer: Future[list[_Message]] = Future()
+
+        def ask() -> None:
+            with suppress(PeerError, InvalidStateError):
+                try:
+                    messages = self._exchange_once(_Status.ASKING, "", request)[0]
+                except PeerError as error:
+                    answer.set_exception(error)
+                    return
+                if answer.set_running_or_notify_cancel():
+                    answer.set_result(messages)
+                else:
+                    self._serve(messages, is_late=True)
+
+        # A collective cannot be called off, so one that is given up is ended by this thread.
+        thread = threading.Thread(target=ask, name="oarlock-asking", daemon=True)
+        thread.start()
+        try:
+            thread.join(_READ_PATIENCE_SECONDS)
+        finally:
+            self._left_behind = thread if answer.cancel() else None
+        return None if self._left_behind else answer.result()
+
+    def _serve(self, messages: Sequence[_Message], *, is_late: bool = False) -> tuple[Any, Any]:
+        """The first request, and its array. That is False if it is gone, and None to ask again."""
+        request = next(each.value for each in messages if each.status == _Status.ASKING)
+        array: Any = None if is_late else self._holders.find(*request)
+        heard, _ = self._exchange_once(_Status.WAITING, "", None if is_late else array is not None)
+        answers = [each.value for each in heard]
+        if not all(answers):
+            return request, None if None in answers else False
+        with self._connection():
+            return request, gathered(array)
+
+    def _catch_up(self, *, is_failing: bool) -> None:
+        first, self._first = self._first, None
+        if first:
+            first(is_failing)
 
     def share_signal(self, number: int | None) -> None:
         self._signal = number or 0
@@ -112,6 +206,7 @@ class World(ProcessGroup):
         return not self._broken
 
     def _leave(self, status: _Status, failure: str | None) -> list[_Message]:
+        self._catch_up(is_failing=failure is not None)
         while True:
             messages, _ = self._send(status, "", failure)
             if all(message.status >= status for message in messages):
@@ -133,6 +228,18 @@ class World(ProcessGroup):
     def _send(
         self, status: _Status, tag: str, value: Any, payload: bytes = b""
     ) -> tuple[list[_Message], list[bytes]]:
+        self._catch_up(is_failing=False)
+        while True:
+            messages, payloads = self._exchange_once(status, tag, value, payload)
+            if all(each.status != _Status.ASKING for each in messages):
+                return messages, payloads
+            self._serve(messages)
+
+    def _exchange_once(
+        self, status: _Status, tag: str, value: Any, payload: bytes = b""
+    ) -> tuple[list[_Message], list[bytes]]:
+        if self._left_behind and self._left_behind is not threading.current_thread():
+            self._left_behind.join()
         text = json.dumps([status, tag, self._signal, value]).encode()
         with self._connection() as exchange:
             heard = [each.partition(b"\n") for each in exchange.gather(text + b"\n" + payload)]
@@ -159,6 +266,13 @@ def blamed(error: BaseException) -> str:
     if isinstance(error, PeerError):
         return str(error)
     return f"Process {rank()} failed with {summary(error)}"
+
+
+def _unreadable(name: str, reason: str) -> ProcessError:
+    return ProcessError(
+        f"Parameter {name!r} is sharded across processes, and {reason}. Read it in a handler, or "
+        "in every process at the same place, or from the checkpoint with parameters.load(folder)."
+    )
 
 
 def _raise_if_failed(messages: Sequence[_Message]) -> None:

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 
 from oarlock.base.errors import ArgumentError, FileFormatError
 from oarlock.base.files import atomic_path, file_errors
+from oarlock.base.shards import held_here
 from oarlock.base.urls import Location, Url
 from oarlock.parameters.formats.common import check_room, type_name
 
@@ -92,7 +93,7 @@ def weights_chunks(arrays: Mapping[str, Any], notes: Mapping[str, str] | None = 
 
 def on_host(array: Any) -> NDArray[Any]:
     """An array's values, in its own memory if that is the host's. They must not be kept."""
-    if isinstance(array, jax.Array):
+    if isinstance(array := held_here(array), jax.Array):
         # JAX keeps what it has fetched for as long as the array that was asked lives.
         parts = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)

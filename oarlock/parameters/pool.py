@@ -13,6 +13,7 @@ from oarlock.base import checks
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError, StaleEventError
 from oarlock.base.files import PathLike
+from oarlock.base.shards import LazyArray, is_global
 from oarlock.base.tables import html_table
 from oarlock.base.urls import Location, as_location
 from oarlock.parameters.copies import note_assigned, watched
@@ -223,10 +224,15 @@ def load_at(path: Location, *, averaged: bool = False) -> ParameterPool:
     return pool
 
 
-def pool_that_owns(arrays: Mapping[str, NDArray[Any]]) -> ParameterPool:
+def pool_that_owns(arrays: Mapping[str, Any]) -> ParameterPool:
     """A pool of arrays that nothing else refers to, which therefore need no copy."""
     pool = ParameterPool({})
-    pool._store = DeviceStore({name: _numbers(name, arrays[name]) for name in arrays})
+    pool._store = DeviceStore(
+        {
+            name: each if isinstance(each, LazyArray) or is_global(each) else _numbers(name, each)
+            for name, each in arrays.items()
+        }
+    )
     return pool
 
 

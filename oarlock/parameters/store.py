@@ -17,8 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
+from oarlock.base.shards import LazyArray, held_here, index_of, is_global, is_spread
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.loans import LentArray, lock, unlock
+from oarlock.parameters.placing import lies_as, placed
 from oarlock.proto.dtypes import is_inexact
 from oarlock.proto.shapes import Shape
 
@@ -27,8 +29,8 @@ Arrays = dict[str, jax.Array]
 Conversions = Mapping[str, Callable[[Any], Any]]
 """By name, what gives a NumPy or JAX array the form that it is trained in, or else returns it."""
 
-Place = Callable[[jax.Array], jax.Array]
-"""Moves an array to the devices that are to use it, unless it is there."""
+Place = Callable[[str, Shape], Any]
+"""Gives the sharding in which a parameter of this name and shape is to be used."""
 
 _STORES: weakref.WeakSet["DeviceStore"] = weakref.WeakSet()
 
@@ -63,7 +65,7 @@ class Store(Protocol):
         """A copy."""
 
     def peek(self, name: str) -> Any:
-        """The NumPy or JAX array itself, to look at while `lock` is held."""
+        """The NumPy, JAX or lazy array itself, to look at while `lock` is held."""
 
     def version(self, name: str) -> object:
         """Something that equals what it was before only if the values have not changed since."""
@@ -117,9 +119,12 @@ class DeviceStore:
     """Arrays that move to the device on first use and stay there.
 
     An array that was lent for editing is the parameter's true value until it is donated.
+
+    Attributes:
+        gather: Gives the whole of a parameter that is spread over processes.
     """
 
-    def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
+    def __init__(self, arrays: dict[str, Any]) -> None:
         """Keep `arrays`, which nothing else may refer to, unless they are read-only."""
         self.lock = threading.RLock()
         self._versions: dict[str, object] = {}
@@ -129,7 +134,16 @@ class DeviceStore:
         self._lent: set[str] = set()
         self._edits = 0
         # These may be another owner's memory, on the CPU's device too, so they are never donated.
-        self._shared = {name for name, each in arrays.items() if not each.flags.writeable}
+        self._shared = {
+            name
+            for name, each in arrays.items()
+            if isinstance(each, np.ndarray) and not each.flags.writeable
+        }
+        self.gather: Callable[[str], NDArray[Any]] | None = None
+        # Until the next step: shards that were replaced here, which another process may yet ask
+        # for, and the whole arrays that were made of shards for use on one device.
+        self._retired: Arrays = {}
+        self._whole: Arrays = {}
         self._catch_up: Callable[[], None] | None = None
         # Since `mark`, the values that have been replaced, and the count of edits then.
         self._replaced: dict[str, Any] | None = None
@@ -149,10 +163,27 @@ class DeviceStore:
     def read(self, name: str) -> NDArray[Any]:
         # A mere view of a device array would stop the step from reusing its memory.
         with self.lock:
-            return np.array(_held(name, self._find(name)), order="C")
+            value = self.peek(name)
+            return np.asarray(value) if isinstance(value, LazyArray) else np.array(value, order="C")
 
     def peek(self, name: str) -> Any:
-        return _held(name, self._find(name))
+        if not is_spread(value := _held(name, self._find(name))):
+            return held_here(value)
+        if (gather := self.gather) is None:
+            raise ArgumentError(
+                f"Parameter {name!r} is sharded across processes, and can be read only once a "
+                "trainer with those devices has had the pool."
+            )
+        return LazyArray(value.shape, value.dtype, lambda box: gather(name)[index_of(box)])
+
+    def is_spread(self, name: str) -> bool:
+        """Whether some process holds only a part of it."""
+        return is_spread(self._find(name))
+
+    def spread_array(self, name: str) -> jax.Array | None:
+        """The parameter as it was last spread over the processes."""
+        with self.lock:
+            return self._values[name] if self.is_spread(name) else self._retired.get(name)
 
     def version(self, name: str) -> object:
         with self.lock:
@@ -171,17 +202,22 @@ class DeviceStore:
     def lend_again(self, name: str, array: LentArray) -> None:
         """Bring an array that a step has locked up to date, and let its edits count again."""
         with self.lock:
-            current = _held(name, self._find(name))
+            current = self.peek(name)
             if name not in self._lent:
                 unlock(array)
                 array[...] = current
                 self._replace(name, array)
                 self._lent.add(name)
 
-    def write(self, name: str, value: NDArray[Any]) -> None:
+    def write(self, name: str, value: Any) -> None:
         with self.lock:
             current = self._find(name)
-            _check_write(name, current, value)
+            is_alike = (value.shape, value.dtype) == (current.shape, current.dtype)
+            if isinstance(value, LazyArray) and is_alike and name not in self._lent:
+                self._edits += 1
+                self._replace(name, value)
+                return
+            _check_write(name, current, value := np.asarray(value))
             self._edits += 1
             if name in self._lent:
                 current[...] = value
@@ -203,6 +239,7 @@ class DeviceStore:
                     lock(value)
                     self._lent.discard(name)
                 self._replace(name, _Freed(value.shape, value.dtype))
+                self._retired.pop(name, None)
 
     def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
         with self.lock:
@@ -225,13 +262,17 @@ class DeviceStore:
             self._lent.discard(name)
         for name in self._shared.intersection(names).difference(frozen):
             self._replace(name, self.read(name))
+        self._retired, self._whole = {}, {}
         for name, convert in (conversions or {}).items():
+            if isinstance(self._values[name], LazyArray):
+                self._on_device(name, place)
             if (converted := convert(_held(name, self._values[name]))) is not self._values[name]:
                 self._replace(name, converted)
         return {name: self._on_device(name, place) for name in names}
 
     def put(self, arrays: Mapping[str, jax.Array]) -> None:
         self._values.update(arrays)
+        self._whole = {}
         for name in self._versions.keys() & arrays.keys():
             del self._versions[name]
 
@@ -289,8 +330,11 @@ class DeviceStore:
     def _replace(self, name: str, value: Any) -> None:
         if self._replaced is not None:
             self._replaced.setdefault(name, self._values[name])
+        if is_spread(self._values[name]):
+            self._retired[name] = self._values[name]
         self._values[name] = value
         self._narrowed.pop(name, None)
+        self._whole.pop(name, None)
         self._versions.pop(name, None)
         self._shared.discard(name)
 
@@ -298,14 +342,25 @@ class DeviceStore:
         """Arrays are placed one at a time, so that no device has to hold all of them whole."""
         value = _held(name, self._values[name])
         if name in self._lent:
-            return _placed(_upload(value), place)
-        home = self._values
-        if isinstance(value, np.ndarray):
-            if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
-                home = self._narrowed
-            value = home[name] if home is self._narrowed and name in home else jax.device_put(value)
-        home[name] = placed = _placed(value, place)
-        return placed
+            return _placed(name, value, place)
+        is_narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+        home = self._narrowed if is_narrowed else self._values
+        value = home.get(name, value)
+        if place is not None:
+            sharding = place(name, value.shape)
+            if is_spread(value) and not lies_as(value, sharding):
+                self._retired[name], value = value, self.read(name)
+            home[name] = placed(value, sharding)
+        elif is_global(value):
+            if name not in self._whole:
+                whole = self.peek(name)
+                is_ready = isinstance(whole, jax.Array)
+                self._whole[name] = whole if is_ready else jax.device_put(np.asarray(whole))
+            home = self._whole
+        elif not isinstance(value, jax.Array):
+            home[name] = jax.device_put(np.asarray(value))
+        array: jax.Array = home[name]
+        return array
 
     def _find(self, name: str) -> Any:
         self.make_current()
@@ -352,7 +407,7 @@ class ForeignStore:
 
     def write(self, name: str, value: NDArray[Any]) -> None:
         target = self.lend(name)
-        _check_write(name, target, value)
+        _check_write(name, target, value := np.asarray(value))
         target[...] = value
 
     def edits(self) -> int | None:
@@ -378,7 +433,7 @@ class ForeignStore:
     ) -> Arrays:
         arrays = {name: np.asarray(self._read(name)) for name in names}
         arrays |= {name: convert(arrays[name]) for name, convert in (conversions or {}).items()}
-        return {name: _placed(_upload(each), place) for name, each in arrays.items()}
+        return {name: _placed(name, each, place) for name, each in arrays.items()}
 
     def put(self, arrays: Mapping[str, jax.Array]) -> None:
         # All are fetched first, so that a pool which raises is not left between two steps.
@@ -464,11 +519,9 @@ def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return np.array_equal(value.astype(dtype), value)
 
 
-def _upload(value: NDArray[Any]) -> jax.Array:
+def _placed(name: str, value: NDArray[Any], place: Place | None) -> jax.Array:
     """On the CPU, device_put may share memory, so it gets a copy of an array that others hold."""
+    if place is not None:
+        return placed(value, place(name, value.shape))
     uploaded: jax.Array = jax.device_put(np.array(value, order="C"))
     return uploaded
-
-
-def _placed(value: jax.Array, place: Place | None) -> jax.Array:
-    return value if place is None else place(value)

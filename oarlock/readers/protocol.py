@@ -4,12 +4,14 @@ import inspect
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
 from typing import Generic, TypeAlias, TypeVar
 
 from oarlock.base.checks import describe
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, DataError
 from oarlock.base.passes import current_pass, reading_pass
-from oarlock.base.rounds import current_rounds
+from oarlock.base.ranks import world_size
+from oarlock.base.rounds import Rounds, current_rounds
 from oarlock.readers.foreign import (
     announce_pass,
     by_index,
@@ -18,6 +20,7 @@ from oarlock.readers.foreign import (
     makes_batches,
     mender_of,
 )
+from oarlock.readers.splits import current_split, noting_strays
 
 T = TypeVar("T")
 
@@ -102,13 +105,15 @@ def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator
         iterator = by_index(items) if is_indexed(items) else iter(items)
         if inspect.isgenerator(iterator):
             stack.callback(iterator.close)
+        if world_size() > 1 and not _is_ours(iterator):
+            iterator = noting_strays(iterator)
         yield ReadyBatches(iterator, mender_of(items)) if makes_batches(items) else iterator
 
 
 @contextmanager
 def side_by_side(sources: Sequence[Callable[[], Iterable[T]]]) -> Iterator[list[Iterator[T]]]:
     """Start all `sources`. A random reader that several hold gives each the same numbers."""
-    rounds, streams = current_rounds(), []
+    rounds, streams, branches = current_rounds(), [], []
     with ExitStack() as stack:
         for source in sources:
             if len(sources) == 1 or not rounds.counts:
@@ -118,7 +123,24 @@ def side_by_side(sources: Sequence[Callable[[], Iterable[T]]]) -> Iterator[list[
             with branch.entered():
                 items = stack.enter_context(reading(source))
             streams.append(branch.delivering(branch.reading(items)))
-        yield streams
+            branches.append(branch)
+        yield _aligned(streams, branches) if branches and world_size() > 1 else streams
+
+
+def _aligned(streams: Sequence[Iterator[T]], branches: Sequence[Rounds]) -> list[Iterator[T]]:
+    """Refuse a shard beside a whole reader, whose samples would be paired with the wrong ones."""
+    firsts = [list(islice(each, 1)) for each in streams]
+    if len({each.shards > 0 for each in branches}) > 1 and not current_split().presplit:
+        raise DataError(
+            "Of the readers that are read side by side, only some come through readers.shard, so "
+            "their samples would be paired wrongly. Shard all of them, or the joined reader."
+        )
+    return [chain(*pair) for pair in zip(firsts, streams, strict=True)]
+
+
+def _is_ours(iterator: object) -> bool:
+    frame = getattr(iterator, "gi_frame", None)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("oarlock.readers.")
 
 
 @contextmanager

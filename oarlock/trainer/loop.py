@@ -11,7 +11,7 @@ from oarlock.base.leniency import LENIENT
 from oarlock.parameters import IParameterPool
 from oarlock.parameters.copies import CopyWatch
 from oarlock.readers.protocol import ReaderLike
-from oarlock.readers.transforms.sharding import new_split
+from oarlock.readers.splits import new_split
 from oarlock.topology.compiler.graph import TopologyLike
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.recovery import Recovery
@@ -37,8 +37,8 @@ from oarlock.trainer.events import (
     deliver,
 )
 from oarlock.trainer.metrics import MetricTotals
-from oarlock.trainer.runtime.agreement import agree_on_event
 from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.lockstep import Lockstep, Stopped
 from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 from oarlock.trainer.runtime.skipping import forget_if_skipped
@@ -73,9 +73,12 @@ class Loop:
         self._guard = SignalGuard(self._group, saves_first=self.checkpointer is not None)
         self._executor = Executor(self.session, self._guard)
         self._split: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._lockstep: Lockstep | None = None
         if isinstance(placement, MeshPlacement) and self._group.size > 1:
             self.feeder = GlobalBatchFeeder(self.feeder, placement.dealers, self._guard)
             self._split = new_split
+            saves = self.checkpointer is not None
+            self._lockstep = Lockstep(self.session, placement, self._executor, self._guard, saves)
         self._copies = CopyWatch(self._store.owner)
         self._watch: Stopwatch | None = None
         self._exits = ExitStack()
@@ -195,9 +198,9 @@ class Loop:
         checkpointer = self.checkpointer
         try:
             self._run_passes(num_passes)
-        except (StopTraining, Interrupted) as stop:
+        except (StopTraining, Stopped, Interrupted) as stop:
             self._save()
-            if checkpointer and isinstance(stop, StopTraining):
+            if checkpointer and not isinstance(stop, Interrupted):
                 checkpointer.identity.note_stop()
             return True
         return checkpointer is not None and checkpointer.is_overtaken
@@ -214,7 +217,8 @@ class Loop:
         finally:
             run = self.session, self.checkpointer, self._recovery
             rescue = Rescue(error, *run, self._first_step, self._executor.is_lost)
-            rescue.run(self._cursor, self._save)
+            is_ahead = self._lockstep is not None and self._lockstep.has_left_out
+            rescue.run(self._cursor, self._save, is_ahead=is_ahead)
 
     def _run_passes(self, num_passes: int) -> None:
         checkpointer, clock = self.checkpointer, self._clock
@@ -257,7 +261,7 @@ class Loop:
         with self._split(), ExitStack() as stack:
             with self._timing("reader"), self._guard.waiting():
                 batches = stack.enter_context(pass_batches(cursor, self.reader, self.feeder))
-            self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard, cursor)
+            self._cursor, self._ahead = cursor, ReadAhead(batches, self._guard, cursor, self.feeder)
             self._finish_event(cursor)
             self._train_on(self._ahead, cursor)
         self.session.single_samples.end_pass()
@@ -313,11 +317,12 @@ class Loop:
         every, reporter, fetch = session.parts[0].every, session.reporter, executor.fetch
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
         upcoming = ahead.upcoming
-        skips = session.options.skip_nonfinite
+        skips, lockstep = session.options.skip_nonfinite, self._lockstep
+        check_signals = lockstep.check_signals if lockstep else self._guard.check
         while True:
             if not upcoming:
                 fill(1)
-            self._guard.check()
+            check_signals()
             if not upcoming:
                 break
             if singles.layers:
@@ -346,6 +351,8 @@ class Loop:
             executor.run_ahead(upcoming)
             if skips:
                 forget_if_skipped(session, executor, self._equations, cursor.reader_pass)
+            if lockstep and upcoming and not (self.checkpointer and self.checkpointer.is_round()):
+                lockstep.go_quiet(report, upcoming[0])
             numbers = pass_id, batch_id, clock.steps, batch.size
             self._announce(
                 CompleteTrainOneBatch._of_step(*numbers, report, reporter, fetch, rate, update)
@@ -356,7 +363,8 @@ class Loop:
             raise ahead.fault
 
     def _save_if_due(self) -> None:
-        if self.checkpointer and self.checkpointer.is_due():
+        choose = self._lockstep.roots_choice if self._lockstep else None
+        if self.checkpointer and self.checkpointer.is_due(choose):
             self._save()
 
     def _save(self, states: Mapping[int, Any] | None = None) -> None:
@@ -382,11 +390,10 @@ class Loop:
             raise StopTraining
 
     def _agree(self, event: BaseEvent) -> bool:
-        names, tag = list(self.session.graph.parameters), f"the event {type(event).__name__}"
+        assert self._lockstep is not None
         with new_split():
-            stops = agree_on_event(
-                self._group, self._store, names, tag, lambda: self._deliver(event)
-            )
+            tag = f"the event {type(event).__name__}"
+            stops = self._lockstep.agree_on_event(tag, lambda: self._deliver(event))
         if isinstance(event, BeginTraining):
             # The norms are part of the program, and often only the root has the log that asks.
             asked = self._executor.planner.reports_norms

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.base.shards import held_here, is_spread
+from oarlock.distributed.processes import WORLD
 from oarlock.parameters import ParameterPool
 from oarlock.parameters.pool import store_of
 from oarlock.parameters.store import DeviceStore, Store
@@ -62,7 +64,7 @@ class Session:
     def __init__(self, model: Model, store: Store, options: Options, own: Cache[Any]) -> None:
         """`own` keeps the compiled steps that no other trainer may share."""
         self.model = model
-        self.options = options
+        self.options = options = replace(options, placement=options.placement.of(model.graph))
         self.clock = Clock()
         self.reporter = model.reporter(options.costs(model.graph))
         self.parts = options.parts(model.graph, self.reporter)
@@ -83,6 +85,9 @@ class Session:
             name: _conversion(graph.parameters[name], trained=name in trained)
             for name in (*self.trained, *self.buffers)
         }
+        options.placement.share(graph, store)
+        if options.ema is not None and options.placement.spreads(graph):
+            self._gather_average = WORLD.share(self._average, is_pool=False)
         with store.lock, options.placement.making_state():
             self._state = self._first_state()
             first = self._get(self.trained).values()
@@ -133,7 +138,10 @@ class Session:
     def check_in(self, store: Store, state: TrainState) -> None:
         """Give the pool its weights back, and keep the rest."""
         self._state = state._replace(params={}, buffers={})
-        store.put(state.params | state.buffers)
+        weights = state.params | state.buffers
+        store.put(
+            weights if isinstance(store, DeviceStore) else self.options.placement.readable(weights)
+        )
 
     def lose_state(self) -> None:
         """The device has destroyed what was checked out. New weights get a new state."""
@@ -155,19 +163,25 @@ class Session:
         self.rules[at] = scaled(self.rules[at], scale)
         return undo
 
-    def averages(self) -> Arrays:
-        """The moving averages of the weights, once there are any."""
+    def averages(self, whole: bool = False) -> dict[str, Any]:
+        """The moving averages of the weights, once there are any. `whole` ones are NumPy's."""
         averages = self.get_state().averages
-        return averages if self.clock.updates else {}
+        averages = averages if self.clock.updates else {}
+        if not whole:
+            return averages
+        return {
+            name: self._gather_average(name) if is_spread(each) else np.array(held_here(each))
+            for name, each in averages.items()
+        }
 
     def averaged_pool(self) -> ParameterPool | None:
         """A copy of the pool, with the moving averages in it. None if there are none."""
         store = self.store
         with store.lock:
-            if self.options.ema is None or not (averages := self.averages()):
+            if self.options.ema is None or not (averages := self.averages(whole=True)):
                 return None
             arrays = {name: store.read(name) for name in store.names() if name not in averages}
-            arrays |= {name: self._conversions[name](np.array(it)) for name, it in averages.items()}
+            arrays |= {name: self._conversions[name](it) for name, it in averages.items()}
             return ParameterPool({name: arrays[name] for name in store.names()})
 
     def test(self) -> Test:
@@ -180,6 +194,9 @@ class Session:
     def first_params(self) -> Arrays:
         """The trained weights as the first step will get them. The pool stays as it is."""
         return self._converted(self.trained)
+
+    def _average(self, name: str) -> Any:
+        return self.get_state().averages.get(name)
 
     def _converted(self, names: tuple[str, ...]) -> Arrays:
         return {name: self._conversions[name](each) for name, each in self._get(names).items()}
@@ -211,7 +228,7 @@ class Session:
             window = empty_window(self.parts[0].loss, self.parts[0].tables, params)
         if options.ema is not None:
             averages = {
-                name: jnp.zeros(each.shape, master_dtype(each.dtype))
+                name: jnp.zeros_like(each, master_dtype(each.dtype))
                 for name, each in (params | self._converted(self.buffers)).items()
                 if jnp.issubdtype(each.dtype, jnp.inexact)
             }

@@ -35,7 +35,7 @@ from oarlock.trainer.rules.objective import Objective, RuleMaker, UpdateEquation
 from oarlock.trainer.runtime.evaluation import Test
 from oarlock.trainer.runtime.model import Cache, Model, model_for
 from oarlock.trainer.runtime.options import Options
-from oarlock.trainer.runtime.placement import placement_for
+from oarlock.trainer.runtime.placement import ShardWeights, placement_for
 from oarlock.trainer.session import Clock, Session
 from oarlock.trainer.step.own_gradient import GradientFunction
 from oarlock.trainer.validation import Validation, checked_test_readers
@@ -79,15 +79,17 @@ class SGDTrainer(ITrainer):
         skip_nonfinite: Skip up to so many batches in a row whose cost or gradient is not finite,
             as if they were not in the data. Their events have `skipped`. One more diverges.
         precision: With "bfloat16", training computes products in that type. Weights stay float32.
-        devices: "all", a count or a list, to share each batch among those devices. The result
-            is one device's, up to rounding.
+        devices: "all", a count or a list, to share each batch among those devices. Or a JAX mesh,
+            along whose axis "data" batches are split. The result is one device's, up to rounding.
         seed: Picks the random numbers of layers such as dropout, in training and in tests.
         ema: The decay of a moving average of the weights, which the tests of `train` then use.
         freeze: Patterns such as "_conv*", for the names of parameters that must not change.
         only: Patterns for the parameters to train. All others are frozen.
         gradient: `f(loss, params, batch, key)`, which returns `(cost, gradients)` in place of
             `jax.value_and_grad`. `loss(params, batch)` is pure, and gives a cost for each sample.
-        shard_weights: Shard the weights and the rule's state over the devices, to save memory.
+        shard_weights: Shard the weights and the rule's state, to save memory. True splits each
+            along its longest axis. A dict such as `{"*.up": P(None, "model")}` gives the
+            `PartitionSpec` of the parameters that each pattern matches.
         remat: Patterns such as "layers.*", for the parameters of blocks whose activations are
             computed again in the backward pass, and not kept. Each number makes a block.
     """
@@ -107,7 +109,7 @@ class SGDTrainer(ITrainer):
         freeze: str | Sequence[str] = (),
         only: str | Sequence[str] | None = None,
         gradient: GradientFunction | None = None,
-        shard_weights: bool = False,
+        shard_weights: ShardWeights = False,
         remat: str | Sequence[str] = (),
     ) -> None:
         objectives = _objectives(update_equation)
@@ -193,13 +195,14 @@ class SGDTrainer(ITrainer):
             warnings.warn(_EACH_ALONE, stacklevel=2)
         call = {
             "num_passes": num_passes,
-            "read_ahead": min(read_ahead, 1),
+            "read_ahead": min(read_ahead, 32),
             "whether there is a test_data_reader": bool(test_readers),
             "the names of the test readers": list(test_readers),
             "whether there is a checkpoint folder": checkpoint is not None,
         }
-        options.placement.begin(model.graph, store, settings | call)
-        session, checkpointer = self._session(model, store), None
+        with options.placement.in_use():
+            options.placement.of(model.graph).begin(model.graph, store, settings | call)
+            session, checkpointer = self._session(model, store), None
         self._latest[model.key] = session.clock
         identity = Identity(session, num_passes)
         if checkpoint is not None:
@@ -207,7 +210,7 @@ class SGDTrainer(ITrainer):
             owners = [*(each.owner for each in options.rule_makers), *handlers]
             checkpointer = Checkpointer(saving, session, settings, owners, identity)
             handlers[:0] = checkpointer.handlers
-        with ExitStack() as stack, identity.counting():
+        with options.placement.in_use(), ExitStack() as stack, identity.counting():
             if progress is None:
                 progress = is_watched() and not any(isinstance(h, ProgressBar) for h in handlers)
             if flag("progress", progress):
@@ -243,10 +246,11 @@ class SGDTrainer(ITrainer):
         graph = known.graph if known else options.frozen(model.graph)
         step = (known.clock if known else self._latest.get(model.key, Clock())).steps
         reporter = model.reporter(options.costs(model.graph))
-        test = Test(
-            model, graph, reporter, self._own_steps, options.placement, store, options.seed, step
-        )
-        return TestResult(*test.measure(feeder, source, "pass 0 of the test data", by_user=True))
+        placement = options.placement.of(model.graph)
+        test = Test(model, graph, reporter, self._own_steps, placement, store, options.seed, step)
+        with placement.in_use():
+            summary = test.measure(feeder, source, "pass 0 of the test data", by_user=True)
+        return TestResult(*summary)
 
     def averaged(
         self,

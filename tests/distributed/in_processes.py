@@ -3,9 +3,10 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -39,7 +40,8 @@ from oarlock.trainer import (
 )
 from oarlock.trainer.handlers import History
 from oarlock.trainer.runtime import preflight
-from tests.distributed import cases
+from oarlock.trainer.runtime.lockstep import Lockstep
+from tests.distributed import cases, quiet
 from tests.distributed.cases import CASES, VECTORS, assert_same_run
 from tests.distributed.starting import listening_addresses
 from tests.trainer import models
@@ -48,7 +50,9 @@ from tests.trainer.models import B, W
 initialize()
 assert float(jnp.ones(3).sum()) == 3, "A script may use JAX before it makes its trainer."
 
-SCENARIOS = {}
+# So these short runs leave exchanges out, as long ones do.
+Lockstep.calm_steps_needed = 2
+SCENARIOS = dict(quiet.SCENARIOS)
 IS_LAST = rank() == world_size() - 1
 SAMPLES = models.regression_samples(26)
 RULE = optimizer.Momentum(0.05, momentum=0.5)
@@ -167,7 +171,7 @@ def even_shards_are_dealt_out_and_resume_in_one_process():
         ):
             stop = at_step(3, lambda _: throw(StopTraining))
             train(readers.shard(reader), stop, batch_size=size, checkpoint=name)
-        assert not any(each["x"].tobytes() in b"".join(received) for each in samples)
+        assert not any(each["x"].tobytes() in b"".join(received) for each in samples[:-1])
         if is_root():
             topology, pool = models.regression()
             alone.train(reader, topology, pool, batch_size=size, checkpoint=name)
@@ -187,8 +191,20 @@ def shards_that_would_miscount_are_refused():
         train(readers.shard([{**SAMPLES[0], "x": jax.device_put(SAMPLES[rank()]["x"])}] * 4))
     with pytest.raises(DataError, match="must cover the whole reader"):
         train(readers.chain(SAMPLES, readers.shard(SAMPLES)))
-    with pytest.warns(UserWarning, match="count once for each process"):
+    with pytest.raises(DataError, match="count once for each process"):
         train(readers.shard(SAMPLES[:4], presplit=True))
+    with pytest.raises(DataError, match="must cover the whole reader"):
+        train(lambda: chain(readers.shard(SAMPLES[:7])(), SAMPLES[7:]))
+
+    def on_a_thread():
+        with ThreadPoolExecutor() as threads:
+            return threads.submit(list, readers.shard(SAMPLES)()).result()
+
+    with pytest.raises(DataError, match="where the trainer cannot see it"):
+        train(on_a_thread)
+    models.assert_close(train(readers.shard(on_a_thread, presplit=True)), by_numpy(SAMPLES))
+    reader = readers.chain(readers.shard(SAMPLES[:6]), SAMPLES[6:])
+    models.assert_close(train(reader), by_numpy(SAMPLES))
 
 
 @scenario
@@ -247,12 +263,13 @@ def the_root_alone_reads_tests_and_infers_with_sharded_weights():
         models.assert_identical(pool, seen[0][0])
         models.assert_identical(trainer.averaged(topology, pool), seen[0][1])
         assert trainer.test(VECTORS[:12], topology, pool).num_samples == 12
+    # The weight, its average and Adam's two moments.
     moments = [
         each for each in jax.live_arrays() if not each.is_fully_addressable and each.size == 16 * 24
     ]
     assert [each.addressable_data(0).size for each in moments] == [
         16 * 24 // jax.device_count()
-    ] * 2
+    ] * 4
     return trainer.test(VECTORS[:12], topology, pool).cost
 
 
@@ -346,7 +363,7 @@ def a_signal_to_one_process_stops_all():
             time.sleep(1000)
         yield from SAMPLES[8:]
 
-    models.assert_close(train(stalling), by_numpy(SAMPLES[:8]))
+    models.assert_close(train(stalling, read_ahead=1), by_numpy(SAMPLES[:8]))
     assert received == [signal.SIGTERM] * 2
     signal.signal(signal.SIGTERM, before)
 

@@ -12,7 +12,7 @@ from oarlock import cli, parameters
 from oarlock.distributed.addresses import free_port
 from oarlock.parameters.checkpoints import list_checkpoints
 from tests.cli import test_paddle_train as paddle
-from tests.distributed import mortal
+from tests.distributed import mortal, quiet
 from tests.distributed.starting import HERE, LAUNCH, finished, records, run, started
 from tests.trainer import models
 
@@ -39,6 +39,7 @@ def test_four_devices(tmp_path):
 
 # Every process compiles for itself, so three play only the scenes where a third one matters.
 FOR_THREE = (
+    *quiet.SCENARIOS,
     "only_loopback_listens",
     "the_roots_batches_count_where_readers_differ",
     "each_sample_counts_once_with_uneven_and_empty_shards",

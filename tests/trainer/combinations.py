@@ -3,6 +3,8 @@
 To check the seeds from 0 to 199, with `devices=` if there are several:
 
     python -m tests.trainer.combinations 0 200
+
+Under `oarlock launch -n 3`, the weights are sharded across the processes.
 """
 
 import random
@@ -31,6 +33,7 @@ from oarlock.trainer import (
     optimizer,
 )
 from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.lockstep import Lockstep
 from tests.trainer import reference_loop
 
 
@@ -387,6 +390,14 @@ def check(case, folder):
         np.testing.assert_equal(second | {"events": first["events"] + second["events"]}, unbroken)
 
 
+def on_devices(seed):
+    """For four devices. The weights have three values each, so three devices shard them."""
+    mesh = jax.sharding.Mesh(np.array([jax.devices()[:3]]), ("data", "model"))
+    patterns = {"*.w": jax.sharding.PartitionSpec("model")}
+    sharded = {"devices": mesh, "shard_weights": patterns}
+    return [{"devices": 2}, sharded, {"devices": "all"}, sharded][seed % 4]
+
+
 IN_TWO_PROCESSES = Case(
     losses=("fit", "size"),
     objectives=(Goal("fit", "adam", ("back.*",)), Goal("size", "optax momentum", None, 2)),
@@ -405,9 +416,15 @@ if __name__ == "__main__":
     warnings.simplefilter("error")
     distributed.initialize()
     if distributed.world_size() > 1:
+        Lockstep.calm_steps_needed = 2
         check(IN_TWO_PROCESSES, "run")
+        mesh = jax.make_mesh((1, jax.device_count()), ("data", "model"))
+        patterns = {"*.w": jax.sharding.PartitionSpec("model")} if mesh.size == 3 else False
+        for seed in range(*map(int, sys.argv[1:] or [0])):
+            where = {"devices": mesh if patterns else "all", "shard_weights": patterns}
+            check(replace(drawn(seed), **where), f"run-{seed}")
     else:
         for seed in range(*map(int, sys.argv[1:])):
-            devices = ("all" if seed % 2 else 2) if jax.device_count() > 1 else None
+            where = on_devices(seed) if jax.device_count() > 1 else {}
             with tempfile.TemporaryDirectory() as folder:
-                check(replace(drawn(seed), devices=devices), folder)
+                check(replace(drawn(seed), **where), folder)

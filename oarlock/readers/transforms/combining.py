@@ -1,13 +1,16 @@
 """Decorators that make one reader of several: end to end, or side by side."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from oarlock.base.checks import flag
 from oarlock.base.errors import DataError
+from oarlock.base.ranks import world_size
 from oarlock.readers.arguments import as_readers
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, reading, side_by_side
+from oarlock.readers.splits import PARTLY_SHARDED, current_split, shards_started
+from oarlock.readers.transforms.sharding import own_part
 
 T = TypeVar("T")
 
@@ -23,9 +26,23 @@ def chain(*readers: ReaderLike[T]) -> Reader[T]:
     sources = as_readers(readers, "chain")
 
     def chained() -> Iterator[T]:
+        # Whether the readers so far are shards, once one has shown that.
+        are_shards: bool | None = None
         for source in sources:
+            before = shards_started()
             with reading(source) as samples:
-                yield from samples
+                if world_size() == 1:
+                    yield from samples
+                elif are_shards:
+                    yield from own_part(samples, current_split(), before)
+                else:
+                    first = list(islice(samples, 1))
+                    is_shard = shards_started() > before
+                    if is_shard and are_shards is False:
+                        raise DataError(f"In readers.chain, {PARTLY_SHARDED}")
+                    are_shards = is_shard if first or is_shard else are_shards
+                    yield from first
+                    yield from samples
 
     return chained
 

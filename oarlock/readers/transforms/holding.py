@@ -9,7 +9,7 @@ from oarlock.base.checks import flag, whole_number
 from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.seeking import derived, from_item
-from oarlock.readers.transforms.sharding import current_split, note_shard
+from oarlock.readers.splits import note_shard, shards_started
 from oarlock.readers.transforms.snapshots import snapshot
 
 T = TypeVar("T")
@@ -81,15 +81,16 @@ def cache(reader: ReaderLike[T]) -> Reader[T]:
         nonlocal whole, is_shard
         if whole is not None:
             if is_shard:
-                note_shard()
+                note_shard(presplit=False)
             yield from map(snapshot, whole)
             return
-        seen = []
+        seen, before, has_shard = list[T](), shards_started(), False
         with reading(source) as samples:
             for sample in samples:
+                has_shard = has_shard if seen else shards_started() > before
                 seen.append(snapshot(sample))
                 yield snapshot(sample)
         if whole is None:
-            whole, is_shard = seen, current_split().seen
+            whole, is_shard = seen, has_shard if seen else shards_started() > before
 
     return cached

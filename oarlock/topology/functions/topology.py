@@ -68,6 +68,8 @@ class Topology:
         def shared(slot: str) -> NDArray[Any]:
             """The initial array if it is still equal, so that a frozen weight is not held twice."""
             array, initial = read(slot), self.initial_values[slots[slot]]
+            if not isinstance(initial, np.ndarray):
+                return array
             is_same = array.dtype == initial.dtype and np.array_equal(_bits(array), _bits(initial))
             return initial if is_same else array
 

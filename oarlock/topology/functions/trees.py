@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.base.shards import held_here, is_spread
 from oarlock.proto.dtypes import is_inexact
 from oarlock.proto.shapes import Shape
 
@@ -186,7 +187,10 @@ def _checked_leaf(name: str, value: Any, trained: bool) -> tuple[_Leaf, NDArray[
             f"Parameter {name!r} is int, which has no gradient. Make it a float to train it, or "
             f"np.int32({value}) to keep it as it is."
         )
+    if is_spread(value) and not _is_key(value):
+        return _Leaf(name, value.shape, value.dtype, not trained), value
     generator = jax.random.key_impl(value) if _is_key(value) else None
+    value = held_here(value)
     given = np.asarray(value if generator is None else jax.random.key_data(value))
     if not (given.dtype == bool or jnp.issubdtype(given.dtype, jnp.number)):
         raise ArgumentError(f"Leaf {name!r} is {given.dtype}, but must hold numbers or booleans.")

@@ -8,14 +8,15 @@ before it adds or removes anything more.
 """
 
 import secrets
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.runs import (
     FILES,
     MANIFEST,
     checkpoint_name,
+    is_checkpoint_file,
     list_checkpoints,
     named_as_checkpoints,
 )
@@ -63,6 +64,19 @@ class Bucket:
     def add_file(self, name: str, chunks: Chunks) -> None:
         (self._url / name).write_chunks(chunks)
 
+    def stage(self, name: str) -> str:
+        return name
+
+    @contextmanager
+    def probe(self) -> Iterator[str]:
+        # If it is left behind, the next run removes it as it does any other mark.
+        mark = self._url / f"{_OWNER}{secrets.token_hex(8)}"
+        mark.write_bytes(b"")
+        try:
+            yield mark.name
+        finally:
+            mark.unlink(missing_ok=True)
+
     def add_checkpoint(self, name: str, files: Iterable[tuple[str, Chunks]]) -> bool:
         checkpoint = self._url / name
         for file, chunks in files:
@@ -78,7 +92,7 @@ class Bucket:
         return True
 
     def remove_checkpoint(self, name: str) -> None:
-        if set((self._url / name).entries()) <= set(FILES):
+        if all(map(is_checkpoint_file, (self._url / name).entries())):
             self._remove(name)
             self._whole.remove(self._url / name)
 
@@ -90,7 +104,8 @@ class Bucket:
 
     def _remove(self, name: str) -> None:
         checkpoint = self._url / name
-        for file in sorted(FILES, key=lambda file: file != MANIFEST):
+        files = {*FILES, *filter(is_checkpoint_file, checkpoint.entries())}
+        for file in sorted(files, key=lambda file: file != MANIFEST):
             (checkpoint / file).unlink(missing_ok=True)
         with suppress(OSError):
             checkpoint.rmdir()

@@ -1,7 +1,8 @@
-"""When a run is saved, and putting it back. Of several processes, only the root has the folder."""
+"""When a run is saved, and putting it back. Of several processes, the root owns the folder."""
 
+import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import Any
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.leniency import LENIENT
-from oarlock.base.urls import as_location
+from oarlock.base.shards import LazyArray
+from oarlock.base.urls import Location, as_location
 from oarlock.distributed.arrays import packed, unpacked
-from oarlock.parameters.checkpoints import Saved, checkpoint_files, read_newest
-from oarlock.trainer.checkpoints import Checkpoints, contents
+from oarlock.parameters.checkpoints import Saved, array_in, checkpoint_files, read_newest
+from oarlock.trainer.checkpoints import Checkpoints, contents, sharded
 from oarlock.trainer.checkpoints.codec import decode, encode
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.frozen import FrozenWeights
@@ -67,6 +69,8 @@ class Checkpointer:
         self._statefuls = statefuls([*owners, *self.handlers])
         self.inner = InnerHandlers(owners, self._statefuls.values())
         self.folder: Folder | None = None
+        # The folder, if weights are spread over the processes and each of them has it.
+        self._common: Location | None = None
         self._frozen: FrozenWeights | None = None
         self._saved_at = time.monotonic()
         self._saved: Saved | None = None
@@ -80,10 +84,17 @@ class Checkpointer:
 
     def open(self) -> None:
         """Take the folder."""
+        session, path = self._session, as_location(self._options.folder).absolute()
         if self._group.rank == 0:
-            path, keep = as_location(self._options.folder).absolute(), self._options.keep
-            self.folder = Folder(path, keep, self._options.keep_best or 0)
-            self._frozen = FrozenWeights(self._session, self.folder)
+            self.folder = Folder(path, self._options.keep, self._options.keep_best or 0)
+            self._frozen = FrozenWeights(session, self.folder)
+        try:
+            spreads = session.options.placement.spreads(session.graph)
+            if spreads and sharded.all_have(self._group, path, self.folder):
+                self._common = path
+        except BaseException:
+            self.close(wait=False)
+            raise
 
     def wait(self) -> None:
         """Let the latest save end."""
@@ -114,20 +125,25 @@ class Checkpointer:
         if self._options.replay_all:
             replay_earlier_passes(cursor, self._random_at_first, reader)
 
-    def is_due(self) -> bool:
+    def is_round(self) -> bool:
+        """Whether the latest step is one of those that `every` names."""
+        every = self._options.every
+        return every is not None and self._session.clock.steps % every == 0
+
+    def is_due(self, roots_choice: Callable[[str, bool], bool] | None) -> bool:
         """Whether to save after the latest batch. It raises if an earlier save has failed."""
         if self.folder:
             self.folder.raise_error()
-        every, minutes = self._options.every, self._options.minutes
-        if every is not None and self._session.clock.steps % every == 0:
+        if self.is_round():
             return True
+        minutes = self._options.minutes
         if minutes is None and self._keeper is None:
             return False
         due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         if self.folder and (score := self._score()) is not None:
             due = due or self.folder.is_among_the_best(score)
         # The root's clock and the root's folder decide for all.
-        return bool(self._group.all_gather("whether a checkpoint is due", bool(due))[0])
+        return roots_choice("whether a checkpoint is due", bool(due)) if roots_choice else due
 
     def save(self, cursor: Cursor, ahead: int, states: Mapping[int, Any]) -> None:
         """Copy the run, which has read `ahead` more batches, and write it in the background.
@@ -198,10 +214,15 @@ class Checkpointer:
         trace.random_now = random_state(cursor.generators)
         others = self._others_readers(trace)
         with session.store.lock:
-            arrays = contents.state_arrays(session, keep=folder is not None)
-            if folder is None or frozen is None:
-                return
-            weights = contents.weights_of(session, frozen.stored())
+            spread = contents.spread_arrays(session) if self._common else {}
+            arrays = contents.state_arrays(session, spread, keep=folder is not None)
+            weights = contents.weights_of(session, frozen.stored(), spread) if frozen else {}
+            common = self._common
+            shards = sharded.write(session, common, folder, spread, arrays) if common else None
+            # Until here, the root may have needed the others' shards.
+            self._group.all_gather(_TAG)
+        if folder is None or frozen is None:
+            return
         owners, score = self._statefuls | self.inner.in_use(), self._score()
         run = {
             **contents.session_fields(session, arrays),
@@ -222,7 +243,8 @@ class Checkpointer:
             "lenient": LENIENT.get(),
         }
         topology = session.graph.config.SerializeToString(deterministic=True)
-        folder.save(session.clock.steps, checkpoint_files(run, weights, arrays, topology), score)
+        files = checkpoint_files(run, weights, arrays, topology, shards)
+        folder.save(session.clock.steps, files, score)
 
     def _score(self) -> float | None:
         return self._keeper.score_of(self._session) if self._keeper else None
@@ -241,7 +263,7 @@ class Checkpointer:
         if not (checkpoints := self.folder.checkpoints()):
             self.identity.begin(self.folder.path)
             return None
-        saved = read_newest(self.folder.path)
+        saved = read_newest(self.folder.path, lazy=self._common is not None)
         saved = without_retired_parameters(saved, self._session.graph, self._session.options.freeze)
         # At a URL, another run may have saved since the listing. This one is then stopped later.
         sound = checkpoints.index(saved.path) + 1 if saved.path in checkpoints else len(checkpoints)
@@ -267,14 +289,20 @@ class Checkpointer:
                 return packed({})
             arrays = {f"w{name}": each for name, each in saved.weights.items()}
             arrays |= {f"a{name}": each for name, each in saved.arrays.items()}
-            return packed(arrays, [str(saved.path), saved.run, saved.topology.hex()])
+            lazy = {name: it.recipe for name, it in arrays.items() if isinstance(it, LazyArray)}
+            note = [str(saved.path), saved.run, saved.topology.hex(), saved.path.name, lazy]
+            return packed({name: it for name, it in arrays.items() if name not in lazy}, note)
 
         arrays, note = unpacked(self._group.broadcast(_TAG, encoded))
         if self._group.rank == 0 or note is None:
             return saved
+        own: dict[str, Any] = {name: each.copy() for name, each in arrays.items()}
+        if common := self._common:
+            own |= {
+                name: array_in(common / note[3], json.loads(it)) for name, it in note[4].items()
+            }
         weights, others = (
-            {name[1:]: each.copy() for name, each in arrays.items() if name[0] == kind}
-            for kind in "wa"
+            {name[1:]: each for name, each in own.items() if name[0] == kind} for kind in "wa"
         )
         saved = Saved(Path(note[0]), note[1], weights, others, bytes.fromhex(note[2]))
         _refuse(saved, contents.misfit(self._session, saved))

@@ -64,7 +64,7 @@ def decode(stored: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         return stored
     ((kind, content),) = stored.items()
     if kind in ("array", "scalar"):
-        return arrays[content].copy() if kind == "array" else arrays[content][()]
+        return np.array(arrays[content]) if kind == "array" else arrays[content][()]
     if kind == "deque":
         return deque(*decode(content, arrays))
     makers = {**_CONTAINERS, "dict": dict, "float": float, "bytes": bytes.fromhex}

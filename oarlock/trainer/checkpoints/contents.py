@@ -1,6 +1,6 @@
 """A session as a checkpoint stores it, and whether a stored one is of the same run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import CheckpointError
-from oarlock.parameters.checkpoints import Base, Saved
+from oarlock.base.shards import LazyArray, is_spread
+from oarlock.parameters.checkpoints import OF_STATE, OF_WEIGHTS, Base, Saved
 from oarlock.parameters.files import on_host
 from oarlock.proto import ModelConfig
 from oarlock.proto.dtypes import as_declared
@@ -31,16 +32,35 @@ _USUAL_SETTINGS = {"accumulate": 1, "ema": None, "objectives": None, "gradient":
 """Those that a checkpoint need not name."""
 
 
-def state_arrays(session: Session, *, keep: bool) -> HostArrays:
-    """Copies of the state's arrays. Every process must ask, but gets them only to `keep`.
+def spread_arrays(session: Session) -> dict[str, Any]:
+    """The weights that training changes and the state's arrays, where no process has them whole."""
+    moving = session.store.get(
+        [*session.trained, *session.buffers], session.options.placement.place
+    )
+    state = _named(session, session.get_state(), bool(session.clock.pending))
+    arrays = {OF_WEIGHTS + name: each for name, each in moving.items()}
+    arrays |= {OF_STATE + name: each for name, each in state.items()}
+    return {name: each for name, each in arrays.items() if is_spread(each)}
+
+
+def idle_prefixes(session: Session) -> tuple[str, ...]:
+    """What the stored names start with of the states that rules do not use now."""
+    return tuple(
+        state_prefix(at) for at, it in enumerate(session.rules) if it.unwrapped.ignores_state
+    )
+
+
+def state_arrays(session: Session, sharded: Collection[str], *, keep: bool) -> HostArrays:
+    """Copies of those that are not `sharded`. Every process must ask, but gets them only to `keep`.
 
     A state that its rule has never used is zeros, which take no memory here and no room on disk.
     """
     readable, arrays = session.options.placement.readable, {}
-    idle = [at for at, rule in enumerate(session.rules) if rule.unwrapped.ignores_state]
-    unused = tuple(map(state_prefix, idle))
+    unused = idle_prefixes(session)
     # One at a time, since the devices may not hold the whole state.
     for name, leaf in _named(session, session.get_state(), bool(session.clock.pending)).items():
+        if OF_STATE + name in sharded:
+            continue
         whole = readable(leaf)
         if keep:
             array = on_host(raw(whole))
@@ -51,24 +71,33 @@ def state_arrays(session: Session, *, keep: bool) -> HostArrays:
     return arrays
 
 
-def weights_of(session: Session, bases: Mapping[str, Base]) -> dict[str, Any]:
-    """For each of the pool's weights its base, or else a copy. Frozen ones are not checked."""
+def weights_of(
+    session: Session, bases: Mapping[str, Base], sharded: Collection[str]
+) -> dict[str, Any]:
+    """For each of the pool's weights its base, None if it is `sharded`, or else a copy."""
     store = session.store
     weights: dict[str, Any] = {
-        name: bases.get(name) or np.array(on_host(store.peek(name)), order="C")
+        name: None
+        if OF_WEIGHTS + name in sharded
+        else bases.get(name) or np.array(on_host(store.peek(name)), order="C")
         for name in store.names()
     }
-    if name := not_finite(session, weights):
+    require_finite(session, not_finite(session, weights))
+    return weights
+
+
+def require_finite(session: Session, name: str | None) -> None:
+    """Refuse to save, if there is the name of a weight that is not finite."""
+    if name:
         raise CheckpointError(
             f"Parameter {name!r} was set to values that are not finite after step "
             f"{session.clock.steps}, so no checkpoint was written."
         )
-    return weights
 
 
 def not_finite(session: Session, weights: Mapping[str, Any]) -> str | None:
     """The first of the weights that training changes which holds NaN or an infinity."""
-    names = (*session.trained, *session.buffers)
+    names = (name for name in (*session.trained, *session.buffers) if weights[name] is not None)
     return next((name for name in names if not np.isfinite(on_host(weights[name])).all()), None)
 
 
@@ -84,7 +113,7 @@ def session_fields(session: Session, arrays: HostArrays) -> dict[str, Any]:
 
 def restore_session(session: Session, saved: Saved) -> None:
     """Put back the weights, the state and the clock of a checkpoint that has no `difference`."""
-    store, configs = session.store, session.graph.parameters
+    store, configs, placement = session.store, session.graph.parameters, session.options.placement
     run = {"updates": saved.run["step"], "window": 0, "skipped": 0, "last_skipped": 0} | saved.run
     with store.lock, session.options.placement.making_state():
         # As at the first step, the pool gets the types that are trained in, so nothing is rounded.
@@ -93,15 +122,19 @@ def restore_session(session: Session, saved: Saved) -> None:
             if (weights := saved.weights.get(name)) is not None:
                 is_packed = name in configs and weights.size != configs[name].size
                 if is_packed and store.shapes()[name] != weights.shape:
-                    weights = as_declared(weights, configs[name])
-                store.write(name, weights)
+                    weights = as_declared(np.asarray(weights), configs[name])
+                store.write(name, weights if name in configs else np.asarray(weights))
+        # Weights that are still in the checkpoint's files must be read before it is pruned.
+        store.get(list(configs), placement.place)
         session.drop_window()
         state = session.get_state()
         # A checkpoint may have no average of a buffer, which then starts from the buffer itself.
-        arrays = {f"average.{name}": store.read(name) for name in state.averages} | saved.arrays
+        missing = [name for name in state.averages if f"average.{name}" not in saved.arrays]
+        arrays = {f"average.{name}": store.read(name) for name in missing} | saved.arrays
         named = _named(session, state, bool(run["window"]))
         stored = {id(leaf): _like(leaf, arrays[name]) for name, leaf in named.items()}
-        session.set_state(jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), state))
+        state = jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), state)
+        session.set_state(placement.loaded(state))
         for name, key in _CLOCK.items():
             setattr(session.clock, name, run[key])
     for at, rule in enumerate(session.rules):
@@ -206,7 +239,10 @@ def _is_zeros(array: NDArray[Any]) -> bool:
     return not np.count_nonzero(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
-def _like(leaf: Any, stored: NDArray[Any]) -> Any:
+def _like(leaf: Any, stored: Any) -> Any:
+    if isinstance(stored, LazyArray) and (stored.shape, stored.dtype) == (leaf.shape, leaf.dtype):
+        return stored
+    stored = np.asarray(stored)
     if isinstance(leaf, np.ndarray) and _is_zeros(stored):
         # A state that is not in use stays off the device, where it takes no memory.
         return np.zeros(leaf.shape, leaf.dtype)

@@ -3,21 +3,29 @@
 import errno
 import os
 import re
+import secrets
 import sys
 import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from oarlock.base.errors import CheckpointError
 from oarlock.base.files import sync, sync_folder
-from oarlock.base.runs import BASE, CHECKPOINT, FILES, RESCUED, checkpoint_name, list_checkpoints
+from oarlock.base.runs import (
+    BASE,
+    CHECKPOINT,
+    RESCUED,
+    checkpoint_name,
+    is_checkpoint_file,
+    list_checkpoints,
+)
 from oarlock.base.urls import Location
 from oarlock.parameters.files import Chunks
 
 _LOCK = ".lock"
 _LEFT_OVER = re.compile(
-    rf"\.({CHECKPOINT.pattern}|{BASE.pattern}|{RESCUED.pattern})\.(unfinished|pruned)"
+    rf"\.({CHECKPOINT.pattern}|{BASE.pattern}|{RESCUED.pattern}|probe-\w+)\.(unfinished|pruned)"
 )
 
 _held: set[int] = set()
@@ -66,10 +74,22 @@ class Disk:
         finally:
             _remove(unfinished)
 
+    def stage(self, name: str) -> str:
+        (unfinished := self._path / f".{name}.unfinished").mkdir(exist_ok=True)
+        return unfinished.name
+
+    @contextmanager
+    def probe(self) -> Iterator[str]:
+        (path := self._path / f".probe-{secrets.token_hex(8)}.unfinished").touch()
+        try:
+            yield path.name
+        finally:
+            _remove(path)
+
     def add_checkpoint(self, name: str, files: Iterable[tuple[str, Chunks]]) -> bool:
         unfinished = self._path / f".{name}.unfinished"
         try:
-            unfinished.mkdir()
+            unfinished.mkdir(exist_ok=True)
             for file, chunks in files:
                 _write(unfinished / file, chunks)
             sync_folder(unfinished)
@@ -83,7 +103,7 @@ class Disk:
 
     def remove_checkpoint(self, name: str) -> None:
         checkpoint = self._path / name
-        if not checkpoint.is_symlink() and set(os.listdir(checkpoint)) <= set(FILES):
+        if not checkpoint.is_symlink() and all(map(is_checkpoint_file, os.listdir(checkpoint))):
             _remove(checkpoint.rename(self._path / f".{name}.pruned"))
 
     def close(self) -> None:
@@ -107,7 +127,7 @@ def _remove(path: Path) -> None:
         if not path.is_dir():
             path.unlink()
             return
-        for name in FILES:
+        for name in filter(is_checkpoint_file, os.listdir(path)):
             (path / name).unlink(missing_ok=True)
         path.rmdir()
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 from oarlock.base.errors import CheckpointError
@@ -29,6 +30,12 @@ class Storage(Protocol):
 
     def add_file(self, name: str, chunks: Chunks) -> None:
         """Write a new file, to which no checkpoint refers yet."""
+
+    def stage(self, name: str) -> str:
+        """The name of the folder whose files `add_checkpoint` will add its own to."""
+
+    def probe(self) -> AbstractContextManager[str]:
+        """The name of a file that no other folder has, and this one has inside the block."""
 
     def add_checkpoint(self, name: str, files: Iterable[tuple[str, Chunks]]) -> bool:
         """Write the files in turn. False means that it was dropped, after `close`."""
@@ -96,6 +103,20 @@ class Folder:
             self._prune_bases(in_use)
             self._storage.add_file(name, hashed(weights_chunks(arrays), digest))
         return Base(name, digest.hexdigest())
+
+    @contextmanager
+    def probe(self) -> Iterator[str]:
+        """The name of a file by which another process can tell that it has this very folder."""
+        with ExitStack() as stack:
+            with file_errors("keep checkpoints in", self.path):
+                name = stack.enter_context(self._storage.probe())
+            yield name
+
+    def stage(self, step: int) -> str:
+        """Between two saves: the name of a folder in it, whose files the next save takes in."""
+        with file_errors("keep checkpoints in", self.path):
+            self._storage.claim()
+            return self._storage.stage(self._storage.next_name(step))
 
     def save(
         self, step: int, files: Iterable[tuple[str, Chunks]], score: float | None = None

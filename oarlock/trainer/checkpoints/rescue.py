@@ -31,15 +31,24 @@ class Rescue:
     first_step: int
     is_lost: bool
 
-    def run(self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None]) -> None:
-        """With the pool settled. `save` writes a checkpoint, with the states that it is given."""
+    def run(
+        self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None], *, is_ahead: bool
+    ) -> None:
+        """With the pool settled. `save` writes a checkpoint, with the states that it is given.
+
+        A process that `is_ahead` has gone on from an event without hearing from the others. Any
+        point between the same two steps then does, and the root's is saved.
+        """
         group = self.session.options.placement.group
         is_exact = cursor is not None and self.recovery.error is self.error
         place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
         with suppress(Exception):
             # Whatever keeps this save from the folder, the weights alone may still get there.
-            places = group.all_gather("the save after an error", place)
-            if place and all(each == place for each in places):
+            own = place, self.session.clock.steps, is_ahead
+            places, steps, ahead = zip(
+                *group.all_gather("the save after an error", own), strict=True
+            )
+            if all(places) and len(set(steps if any(ahead) else places)) == 1:
                 with group.together(), self.recovery.as_marked() as states:
                     save(states)
                     self.checkpointer.wait()

@@ -9,8 +9,9 @@ from itertools import islice
 from oarlock.base.ranks import world_size
 from oarlock.trainer.data.cursor import Cursor
 from oarlock.trainer.data.draws import Draws
-from oarlock.trainer.data.feeder import HostBatch
+from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.data.generators import Watch, differing
+from oarlock.trainer.data.global_batch import GlobalBatchFeeder
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 
 
@@ -22,13 +23,18 @@ class ReadAhead:
     """
 
     def __init__(
-        self, batches: Iterator[HostBatch], guard: SignalGuard, cursor: Cursor | None = None
+        self,
+        batches: Iterator[HostBatch],
+        guard: SignalGuard,
+        cursor: Cursor | None = None,
+        feeder: Feeder | None = None,
     ) -> None:
         self.upcoming: deque[HostBatch] = deque()
         self.fault: Exception | None = None
         self._batches = batches
         self._guard = guard
         self._cursor = cursor
+        self._feeder = feeder
         self._states = Watch(cursor.generators if cursor else ())
         if cursor and cursor.trace:
             # A resume has read these again already.
@@ -55,6 +61,8 @@ class ReadAhead:
 
     def _read(self, count: int, *, abandonable: bool = True) -> bool:
         """Returns False if a signal or an error has cut it short."""
+        if isinstance(self._feeder, GlobalBatchFeeder):
+            self._feeder.wanted = count - len(self.upcoming)
         try:
             with self._guard.waiting() if abandonable else nullcontext():
                 self.upcoming.extend(islice(self._batches, count - len(self.upcoming)))
@@ -63,6 +71,9 @@ class ReadAhead:
         except Exception as error:
             self.fault = error
             return False
+        finally:
+            if isinstance(self._feeder, GlobalBatchFeeder):
+                self._feeder.wanted = 0
         return True
 
     def _finish_cut_reading(self, cursor: Cursor, draws: Draws, end: int) -> None:

@@ -109,6 +109,8 @@ def _array_parameters(rule: Callable[..., None]) -> list[inspect.Parameter]:
 class BuiltInRule(Rule):
     """Records the rule once, with stand-ins for its coefficients too."""
 
+    plans_purely = True
+
     def __init__(self, configs: Sequence[ParameterConfig], optimizer: Optimizer) -> None:
         super().__init__(configs)
         self._optimizer = optimizer

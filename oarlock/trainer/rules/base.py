@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from oarlock.proto import ParameterConfig
@@ -121,6 +122,11 @@ class Rule(ABC):
         return False
 
     @property
+    def plans_purely(self) -> bool:
+        """Whether, as it is now, a plan that is never used leaves no trace in it."""
+        return False
+
+    @property
     def learning_rate(self) -> Any:
         """A built-in rule's rate or schedule, as it is set now. Other rules have None."""
         return None
@@ -193,5 +199,7 @@ class ByParameter(UpdateFn):
 
 
 def zero_slots(value: jax.Array, count: int) -> list[jax.Array]:
-    """So many arrays of zeros like a parameter."""
+    """So many arrays of zeros like a parameter, and in its shards."""
+    if len(value.sharding.device_set) > 1:
+        return [jnp.zeros_like(value) for _ in range(count)]
     return [jax.device_put(np.zeros(value.shape, value.dtype)) for _ in range(count)]

@@ -101,6 +101,8 @@ class OptaxRule(Rule):
         injected: The settings that `inject_hyperparams` starts its state with, by name.
     """
 
+    plans_purely = True
+
     def __init__(
         self, configs: Sequence[ParameterConfig], transformation: Transformation, graph: Graph
     ) -> None:

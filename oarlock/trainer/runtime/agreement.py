@@ -1,11 +1,13 @@
-"""Keeping several processes' weights the same, and their runs in step."""
+"""Keeping several processes' weights the same."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
+import numpy as np
 
+from oarlock.base.shards import is_spread
 from oarlock.distributed.arrays import checksum, packed, unpacked
 from oarlock.distributed.group import ProcessGroup
 from oarlock.parameters.store import Store
@@ -28,7 +30,7 @@ class AgreedArrays:
         """The positions of those `arrays` that some process has with other values."""
 
         def compare(positions: list[int]) -> list[Any]:
-            sums = [checksum(arrays[at]) if at < len(arrays) else None for at in positions]
+            sums = [checksum(arrays[at]) if _is_whole(arrays, at) else None for at in positions]
             return self._group.all_gather(tag, (positions, sums))
 
         doubtful = [at for at, each in enumerate(arrays) if self._is_doubtful(each)]
@@ -43,7 +45,11 @@ class AgreedArrays:
         return different
 
     def _is_doubtful(self, array: Any) -> bool:
-        return id(array) not in self._arrays and getattr(array, "is_fully_addressable", True)
+        return id(array) not in self._arrays and not is_spread(array)
+
+
+def _is_whole(arrays: Sequence[Any], at: int) -> bool:
+    return at < len(arrays) and not is_spread(arrays[at])
 
 
 def broadcast_weight(group: ProcessGroup, store: Store, name: str, source: int) -> None:
@@ -52,26 +58,34 @@ def broadcast_weight(group: ProcessGroup, store: Store, name: str, source: int) 
     store.write(name, unpacked(data)[0][name])
 
 
-def agree_on_event(
-    group: ProcessGroup, store: Store, names: Sequence[str], tag: str, deliver: Callable[[], bool]
-) -> bool:
-    """Deliver an event, so that what a handler writes in one process holds for all.
+class Writes:
+    """Finds which weights are written from its making on."""
 
-    `deliver` says whether a handler here has asked to stop, and the result whether any has.
-    """
-    # This also finds a divergence, which all must look into at the same time.
-    before = store.get(names)
-    stops = deliver()
-    after = store.get(names)
-    written = {name: checksum(after[name]) for name in names if _differs(before[name], after[name])}
-    heard = group.all_gather(tag, (stops, written))
-    for name in names if any(writes for _, writes in heard) else ():
-        sums = [writes.get(name) for _, writes in heard]
+    def __init__(self, store: Store, names: Sequence[str]) -> None:
+        self._store = store
+        with store.lock:
+            self._before = {name: (store.version(name), store.peek(name)) for name in names}
+            # An array that is lent may change in place.
+            for name, (version, value) in self._before.items() if store.edits() is None else ():
+                if isinstance(value, np.ndarray):
+                    self._before[name] = version, checksum(value)
+
+    def found(self) -> dict[str, int]:
+        """The checksum of each. An array that was only lent out does not count."""
+        store, written = self._store, {}
+        with store.lock:
+            for name, (version, old) in self._before.items():
+                if store.version(name) != version:
+                    is_gone = isinstance(old, jax.Array) and old.is_deleted()
+                    new = checksum(store.peek(name))
+                    if is_gone or new != (old if isinstance(old, int) else checksum(old)):
+                        written[name] = new
+        return written
+
+
+def share_writes(group: ProcessGroup, store: Store, heard: Sequence[Mapping[str, int]]) -> None:
+    """Have what each process has `found` hold for all. Of several writers, the first counts."""
+    for name in sorted({name for each in heard for name in each}):
+        sums = [each.get(name) for each in heard]
         if len(set(sums)) > 1:
             broadcast_weight(group, store, name, [each is not None for each in sums].index(True))
-    return any(stops for stops, _ in heard)
-
-
-def _differs(old: Any, new: Any) -> bool:
-    """An array that was only lent out is a new one too."""
-    return old is not new and (old.is_deleted() or checksum(old) != checksum(new))

@@ -36,23 +36,24 @@ def blame(session: Session, weights: Arrays, run: Callable[[Any], Any]) -> str:
         weights: All of them, from before the step.
         run: Calls a function of the step's program, state, frozen weights, batch and hyper.
     """
-    if name := _holding(np.isnan, weights, session.trained):
+    readable = session.options.placement.readable
+
+    def holding(test: Callable[[Any], Any], names: Iterable[str]) -> str | None:
+        inexact = (name for name in names if jnp.issubdtype(weights[name].dtype, jnp.inexact))
+        return next((n for n in inexact if test(np.asarray(readable(weights[n]))).any()), None)
+
+    if name := holding(np.isnan, session.trained):
         return f"parameter {name!r} held NaN already"
-    if name := _holding(lambda each: ~np.isfinite(each), weights, session.buffers):
+    if name := holding(lambda each: ~np.isfinite(each), session.buffers):
         return f"parameter {name!r} held NaN or an infinity already"
     stages = jax.device_get(run(_flags))
     for part, rule, flags in zip(session.parts, session.rules, stages, strict=True):
         if cause := _cause(part.loss, rule, flags):
-            if name := _holding(np.isnan, weights, session.frozen):
+            if name := holding(np.isnan, session.frozen):
                 cause += f", and the frozen parameter {name!r} holds NaN"
             is_one = len(session.parts) == 1
             return cause if is_one else f"in the objective {part.loss.costs[0]!r}, {cause}"
     return "a result is not finite"
-
-
-def _holding(test: Callable[[Any], Any], weights: Arrays, names: Iterable[str]) -> str | None:
-    inexact = (name for name in names if jnp.issubdtype(weights[name].dtype, jnp.inexact))
-    return next((name for name in inexact if test(np.asarray(weights[name])).any()), None)
 
 
 def _cause(loss: Loss, rule: Rule, flags: _Flags) -> str | None:

@@ -14,7 +14,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.passes import reading_pass
 from oarlock.parameters.store import Store
 from oarlock.readers.protocol import reading
-from oarlock.readers.transforms.sharding import new_split
+from oarlock.readers.splits import new_split
 from oarlock.topology.compiler.compiled import Outcome, run_layers
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.data.feeder import Feeder
@@ -74,7 +74,7 @@ class Test:
     Attributes:
         graph: The model's, with what the trainer has frozen.
         own: The trainer's compiled functions, for a model that is not shareable.
-        averages: Gives the arrays that stand in for the store's.
+        averages: Gives the arrays that stand in for the store's, on one device if asked to.
         step: What a loss gets as its `step`.
     """
 
@@ -86,7 +86,7 @@ class Test:
     store: Store
     seed: int
     step: int
-    averages: Callable[[], Arrays] = dict
+    averages: Callable[[bool], Arrays] = lambda whole: {}
 
     def measure(self, feeder: Feeder, reader: Source, source: str, *, by_user: bool) -> Summary:
         """`source` names the reader in errors. Other processes may not join a test `by_user`."""
@@ -98,6 +98,7 @@ class Test:
         with new_split() as split:
             if not by_user or placement.group.all_come_to(f"the test in {_caller()}"):
                 placement.connect()
+                placement.share(self.graph, self.store)
                 return self._measure(placement, feeder, reader, source)
             alone = self._measure(ONE_DEVICE, feeder.alone, reader, source)
             if split.seen:
@@ -116,11 +117,14 @@ class Test:
                 graph, [*graph.inputs, *reporter.costs, *read], reporter.report, where
             ),
         )
+        averages = None
         with reading_pass(0), reading(reader, "The test reader") as items:
             for position, batch in enumerate(feeder.batches(items, source)):
                 with self.store.lock:
-                    weights = self.store.get(evaluate.parameters, self.placement.place)
-                    weights |= {name: it for name, it in self.averages().items() if name in weights}
+                    weights = self.store.get(evaluate.parameters, where.place)
+                    if averages is None or where is self.placement:
+                        averages = self.averages(where is not self.placement)
+                    weights |= {name: it for name, it in averages.items() if name in weights}
                     numbers = evaluate(weights, batch.arrays, self.seed, position, self.step)
                 totals.add(Report(Transfer(numbers)), batch.size)
         return totals.summary()

@@ -1,14 +1,15 @@
 """Taking steps one at a time, while the device runs ahead and its results are checked behind."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import jax
 import numpy as np
 
 from oarlock.backend.cpu.huge_pages import move_to_huge_pages
+from oarlock.backend.device import is_cpu
 from oarlock.backend.native.memory import keep_scratch
 from oarlock.base.errors import DivergenceError
 from oarlock.trainer.data.feeder import HostBatch
@@ -26,10 +27,14 @@ from oarlock.trainer.session import Session
 from oarlock.trainer.step.program import Plan, halted_report, rule_state_after
 from oarlock.trainer.step.state import Batch, TrainState
 
+if TYPE_CHECKING:
+    from oarlock.trainer.runtime.lockstep import Lockstep
+
 # After so many undisturbed steps, a whole burst that is thrown away costs little beside them.
 _LONG_CALM = 3 * LONGEST_BURST
 # Moving a table takes as long as copying it, which a call of only a few steps would not win back.
 _STEPS_BEFORE_HUGE_PAGES = 32
+_MOST_READ_AHEAD = 64 << 20
 
 
 class _BadBatch(BaseException):
@@ -46,6 +51,7 @@ class Executor:
         speculates: Whether small models run in bursts.
         watch: Counts the waits for a report as the step's time, whoever waits.
         is_lost: A step has failed on the device, and taken the donated weights with it.
+        lockstep: With several processes, what each step goes through.
     """
 
     speculates: ClassVar[bool] = True
@@ -54,6 +60,7 @@ class Executor:
         self.planner = Planner(session)
         self.watch: Stopwatch | None = None
         self.is_lost = False
+        self.lockstep: Lockstep | None = None
         self._session, self._clock, self._store = session, session.clock, session.store
         self._guard = guard
         self._dispatcher = Dispatcher(session)
@@ -61,6 +68,10 @@ class Executor:
         self._frozen: Arrays = {}
         self._batch: Batch = []
         self._source: HostBatch | None = None
+        placement = session.options.placement
+        self._send = None if placement.is_one_device and is_cpu() else placement.sent
+        # The next batch, and its arrays on their way to the devices.
+        self._sent: tuple[HostBatch, Batch] | None = None
         self._burst: Burst | None = None
         self._in_bursts: dict[int, bool] = {}
         # For how many steps no one has touched the weights, and each plan was as predicted.
@@ -77,7 +88,13 @@ class Executor:
         self._pass_id, self._steps_before_pass = pass_id, self._clock.steps - batches_done
 
     def batches_wanted(self, batch: HostBatch) -> int:
-        """How many to read beyond this one: the rest of a burst that it starts, and the next."""
+        """How many to read beyond this one: the rest of a burst that it starts, and the next.
+
+        Several processes agree on as many in one exchange.
+        """
+        if self.lockstep:
+            size = sum(each.nbytes for each in jax.tree.leaves(list(batch.arrays)))
+            return max(1, min(2 * LONGEST_BURST - 1, _MOST_READ_AHEAD // max(size, 1)))
         return 2 * LONGEST_BURST - 1 if self._runs_in_bursts(batch) else 1
 
     def advance(self, upcoming: Sequence[HostBatch]) -> Report:
@@ -89,13 +106,37 @@ class Executor:
         with self._store.lock:
             self._check_earlier_steps()
             self._source, number = upcoming[0], self._clock.steps + 1
-            self._batch = self._source.arrays
+            sent, self._sent = self._sent, None
+            self._batch = sent[1] if sent and sent[0] is self._source else self._source.arrays
             try:
-                return self._take(self.planner.plan(self._run_to), upcoming)
+                plan = self.planner.plan(self._run_to)
+                if self.lockstep:
+                    return self.lockstep.step(plan, upcoming[0], lambda: self._take(plan, upcoming))
+                return self._take(plan, upcoming)
             except _BadBatch:
                 return self._report_alone()
             except Exception as error:
                 self._raise_at(number, error)
+
+    def take_if(self, plan: Plan, counts: Callable[[Report], bool]) -> Report | None:
+        """Inside `advance`, take a step that may turn out to have been voted down."""
+        with self._guard, self._holding() as state:
+            self._state, transfer = self._dispatcher.step(plan, state, self._frozen, self._batch)
+            is_taken = counts(Report(transfer))
+            return self._count(self._clock.steps + 1, plan, state, transfer) if is_taken else None
+
+    def run_for_nothing(self, plan: Plan, batch: HostBatch, *, on_copies: bool) -> None:
+        """Join a step that is voted down. `on_copies`, the pool is safe even if it never ends."""
+        if on_copies:
+            with self._store.lock, self._holding() as state:
+                copies = jax.tree.map(lambda each: each.copy(), state)
+            self._dispatcher.step(plan, copies, self._frozen, batch.arrays)
+            return
+        with self._store.lock, self._guard, self._holding() as state:
+            try:
+                self._state, _ = self._dispatcher.step(plan, state, self._frozen, batch.arrays)
+            except Exception as error:
+                self._raise_at(self._clock.steps + 1, error)
 
     def verify_latest(self) -> None:
         """Wait for the latest step. If it was not finite, skip it or raise."""
@@ -108,6 +149,9 @@ class Executor:
             # An error comes again when its own step is taken.
             with suppress(Exception):
                 burst.start_successor(upcoming, self.planner.predict)
+        elif self._send and upcoming:
+            with suppress(jax.errors.JaxRuntimeError):
+                self._sent = upcoming[0], self._send(upcoming[0].arrays)
 
     def end_pass(self) -> None:
         """After a whole pass's batches. This applies a window that is not full."""
@@ -150,6 +194,8 @@ class Executor:
 
     def finish(self) -> None:
         """Settle, and raise a step's error again that a handler has caught."""
+        if self.lockstep:
+            self.lockstep.speak_up()
         self.settle()
         if self._fault:
             raise self._fault

@@ -1,40 +1,99 @@
-"""A function over several devices, which takes and gives arrays as a process holds them."""
+"""A function over several devices, and the vote by which processes take a step without asking."""
 
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
+from oarlock.backend.device import is_cpu
+from oarlock.backend.rewrite import calls_python
 from oarlock.distributed.errors import ProcessError
+from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.group import ProcessGroup
-from oarlock.distributed.mesh import LEAST_TO_SHARD, Layout
+from oarlock.distributed.mesh import Layout
+from oarlock.parameters.placing import placed
 from oarlock.trainer.runtime.agreement import AgreedArrays
 from oarlock.trainer.runtime.preflight import CheckedJit
+from oarlock.trainer.runtime.sharding import WeightSharding
 from oarlock.trainer.step.state import TrainState
+
+_BITS = 32
+# From this many sharded values on, memory counts for more than the number of collectives.
+_LARGE = 1 << 23
+
+
+class Vote:
+    """Each device adds a ballot to the sum of the gradients. A step counts if all are the same.
+
+    A ballot is a checksum of the step's numbers, as signs. One of zeros is against the step.
+
+    Attributes:
+        mine: This process's vote on the next step. With None, all agree beforehand.
+        is_lost: For the latest step, a boolean on the device.
+        is_harmless: Whether the latest step could have been run for nothing, with no trace left.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.mine: bool | None = None
+        self.is_lost: Any = False
+        self.is_harmless = False
+        self._by_device = NamedSharding(layout.mesh, spec_of(layout.mesh.axis_names))
+
+    def ballot(self, numbers: Any) -> jax.Array:
+        """This process's, on its devices."""
+        checksum = zlib.crc32(np.asarray(numbers).tobytes()) if self.mine else 0
+        return _ballot(None if self.mine is False else checksum, self._by_device)
+
+
+@lru_cache(8)
+def _ballot(checksum: int | None, sharding: NamedSharding) -> jax.Array:
+    signs = [0 if checksum is None else 2 * (checksum >> at & 1) - 1 for at in range(_BITS)]
+    return placed(np.broadcast_to(np.array(signs, "f"), (sharding.num_devices, _BITS)), sharding)
+
+
+def _voted_on(step: Callable[..., Any]) -> Callable[..., Any]:
+    def voted(state: TrainState, *arguments: Any) -> Any:
+        *rest, ballots = arguments
+        is_lost = (abs(ballots.sum(axis=0)) != len(ballots)).any()
+        new, numbers = step(state._replace(halted=state.halted | is_lost), *rest)
+        halted = jnp.where(is_lost, state.halted, new.halted)
+        return new._replace(halted=halted, step=jnp.where(is_lost, state.step, new.step)), (
+            numbers,
+            is_lost,
+        )
+
+    return voted
 
 
 class MeshProgram:
-    """Several processes check before each call that they have the same program and arguments."""
+    """Before a call that is not voted on, processes check that they have the same arguments.
+
+    A TrainState, among its arguments or as the first result of a step, is sharded as the weights
+    are. Other arrays are whole on every device, unless they come sharded.
+    """
 
     def __init__(
         self,
         layout: Layout,
+        weights: WeightSharding,
         group: ProcessGroup,
         agreed: AgreedArrays,
+        vote: Vote,
         function: Callable[..., Any],
         batch: int,
         donates: bool,
     ) -> None:
-        self._layout = layout
-        self._group = group
-        self._agreed = agreed
-        self._batch = batch
-        self._donates = donates
-        self._by_types: dict[Hashable, CheckedJit] = {}
-        self._checksums: dict[object, int] = {}
+        self._layout, self._weights, self._group = layout, weights, group
+        self._agreed, self._batch, self._donates = agreed, batch, donates
+        self._vote = vote if donates and group.size > 1 else None
+        self._by_types: dict[Hashable, tuple[list[Any], CheckedJit]] = {}
+        self._facts: dict[CheckedJit, tuple[int, bool]] = {}
+        function = _voted_on(function) if self._vote else function
 
         @jax.jit
         def sharded(*arguments: Any) -> Any:
@@ -45,51 +104,70 @@ class MeshProgram:
         self._function: Any = sharded
 
     def __call__(self, *arguments: Any) -> Any:
-        layout = self._layout
-        joined = [
-            jax.tree.map(layout.batch, list(each)) if at == self._batch else _map(self._join, each)
-            for at, each in enumerate(arguments)
-        ]
-        checked = self._jitted(joined)
-        function = checked.ready(*joined)
-        if layout.processes == 1:
-            return function(*joined)
-        self._require_same(checked.jitted, arguments, joined)
-        results = _map(layout.parted, layout.run(function, *joined))
+        vote = self._vote
+        checked, given = self.prepared(*arguments)
+        function = checked.ready(*given, checks=not vote or vote.mine is not False)
+        if self._group.size == 1:
+            return function(*given)
+        if not vote or vote.mine is None:
+            self._require_same(checked, arguments, given)
+        results = self._layout.run(function, *given)
         self._agreed.add(jax.tree.leaves(results))
-        return results
+        if not vote:
+            return results
+        state, (numbers, vote.is_lost) = results
+        vote.is_harmless = self._facts[checked][1]
+        return state, numbers
 
-    def _jitted(self, joined: Sequence[Any]) -> CheckedJit:
-        leaves, structure = jax.tree.flatten(joined)
+    def prepared(self, *arguments: Any) -> tuple[CheckedJit, Sequence[Any]]:
+        """The function for these arguments, and what to call it with."""
+        given = list(arguments)
+        given[self._batch] = self._layout.sent(list(given[self._batch]))
+        if self._vote:
+            given.append(self._vote.ballot(given[-1].numbers))
+        leaves, structure = jax.tree.flatten(tuple(given))
         key = structure, *[leaf.shape for leaf in leaves]
         if key not in self._by_types:
-            layout = self._layout
-            self._by_types[key] = CheckedJit(
-                self._function,
-                batch=self._batch,
-                donates=self._donates,
-                group=self._group,
-                devices=len(layout.whole.addressable_devices),
-                in_shardings=jax.tree.map(
-                    lambda leaf: getattr(leaf, "sharding", layout.whole), tuple(joined)
-                ),
-                out_shardings=_map(layout.sharding, self._function.eval_shape(*joined)),
+            self._by_types[key] = self._made_for(given)
+        shardings, checked = self._by_types[key]
+        pairs = zip(leaves, shardings, strict=True)
+        return checked, jax.tree.unflatten(structure, [_placed(*each) for each in pairs])
+
+    def _made_for(self, given: Sequence[Any]) -> tuple[list[Any], CheckedJit]:
+        layout = self._layout
+
+        def sharding(node: Any) -> Any:
+            if isinstance(node, TrainState):
+                return self._weights.of_state(node)
+            own = getattr(node, "sharding", None)
+            return own if getattr(own, "mesh", None) == layout.mesh else layout.whole
+
+        inputs = jax.tree.map(sharding, tuple(given), is_leaf=lambda it: isinstance(it, TrainState))
+        outputs: Any = layout.whole
+        if self._donates:
+            outputs = sharding(
+                self._function.eval_shape(*jax.tree.map(_like, given, list(inputs)))[0]
             )
-        return self._by_types[key]
+            outputs = outputs, layout.whole
+        return jax.tree.leaves(inputs), CheckedJit(
+            self._function,
+            batch=self._batch,
+            donates=self._donates,
+            group=self._group,
+            devices=len(layout.mesh.local_devices),
+            in_shardings=inputs,
+            out_shardings=outputs,
+            compiler_options=_options_for(*map(jax.tree.leaves, (given[0], inputs[0]))),
+        )
 
-    def _join(self, leaf: Any, *, across: bool) -> Any:
-        # jit sends numbers faster itself. A state's single numbers, though, are device arrays after
-        # a step, which must not cost a second compile.
-        if isinstance(leaf, np.ndarray) and leaf.ndim == 1 and leaf.size < LEAST_TO_SHARD:
-            return leaf
-        return self._layout.joined(leaf, across=across)
-
-    def _require_same(self, jitted: Any, arguments: Sequence[Any], joined: Sequence[Any]) -> None:
-        if jitted not in self._checksums:
-            self._checksums[jitted] = zlib.crc32(jitted.lower(*joined).as_text().encode())
+    def _require_same(self, checked: CheckedJit, arguments: Any, given: Any) -> None:
+        if checked not in self._facts:
+            traced = checked.jitted.trace(*given)
+            text = traced.lower().as_text()
+            self._facts[checked] = zlib.crc32(text.encode()), not calls_python(traced.jaxpr)
         # The feeder has seen to the batch.
         others = jax.tree.leaves([each for at, each in enumerate(arguments) if at != self._batch])
-        if different := self._agreed.differing("a step", [self._checksums[jitted], *others]):
+        if different := self._agreed.differing("a step", [self._facts[checked][0], *others]):
             raise ProcessError(
                 "The processes would run different programs. Give each the same topology, and the "
                 "same update equation with the same settings."
@@ -101,14 +179,22 @@ class MeshProgram:
             )
 
 
-def _map(change: Callable[..., Any], tree: Any) -> Any:
-    """`change(leaf, across=)`. Only the state of a rule may be sharded across processes."""
+def _options_for(arrays: Sequence[Any], shardings: Sequence[Any]) -> dict[str, Any] | None:
+    """On the CPU, XLA sums all gradients in one all-reduce, for which each must be held whole."""
+    pairs = zip(arrays, shardings, strict=True)
+    sharded = sum(each.size for each, sharding in pairs if not sharding.is_fully_replicated)
+    if is_cpu() and sharded >= _LARGE:
+        return {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
+    return None
 
-    def changed(node: Any) -> Any:
-        if not isinstance(node, TrainState):
-            return change(node, across=False)
-        opt_states = jax.tree.map(partial(change, across=True), node.opt_states)
-        rest = jax.tree.map(partial(change, across=False), node._replace(opt_states=()))
-        return rest._replace(opt_states=opt_states)
 
-    return jax.tree.map(changed, tree, is_leaf=lambda node: isinstance(node, TrainState))
+def _like(leaf: Any, sharding: Any) -> Any:
+    stand_in: Any = jax.ShapeDtypeStruct
+    return stand_in(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True), sharding=sharding)
+
+
+def _placed(leaf: Any, sharding: Any) -> Any:
+    # jit sends whole arrays faster itself. A state's single numbers, though, are device arrays
+    # after a step, which must not cost a second compile.
+    is_plain = isinstance(leaf, np.ndarray) and leaf.ndim == 1 and leaf.size < 256
+    return leaf if is_plain and sharding.is_fully_replicated else placed(leaf, sharding)

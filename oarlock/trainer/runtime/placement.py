@@ -5,24 +5,40 @@ sparse rows come out as on one device.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
-from oarlock.base.checks import flag
+from oarlock.backend.device import is_cpu
 from oarlock.base.errors import ArgumentError
+from oarlock.base.shards import LazyArray, held_here, is_spread, spreads
+from oarlock.distributed.arrays import checksum
 from oarlock.distributed.dealing import Dealer
 from oarlock.distributed.group import SOLO, ProcessGroup
-from oarlock.distributed.mesh import Devices, Layout, choose_devices
+from oarlock.distributed.mesh import Devices, Layout, choose_mesh
 from oarlock.distributed.processes import WORLD
-from oarlock.parameters.store import Place, Store
+from oarlock.parameters.placing import placed
+from oarlock.parameters.store import DeviceStore, Place, Store
+from oarlock.proto.shapes import parameter_shape
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.runtime.agreement import AgreedArrays, broadcast_weight
-from oarlock.trainer.runtime.mesh_program import MeshProgram
+from oarlock.trainer.runtime.mesh_program import MeshProgram, Vote
 from oarlock.trainer.runtime.preflight import CheckedJit
+from oarlock.trainer.runtime.sharding import (
+    Patterns,
+    Specs,
+    WeightSharding,
+    checked_patterns,
+    specs_for,
+)
+from oarlock.trainer.step.state import TrainState
+
+ShardWeights = bool | Mapping[str, PartitionSpec]
 
 T = TypeVar("T")
 
@@ -32,12 +48,24 @@ class Placement:
 
     Attributes:
         group: The processes that have the devices.
-        place: Moves a weight to them.
+        place: Gives a weight's sharding on them.
     """
 
     is_one_device = True
     group: ProcessGroup = SOLO
     place: Place | None = None
+
+    def of(self, graph: Graph) -> "Placement":
+        """The one for this model. Equal ones are the same object, so that compiles are shared."""
+        return self
+
+    def spreads(self, graph: Graph) -> bool:
+        """Whether some process holds only a part of some weight."""
+        return False
+
+    def sent(self, batch: list[Any]) -> list[Any]:
+        """Start moving a batch to the devices. The CPU's computes on the host's own memory."""
+        return batch if is_cpu() else jax.device_put(batch)
 
     def jit(
         self, function: Callable[..., T], *, batch: int, donates: bool = False
@@ -55,9 +83,20 @@ class Placement:
         # Weights that another trainer left on its devices would draw this one there.
         store.recall()
 
-    def readable(self, opt_state: Any) -> Any:
-        """A rule's state, such that the host can read it. Every process must ask."""
-        return opt_state
+    def share(self, graph: Graph, store: Store) -> None:
+        """Before weights are placed: have each process offer its shards. Every process must."""
+
+    def readable(self, arrays: Any) -> Any:
+        """A pytree, such that the host can read it. Every process must ask."""
+        return arrays
+
+    def in_use(self) -> AbstractContextManager[Any]:
+        """Surrounds a call of `train` or `test`."""
+        return nullcontext()
+
+    def loaded(self, state: TrainState) -> TrainState:
+        """With those arrays on the devices that a checkpoint has left in its files."""
+        return state
 
     def making_state(self) -> AbstractContextManager[Any]:
         """Surrounds the making of whole arrays that the first step will put in their places."""
@@ -74,41 +113,95 @@ class MeshPlacement(Placement):
 
     is_one_device = False
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, mesh: Mesh, patterns: Patterns, specs: Specs) -> None:
+        used = () if isinstance(patterns, bool) else [axes for _, axes in patterns]
+        self.layout = layout = Layout(mesh, {name for it in used for each in it for name in each})
         self.group = WORLD if layout.processes > 1 else SOLO
-        self.place = layout.placed
-        self.agreed = AgreedArrays(self.group)
+        self.weights = WeightSharding(mesh, specs)
+        self.place = self.weights.of_weight
+        self.agreed, self.vote = AgreedArrays(self.group), Vote(layout)
         self.dealers = {mixed: Dealer(layout, mixed=mixed) for mixed in (False, True)}
-        self._layout = layout
+        self._patterns = patterns
         self._connected = False
-        self._gathers: dict[Any, Callable[..., Any]] = {}
+
+    def of(self, graph: Graph) -> Placement:
+        mesh = self.layout.mesh
+        return _on_mesh(mesh, self._patterns, specs_for(graph, self._patterns, mesh))
+
+    def spreads(self, graph: Graph) -> bool:
+        shapes = ((name, parameter_shape(each)) for name, each in graph.parameters.items())
+        return self.group.size > 1 and any(
+            spreads(self.weights.of_weight(name, shape), shape) for name, shape in shapes
+        )
+
+    def sent(self, batch: list[Any]) -> list[Any]:
+        sent: list[Any] = self.layout.sent(list(batch))
+        return sent
 
     def jit(
         self, function: Callable[..., T], *, batch: int, donates: bool = False
     ) -> Callable[..., T]:
-        return MeshProgram(self._layout, self.group, self.agreed, function, batch, donates)
+        shared = self.layout, self.weights, self.group, self.agreed, self.vote
+        return MeshProgram(*shared, function, batch, donates)
 
     def begin(self, graph: Graph, store: Store, settings: dict[str, Any]) -> None:
         if self.group.size == 1:
             return
         config, names = graph.config.SerializeToString(deterministic=True), list(graph.parameters)
-        facts = {**settings, "the topology's checksum": zlib.crc32(config)}
-        with self.group.together():
+        mesh = self.layout.mesh
+        facts = {
+            **settings,
+            "the topology's checksum": zlib.crc32(config),
+            "the mesh": f"{dict(mesh.shape)}, order {checksum(mesh.device_ids)}",
+            "shard_weights": repr(self._patterns),
+        }
+        with self.group.together(), store.lock:
             self.group.require_same("the start of train()", facts)
-            self.connect()
-            with store.lock:
-                weights = list(store.get(names, self.place).values())
-                for at in self.agreed.differing("the starting weights", weights):
-                    broadcast_weight(self.group, store, names[at], source=0)
+            self._share(graph, store)
+            marks = [self._mark(store, name) for name in names]
+            heard = self.group.all_gather("the starting weights", marks)
+            for name, *marks in zip(names, *heard, strict=True):
+                if len(set(marks)) > 1:
+                    broadcast_weight(self.group, store, name, source=0)
+                self.agreed.add(store.get([name], self.place).values())
+
+    def share(self, graph: Graph, store: Store) -> None:
+        if isinstance(store, DeviceStore) and store.gather is None and self.spreads(graph):
+            self._share(graph, store)
+
+    def _share(self, graph: Graph, store: Store) -> None:
+        self.group.all_gather("the sharding of the weights")
+        self.connect()
+        own = store if isinstance(store, DeviceStore) else None
+        if own and (self.spreads(graph) or any(map(own.is_spread, own.names()))):
+            own.gather = WORLD.share(own.spread_array, is_pool=True)
+
+    def _mark(self, store: Store, name: str) -> int | str:
+        """It is the same in all processes only if the weight is."""
+        if isinstance(store, DeviceStore) and store.is_spread(name):
+            return "spread"
+        value = store.peek(name)
+        return (value.recipe if isinstance(value, LazyArray) else None) or checksum(value)
 
     def connect(self) -> None:
         """Open the connections between processes, directly after an all-gather."""
         if not self._connected:
-            self._layout.connect()
+            self.layout.connect()
             self._connected = True
 
-    def readable(self, opt_state: Any) -> Any:
-        return jax.tree.map(self._gathered, opt_state)
+    def readable(self, arrays: Any) -> Any:
+        return jax.tree.map(_readable, arrays)
+
+    def in_use(self) -> AbstractContextManager[Any]:
+        # Under a mesh that the script has made the current one, JAX refuses arrays of any other.
+        return jax.set_mesh(None)
+
+    def loaded(self, state: TrainState) -> TrainState:
+        def load(leaf: Any, sharding: Any) -> Any:
+            return placed(leaf, sharding) if isinstance(leaf, LazyArray) else leaf
+
+        result: TrainState = jax.tree.map(load, state, self.weights.of_state(state))
+        return result
 
     def making_state(self) -> AbstractContextManager[Any]:
         # It may not fit on one accelerator.
@@ -119,32 +212,30 @@ class MeshPlacement(Placement):
             return host
         return nullcontext()
 
-    def _gathered(self, array: Any) -> Any:
-        if getattr(array, "is_fully_addressable", True):
-            return array
-        sharding = self._layout.sharding(array)
-        if sharding not in self._gathers:
-            self._gathers[sharding] = jax.jit(lambda each: each, out_shardings=sharding)
-        self.group.all_gather("the optimizer's state")
-        return self._layout.parted(self._layout.run(self._gathers[sharding], array))
+
+def _readable(array: Any) -> Any:
+    if is_spread(array):
+        return WORLD.gather("reading a sharded array", array)
+    array = held_here(array)
+    return np.asarray(array) if isinstance(array, LazyArray) else array
 
 
 ONE_DEVICE = Placement()
 
 
-def placement_for(devices: Devices | None, shard_weights: bool) -> Placement:
-    """Check the two arguments. Equal ones give the same object, so that compiles are shared."""
-    shards = flag("shard_weights", shard_weights)
-    if devices is None:
-        if shards:
+def placement_for(devices: Devices | None, shard_weights: ShardWeights) -> Placement:
+    """Check the two arguments. `of` then fits the result to a model."""
+    mesh = None if devices is None else choose_mesh(devices)
+    patterns = checked_patterns(shard_weights, mesh)
+    if mesh is None:
+        if patterns:
             raise ArgumentError("shard_weights needs several devices. Pass devices='all' too.")
         return ONE_DEVICE
-    rows = choose_devices(devices)
-    if rows == [jax.local_devices()[:1]]:
+    if list(mesh.devices.flat) == jax.local_devices()[:1] and isinstance(patterns, bool):
         return ONE_DEVICE
-    return _on_mesh(tuple(map(tuple, rows)), shards)
+    return _on_mesh(mesh, patterns, patterns is True)
 
 
 @cache
-def _on_mesh(rows: tuple[tuple[Any, ...], ...], shards: bool) -> MeshPlacement:
-    return MeshPlacement(Layout(rows, shards=shards))
+def _on_mesh(mesh: Mesh, patterns: Patterns, specs: Specs) -> MeshPlacement:
+    return MeshPlacement(mesh, patterns, specs)

@@ -45,6 +45,11 @@ class Planner:
             updates.append(None if number % every else rule.plan(number // every, fetch))
         return self._joined(updates, number)
 
+    def turn(self) -> tuple[bool, ...]:
+        """For each objective, whether the next step updates it."""
+        number, waits = self._clock.updates + 1, self._clock.pending + 1 < self._window
+        return tuple(not (waits or number % every) for every in self._periods)
+
     def without_updates(self) -> Plan:
         """That of a step which only reports."""
         return self._joined([None] * len(self._periods), None)

@@ -80,8 +80,8 @@ class CheckedJit:
     def __call__(self, *arguments: Any) -> Any:
         return self.ready(*arguments)(*arguments)
 
-    def ready(self, *arguments: Any) -> Callable[..., Any]:
-        """What to call with these arguments. It raises if there is no memory for that."""
+    def ready(self, *arguments: Any, checks: bool = True) -> Callable[..., Any]:
+        """What to call with these arguments. It `checks` that there is memory for that."""
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._waiting
         leaves, structure = jax.tree.flatten(arguments[self._batch])
@@ -98,7 +98,7 @@ class CheckedJit:
             if compiled.function is self._keeping is not self.jitted:
                 # A new shape is the likeliest to fail, which then shows in its own step.
                 return self._waiting
-        elif compiled.needs >= _TOO_SMALL_TO_CHECK:
+        elif checks and compiled.needs >= _TOO_SMALL_TO_CHECK:
             _refuse(_lack(compiled.needs, arguments[0], is_first=False))
         return compiled.function
 

@@ -62,7 +62,7 @@ def _run(jaxpr: Any, arguments: Sequence[Any], reads: Sequence[_Reads]) -> list[
     variables = [*jaxpr.constvars, *jaxpr.invars]
     values = dict(zip(variables, arguments, strict=True))
     made_of = dict(zip(variables, reads, strict=True))
-    stretches, block, last_use = [], "", {}
+    stretches, block, last_use = [], "", dict[Any, int]()
     for at, equation in enumerate(jaxpr.eqns):
         inputs = [made_of[each] for each in _variables(equation.invars)]
         weights = frozenset[str]().union(*filter(None, inputs))
@@ -114,7 +114,7 @@ def _checkpoint(function: Callable[..., list[Any]], is_data: Sequence[bool]) -> 
     So there the second one is made to depend on the block's cotangent.
     """
     if not is_cpu():
-        return jax.checkpoint(function)  # type: ignore[attr-defined]
+        return jax.checkpoint(function)
 
     def forward(*given: Any) -> Any:
         values = [each.value for each in given]
@@ -152,7 +152,7 @@ def _turn_by_turn(scan: Any) -> Any:
     if scan.effects:
         return scan
     body = scan.params["jaxpr"]
-    turn = jax.checkpoint(_core().jaxpr_as_fun(body), prevent_cse=False)  # type: ignore[attr-defined]
+    turn = jax.checkpoint(_core().jaxpr_as_fun(body), prevent_cse=False)
     return scan.replace(params={**scan.params, "jaxpr": jax.make_jaxpr(turn)(*body.in_avals)})
 
 

@@ -97,9 +97,9 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(file, damage, tmp
 
 def test_with_no_whole_checkpoint_or_a_newer_format_it_does_not_start_over(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "_WHOLE", 3)
+        patch.setattr(checkpoints, "_WHOLE", 4)
         run(SAMPLES, tmp_path, num_passes=1)
-    with pytest.raises(FileFormatError, match="has format 3.*Upgrade"):
+    with pytest.raises(FileFormatError, match="has format 4.*Upgrade"):
         run(SAMPLES, tmp_path)
     flip_a_bit(tmp_path / names(tmp_path)[0] / "manifest.json")
     with pytest.raises(FileFormatError, match="no whole one"):

@@ -154,6 +154,10 @@ class EquationRule(Rule):
         ]
         return {name: zero_slots(value, count) for name, value in params.items()}
 
+    @property
+    def plans_purely(self) -> bool:
+        return self._known.outside is not None
+
     @cached_property
     def _need(self) -> Need | None:
         return need_of_real_arrays(self._equation.callback)

@@ -1,0 +1,241 @@
+"""Keeping processes in step, without an exchange between two steps that nothing disturbs.
+
+Processes agree after each event on stops and writes, and before each step on its numbers. Once that
+has been dull for a while, they go *quiet* from one step to the next: each notes the exchanges that
+it leaves out, and all meet in the next step's own collective, where they vote on that step.
+
+A process that has something to say joins that step at once, and votes against it. The step then
+changes nothing, and all make up for the exchanges that they left out. So a disturbance costs one
+step's time, and has the effect that it would have had anyway.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import jax
+
+from oarlock.parameters.store import DeviceStore
+from oarlock.trainer.data.feeder import HostBatch
+from oarlock.trainer.data.generators import Watch, differing
+from oarlock.trainer.metrics import HALTED, Report
+from oarlock.trainer.runtime.agreement import Writes, share_writes
+from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.placement import MeshPlacement
+from oarlock.trainer.runtime.signals import SignalGuard
+from oarlock.trainer.session import Session
+from oarlock.trainer.step.program import Plan
+
+
+class Stopped(BaseException):
+    """Another process has asked to stop, at an event that this one had already left behind."""
+
+
+class _Next(NamedTuple):
+    """The step in which all will meet, and the pool's count of edits when that was settled."""
+
+    plan: Plan
+    batch: HostBatch
+    edits: int | None
+
+
+class Lockstep:
+    """That of one `train()` call in one of several processes.
+
+    Attributes:
+        calm_steps_needed: The undisturbed steps before going quiet. So at most one step in that
+            many is run for nothing.
+        has_left_out: Some exchange since the latest step was made late, or never.
+    """
+
+    calm_steps_needed: ClassVar[int] = 16
+
+    def __init__(
+        self,
+        session: Session,
+        placement: MeshPlacement,
+        executor: Executor,
+        guard: SignalGuard,
+        saves: bool,
+    ) -> None:
+        self.has_left_out = False
+        self._session, self._store, self._executor = session, session.store, executor
+        self._group, self._vote, self._guard = placement.group, placement.vote, guard
+        self._thread, self._generators = threading.current_thread(), Watch(()) if saves else None
+        self._next: _Next | None = None
+        self._left_out: list[Callable[[], object]] = []
+        # The latest plan for each turn of the objectives and each shape of batch.
+        self._plans: dict[Hashable, Plan] = {}
+        self._calm_steps, self._is_repeatable = 0, False
+        self._is_delivering = False
+        self._writes: Writes | None = None
+        executor.lockstep = self
+
+    def step(self, plan: Plan, batch: HostBatch, take: Callable[[], Report]) -> Report:
+        """The report of this step, which `take` takes as the executor would alone."""
+        key, expected, report = self._key(batch), self._next, None
+        if expected and self._is_as_expected(expected, plan, batch):
+            self._next = None
+            self._group.before_next_exchange(None)
+            with self._voting(True):
+                report = self._executor.take_if(plan, self._is_carried)
+            if report is None:
+                self._make_up()
+        if report is None:
+            self.speak_up()
+            report = take()
+        self._left_out, self.has_left_out, self._calm_steps = [], False, self._calm_steps + 1
+        rules = [each.unwrapped for each in self._session.rules]
+        self._is_repeatable = self._vote.is_harmless and not plan.arrays
+        self._is_repeatable &= all(it.plans_purely and it.keeps_state_types for it in rules)
+        if self._is_repeatable:
+            self._plans[key] = plan
+        return report
+
+    def go_quiet(self, report: Report, batch: HostBatch) -> None:
+        """After a step, if no exchange is due before the one on `batch`. All decide alike."""
+        if (
+            self._calm_steps >= self.calm_steps_needed
+            and self._is_repeatable
+            and not self._group.agreed_signal(None)
+            and (plan := self._plans.get(self._key(batch)))
+            and not report.fetch()[0][HALTED]
+        ):
+            self._next = _Next(plan, batch, self._store.edits())
+            self._group.before_next_exchange(self.speak_up)
+
+    def speak_up(self, is_failing: bool = False) -> None:
+        """End any quiet, so that an exchange can follow. It may raise what others have asked."""
+        if (expected := self._next) is None:
+            return
+        self._next = None
+        self._group.before_next_exchange(None)
+        store = self._store
+        marked = store if isinstance(store, DeviceStore) and store.is_marked else None
+        with self._voting(False):
+            self._executor.run_for_nothing(expected.plan, expected.batch, on_copies=is_failing)
+        if not is_failing:
+            self._make_up()
+            # A step ends the mark, from which an error in this event would be saved.
+            if marked:
+                marked.mark()
+
+    def agree_on_event(self, tag: str, deliver: Callable[[], bool]) -> bool:
+        """Deliver an event, so that what a handler writes in one process holds for all.
+
+        `deliver` says whether a handler here has asked to stop, and the result whether any has.
+        """
+        watch = self._generators if self._next is None else None
+        if self._next is None:
+            # This also finds a divergence, which all must look into at the same time.
+            self._executor.settle()
+        before = watch() if watch else {}
+        with self._delivering():
+            stops = deliver()
+        writes = self._writes
+        if self._next and not (stops or self._guard.requested):
+            self._leave_out(partial(self._agree_late, tag))
+            return False
+        self.speak_up()
+        # An event that only some processes have had must not move the generators of a resume.
+        is_busy = writes is not None or bool(watch and differing(before, watch()))
+        return self._agree(tag, stops, writes.found() if writes else {}, is_busy)
+
+    def roots_choice(self, tag: str, mine: bool) -> bool:
+        """The root's, or False if some process has gone on too far to act on it."""
+
+        def choose(is_late: bool) -> bool:
+            heard = self._group.all_gather(tag, (mine, is_late))
+            return bool(heard[0][0]) and not any(late for _, late in heard)
+
+        if self._next and not (mine and self._group.rank == 0):
+            self._leave_out(partial(choose, True))
+            return False
+        return choose(False)
+
+    def check_signals(self) -> None:
+        """Raise Interrupted if all know of a signal."""
+        if self._next:
+            self._left_out.append(self._guard.check)
+        else:
+            self._guard.check()
+
+    def _key(self, batch: HostBatch) -> Hashable:
+        leaves, structure = jax.tree.flatten(list(batch.arrays))
+        return self._executor.planner.turn(), structure, *[leaf.shape for leaf in leaves]
+
+    def _is_as_expected(self, expected: _Next, plan: Plan, batch: HostBatch) -> bool:
+        return (
+            plan.program is expected.plan.program
+            and batch is expected.batch
+            and not (plan.arrays or self._guard.requested)
+            and all(rule.unwrapped.plans_purely for rule in self._session.rules)
+            and expected.edits is not None
+            and expected.edits == self._store.edits()
+        )
+
+    def _is_carried(self, report: Report) -> bool:
+        return not (report.fetch()[0][HALTED] and self._vote.is_lost)
+
+    @contextmanager
+    def _voting(self, mine: bool) -> Iterator[None]:
+        self._vote.mine = mine
+        try:
+            yield
+        finally:
+            self._vote.mine = None
+
+    def _leave_out(self, exchange: Callable[[], object]) -> None:
+        self._left_out.append(exchange)
+        self.has_left_out = True
+
+    def _make_up(self) -> None:
+        left_out, self._left_out, self._calm_steps = self._left_out, [], 0
+        self._executor.settle()
+        self._store.before_next_use(None)
+        for exchange in left_out:
+            exchange()
+        if self._is_delivering:
+            self._watch_writes()
+
+    def _agree_late(self, tag: str) -> None:
+        if self._agree(tag, False, {}, False):
+            raise Stopped
+
+    def _agree(self, tag: str, stops: bool, written: dict[str, int], is_busy: bool) -> bool:
+        all_stops, writes, busy = zip(
+            *self._group.all_gather(tag, (stops, written, is_busy)), strict=True
+        )
+        if any(busy):
+            self._calm_steps = 0
+        share_writes(self._group, self._store, writes)
+        return any(all_stops)
+
+    @contextmanager
+    def _delivering(self) -> Iterator[None]:
+        self._is_delivering, self._writes = True, None
+        try:
+            self._store.before_next_use(self._on_use)
+            # An array that is still lent can be written with no use of the pool.
+            if self._store.edits() is None:
+                self._on_use()
+            yield
+        finally:
+            self._is_delivering = False
+            self._store.before_next_use(self._executor.settle if self._next else None)
+
+    def _on_use(self) -> None:
+        """Of the pool, during an event. What earlier events have written must be in it by then."""
+        self._store.before_next_use(None)
+        if self._next and threading.current_thread() is not self._thread:
+            self._executor.settle()
+            self._store.before_next_use(self._on_use)
+            return
+        self.speak_up()
+        self._watch_writes()
+
+    def _watch_writes(self) -> None:
+        if self._writes is None:
+            self._writes = Writes(self._store, list(self._session.graph.parameters))

@@ -1,0 +1,66 @@
+"""Weights that are sharded over a mesh, in one process and across several."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from oarlock import FileFormatError, parameters
+from oarlock.base.shards import LazyArray
+from oarlock.parameters.checkpoints import list_checkpoints, read_newest
+from tests.distributed import cases, killed
+from tests.distributed.starting import HERE, LAUNCH, ROOT, run
+from tests.distributed.test_training import assert_all_agree
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="as the other tests of processes")
+slow = pytest.mark.slow
+
+KEPT = ROOT / "tests/trainer/checkpoints/kept/format-3"
+QUICK = "a function", "layers", "patterns_that_cannot_work_are_refused"
+
+
+@pytest.mark.parametrize("names", [QUICK, pytest.param(("--but", *QUICK), marks=slow)])
+def test_a_mesh_of_two_by_two(names, tmp_path):
+    done = run(sys.executable, HERE / "on_a_mesh.py", *names, cwd=tmp_path, devices=4)
+    assert_all_agree(done, tmp_path, 1)
+
+
+@slow
+def test_weights_sharded_across_two_processes(tmp_path):
+    done = run(*LAUNCH, "-n", 2, HERE / "spread.py", "--but", cwd=tmp_path, devices=2)
+    assert_all_agree(done, tmp_path, 2)
+    assert done.stdout == ""
+
+
+@slow
+def test_kills_during_a_sharded_save_lose_nothing(tmp_path):
+    for step, place in enumerate(["shards", "manifest", "pruning"], 1):
+        done = run(*LAUNCH, "-n", 2, killed.__file__, place, cwd=tmp_path)
+        assert done.returncode == 128 + signal.SIGKILL, done.stderr
+        assert read_newest(tmp_path / "run").run["step"] == step
+        cases.assert_same_weights(parameters.load(tmp_path / "run"), killed.train(None, step))
+    cases.assert_same_weights(killed.train(tmp_path / "run"), killed.train(None))
+    assert len(os.listdir(tmp_path / "run")) == 1
+
+
+def test_a_stored_checkpoint_of_two_processes_opens_and_resumes(tmp_path):
+    folder = shutil.copytree(KEPT, tmp_path / "run")
+    (checkpoint,) = list_checkpoints(folder)
+    assert json.loads((checkpoint / "manifest.json").read_text())["format"] == 3
+    cases.assert_same_weights(parameters.load(folder), killed.train(None, 1))
+    whole, lazy = (read_newest(folder, lazy=each).weights["_hidden.w0"] for each in (False, True))
+    assert isinstance(lazy, LazyArray)
+    np.testing.assert_array_equal(lazy.read(((3, 9), (30, 40))), whole[3:9, 30:40])
+    cases.assert_same_weights(killed.train(folder), killed.train(None))
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 3000)])
+def test_a_damaged_file_of_shards_is_named(damage, tmp_path):
+    (checkpoint,) = list_checkpoints(shutil.copytree(KEPT, tmp_path / "run"))
+    damage(checkpoint / "shards-00001.safetensors")
+    with pytest.raises(FileFormatError, match="shards-00001.safetensors is missing or altered"):
+        parameters.load(tmp_path / "run")
