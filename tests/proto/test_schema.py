@@ -70,7 +70,22 @@ def test_fields_below_1000_are_exactly_paddles(shared):
         assert {field for field in ours[message] if field[1] < 1000} == paddles, message
 
 
-def test_caffes_fields_are_exactly_those_of_caffe_and_dragon(shared):
+# What the forks have added to Caffe's own messages.
+OF_FORKS = {
+    "upsample_param": 149,
+    "shuffle_channel_param": 164,
+    "interp_param": 166,
+    "permute_param": 202,
+    "prior_box_param": 203,
+    "detection_output_param": 204,
+    "norm_param": 206,
+    "roi_pooling_param": 8266711,
+    "scale_train": 2,
+    "ceil_mode": 113,
+}
+
+
+def test_caffes_fields_are_exactly_those_of_caffe_dragon_and_the_forks(shared):
     theirs = {}
     for line in shared("specs/caffe.md").read_text().splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
@@ -79,7 +94,9 @@ def test_caffes_fields_are_exactly_those_of_caffe_and_dragon(shared):
             label = label[:3] + " packed" * label.endswith("packed")
             field = row(name.split()[0], number, label, type.rpartition(".")[2], default)
             theirs.setdefault(message, set()).add(field)
-    assert generated(caffe_pb2) == theirs
+    ours = generated(caffe_pb2)
+    assert {name: fields & ours[name] for name, fields in theirs.items()} == theirs
+    assert dict(field[:2] for name in theirs for field in ours[name] - theirs[name]) == OF_FORKS
 
 
 def test_names_cannot_clash_with_another_library_in_the_process():
