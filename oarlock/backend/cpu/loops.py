@@ -1,10 +1,38 @@
 """Compiling a loop of small training steps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
 
-# For a function whose products are too small to share among threads. This pass gives them to a
-# library that shares out even tiny ones. XLA ignores the name of a pass that it does not have.
-FOR_SMALL_STEPS = {"xla_disable_hlo_passes": "dot-library-rewriter"}
+# These, with their gradients and their state, about fill one core's cache.
+_MOST_WEIGHTS_FOR_ONE_THREAD = 1 << 18
+
+_small_steps = ContextVar("small_steps", default=False)
+
+
+def compiler_options(weights: int) -> dict[str, str]:
+    """For a loop that trains so many weights. XLA ignores the name of a pass that it lacks."""
+    # The first gives products to a library that shares out even tiny ones among threads.
+    passes = ["dot-library-rewriter"]
+    passes += ["cpu-parallel-task-assigner"] * (weights <= _MOST_WEIGHTS_FOR_ONE_THREAD)
+    return {"xla_disable_hlo_passes": ",".join(passes)}
+
+
+@contextmanager
+def small_steps() -> Iterator[None]:
+    """What is traced meanwhile keeps small products on one thread, and leaves the reader a core."""
+    token = _small_steps.set(True)
+    try:
+        yield
+    finally:
+        _small_steps.reset(token)
+
+
+def is_small_step() -> bool:
+    """Whether this thread is within `small_steps`."""
+    return _small_steps.get()
 
 
 def keep_heap_warm(size: int) -> None:

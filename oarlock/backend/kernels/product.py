@@ -18,11 +18,13 @@ class Product(Kernel):
     Attributes:
         a_transposed, b_transposed: Whether that factor is given as its transpose.
         rounded: Whether the factors are rounded to bfloat16, as are those of the backward pass.
+        is_small: Whether it stays on one thread, for float32 factors that fit in its cache.
     """
 
     a_transposed: bool = False
     b_transposed: bool = False
     rounded: bool = False
+    is_small: bool = False
 
     def plain(self, a: Any, b: Any, bias: Any = None) -> Arrays:
         a, b = (each.astype(jnp.bfloat16 if self.rounded else jnp.float32) for each in (a, b))
@@ -33,6 +35,8 @@ class Product(Kernel):
     def forward(self, a: Any, b: Any, bias: Any = None) -> Arrays:
         shape = a.shape[self.a_transposed], b.shape[not self.b_transposed]
         settings = self.a_transposed, self.b_transposed, self.rounded
+        if self.is_small:
+            return call("small_product", [shape], [a, b, bias], settings[:2])
         return call("product", [shape], [a, b, bias], settings)
 
     def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
@@ -41,7 +45,8 @@ class Product(Kernel):
         a_turned, b_turned = self.a_transposed, self.b_transposed
 
         def times(first: Any, first_turned: bool, second: Any, second_turned: bool) -> Any:
-            return Product(first_turned, second_turned, self.rounded).forward(first, second)[0]
+            kernel = Product(first_turned, second_turned, self.rounded, self.is_small)
+            return kernel.forward(first, second)[0]
 
         d_a = times(b, b_turned, d_y, True) if a_turned else times(d_y, False, b, not b_turned)
         d_b = times(d_y, True, a, a_turned) if b_turned else times(a, not a_turned, d_y, False)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from oarlock.backend.cpu.loops import is_small_step
 from oarlock.backend.kernels.product import Product
 from oarlock.backend.patterns.graph import Node
 from oarlock.backend.patterns.match import Match, Operand, before_cast, is_float32
@@ -82,11 +83,14 @@ def product(view: View) -> Match | None:
     a, b = sides(node, unrounded=rounded)
     sizes = a.length(a.free), a.length(a.summed), b.length(b.free)
     rows, columns = result.places(a.places), result.places(b.places)
-    if a.batch or math.prod(sizes) < _FEWEST_MULTIPLICATIONS or min(sizes) < _THINNEST:
+    is_small = math.prod(sizes) < _FEWEST_MULTIPLICATIONS
+    if a.batch or min(sizes) < _THINNEST:
+        return None
+    if is_small and not (is_small_step() and all(it.dtype == jnp.float32 for it in node.inputs)):
         return None
     if bias and not bias.varying <= set(columns):
         return None
-    kernel = Product(a.is_stored_summed_first(), not b.is_stored_summed_first(), rounded)
+    kernel = Product(a.is_stored_summed_first(), not b.is_stored_summed_first(), rounded, is_small)
     operands = [
         Operand(a.view, [a.summed, a.free] if kernel.a_transposed else [a.free, a.summed]),
         Operand(b.view, [b.free, b.summed] if kernel.b_transposed else [b.summed, b.free]),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from oarlock.backend.cpu.loops import FOR_SMALL_STEPS
+from oarlock.backend.cpu.loops import compiler_options
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
@@ -123,7 +123,8 @@ class Dispatcher:
 
     def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
         """`repeat` for this program, compiled."""
-        jit = partial(CheckedJit, donates=False, compiler_options=FOR_SMALL_STEPS)
+        weights = sum(each.size for each in self._session.graph.parameters.values())
+        jit = partial(CheckedJit, donates=False, compiler_options=compiler_options(weights))
         return self._function(program, repeat, jit, batch=3)
 
     def call(

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.cpu.loops import small_steps
 from oarlock.backend.finite import all_finite
 from oarlock.trainer.metrics import HALTED
 from oarlock.trainer.rules.base import Arrays, Hyper
@@ -39,7 +40,8 @@ def repeat(
 
     reporter = program.reporter
     reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 2))
-    state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
+    with small_steps():
+        state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
     arrays = jax.tree.leaves(checked(None, Proposal(state, Statistics({}, {}, {}), {}, {})))
     costs = [reports[:, reporter.columns(name)] for name in program.checked_costs]
     halted = state.halted | ~all_finite([*costs, *arrays]) | reports[:, HALTED].any()

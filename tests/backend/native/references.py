@@ -1,5 +1,7 @@
 """Seeded random calls of each kernel, and their comparison with the plain operation in float64."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,11 @@ def product(draw, rounded=False):
     a, b = draw.array(rows, depth), draw.array(depth, columns)
     a, b = a.T if kernel.a_transposed else a, b.T if kernel.b_transposed else b
     return kernel, [a, b, draw.maybe(columns)]
+
+
+def small_product(draw):
+    kernel, operands = product(draw)
+    return replace(kernel, is_small=True), operands
 
 
 def _convolution(draw, group_channels, group_filters, groups):
@@ -119,7 +126,7 @@ def attention(draw):
 
 FAMILIES = [
     *(product, direct, depthwise, transposed, winograd, pooling),
-    *(batch_norm, layer_norm, gelu, attention),
+    *(batch_norm, layer_norm, gelu, attention, small_product),
 ]
 
 
@@ -168,7 +175,7 @@ def check(family, seed):
     draw = Draw([seed, FAMILIES.index(family)])
     kernel, operands = family(draw)
     d_y = draw.array(*jax.eval_shape(kernel.plain, *operands)[0].shape)
-    reference = exact_product(kernel) if family is product else kernel.plain
+    reference = exact_product(kernel) if isinstance(kernel, Product) else kernel.plain
     expected = in_float64(reference, operands, d_y)
     for instruction_set in library.available():
         assert_close(natively(kernel, operands, d_y, instruction_set), expected)
