@@ -1,4 +1,4 @@
-"""An LSTM or a GRU along whole sequences, whose input has already been projected."""
+"""An LSTM or a GRU along whole sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,8 @@ class Recurrence(Kernel):
     """From `x` [rows, parts * size] and `w` [size, parts * size], the state after each row.
 
     The other operands may be None: `small`, the first `h` and `c` as [sequences, size], and the
-    int32 `lengths`. The results are `h`, an LSTM's `c`, and the gates. Padding rows are zero.
+    int32 `lengths`. A matrix and a bias or None may follow, which then project `x` to that width.
+    The results are `h`, an LSTM's `c`, and the gates. Their padding rows are zero.
 
     Attributes:
         by_time: Whether the rows are [steps, sequences], and need no `lengths`. Otherwise the
@@ -58,11 +59,13 @@ class Recurrence(Kernel):
         return tuple(range(self.differentiated + 1))
 
     def plain(self, *operands: Any) -> Arrays:
-        x, w, small, h, c, lengths = operands
+        x, w, small, h, c, lengths, projection, bias = _all_of(operands)
         rows = self._rows_by_step(len(x), lengths)
 
         def step(state: Arrays, taken: Any) -> tuple[Arrays, Arrays]:
             given = jnp.take(x, taken, axis=0, mode="fill", fill_value=0)
+            if projection is not None:
+                given = given @ projection + (0 if bias is None else bias[None])
             results = _step(self.cell, given, w, small, *state)
             return results[:-1], results
 
@@ -76,28 +79,32 @@ class Recurrence(Kernel):
     def forward(self, *operands: Any) -> Arrays:
         rows, size = len(operands[0]), len(operands[1])
         shapes = [*[(rows, size)] * self.differentiated, (rows, 4 * size)]
-        return call("recurrence", shapes, operands, self._settings(size))
+        return call("recurrence", shapes, _all_of(operands), self._settings(operands))
 
     def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
-        (x, w, _, h, c, _), (*states, gates) = operands, kept
-        has_extra = self.cell is Equations.GRU_RESET_AFTER or (
-            self.cell is Equations.LSTM and wanted[2]
-        )
-        shapes = [x.shape, w.shape, states[0].shape, states[0].shape if has_extra else None]
-        shapes += [None if each is None else each.shape for each in (h, c)]
-        given = gates, *operands[1:], *states, *d
-        d_x, d_w, _, extra, d_h, d_c = call(
-            "recurrence_backward", shapes, given, self._settings(len(w))
+        x, w, _, h, c, _, projection, _ = _all_of(operands)
+        (*states, gates), (size, width) = kept, w.shape
+        projects, has_peepholes = projection is not None, self.cell is Equations.LSTM and wanted[2]
+        factors = size + (x.shape[1] + 1 if projects else 0)
+        shapes = [gates.shape, (len(x), factors), (factors, width)]
+        optional = x if projects and wanted[0] else None, states[0] if has_peepholes else None, h, c
+        shapes += [None if each is None else each.shape for each in optional]
+        given = gates, x if projects else None, *_all_of(operands)[1:], *states, *d
+        d_sums, _, d_weights, d_x, c_before, d_h, d_c = call(
+            "recurrence_backward", shapes, given, self._settings(operands), in_place=True
         )
         d_small = None
-        if wanted[2] and self.cell is Equations.LSTM:
-            d_small = column_sums(d_x[:, len(w) :] * jnp.hstack([extra, extra, states[1]]))
+        if has_peepholes:
+            d_small = column_sums(d_sums[:, size:] * jnp.hstack([c_before, c_before, states[1]]))
         elif wanted[2]:
-            d_small = column_sums(extra)
-        return d_x, d_w, d_small, d_h, d_c, None
+            d_small = column_sums(d_sums[:, width:])
+        found = [d_x if projects else d_sums[:, :width], d_weights[:size], d_small, d_h, d_c, None]
+        return [*found, d_weights[size:-1], d_weights[-1]][: len(operands)]
 
-    def _settings(self, size: int) -> tuple[int, ...]:
-        return self.cell, self.reverse, self.by_time, self.sequences, size
+    def _settings(self, operands: Arrays) -> tuple[int, ...]:
+        x, w, *_, projection, _ = _all_of(operands)
+        inputs = 0 if projection is None else len(projection)
+        return self.cell, self.reverse, self.by_time, self.sequences, len(w), inputs, len(x)
 
     def _rows_by_step(self, rows: int, lengths: Any) -> Any:
         """[steps, sequences]. The number of rows stands for none."""
@@ -110,6 +117,10 @@ class Recurrence(Kernel):
         else:
             taken = jnp.cumsum(lengths, axis=1) - lengths + steps
         return jnp.where(turns < lengths, taken, rows)
+
+
+def _all_of(operands: Arrays) -> Arrays:
+    return [*operands, None, None][:8]
 
 
 def suits_recurrence(*arrays: Any) -> bool:

@@ -30,9 +30,11 @@ def step(equations, w, small, h, c, x):
     return a + u * (h - a), c
 
 
-def reference(kernel, lengths, x, w, small, h, c):
+def reference(kernel, lengths, x, w, small, h, c, projection=None, bias=None):
     """One long scan through all the sequences, which starts afresh at each one's first row."""
     count, size = kernel.sequences, len(w)
+    x = x if projection is None else x @ projection
+    x = x if bias is None else x + bias[None]
     places = []
     for number, length in enumerate(lengths):
         steps = np.arange(length)[:: -1 if kernel.reverse else 1]
@@ -62,6 +64,10 @@ def drawn(equations, seed):
     )
     x, w = draw.array(count * longest, parts * size), draw.array(size, parts * size) * size**-0.5
     operands = x, w, small, draw.maybe(count, size), draw.maybe(count, size) if is_lstm else None
+    if seed % 4 > 1:
+        x = draw.array(len(x), inputs := draw.number(1, 200))
+        projection = draw.array(inputs, parts * size) * inputs**-0.5
+        operands = x, *operands[1:], projection, draw.maybe(parts * size)
     return kernel, lengths, operands, list(draw.array(kernel.differentiated, len(x), size))
 
 
@@ -80,8 +86,10 @@ def test_states_and_gradients_equal_those_of_one_sequence_at_a_time(equations, s
         expected = jax.device_get(run(*wide))
 
     def check(function):
-        run = jax.jit(lambda *it: with_gradients(lambda *it: function(*it, lengths)[:-1], *it))
-        assert_close(run(operands, d), expected)
+        def states(*given):
+            return function(*given[:5], lengths, *given[5:])[:-1]
+
+        assert_close(jax.jit(lambda *it: with_gradients(states, *it))(operands, d), expected)
 
     check(kernel.plain)
     for instruction_set in library.available():

@@ -37,25 +37,27 @@ struct Walk {
   Call& call;
   Equations cell;
   bool is_reversed, is_by_time;
-  Index count, rows, size, width, stride, groups, group_size;
-  const float *first_operand, *w, *small, *first_h, *first_c;
+  // `inputs` is 0 unless the kernel projects its input. A row of the gates is always 4 * size.
+  Index count, rows, size, width, inputs, stride, groups, group_size;
+  const float *x, *w, *small, *first_h, *first_c, *projection, *bias;
   const int32_t* lengths;
   Sequence* sequences;
   // The recurrent matrix for the first product of a step, and for the second if there is one.
   Right matrix, second_matrix;
 
-  // The first operand is the input, or in the backward pass the gates.
   Walk(Call& call, bool is_backward) : call(call) {
     cell = Equations(call.setting(LSTM, GRU_RESET_AFTER));
     is_reversed = call.flag(), is_by_time = call.flag(), count = call.setting(1);
     size = call.setting(1), width = (cell == LSTM ? 4 : 3) * size;
-    Buffer x = call.input(ANY, is_backward ? 4 * size : width);
-    first_operand = x, rows = x.shape[0];
+    inputs = call.setting(0), rows = call.setting(1);
+    // The backward pass has no use for an input that was projected elsewhere.
+    x = is_backward && !inputs ? call.optional_input(0) : call.input(rows, inputs ? inputs : width);
     w = call.input(size, width), small = call.optional_input(cell == LSTM ? 3 * size : size);
     first_h = call.optional_input(count, size), first_c = call.optional_input(count, size);
     lengths = (int32_t*)call.next(false, is_by_time, 1 << XLA_FFI_DataType_S32, count).data;
+    projection = inputs ? call.input(inputs, width) : call.optional_input(0);
+    bias = call.optional_input(inputs ? width : 0);
     call.require(!is_by_time || rows % count == 0, "The rows of a recurrence are not whole steps.");
-    call.require(rows <= INT32_MAX, "A recurrence has too many rows.");
     stride = (is_by_time ? count : 1) * (is_reversed ? -1 : 1);
     // A group's sums should stay in the cache beside the matrix.
     groups = min(ceil_div(count, 4), round_up(ceil_div(count, 64), call.threads()));
@@ -63,6 +65,13 @@ struct Walk {
   }
 
   Index first_width() const { return cell == GRU_RESET_BEFORE ? 2 * size : width; }
+
+  // The rows up to the last that a sequence has, but at least one.
+  Index used_rows() const {
+    Index used = is_by_time ? rows : 0;
+    for (Index at = 0; !is_by_time && at < count; at++) used += max(lengths[at], 0);
+    return clamp(used, 1, rows);
+  }
 
   // Reserves the memory, sorts the sequences, and packs the matrix or its transpose.
   bool prepare(bool is_transposed, Index own_width) {
@@ -139,12 +148,14 @@ struct Walk {
 
 struct Forward {
   const Walk& walk;
-  const float* x;
   float *h, *c, *gates;
 
   void along(Index group, float* own) const {
     const Index size = walk.size, width = walk.width;
     const float* small = walk.small;
+    // An input that is projected here lies where its gates will.
+    const float* x = walk.inputs ? gates : walk.x;
+    const Index x_step = walk.inputs ? 4 * size : width;
     float *state = own, *sums = own + walk.group_size * size;
     Index members = walk.running(group, 0);
     walk.for_each(group, 0, members, [&](Index at, Index row, Units u) {
@@ -155,7 +166,7 @@ struct Forward {
       multiply(members, walk.first_width(), size, {state, size}, walk.matrix, {sums, width});
       if (walk.cell == LSTM) {
         each([&](Index at, Index row, Units u) INLINED {
-          const float *given = x + row * width, *mixed = sums + at * width;
+          const float *given = x + row * x_step, *mixed = sums + at * width;
           auto part = [&](Index n) INLINED { return u(given, n) + u(mixed, n); };
           Vec old = walk.before(c, walk.first_c, group, step, at, row, u);
           Vec a = hyperbolic_tangent(part(0)), i = part(1), f = part(2), o = part(3);
@@ -173,8 +184,8 @@ struct Forward {
       bool is_before = walk.cell == GRU_RESET_BEFORE;
       each([&](Index at, Index row, Units u) INLINED {
         float *mixed = sums + at * width, *kept = gates + row * 4 * size;
-        Vec update = sigmoid(u(x + row * width, 0) + u(mixed, 0));
-        Vec reset = sigmoid(u(x + row * width, 1) + u(mixed, 1));
+        Vec update = sigmoid(u(x + row * x_step, 0) + u(mixed, 0));
+        Vec reset = sigmoid(u(x + row * x_step, 1) + u(mixed, 1));
         u.put(kept, 0, update), u.put(kept, 1, reset);
         if (is_before) u.put(mixed, 0, reset * u(state, at));
       });
@@ -184,7 +195,7 @@ struct Forward {
       each([&](Index at, Index row, Units u) INLINED {
         float *mixed = sums + at * width, *kept = gates + row * 4 * size;
         Vec product = small ? u(mixed, 2) + u(small) : u(mixed, 2);
-        Vec a = hyperbolic_tangent(u(x + row * width, 2) +
+        Vec a = hyperbolic_tangent(u(x + row * x_step, 2) +
                                    (is_before ? product : u(kept, 1) * product));
         Vec update = u(kept, 0), old = u(state, at);
         Vec output = is_before ? old + update * (a - old) : a + update * (old - a);
@@ -197,9 +208,15 @@ struct Forward {
 
 struct Backward {
   const Walk& walk;
-  const float *gates, *h, *c, *d_h, *d_c;
-  // `extra` is an LSTM's memory before each step, or the gradient of the product that is reset.
-  float *d_x, *h_before, *extra, *d_first_h, *d_first_c;
+  const float *h, *c, *d_h, *d_c;
+  // The gates are overwritten with the gradients of their sums. A GRU that resets after the product
+  // has that product's gradient in the fourth part.
+  float* gates;
+  // What each row's sums are linear in: the state before it, and any input and a 1 for the bias.
+  float* factors;
+  float *c_before, *d_first_h, *d_first_c;
+
+  Index factor_count() const { return walk.size + (walk.inputs ? walk.inputs + 1 : 0); }
 
   void along(Index group, float* own) const {
     const Index size = walk.size, width = walk.width, most = walk.group_size;
@@ -211,8 +228,14 @@ struct Backward {
       Index members = walk.running(group, step);
       auto each = [&](auto body) INLINED { walk.for_each(group, step, members, body); };
       auto give = [&](Index at, Index row, Units u, Index part, Vec d) INLINED {
-        u.put(d_x + row * width, part, d), u.put(d_sums + at * width, part, d);
+        u.put(gates + row * 4 * size, part, d), u.put(d_sums + at * width, part, d);
       };
+      auto h_before = [&](Index row) INLINED { return factors + row * factor_count(); };
+      for (Index at = 0; walk.inputs && at < members; at++) {
+        Index row = walk.member(group, at).first + step * walk.stride;
+        copy(h_before(row) + size, walk.x + row * walk.inputs, walk.inputs);
+        h_before(row)[size + walk.inputs] = 1;
+      }
       if (walk.cell == LSTM) {
         each([&](Index at, Index row, Units u) INLINED {
           const float* kept = gates + row * 4 * size;
@@ -228,8 +251,8 @@ struct Backward {
           give(at, row, u, 0, d_memory * i * (1 - a * a)), give(at, row, u, 1, d_i);
           give(at, row, u, 2, d_f), give(at, row, u, 3, d_o);
           u.put(later_c, at, d_old);
-          u.put(h_before, row, walk.before(h, walk.first_h, group, step, at, row, u));
-          if (extra) u.put(extra, row, old);
+          u.put(h_before(row), 0, walk.before(h, walk.first_h, group, step, at, row, u));
+          if (c_before) u.put(c_before, row, old);
         });
         multiply(members, size, width, {d_sums, width}, walk.matrix, {later_h, size});
         continue;
@@ -244,10 +267,10 @@ struct Backward {
         give(at, row, u, 0, d_output * (is_before ? a - old : old - a) * update * (1 - update));
         give(at, row, u, 2, d_a);
         u.put(later_h, at, d_output * (is_before ? 1 - update : update));
-        u.put(h_before, row, old);
+        u.put(h_before(row), 0, old);
         if (is_before) return;
         give(at, row, u, 1, d_a * u(kept, 3) * reset * (1 - reset));
-        u.put(d_sums + at * width, 2, d_a * reset), u.put(extra, row, d_a * reset);
+        u.put(d_sums + at * width, 2, d_a * reset), u.put(gates + row * 4 * size, 3, d_a * reset);
       });
       if (is_before) {
         float* d_reset_state = later_c;
@@ -255,7 +278,7 @@ struct Backward {
                  {d_reset_state, size});
         each([&](Index at, Index row, Units u) INLINED {
           Vec reset = u(gates + row * 4 * size, 1), d = u(d_reset_state, at);
-          give(at, row, u, 1, d * u(h_before, row) * reset * (1 - reset));
+          give(at, row, u, 1, d * u(h_before(row)) * reset * (1 - reset));
           u.put(later_h, at, u(later_h, at) + d * reset);
         });
       }
@@ -274,44 +297,60 @@ struct Backward {
 
 KERNEL(recurrence) {
   Walk walk(call, false);
-  Index rows = walk.rows, size = walk.size;
+  Index rows = walk.rows, size = walk.size, width = walk.width, inputs = walk.inputs;
   float* h = call.output(rows, size);
   float* c = walk.cell == LSTM ? call.output(rows, size) : (float*)nullptr;
-  const Forward forward = {walk, walk.first_operand, h, c, call.output(rows, 4 * size)};
-  if (!call.ok() || !walk.prepare(false, size + walk.width)) return;
+  const Forward forward = {walk, h, c, call.output(rows, 4 * size)};
+  if (!call.ok()) return;
+  if (inputs) {
+    product(call, walk.used_rows(), width, inputs, {walk.x, inputs, 1}, {walk.projection, 1, width},
+            {forward.gates, 4 * size, false, walk.bias});
+  }
+  if (!walk.prepare(false, size + width)) return;
   walk.in_groups([&](Index group, Index thread) { forward.along(group, call.own(thread)); });
   walk.clear_padding(h, size), walk.clear_padding(c, size);
   walk.clear_padding(forward.gates, 4 * size);
 }
 
+// The gates' padding is zero already.
 KERNEL(recurrence_backward) {
+  Buffer gates = call.input(ANY, ANY);
   Walk walk(call, true);
-  Index rows = walk.rows, size = walk.size, width = walk.width;
-  Backward it = {walk, walk.first_operand};
+  Index rows = walk.rows, size = walk.size, width = walk.width, inputs = walk.inputs;
+  call.require(gates.shape[0] == rows && gates.shape[1] == 4 * size,
+               "A recurrence got gates of the wrong shape.");
+  Backward it = {walk};
   it.h = call.input(rows, size);
   if (walk.cell == LSTM) it.c = call.input(rows, size);
   it.d_h = call.input(rows, size);
   if (walk.cell == LSTM) it.d_c = call.input(rows, size);
-  it.d_x = call.output(rows, width);
-  float* d_w = call.output(size, width);
-  it.h_before = call.output(rows, size);
-  bool is_after = walk.cell == GRU_RESET_AFTER;
-  it.extra = is_after ? call.output(rows, size) : call.optional_output(rows, size);
+  Index factors = it.factor_count();
+  it.gates = call.output(rows, 4 * size), it.factors = call.output(rows, factors);
+  float *d_weights = call.output(factors, width), *d_x = call.optional_output(rows, inputs);
+  it.c_before = call.optional_output(rows, size);
   it.d_first_h = call.optional_output(walk.count, size);
   it.d_first_c = call.optional_output(walk.count, size);
   if (!call.ok() || !walk.prepare(true, 2 * size + width)) return;
+  if (it.gates != gates.data) copy(it.gates, gates, gates.size());
   walk.in_groups([&](Index group, Index thread) { it.along(group, call.own(thread)); });
-  walk.clear_padding(it.d_x, width), walk.clear_padding(it.h_before, size);
-  walk.clear_padding(it.extra, size);
+  walk.clear_padding(it.factors, factors), walk.clear_padding(it.c_before, size);
 
-  // The matrix gets its gradient from all the steps at once.
-  Index used = walk.is_by_time ? rows : 0, shared = walk.cell == LSTM ? width : 2 * size;
-  for (Index at = 0; !walk.is_by_time && at < walk.count; at++) used += walk.sequences[at].length;
-  used = max(used, 1);
-  Stored before = {it.h_before, 1, size};
-  product(call, size, shared, used, before, {it.d_x, 1, width}, {d_w, width});
+  // The weights get their gradients from all the steps at once.
+  Index used = walk.used_rows(), shared = walk.cell == LSTM ? width : 2 * size;
+  Stored left = {it.factors, 1, factors}, d = {it.gates, 1, 4 * size};
+  if (d_x) {
+    product(call, used, inputs, width, {it.gates, 4 * size, 1}, {walk.projection, width, 1},
+            {d_x, inputs});
+    fill(d_x + used * inputs, 0, (rows - used) * inputs);
+  }
+  product(call, factors, shared, used, left, d, {d_weights, width});
   if (walk.cell == LSTM) return;
-  Stored left = is_after ? before : Stored{it.gates + 3 * size, 1, 4 * size};
-  Stored right = is_after ? Stored{it.extra, 1, size} : Stored{it.d_x + shared, 1, width};
-  product(call, size, size, used, left, right, {d_w + shared, width});
+  Stored candidate = d.from(shared, 0), fourth = d.from(width, 0);
+  bool is_after = walk.cell == GRU_RESET_AFTER;
+  product(call, size, size, used, is_after ? left : fourth, is_after ? fourth : candidate,
+          {d_weights + shared, width});
+  if (inputs) {
+    product(call, inputs + 1, size, used, left.from(size, 0), candidate,
+            {d_weights + size * width + shared, width});
+  }
 }

@@ -178,6 +178,10 @@ class Cell(LayerKind):
         """The rows with their bias, the recurrent matrices, and any other weights of `step`."""
         return x.rows + weights[BIAS] if BIAS in weights else x.rows, (weights["w0"],), ()
 
+    def projection(self, weights: Mapping[str, jax.Array]) -> Sequence[jax.Array | None]:
+        """The matrix and bias that make the rows of `operands`, if the kernel can apply them."""
+        return ()
+
     @abstractmethod
     def step(self, x: jax.Array, state: State, mix: Mix, small: Any) -> State:
         """The next state."""
@@ -190,7 +194,9 @@ class Cell(LayerKind):
             lengths = jnp.asarray(level.lengths, jnp.int32)
             kernel = Recurrence(self.equations, len(lengths), reverse, longest=level.longest)
             peepholes = jnp.hstack(small).ravel() if small else None
-            h, *_ = kernel(rows, jnp.hstack(matrices), peepholes, None, None, lengths)
+            projection = self.projection(weights)
+            given = x.rows.astype(rows.dtype) if projection else rows
+            h, *_ = kernel(given, jnp.hstack(matrices), peepholes, None, None, lengths, *projection)
         else:
             plan, widths = schedule(level, reverse=reverse), [self.size] * self.states
             h, *_ = walk(self.step, widths, plan, rows, matrices, small)

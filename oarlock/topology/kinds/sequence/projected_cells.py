@@ -1,6 +1,6 @@
 """The usual LSTM and GRU, which project their own input, in one direction or in both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -161,6 +161,12 @@ class _Projected(Cell):
         w = weights["w0"]
         rows = times(x.data, w) if self.inputs[0].sparse else x.rows @ w
         return rows + weights[BIAS] if BIAS in weights else rows, (weights["wh"],), ()
+
+    def projection(self, weights: Mapping[str, jax.Array]) -> Sequence[jax.Array | None]:
+        if self.inputs[0].sparse:
+            return ()
+        given = weights["w0"], weights[BIAS].ravel() if BIAS in weights else None
+        return [None if each is None else each.astype(jnp.float32) for each in given]
 
 
 @layer_kind("lstm")
