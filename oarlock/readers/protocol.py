@@ -1,17 +1,20 @@
 """What a reader is, and how one is checked, started and ended."""
 
 import inspect
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar, cast
 
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError, DataError
+from oarlock.base.files import PathLike
 from oarlock.base.passes import current_pass, reading_pass
 from oarlock.base.ranks import world_size
 from oarlock.base.rounds import Rounds, current_rounds
+from oarlock.readers.blocks import BlockReader, RowBatches, Rows
 from oarlock.readers.foreign import (
     announce_pass,
     by_index,
@@ -31,8 +34,8 @@ It may also have the methods `starting_at(n)`, a fresh iterator from item `n` of
 on, and `fingerprint()`, a string that changes when any of its data does.
 """
 
-ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T]
-"""A reader, or a collection or loader that can be iterated again and again."""
+ReaderLike: TypeAlias = Callable[[], Iterable[T]] | Iterable[T] | PathLike
+"""A reader, a collection or loader that can be iterated again and again, a frame, or a path."""
 
 
 class Batch(list[T]):
@@ -76,6 +79,11 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
     if callable(reader):
         _check_takes_no_arguments(reader, name)
         return reader
+    # Those readers are built on this module.
+    from oarlock.readers.sources.whole import reader_of
+
+    if (whole := reader_of(reader)) is not None:
+        return cast(Callable[[], Iterable[T]], whole)
     if _holds_items(reader):
         return _Collection(reader)
     raise ArgumentError(
@@ -86,7 +94,7 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
 
 def is_same_reader(first: object, second: object) -> bool:
     """Whether `as_reader` made the two from one object, or from one method of one object."""
-    first, second = (it._items if isinstance(it, _Collection) else it for it in (first, second))
+    first, second = map(_given_as, (first, second))
     return first is second or (inspect.ismethod(first) and first == second)
 
 
@@ -103,7 +111,7 @@ def reading(reader: Callable[[], Iterable[T]], name: str = "reader") -> Iterator
         if isinstance(reader, _Collection) and has_epochs(items):
             stack.enter_context(_round_of_loader(items))
         iterator = by_index(items) if is_indexed(items) else iter(items)
-        if inspect.isgenerator(iterator):
+        if inspect.isgenerator(iterator) or isinstance(iterator, Rows | RowBatches):
             stack.callback(iterator.close)
         if world_size() > 1 and not _is_ours(iterator):
             iterator = noting_strays(iterator)
@@ -139,6 +147,8 @@ def _aligned(streams: Sequence[Iterator[T]], branches: Sequence[Rounds]) -> list
 
 
 def _is_ours(iterator: object) -> bool:
+    if isinstance(iterator, Rows | RowBatches):
+        return True
     frame = getattr(iterator, "gi_frame", None)
     return frame is not None and frame.f_globals.get("__name__", "").startswith("oarlock.readers.")
 
@@ -153,12 +163,20 @@ def _round_of_loader(loader: object) -> Iterator[None]:
         yield
 
 
+def _given_as(reader: object) -> object:
+    if isinstance(reader, BlockReader) and reader.source is not None:
+        return reader.source
+    return reader._items if isinstance(reader, _Collection) else reader
+
+
 def _holds_items(items: object) -> bool:
     plain = isinstance(items, Iterable) or is_indexed(items)
     return plain and not isinstance(items, str | bytes | Mapping)
 
 
 def _hint(reader: object) -> str:
+    if isinstance(reader, str | os.PathLike):
+        return " A path must be that of a table, of an image or of a folder of images."
     if isinstance(reader, Mapping) and "train" in reader:
         return " If it holds several data sets, pick one, as in data['train']."
     if isinstance(reader, Mapping) and any(hasattr(each, "shape") for each in reader.values()):

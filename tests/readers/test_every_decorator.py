@@ -41,7 +41,17 @@ def decorate(request):
 
 def test_the_catalogue_is_complete():
     functions = {name for name in readers.__all__ if inspect.isfunction(getattr(readers, name))}
-    sources = {"csv", "idx", "image_folder", "jsonl", "np_array", "text_file"}
+    sources = {
+        "csv",
+        "idx",
+        "image_folder",
+        "images",
+        "parquet",
+        "table",
+        "jsonl",
+        "np_array",
+        "text_file",
+    }
     assert functions - set(DECORATORS) == {"current_pass", *sources}
 
 

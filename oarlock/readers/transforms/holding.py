@@ -1,11 +1,13 @@
 """Decorators that hold samples back: in a batch, in a shuffle buffer, or for good."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain, count, islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from oarlock.base.checks import flag, whole_number
+from oarlock.readers.blocks import BlockReader, Blocks, RowBatches, Wanted
 from oarlock.readers.draws import Draw, Draws
 from oarlock.readers.protocol import Batch, Reader, ReaderLike, as_reader, reading
 from oarlock.readers.seeking import derived, from_item
@@ -23,14 +25,20 @@ def batch(reader: ReaderLike[T], batch_size: int, drop_last: bool = False) -> Re
     batch_size = whole_number("batch_size", batch_size)
     drop_last = flag("drop_last", drop_last)
 
-    def batches(first: int) -> Iterator[Batch[T]]:
+    def batches(first: int) -> Generator[Batch[T], None, None]:
         with reading(from_item(source, first * batch_size)) as samples:
             while len(group := Batch(map(snapshot, islice(samples, batch_size)))) == batch_size:
                 yield group
         if group and not drop_last:
             yield group
 
-    return derived(batches, [source], f"batch[{batch_size}{', drop_last' * drop_last}]")
+    def start(first: int) -> Iterator[Batch[T]]:
+        if isinstance(source, BlockReader):
+            rows = source.rows(first * batch_size)
+            return RowBatches(batches(first), rows, batch_size, drop_last)
+        return batches(first)
+
+    return derived(start, [source], f"batch[{batch_size}{', drop_last' * drop_last}]")
 
 
 def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
@@ -47,6 +55,18 @@ def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
     source = as_reader(reader)
     buf_size = whole_number("buf_size", buf_size)
     draws = Draws(whole_number("seed", seed, least=0))
+
+    if isinstance(table := source, BlockReader):
+        from oarlock.readers.transforms.blockwise import shuffled as shuffled_blocks
+
+        def blocks(this: AbstractContextManager[Draw], wanted: Wanted) -> Blocks:
+            with this as draw:
+                random = draw.generator()
+                slots = partial(random.integers, buf_size, size=_DRAWS_AT_ONCE)
+                yield from shuffled_blocks(table.rows(0).blocks(wanted), buf_size, slots, random)
+
+        mixed = BlockReader(lambda _: partial(blocks, draws.next_round()), table.origin)
+        return cast(Reader[T], mixed)
 
     def one_round(this: AbstractContextManager[Draw]) -> Iterator[T]:
         with this as draw:
