@@ -1,14 +1,15 @@
 """A topology as a table."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oarlock.base.errors import ConfigError
 from oarlock.base.tables import html_table, text_table
-from oarlock.proto import LayerConfig
+from oarlock.proto import LayerConfig, ModelConfig
 from oarlock.topology.compiler.graph import Graph, TopologyLike, model_config
 from oarlock.topology.compiler.values import Spec
 from oarlock.topology.compiler.vertex import Vertex, bound_slots
+from oarlock.topology.functions.topology import Topology
 from oarlock.topology.groups.group import Group
 
 
@@ -34,7 +35,7 @@ class Summary(str):
         return self._html
 
 
-def summary(config: TopologyLike) -> str:
+def summary(config: TopologyLike) -> Summary:
     """A table of the layers with their outputs and parameter counts, and the totals.
 
     A topology that cannot run is listed too, with the reason below it.
@@ -45,6 +46,20 @@ def summary(config: TopologyLike) -> str:
     table = Summary("\n".join([text_table(rows, right), *notes]))
     table._html = html_table(rows, right, caption=". ".join(notes))
     return table
+
+
+def _as_html(topology: TopologyLike) -> str:
+    return summary(topology)._repr_html_()
+
+
+def _as_text(topology: TopologyLike, printer: Any, cycle: bool) -> None:
+    printer.text(str(summary(topology)))
+
+
+# IPython shows a value through these methods. ModelConfig is generated, and cannot be subclassed.
+for _class in (ModelConfig, Topology):
+    for _name, _method in (("_repr_html_", _as_html), ("_repr_pretty_", _as_text)):
+        setattr(_class, _name, _method)
 
 
 def describe_layers(topology: TopologyLike) -> tuple[list[LayerRow], list[str]]:

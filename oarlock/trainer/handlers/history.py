@@ -9,7 +9,9 @@ import numpy as np
 
 from oarlock.base.checks import whole_number
 from oarlock.base.files import PathLike, as_path
+from oarlock.base.tables import html_table, text_table
 from oarlock.trainer.events import BaseEvent, BeginTraining, validation_at
+from oarlock.trainer.handlers.history_table import history_table
 from oarlock.trainer.handlers.plots import Columns, plot_curves
 from oarlock.trainer.handlers.recorder import Recorder
 from oarlock.trainer.handlers.rows import COUNTS, KINDS, NAMED_TEST, Row, event_of_test, read_rows
@@ -128,6 +130,17 @@ class History(Recorder):
             log_scale: Use logarithmic value axes.
         """
         return plot_curves({"": self}, path, names, log_scale)
+
+    def __str__(self) -> str:
+        rows, caption = history_table(self)
+        return f"{text_table(rows, range(len(rows[0])))}\n{caption}".rstrip()
+
+    def _repr_html_(self) -> str:
+        rows, caption = history_table(self)
+        return html_table(rows, range(len(rows[0])), caption)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The tables, as arrays."""

@@ -17,9 +17,12 @@ from oarlock.trainer.events import (
 )
 from oarlock.trainer.handlers.recorder import LAG
 
+# A notebook cannot be asked for its size, and the terminal behind it is the server's.
+_NOTEBOOK_SIZE = {"ncols": 88, "nrows": 20}
+
 
 class _AboveTheBar:
-    """Standard output on the bar's terminal. It clears the bar before each line."""
+    """Standard output that shares its lines with the bar. It clears the bar before each line."""
 
     def __init__(self, stream: TextIO, bar: Any) -> None:
         self.stream = stream
@@ -41,7 +44,8 @@ class _AboveTheBar:
 class ProgressBar:
     """Shows each pass's batches and a recent cost, and ends its line with the pass's figures.
 
-    `train(progress=True)` adds one. It writes to `file`, by default standard error.
+    `train(progress=True)` adds one. It writes to `file`, by default standard error, or
+    in a notebook standard output.
     """
 
     def __init__(self, *, file: TextIO | None = None) -> None:
@@ -69,6 +73,8 @@ class ProgressBar:
             self._tested[event.name] = f" | {title} {figures_of(event)}"
         elif isinstance(event, EndPass):
             self._batches = self._bar.total = self._bar.n
+            # The last line is not redrawn, so it may wrap, and need not lose its end.
+            self._bar.ncols, self._bar.dynamic_ncols = None, False
             self._bar.bar_format = "{desc} [{elapsed}]{postfix}"
             figures = figures_of(event) + "".join(self._tested.values())
             self._bar.set_postfix_str(figures, refresh=False)
@@ -96,17 +102,25 @@ class ProgressBar:
 
     def _open(self, title: str) -> None:
         self.close()
+        in_notebook = self._file is None and _is_notebook()
+        where: dict[str, Any] = {"file": self._file, "dynamic_ncols": True}
+        if in_notebook:
+            # Standard error would be red, and would leave a stale bar above each print.
+            where = {"file": sys.stdout, **_NOTEBOOK_SIZE}
         # A reader has no length, so the pass before is the best guess at this one's.
-        self._bar = tqdm(
-            desc=title, total=self._batches, unit=" batches", file=self._file, dynamic_ncols=True
-        )
-        if self._file is None and sys.stdout is not None and sys.stdout.isatty():
+        self._bar = tqdm(desc=title, total=self._batches, unit=" batches", **where)
+        if in_notebook or (self._file is None and sys.stdout is not None and sys.stdout.isatty()):
             sys.stdout = self._output = _AboveTheBar(sys.stdout, self._bar)
 
 
 def is_watched() -> bool:
     """Whether standard error goes to a terminal or a notebook."""
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    return _is_notebook() or bool(sys.stderr and sys.stderr.isatty())
+
+
+def _is_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def figures_of(event: TestResult | EndPass) -> str:
