@@ -9,7 +9,7 @@ PACKAGE := pyproject.toml constraints.txt hatch_build.py oarlock/backend/native/
 	oarlock/backend/native/src $(wildcard oarlock/backend/native/src/*)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-slow lint bench bench-tables kills api-reference paddle-table proto check-proto
+.PHONY: demo test test-slow lint bench bench-tables kills docs docs-serve paddle-table proto check-proto
 .PHONY: test-architectures fine-tune-classifier fine-tune-lora fine-tune-images
 
 demo: $(VENV)/.installed
@@ -53,8 +53,13 @@ fine-tune-classifier fine-tune-lora: fine-tune-%: $(VENV)/.installed-test-slow
 fine-tune-images: $(TIMM_VENV)/.installed
 	$(TIMM_VENV)/bin/python examples/fine_tune_images.py $(ARGS)
 
-api-reference: $(VENV)/.installed
-	$(BIN)/python docs/api_reference.py
+MKDOCS = NO_MKDOCS_2_WARNING=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs
+
+docs: $(VENV)/.installed-docs
+	$(MKDOCS) build
+
+docs-serve: $(VENV)/.installed-docs
+	$(MKDOCS) serve
 
 paddle-table: $(VENV)/.installed
 	$(BIN)/python docs/paddle_table.py

@@ -1,76 +1,45 @@
-"""The API reference is what the code says today."""
+"""Every public name is in the API reference, and says what it is."""
 
 import inspect
 import re
 import runpy
-import sys
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-import pytest
-
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "api_reference.py"))
-
-
-def test_the_pages_are_fresh():
-    fresh, stored = SCRIPT["fresh_pages"](), SCRIPT["stored_pages"]()
-    stale = sorted(path.name for path in {*fresh, *stored} if fresh.get(path) != stored.get(path))
-    assert stale == [], "Run make api-reference."
+API = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "hooks" / "api.py"))
+MODULES = API["public_modules"]()
+NAMES = [(module, name) for module in MODULES for name in API["names_of"](module)]
 
 
-def test_every_public_name_has_a_docstring():
-    assert SCRIPT["undocumented"]() == []
+def test_the_reference_reaches_the_modules_of_each_interface():
+    wanted = ["trainer.optimizer", "compat.caffe.io", "compat.paddle.v2", "compat.paddle.v2.layer"]
+    assert {f"oarlock.{name}" for name in wanted} <= {module.__name__ for module in MODULES}
 
 
-def test_a_dataclass_does_not_pass_on_the_docstring_that_python_makes_up(tmp_path, monkeypatch):
-    source = """
-from dataclasses import dataclass
-
-__all__ = ["Bare", "bare"]
-
-
-@dataclass
-class Bare:
-    size: int = 3
+def test_every_public_name_has_an_entry():
+    """`make docs` fails in its turn for an entry that mkdocstrings cannot fill."""
+    for module in MODULES:
+        entries = re.findall(r"(?:^::: |\{ #)([\w.]+)", API["page_of"](module, bool), re.MULTILINE)
+        names = getattr(module, "__all__", API["names_of"](module))
+        assert names and set(entries[1:]) == {f"{module.__name__}.{name}" for name in names}
 
 
-def bare(): ...
-"""
-    (tmp_path / "nameless.py").write_text(source, encoding="utf-8")
-    spec = spec_from_file_location("oarlock.nameless", tmp_path / "nameless.py")
-    nameless = module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, spec.name, nameless)
-    spec.loader.exec_module(nameless)
+def test_every_public_module_class_and_function_has_a_docstring():
+    def lacks_one(value):
+        # Python makes one up for a dataclass or a named tuple, from its fields.
+        return not value.__doc__ or value.__doc__.startswith(f"{value.__name__}(")
 
-    found = [(each.signature, each.doc) for each in SCRIPT["entries_of"](nameless)]
-    assert found == [("class Bare(size: int = 3)", None), ("bare()", None)]
-
-
-def test_every_argument_of_every_function_is_shown():
-    shown = 0
-    for module in SCRIPT["public_modules"]():
-        for entry in SCRIPT["entries_of"](module):
-            function = getattr(module, entry.name, None)
-            if inspect.isfunction(function) and entry.signature:
-                names = re.findall(r"(\w+):", entry.signature)
-                assert names == list(inspect.signature(function).parameters), entry.name
-                shown += 1
-    assert shown > 150
+    values = {f"{module.__name__}.{name}": getattr(module, name) for module, name in NAMES}
+    missing = [
+        path
+        for path, value in values.items()
+        if (inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value))
+        and not hasattr(value, "DESCRIPTOR")
+        and lacks_one(value)
+    ]
+    assert missing == []
 
 
 def test_the_members_that_are_left_out_exist():
-    classes = {each.__name__: each for each in SCRIPT["public_classes"]()}
-    for name, members in SCRIPT["INTERNAL"].items():
-        assert set(members.split()) <= set(dir(classes[name]))
-
-
-@pytest.mark.parametrize(
-    ("doc", "text"),
-    [
-        ('Such as "_a*" or <b>, not `_a*`.', r'Such as "\_a\*" or \<b>, not `_a*`.'),
-        ("x * y and a_b, [n](m)", r"x * y and a_b, [n]\(m)"),
-        ("Args:\n    a: One:\n        b: more.", "Arguments:\n\n- `a`: One:\n    b: more."),
-    ],
-)
-def test_a_docstring_is_not_read_as_markup(doc, text):
-    assert SCRIPT["markdown"](doc) == text
+    values = {name: getattr(module, name) for module, name in NAMES}
+    for name, members in API["INTERNAL"].items():
+        assert set(members.split()) <= set(dir(values[name]))

@@ -34,7 +34,7 @@ def each_of(pages):
 def links_of(page):
     targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", FENCED.sub("", text_of(page))))
     for target in targets:
-        if "://" not in target:
+        if "://" not in target and not target.startswith("api/"):
             path, _, anchor = target.partition("#")
             yield (page.parent / path).resolve() if path else page, anchor
 
@@ -81,5 +81,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = {path for index in (README, ROOT / "docs" / "api.md") for path, _ in links_of(index)}
+    listed = {path for path, _ in links_of(README)}
     assert set(PAGES) - {README} - listed == set()

@@ -1,0 +1,107 @@
+"""An MkDocs hook: a page of the API reference for each public module, filled by mkdocstrings."""
+
+import inspect
+from types import ModuleType
+
+import oarlock
+from oarlock.compat.paddle import v2
+
+# Members that other parts of oarlock call, and that are no promise to users.
+INTERNAL = {
+    "LayerKind": "accepts_size input_name pair_steps paired refuse_empty source_name subject",
+    "MissingExtraError": "of",
+    "Run": "key_if_given",
+    "Value": "holds_ids laid_out_as map_rows result",
+}
+
+
+def has_page(value):
+    return isinstance(value, ModuleType) and not hasattr(value, "DESCRIPTOR")
+
+
+def names_of(module):
+    """Its `__all__`. Some of Paddle's modules have none, and offer what they define or rename."""
+    if hasattr(module, "__all__"):
+        return sorted(module.__all__, key=str.lower)
+    return [
+        name
+        for name, value in sorted(vars(module).items())
+        if (inspect.isclass(value) or inspect.isfunction(value))
+        and not name.startswith("_")
+        and (value.__module__ == module.__name__ or value.__name__ != name)
+    ]
+
+
+def public_modules():
+    """The roots and the modules that their names lead to, by name."""
+    found = [oarlock, v2]
+    for module in found:
+        values = [getattr(module, name) for name in names_of(module)]
+        found += [each for each in dict.fromkeys(filter(has_page, values)) if each not in found]
+    return sorted(found, key=lambda module: module.__name__)
+
+
+def summary(value):
+    return (inspect.getdoc(value) or "").partition("\n\n")[0].replace("\n", " ")
+
+
+def directive(path, **options):
+    return f"::: {path}\n    options: {options!r}"
+
+
+def entry(module, name, in_source):
+    value, path = getattr(module, name), f"{module.__name__}.{name}"
+    heading = f"## `{name}` {{ #{path} }}"
+    if has_page(value):
+        return f"{heading}\n\nThe module [`{value.__name__}`]({value.__name__}.md)."
+    if hasattr(value, "DESCRIPTOR"):
+        schema = getattr(value.DESCRIPTOR, "file", value.DESCRIPTOR).name
+        return f"{heading}\n\nDefined in the protobuf schema [{schema}](../../{schema})."
+    if in_source(path):
+        hidden = [f"!^{each}$" for each in INTERNAL.get(name, "").split()]
+        return directive(path, filters=["!^_", *hidden])
+    # Paddle's v2 modules make their names at import, so only the live object can describe them.
+    call = f"{name}{inspect.signature(value)}" if callable(value) else f"{name} = {value!r}"
+    return f"{heading}\n\n```py\n{call}\n```\n\n{summary(value) if callable(value) else ''}"
+
+
+def page_of(module, in_source):
+    about = directive(module.__name__, members=False, show_root_heading=False)
+    entries = [entry(module, name, in_source) for name in names_of(module)]
+    return "\n\n".join([f"# `{module.__name__}`", about, *entries])
+
+
+def on_config(config):
+    names = [module.__name__ for module in public_modules()]
+    reference = next(part["Reference"] for part in config.nav if "Reference" in part)
+    pages = next(part["Python API"] for part in reference if "Python API" in part)
+    links = [{name.removeprefix("oarlock."): f"api/{name}.md"} for name in names]
+    compat = [link for link, name in zip(links, names, strict=True) if ".compat" in name]
+    pages += [*(link for link in links if link not in compat), {"Other systems": compat}]
+
+
+def on_files(files, config):
+    from mkdocs.structure.files import File
+    from mkdocstrings import CollectionError
+
+    handler = config.plugins["mkdocstrings"].get_handler("python")
+    options = handler.get_options({})
+
+    def in_source(path):
+        try:
+            found = handler.collect(path, options)
+        except CollectionError:
+            return False
+        return not found.is_alias or found.resolved
+
+    for module in public_modules():
+        text = page_of(module, in_source)
+        files.append(File.generated(config, f"api/{module.__name__}.md", content=text))
+
+
+def on_page_markdown(markdown, page, config, files):
+    if page.file.src_uri != "api.md":
+        return markdown
+    modules = public_modules()
+    rows = [f"| [`{m.__name__}`](api/{m.__name__}.md) | {summary(m)} |" for m in modules]
+    return "\n".join([markdown, "", "| Module | Has |", "|---|---|", *rows])
