@@ -59,6 +59,12 @@ def measure_speed(name, file, processes, options):
         costs[process.name] = [timed(process, workload.checked)[1] for _ in range(2)]
     if complaint := disagreement(costs):
         sys.exit(f"The contenders did different work on {name}: {complaint}")
+    if workload.model in ("lstm", "bag"):
+        # Each shape of batch is then compiled before the rounds.
+        with np.load(file) as arrays:
+            whole = len(arrays["labels"]) // workload.batch_size
+        for process in processes:
+            timed(process, -(-whole // workload.fused) * workload.fused)
     rates = {process.name: [] for process in processes}
     for turn in range(options.rounds):
         for process in processes[::-1] if turn % 2 else processes:
