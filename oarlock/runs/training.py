@@ -136,13 +136,20 @@ def _typed(config: ModelConfig, entries: list[str] | None) -> Graph:
     untyped = [each for each in config.layers if each.name in sizes and not each.input_type.dim]
     types = {each.name: data_type.dense_vector(each.size) for each in untyped}
     known = [name for name in data_type.__all__ if name.startswith(("dense", "integer", "sparse"))]
+    named = set()
     for entry in entries or ():
         name, text = layer_and_value(entry, sizes, "--type")
+        named.add(name)
         found = re.fullmatch(r"(\w+)(?:\((\d{1,9})\))?", text)
         if not found or found[1] not in known:
             raise ArgumentError(f"--type cannot be {text!r}. {choices(text.split('(')[0], known)}")
         types[name] = getattr(data_type, found[1])(int(found[2] or sizes[name]))
+    # Dense would pass as soft labels, but nearly always these are ids.
+    entropies = [it for it in config.layers if it.type == "multi-class-cross-entropy"]
+    labels = {each.input_layer_name for it in entropies for each in it.inputs[1:2]}
     try:
+        if doubtful := [it.name for it in untyped if it.name in labels - named]:
+            raise ConfigError(f"The label {doubtful[0]!r} may be an id or a vector.")
         return Graph(config, types)
     except ConfigError as error:
         if not untyped:

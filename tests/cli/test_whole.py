@@ -1,13 +1,17 @@
 """A user's own topology gets its filling, scaling and vocabularies as layers."""
 
 import json
+import marshal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from oarlock import ConfigError, auto, infer, parameters, topology
 from oarlock.topology import layer, parse_network
+from oarlock.topology.compiler.graph import Graph
+from oarlock.topology.inputs.fields import Cells, field_for
 from tests.cli.boxes import classifier, oarlock, softmax_of, table
 from tests.compat.onnx.runtime import session_of
 from tests.topology.catalogue.case import dense, integer
@@ -90,3 +94,12 @@ def test_a_target_is_left_alone_where_scaling_is_wrong_or_unwanted(act, flags):
     oarlock(f"{TRAIN} 1 --learning-rate 1e-9 {flags}")
     scaled = [it.name for it in topology.load("run").layers if "standardize" in it.type]
     assert scaled == ["x/standardized"] * (not flags)
+
+
+def test_a_ready_batch_can_go_to_another_process_row_by_row():
+    Path("data").write_text("\n".join(FILES["csv"]))
+    oarlock(f"{TRAIN} 1")
+    field = field_for(Graph(topology.load("run")).inputs["x"])
+    batch = field.take_all(Cells([pa.array(each) for each in X.T]))
+    np.testing.assert_allclose(batch, X - X.mean(axis=0), atol=1e-5)
+    assert np.array_equal(field.stack(marshal.loads(marshal.dumps(field.unstack(batch)))), batch)

@@ -240,7 +240,7 @@ class GlobalBatchFeeder(Feeder):
     def _samples(self, group: Group) -> list[Any]:
         """A tuple of plain values for each sample."""
         columns = [
-            list(map(field.take, column)) if isinstance(column, np.ndarray) else column
+            field.unstack(column) if isinstance(column, np.ndarray) else column
             for field, column in zip(self._fields, group[0], strict=True)
         ]
         return list(zip(*columns, strict=True))
