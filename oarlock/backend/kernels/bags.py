@@ -43,7 +43,7 @@ class AddedToRows(_ForwardOnly):
         return [jnp.asarray(table).at[ids].add(rows, mode="clip")]
 
     def forward(self, table: Any, ids: Any, lengths: Any, changes: Any) -> Arrays:
-        return call("added_to_rows", [table.shape], [table, ids, lengths, changes], in_place=True)
+        return call("added_to_rows", [table.shape], [table, ids, lengths, changes], in_place=1)
 
 
 def _sequences(ids: Any, lengths: Any) -> Any:

@@ -71,16 +71,16 @@ def call(
     operands: Sequence[Any],
     settings: Sequence[float] = (),
     *,
-    in_place: bool = False,
+    in_place: int = 0,
 ) -> list[Any]:
     """Run a kernel, whose float32 results have these shapes.
 
-    None stands for an operand or a result that the kernel can do without. With `in_place`, the
-    first result takes the first operand's memory.
+    None stands for an operand or a result that the kernel can do without. The first `in_place`
+    results take the memory of the first operands.
     """
     types = [jax.ShapeDtypeStruct((0,) if it is None else it, np.float32) for it in results]
     given = [np.zeros(0, np.float32) if each is None else each for each in operands]
     attributes = {"settings": np.array(settings, np.float64)} if settings else {}
-    target, aliases = _target(kernel, in_use()), {0: 0} if in_place else None
+    target, aliases = _target(kernel, in_use()), {at: at for at in range(in_place)}
     found = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*given, **attributes)
     return [None if shape is None else each for shape, each in zip(results, found, strict=True)]

@@ -12,7 +12,9 @@ import jax
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native import library
 from oarlock.backend.patterns.closures import has_closed_rule
-from oarlock.backend.patterns.evaluation import evaluate
+from oarlock.backend.patterns.evaluation import bind, evaluate, run_graph
+from oarlock.backend.patterns.graph import Graph
+from oarlock.backend.patterns.updates import SMALLEST, guarded_updates
 
 T = TypeVar("T")
 
@@ -28,6 +30,18 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
     if has_closed_rule(traced):
         return function()
     result: T = jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, []))
+    return result
+
+
+def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
+    """`step()`, which checks new `weights` by `jax.jit(all_finite)` and then chooses new or old."""
+    large = [each for each in jax.tree.leaves(weights) if each.size >= SMALLEST]
+    if not _suits_kernels(large):
+        return step()
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)()
+    graph = Graph(traced, [])
+    results = run_graph(graph, guarded_updates(graph), bind)
+    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return result
 
 

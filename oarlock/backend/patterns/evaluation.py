@@ -1,6 +1,6 @@
 """Running a traced function, with a kernel in place of each pattern that is found in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,10 +22,18 @@ from oarlock.backend.rewrite import opened
 _PATTERNS = (attention, normalization, gelu, convolution, pooling, product)
 
 
+Bind = Callable[[Node, Sequence[Any]], Sequence[Any]]
+
+
 def evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
     """The outputs of a jaxpr for these arguments."""
     graph = Graph(traced, arguments)
-    run = _Run(_matches(graph))
+    return run_graph(graph, _matches(graph), _bind_with_kernels)
+
+
+def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind) -> list[Any]:
+    """Its outputs. `bind` computes the nodes that have no match."""
+    run = _Run(matches, bind)
     # Kernels come first, so that what they give on the side is not computed again.
     for node in graph.nodes:
         if node in run.matches or node.equation.effects:
@@ -57,8 +65,8 @@ def _inputs(node: Node, match: Match | None) -> list[Value]:
 
 
 class _Run:
-    def __init__(self, matches: dict[Node, Match]) -> None:
-        self.matches = matches
+    def __init__(self, matches: dict[Node, Match], bind: Bind) -> None:
+        self.matches, self._bind = matches, bind
         self.known: dict[Value, Laid] = {}
 
     def laid(self, value: Value) -> Laid:
@@ -87,7 +95,7 @@ class _Run:
             if len(node.outputs) == 1 and (result := in_layout(node, inputs)):
                 self.known[node.outputs[0]] = result
                 return
-            results = _bind(node, [each.plain() for each in inputs])
+            results = self._bind(node, [each.plain() for each in inputs])
         for value, array in zip(node.outputs, results, strict=True):
             self.known[value] = Laid.plainly(array, value.shape)
 
@@ -105,19 +113,24 @@ class _Run:
                 self.known.setdefault(each, Laid.plainly(array, each.shape))
 
 
-def _bind(node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
-    """An equation by itself. The bodies of loops, branches and checkpoints get kernels too."""
+def bind(node: Node, arrays: Sequence[Any], **changed: Any) -> Sequence[Any]:
+    """An equation by itself, with any settings `changed`."""
+    primitive = node.equation.primitive
+    with node.equation.ctx.manager:
+        results = primitive.bind(*arrays, **primitive.get_bind_params(node.params | changed))
+    return results if primitive.multiple_results else [results]
+
+
+def _bind_with_kernels(node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
+    """The bodies of loops, branches and checkpoints get kernels too."""
     if node.name == "scan" and (cell := native_scan(node.equation)):
         return evaluate(cell, arrays)
-    primitive, params = node.equation.primitive, dict(node.params)
     if node.name == "cond":
-        params["branches"] = tuple(map(_rewritten, params["branches"]))
+        return bind(node, arrays, branches=tuple(map(_rewritten, node.params["branches"])))
     # A policy chooses by primitive, and would not know a kernel.
-    elif node.name == "scan" or (node.name == "remat2" and params["policy"] is None):
-        params["jaxpr"] = _rewritten(params["jaxpr"])
-    with node.equation.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+    if node.name == "scan" or (node.name == "remat2" and node.params["policy"] is None):
+        return bind(node, arrays, jaxpr=_rewritten(node.params["jaxpr"]))
+    return bind(node, arrays)
 
 
 def _rewritten(body: Any) -> Any:

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from oarlock.backend.rewrite import opened
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value:
     """An array of the program.
 
@@ -38,12 +38,12 @@ class Value:
         return self.node.name if self.node else ""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """One equation, and its place in the program."""
 
     equation: Any
-    place: int
+    place: float
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
 

@@ -1,11 +1,13 @@
 """Keeping a step's results only if all of them are finite."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from oarlock.backend.finite import all_finite, row_sums, tables_finite
+from oarlock.backend.patterns import with_updates_in_place
 from oarlock.trainer.metrics import Numbers
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.step.program import Program
@@ -38,12 +40,19 @@ def guard(
 
     So its state can be donated, and the host may check the report's flag some steps later.
     """
+    step = partial(_guarded, program, state, frozen, batch, hyper)
+    return with_updates_in_place(step, state.params)
+
+
+def _guarded(
+    program: Program, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+) -> tuple[TrainState, Numbers]:
     proposal = program.propose(state, frozen, batch, hyper)
     found = checked(state, proposal)
     found = found._replace(costs={name: found.costs[name] for name in program.checked_costs})
     if program.skipping:
         found = found._replace(gradients={})
-    halted = state.halted | proposal.failed | ~all_finite(jax.tree.leaves(found))
+    halted = state.halted | proposal.failed | ~jax.jit(all_finite)(jax.tree.leaves(found))
 
     def kept(old: Any, new: Any) -> Any:
         return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))

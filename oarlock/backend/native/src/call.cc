@@ -56,10 +56,12 @@ Buffer Call::checked(bool is_output, bool is_optional, uint64_t types, const Ind
   require(given->dtype < 64 && types >> given->dtype & 1,
           "A kernel of oarlock got a buffer of the wrong type.");
   Buffer buffer = {given->data, {1, 1, 1, 1}, given->dtype};
-  bool fits = given->rank == rank;
-  for (Index axis = 0; fits && axis < rank; axis++) {
-    buffer.shape[axis] = given->dims[axis];
-    fits = given->dims[axis] > 0 && (shape[axis] == ANY || shape[axis] == given->dims[axis]);
+  bool fits = given->rank == rank || rank == ANY;
+  for (Index axis = 0; fits && axis < given->rank; axis++) {
+    buffer.shape[rank == ANY ? 0 : axis] *= given->dims[axis];
+  }
+  for (Index axis = 0; fits && axis < max(rank, 1); axis++) {
+    fits = buffer.shape[axis] > 0 && (shape[axis] == ANY || shape[axis] == buffer.shape[axis]);
   }
   return require(fits, "A kernel of oarlock got a buffer of the wrong shape.") ? buffer : nothing;
 }

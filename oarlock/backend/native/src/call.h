@@ -43,6 +43,11 @@ class Call {
   Buffer optional_output(Lengths... shape) {
     return next(true, true, 1 << XLA_FFI_DataType_F32, shape...);
   }
+  // The same, of any shape with so many values, as one axis. XLA would copy an array to reshape it,
+  // if it is then changed in place.
+  Buffer flat(bool is_output, Index size) {
+    return checked(is_output, false, 1 << XLA_FFI_DataType_F32, &size, ANY);
+  }
   // `types` has a bit for each type that will do.
   template <class... Lengths>
   Buffer next(bool is_output, bool is_optional, uint64_t types, Lengths... lengths) {

@@ -124,6 +124,18 @@ INLINE void fill(float* to, float value, Index count) {
 
 // A NaN in either gives a NaN.
 INLINE Vec maximum(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
+
+INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  UNROLL for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }
 
 template <class Combine>

@@ -1,0 +1,78 @@
+"""An elementwise update of large arrays, which is checked first and then made in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from oarlock.backend.native.library import call
+from oarlock.backend.native.primitive import Arrays, Kernel
+
+OPERATIONS = ("add", "sub", "mul", "div", "max", "min", "sqrt", "rsqrt", "neg", "abs", "sign")
+"""By their names in `jax.lax`. The first six take two operands."""
+MOST_ARRAYS, MOST_VALUES = 16, 96
+
+
+@dataclass(frozen=True)
+class Equation:
+    """Values are numbered: first the arrays, then the single numbers, then what each step gives.
+
+    Attributes:
+        steps: Each is a place in OPERATIONS, and the numbers of two values.
+        results: The values that replace the first arrays.
+    """
+
+    arrays: int
+    numbers: int
+    steps: tuple[tuple[int, int, int], ...]
+    results: tuple[int, ...]
+
+    @property
+    def settings(self) -> list[int]:
+        counts = self.arrays, self.numbers, len(self.steps), len(self.results)
+        return [*counts, *(each for step in self.steps for each in step), *self.results]
+
+    def plainly(self, operands: Arrays) -> list[Any]:
+        values = [*operands[: self.arrays], *operands[self.arrays]]
+        for operation, *places in self.steps:
+            given = [values[at] for at in places[: 1 + (operation < 6)]]
+            values.append(getattr(lax, OPERATIONS[operation])(*given))
+        return [values[at] for at in self.results]
+
+
+@dataclass(frozen=True)
+class _Undifferentiated(Kernel):
+    """Its operands are arrays of one shape, and then one array of the single numbers."""
+
+    equation: Equation
+
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return False
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        raise NotImplementedError
+
+
+class UpdateCheck(_Undifferentiated):
+    """[0], or [NaN] if a result would not be finite."""
+
+    def plain(self, *operands: Any) -> Arrays:
+        finite = jnp.stack([jnp.isfinite(it).all() for it in self.equation.plainly(operands)])
+        return [jnp.where(finite.all(), jnp.zeros(1, jnp.float32), jnp.nan)]
+
+    def forward(self, *operands: Any) -> Arrays:
+        return call("update_check", [(1,)], operands, self.equation.settings)
+
+
+class Update(_Undifferentiated):
+    """The results or, unless a last operand is [0], the arrays that they would replace."""
+
+    def plain(self, *operands: Any) -> Arrays:
+        pairs = zip(self.equation.plainly(operands), operands, strict=False)
+        return [jnp.where(operands[-1] == 0, new, old) for new, old in pairs]
+
+    def forward(self, *operands: Any) -> Arrays:
+        count, settings = len(self.equation.results), self.equation.settings
+        return call("update", [operands[0].shape] * count, operands, settings, in_place=count)
