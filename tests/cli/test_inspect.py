@@ -34,7 +34,7 @@ def test_with_no_file_it_says_which_kernels_are_in_use_and_why(inspect, monkeypa
         assert f"kernels: native, for {best}" in inspect()
         monkeypatch.setenv("OARLOCK_KERNELS", "xla")
         assert "kernels: XLA's, as OARLOCK_KERNELS asks" in inspect()
-    monkeypatch.setattr(library, "_library", lambda _: None)
+    monkeypatch.setattr(library, "loaded", lambda _: None)
     monkeypatch.setattr(build, "instruction_sets", lambda: {"avx2": ()})
     monkeypatch.setattr(build, "library_path", lambda name: tmp_path / name)
     assert "XLA's, since the native ones are not built" in inspect()

@@ -39,8 +39,8 @@ def digest() -> str:
 
 
 def library_path(instruction_set: str, folder: Path = FOLDER) -> Path:
-    """Where the library of today's sources is."""
-    return folder / f"{instruction_set}-{digest()}.so"
+    """Where the library of today's sources is. With two dots, no tool takes it for a module."""
+    return folder / f"{instruction_set}.{digest()}.so"
 
 
 def headers() -> Path:
@@ -65,7 +65,7 @@ def build(
     sources = sorted(SOURCES.glob("*.cc"))
     command = [*compiler, *FLAGS, *own_flags, *flags, "-shared", f"-I{headers()}"]
     subprocess.run([*command, *sources, "-lm", "-o", unfinished], check=True)
-    for earlier in folder.glob(f"{instruction_set}-*.so"):
+    for earlier in folder.glob(f"{instruction_set}.*.so"):
         earlier.unlink()
     return unfinished.replace(path)
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from oarlock.backend.native.memory import release_scratch
 from oarlock.base.errors import CheckpointError
 from oarlock.base.leniency import LENIENT
 from oarlock.base.shards import LazyArray
@@ -214,6 +215,7 @@ class Checkpointer:
         trace.random_now = random_state(cursor.generators)
         others = self._others_readers(trace)
         with session.store.lock:
+            release_scratch()
             spread = contents.spread_arrays(session) if self._common else {}
             arrays = contents.state_arrays(session, spread, keep=folder is not None)
             weights = contents.weights_of(session, frozen.stored(), spread) if frozen else {}

@@ -4,12 +4,14 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oarlock.backend.patterns import with_kernels
 from oarlock.base.errors import ArgumentError
 from oarlock.base.passes import reading_pass
 from oarlock.parameters.store import Store
@@ -54,9 +56,8 @@ class Evaluation:
             seed, position, step = numbers
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _TESTING), position)
             batch, step = dict(zip(inputs, arrays, strict=True)), step.astype(jnp.int32)
-            return result(
-                run_layers(graph, layers, weights, batch, training=False, key=key, step=step)
-            )
+            run = partial(run_layers, graph, layers, weights, batch, key=key, step=step)
+            return with_kernels(lambda: result(run(training=False)), (weights, arrays))
 
         self._jitted = placement.jit(evaluate, batch=1)
 

@@ -206,7 +206,7 @@ class Executor:
         self._end_burst()
         if self._state is None:
             self._state, self._frozen = self._session.check_out(self._store)
-            keep_scratch(True)
+            keep_scratch()
         try:
             yield self._state
         finally:
@@ -217,7 +217,6 @@ class Executor:
         self._state, self._frozen = None, {}
         self._unchecked.clear()
         self._session.check_in(self._store, state)
-        keep_scratch(False)
 
     def _take(self, plan: Plan, upcoming: Sequence[HostBatch]) -> Report:
         clock, batch, burst = self._clock, upcoming[0], self._burst
@@ -400,7 +399,6 @@ class Executor:
         self._unchecked.clear()
         self._clock.steps = number - 1
         self._session.lose_state()
-        keep_scratch(False)
         self._fault = located(error, self._place(number), batch, is_lost=True)
         self._faulty_step, self.is_lost = number, True
         return self._fault

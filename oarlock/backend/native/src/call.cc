@@ -85,7 +85,7 @@ bool Call::reserve(Index shared, Index for_each_thread) {
   if (!ok()) return false;
   shared = round_up(shared, 32), own_size_ = round_up(for_each_thread, 32);
   Index size = shared + threads_ * own_size_;
-#ifdef OARLOCK_EXACT_SCRATCH  // For a sanitizer, which then sees where it ends.
+#ifdef __SANITIZE_ADDRESS__  // It then sees where the memory ends.
   bool is_kept = false;
   Index bytes = 4 * size;
 #else

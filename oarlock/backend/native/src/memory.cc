@@ -9,18 +9,23 @@
 #if defined(__linux__) && defined(__GLIBC__)
 #include <link.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 namespace {
 
 // glibc keeps smaller blocks by itself.
 constexpr size_t HUGE_PAGE = 1 << 21, LARGE = 1 << 25;
 
-bool is_keeping;
+constexpr int IDLE_SECONDS = 5;
+
 // Only the latest large block is kept, and only until the next is asked for. So no more are held
 // than were in use together.
 void *latest, *kept;
+// Null, unless a block was kept lately, and unless a thread is waiting to give it back.
+void *is_fresh, *is_watched;
 
 void* exchange(void*& place, void* block) {
   return __atomic_exchange_n(&place, block, __ATOMIC_SEQ_CST);
@@ -38,6 +43,13 @@ int allocate(void** block, size_t alignment, size_t size) {
   return 0;
 }
 
+void* give_back_when_idle(void*) {
+  while (exchange(is_fresh, nullptr)) sleep(IDLE_SECONDS);
+  exchange(is_watched, nullptr);
+  free(exchange(kept, nullptr));
+  return nullptr;
+}
+
 void deallocate(void* block) {
   void* expected = block;
   bool is_latest = block && uintptr_t(block) % HUGE_PAGE == 0 &&
@@ -45,7 +57,13 @@ void deallocate(void* block) {
                                                __ATOMIC_SEQ_CST);
   if (!is_latest) return free(block);
   free(exchange(kept, block));
-  if (!__atomic_load_n(&is_keeping, __ATOMIC_SEQ_CST)) free(exchange(kept, nullptr));
+  exchange(is_fresh, block);
+  if (exchange(is_watched, block)) return;
+  if (pthread_t thread; !pthread_create(&thread, nullptr, give_back_when_idle, nullptr)) {
+    pthread_detach(thread);
+  } else {
+    exchange(is_fresh, nullptr), give_back_when_idle(nullptr);
+  }
 }
 
 int redirect(dl_phdr_info* library, size_t, void* name) {
@@ -83,12 +101,8 @@ int redirect(dl_phdr_info* library, size_t, void* name) {
 // For the loaded library whose path has `name` in it. It gives whether that could be done.
 EXPORTED int oarlock_watch_memory(const char* name) { return dl_iterate_phdr(redirect, (void*)name); }
 
-// Either way, what is kept now is given back.
-EXPORTED void oarlock_keep_memory(int wanted) {
-  __atomic_store_n(&is_keeping, wanted, __ATOMIC_SEQ_CST);
-  free(exchange(kept, nullptr));
-}
+EXPORTED void oarlock_release_memory() { free(exchange(kept, nullptr)); }
 #else
 EXPORTED int oarlock_watch_memory(const char*) { return 0; }
-EXPORTED void oarlock_keep_memory(int) {}
+EXPORTED void oarlock_release_memory() {}
 #endif

@@ -63,6 +63,15 @@ INLINE void fetch_ahead(Index at, Arrays... arrays) {
 // True in the first `count` lanes.
 INLINE Ints first_lanes(Index count) { return Ints{LANE_NUMBERS} < int32_t(min(count, LANES)); }
 
+// AddressSanitizer does not see masked accesses, so it is shown their first and last lanes.
+template <class Number>
+INLINE Number* shown(Number* at, [[maybe_unused]] Index count) {
+#ifdef __SANITIZE_ADDRESS__
+  if (count > 0) (void)+*(volatile Number*)at, (void)+*(volatile Number*)(at + min(count, LANES) - 1);
+#endif
+  return at;
+}
+
 // These touch the first `count` lanes alone, which is not negative. Loading zeroes the others.
 #if defined(__AVX512F__)
 struct Lanes {
@@ -71,16 +80,21 @@ struct Lanes {
   Lanes() = default;
   INLINE Lanes(Index count) : mask((1u << min(count, LANES)) - 1) {}
 };
-INLINE Vec load(const float* from, Lanes count) { return _mm512_maskz_loadu_ps(count.mask, from); }
-INLINE void store(float* to, Vec v, Lanes count) { _mm512_mask_storeu_ps(to, count.mask, v); }
+INLINE Vec load(const float* from, Lanes count) {
+  return _mm512_maskz_loadu_ps(count.mask, shown(from, __builtin_popcount(count.mask)));
+}
+INLINE void store(float* to, Vec v, Lanes count) {
+  _mm512_mask_storeu_ps(shown(to, __builtin_popcount(count.mask)), count.mask, v);
+}
 #elif defined(__AVX2__)
 using Lanes = Index;
 INLINE Vec load(const float* from, Index count) {
-  return count >= LANES ? load(from) : (Vec)_mm256_maskload_ps(from, (__m256i)first_lanes(count));
+  if (count >= LANES) return load(from);
+  return _mm256_maskload_ps(shown(from, count), (__m256i)first_lanes(count));
 }
 INLINE void store(float* to, Vec v, Index count) {
   if (count >= LANES) return store(to, v);
-  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+  _mm256_maskstore_ps(shown(to, count), (__m256i)first_lanes(count), v);
 }
 #else
 using Lanes = Index;
@@ -99,6 +113,7 @@ template <class Number>
 INLINE Bits load_widened(const Number* from, Index count) {
 #if defined(__AVX512F__)
   __mmask16 mask = Lanes(count).mask;
+  shown(from, count);
   if (sizeof(Number) == 1) return (Bits)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask, from));
   return (Bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, from));
 #else

@@ -1,0 +1,59 @@
+"""A step's scratch memory is kept for the next step."""
+
+import platform
+import resource
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from oarlock.backend.native import library
+from oarlock.backend.native.memory import keep_scratch, release_scratch
+from oarlock.base.memory import _figure
+
+pytestmark = pytest.mark.skipif(
+    library.in_use() == library.PLAIN or platform.libc_ver()[0] != "glibc",
+    reason="it needs the kernels, and glibc",
+)
+
+SIZE = 1 << 26
+
+
+@jax.jit
+def step(count):
+    return jax.lax.fori_loop(0, count, lambda _, x: x + 1, jnp.zeros(SIZE // 4) + count)[5]
+
+
+def run():
+    assert step(1) == 2
+    # XLA frees its scratch just after the result is ready.
+    time.sleep(0.2)
+
+
+def resident():
+    return _figure("proc/self/status", "RssAnon")
+
+
+def test_later_steps_fault_nothing_in_and_the_block_can_be_given_back():
+    keep_scratch()
+    faults = []
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        run()
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    # Even in huge pages, a new block would take 32.
+    assert min(faults) < 32
+    held = resident()
+    release_scratch()
+    assert held - resident() > 0.9 * SIZE
+
+
+@pytest.mark.slow
+def test_an_idle_block_is_given_back():
+    keep_scratch()
+    run()
+    held, deadline = resident(), time.monotonic() + 30
+    while held - resident() < 0.9 * SIZE and time.monotonic() < deadline:
+        time.sleep(0.5)
+    assert held - resident() > 0.9 * SIZE
