@@ -10,7 +10,7 @@ PACKAGE := pyproject.toml constraints.txt hatch_build.py oarlock/backend/native/
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: demo test test-slow lint bench bench-tables kills docs docs-serve paddle-table proto check-proto
-.PHONY: test-architectures fine-tune-classifier fine-tune-lora fine-tune-images
+.PHONY: test-architectures test-sanitized fine-tune-classifier fine-tune-lora fine-tune-images
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -25,6 +25,16 @@ test-slow: $(VENV)/.installed-test-slow
 
 test-architectures: $(VENV)/.installed-test-slow
 	ALL_ARCHITECTURES=1 $(PYTEST) tests/topology/functions/pytorch/test_architectures.py $(ARGS)
+
+# The kernels under AddressSanitizer, which needs GCC. With one thread, all scratch has an end.
+test-sanitized: $(VENV)/.installed-test
+	mkdir -p build/sanitized
+	$(BIN)/python oarlock/backend/native/build.py --folder build/sanitized --sanitize
+	for threads in 1 2; do PJRT_NPROC=$$threads OARLOCK_KERNEL_FOLDER=build/sanitized \
+		LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 KERNEL_SEEDS=10 $(BIN)/python -m pytest -s \
+		tests/backend/native tests/backend/patterns/test_updates.py \
+		--ignore tests/backend/native/test_memory.py $(ARGS) || exit; done
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

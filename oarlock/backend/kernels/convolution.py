@@ -88,7 +88,7 @@ class TransposedConvolution(Kernel):
     result: tuple[int, ...]
 
     def plain(self, x: Any, w: Any) -> Arrays:
-        images = jax.ShapeDtypeStruct(self.result, x.dtype)
+        images = jax.ShapeDtypeStruct(self.result, x.dtype)  # type: ignore[no-untyped-call]
         found: Arrays = jax.linear_transpose(lambda y: self.convolution.plain(y, w)[0], images)(x)
         return found
 

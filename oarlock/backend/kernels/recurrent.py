@@ -70,7 +70,7 @@ class Recurrence(Kernel):
             return results[:-1], results
 
         zeros = jnp.zeros((self.sequences, len(w)), x.dtype)
-        start = [zeros if each is None else each for each in (h, c)[: self.differentiated]]
+        start: Arrays = [zeros if each is None else each for each in (h, c)[: self.differentiated]]
         return [
             jnp.zeros((len(x), each.shape[2]), x.dtype).at[rows].set(each, mode="drop")
             for each in jax.lax.scan(step, start, rows)[1]

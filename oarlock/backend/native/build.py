@@ -73,6 +73,10 @@ def build(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Build those libraries that are out of date.")
     parser.add_argument("sets", nargs="*", default=list(instruction_sets()))
-    for name in parser.parse_args().sets:
-        if not library_path(name).exists():
-            build(name, shlex.split(os.environ.get("CC", "cc")))
+    parser.add_argument("--folder", type=Path, default=FOLDER)
+    parser.add_argument("--sanitize", action="store_true", help="with AddressSanitizer")
+    options = parser.parse_args()
+    extra = ["-fsanitize=address", "-g1"] if options.sanitize else []
+    for name in options.sets:
+        if not library_path(name, options.folder).exists():
+            build(name, shlex.split(os.environ.get("CC", "cc")), options.folder, extra)

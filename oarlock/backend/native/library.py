@@ -78,7 +78,7 @@ def call(
     None stands for an operand or a result that the kernel can do without. The first `in_place`
     results take the memory of the first operands.
     """
-    types = [jax.ShapeDtypeStruct((0,) if it is None else it, np.float32) for it in results]
+    types = [jax.ShapeDtypeStruct((0,) if it is None else it, np.float32) for it in results]  # type: ignore[no-untyped-call]
     given = [np.zeros(0, np.float32) if each is None else each for each in operands]
     attributes = {"settings": np.array(settings, np.float64)} if settings else {}
     target, aliases = _target(kernel, in_use()), {at: at for at in range(in_place)}

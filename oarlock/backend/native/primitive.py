@@ -145,7 +145,8 @@ class _Derivative:
 
 
 _Form = _Forward | _Derivative
-_kernel_p, _tangent_p = Primitive("oarlock_kernel"), Primitive("oarlock_tangent")
+_kernel_p: Any = Primitive("oarlock_kernel")
+_tangent_p: Any = Primitive("oarlock_tangent")
 
 
 def _plain_jvp(function: Callable[..., Any], primals: Arrays, tangents: Arrays) -> Any:
@@ -213,15 +214,15 @@ def _define(primitive: Any, plain: Callable[[Any], Callable[..., Any]]) -> None:
     primitive.multiple_results = True
     primitive.def_impl(partial(_eager, primitive))
     batching.primitive_batchers[primitive] = lambda *given, form: _plain_vmap(plain(form), *given)
-    mlir.register_lowering(primitive, lambda *given, form: _lower(plain(form), *given))  # type: ignore[arg-type]
+    mlir.register_lowering(primitive, lambda *given, form: _lower(plain(form), *given))
 
 
 _define(_kernel_p, lambda form: form.plain)
-_kernel_p.def_abstract_eval(lambda *avals, form: form.types(*avals))  # type: ignore[no-untyped-call]
+_kernel_p.def_abstract_eval(lambda *avals, form: form.types(*avals))
 ad.primitive_jvps[_kernel_p] = _kernel_jvp
-mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")  # type: ignore[arg-type]
+mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
 
 _define(_tangent_p, lambda form: form.tangents)
-_tangent_p.def_abstract_eval(lambda *avals, form: form.forward.types(*form.split(avals)[0]))  # type: ignore[no-untyped-call]
+_tangent_p.def_abstract_eval(lambda *avals, form: form.forward.types(*form.split(avals)[0]))
 ad.primitive_jvps[_tangent_p] = lambda *given, form: _plain_jvp(form.tangents, *given)
 ad.primitive_transposes[_tangent_p] = _tangent_transpose

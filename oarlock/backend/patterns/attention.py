@@ -74,6 +74,7 @@ def _selected(view: View) -> tuple[View, View, bool, float] | None:
 
 
 def _softmax(view: View, key_axis: int) -> _Scores | None:
+    view = view._replace(value=view.value.softmax or view.value)
     if not (found := view.operands("div")) or found[1].repeated != [key_axis]:
         return None
     if not (

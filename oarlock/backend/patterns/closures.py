@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from oarlock.backend.patterns.views import origin
+from oarlock.backend.patterns.graph import origin
 from oarlock.backend.rewrite import equations
 
 # The rules of JAX and of oarlock take all that they need as arguments.

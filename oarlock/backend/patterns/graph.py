@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from oarlock.backend.rewrite import opened
+
+_SOFTMAX = f"_softmax at {Path(jax.__file__).parent}/"
 
 
 @dataclass(eq=False, repr=False)
@@ -16,12 +20,14 @@ class Value:
 
     Attributes:
         node: What computes it. An input or a constant has None, and its array in `given`.
+        softmax: Newer versions of JAX keep a softmax whole. This is its result in single steps.
         uses: How many of the nodes that count read it.
     """
 
     aval: Any
     node: "Node | None" = None
     given: Any = None
+    softmax: "Value | None" = None
     uses: int = 0
 
     @property
@@ -95,8 +101,15 @@ class Graph:
             else:
                 self._all.append(node := Node(equation, len(self._all), operands))
                 results = node.outputs = [Value(each.aval, node) for each in equation.outvars]
+                if node.name == "custom_jvp_call" and origin(equation).startswith(_SOFTMAX):
+                    (results[0].softmax,) = self._add(equation.params["call_jaxpr"], operands)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+
+def origin(equation: Any) -> str:
+    """The name and the place in the source of a function with a custom gradient."""
+    return str(opened(equation.params["call_jaxpr"]).debug_info.func_src_info)
 
 
 def _is_inlined(equation: Any) -> bool:

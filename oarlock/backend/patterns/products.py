@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
+from oarlock.backend.cpu import half_weights
 from oarlock.backend.cpu.loops import is_small_step
 from oarlock.backend.kernels.product import Product
-from oarlock.backend.patterns.graph import Node
+from oarlock.backend.patterns.graph import Node, origin
 from oarlock.backend.patterns.match import Match, Operand, before_cast, is_float32
-from oarlock.backend.patterns.views import View, source
+from oarlock.backend.patterns.views import View, moves_axes, source
+from oarlock.backend.rewrite import equations
 
 # Smaller or thinner products do not repay the packing of their factors.
 _FEWEST_MULTIPLICATIONS, _THINNEST = 1 << 22, 8
+_HALF_PRODUCT = f"half_product at {half_weights.__file__}"
 _TYPES = (jnp.float32, jnp.bfloat16)
 
 
@@ -46,12 +50,26 @@ def product_node(view: View, name: str) -> tuple[View, Node] | None:
     """The product or convolution that it is. Rounding its result to bfloat16 is left out."""
     if is_float32(view):
         view = before_cast(view, jnp.bfloat16)
-    if not (node := view.value.node) or node.name != name or view.repeated:
+    if not (node := _unwrapped(view.value.node)) or node.name != name or view.repeated:
         return None
     precision = node.params["precision"] or ()
     is_plain = isinstance(precision, tuple) and all(type(it) is lax.Precision for it in precision)
     has_types = all(each.dtype in _TYPES for each in (*node.inputs, *node.outputs))
     return (view, node) if is_plain and has_types else None
+
+
+def _unwrapped(node: Node | None) -> Node | None:
+    """The kernel widens half-precision weights as it reads them, and needs no `half_product`."""
+    if not node or node.name != "custom_vjp_call" or moves_axes(node):
+        return node
+    if not origin(node.equation).startswith(_HALF_PRODUCT):
+        return node
+    (dot,) = (
+        it for it in equations(node.params["call_jaxpr"]) if it.primitive.name == "dot_general"
+    )
+    inner = [each.aval.shape for each in (*dot.invars, *dot.outvars)]
+    is_alike = inner == [each.shape for each in (*node.inputs, *node.outputs)]
+    return replace(node, equation=dot) if is_alike else node
 
 
 def sides(node: Node, unrounded: bool) -> tuple[Factor, Factor]:

@@ -118,7 +118,8 @@ def _step(value: Value) -> tuple[int, list[Value]] | None:
 
 def _steps(roots: Sequence[Value]) -> dict[Value, tuple[int, list[Value]]]:
     """Those that lead to `roots`, in the program's order. It stops once there are too many."""
-    found, waiting = {}, list(roots)
+    found: dict[Value, tuple[int, list[Value]]] = {}
+    waiting = list(roots)
     while waiting and len(found) < MOST_VALUES:
         if (value := waiting.pop()) not in found and (step := _step(value)):
             found[value] = step

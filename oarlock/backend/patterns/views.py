@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oarlock.backend.patterns.graph import Node, Value
-from oarlock.backend.rewrite import opened
+from oarlock.backend.patterns.graph import Node, Value, origin
+from oarlock.backend.rewrite import equations
 
 Axes = tuple[int | None, ...]
 
@@ -172,12 +172,14 @@ def _constant(value: Value, depth: int = 6) -> float | None:
 
 def activation(node: Node) -> Callable[[Any], Any] | None:
     """Which of JAX's activations with a gradient of their own it is. A user's may share a name."""
-    return _activations().get(origin(node.equation)) if node.name == "custom_jvp_call" else None
+    if node.name != "custom_jvp_call" or moves_axes(node):
+        return None
+    return _activations().get(origin(node.equation))
 
 
-def origin(equation: Any) -> str:
-    """The name and the place in the source of a function with a custom gradient."""
-    return str(opened(equation.params["call_jaxpr"]).debug_info.func_src_info)
+def moves_axes(node: Node) -> bool:
+    """Whether a function with a custom gradient transposes, as it may once it has been mapped."""
+    return any(each.primitive.name == "transpose" for each in equations(node.params["call_jaxpr"]))
 
 
 @cache

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+from oarlock.backend.cpu.half_weights import half_product
 from oarlock.backend.kernels.product import Product
 from oarlock.backend.rewrite import with_products_in
 from tests.backend.patterns.comparing import arrays, compare, names, needs_kernels
@@ -64,6 +65,13 @@ def test_a_product_in_bfloat16_rounds_its_factors_and_not_its_bias():
 
     given = arrays((200, 130), (130, 170), (170,))
     assert compare(function, *given, tolerance=2**-7) == [Product(rounded=True)]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_weights_in_bfloat16_are_read_as_they_are(axis):
+    x, w = arrays((4, 50, 170), (170, 170))
+    (kernel,) = compare(lambda x: half_product(x, jnp.asarray(w, jnp.bfloat16), axis), x)
+    assert kernel == Product(b_transposed=axis == 1)
 
 
 def centred(x):
@@ -160,6 +168,9 @@ ATTENTIONS = {
     "learned bias": lambda q, k, v: attend(q, k, v, lambda s: s + q[0, :, 0, 0]),
     "jax": partial(jax.nn.dot_product_attention, is_causal=True),
     "grouped": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1]),
+    "mapped": lambda q, k, v: jax.vmap(lambda *one: attend(*(it[:, :, None] for it in one)), 2)(
+        q, k, v
+    ),
     "other lengths": lambda q, k, v: attend(q, k[:, :29], v[:, :29, :, :7]),
     "one head": lambda q, k, v: (
         jax.nn.softmax((x := q.reshape(74, -1)) @ x.T / 9) @ v.reshape(74, -1)
@@ -179,6 +190,9 @@ OTHER_ATTENTIONS = {
     ),
     "two fills": partial(attend, before=lambda s: jnp.where(REAL, jnp.where(CAUSAL, s, -1), -2)),
     "capped": partial(attend, before=jnp.tanh),
+    "softmax of the queries": lambda q, k, v: jnp.einsum(
+        "bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k), 2), v
+    ),
     "over the queries": partial(attend, after=lambda p: p.swapaxes(2, 3)),
     "turned scores": partial(attend, before=lambda s: s.swapaxes(2, 3)),
     "filled weights": partial(attend, after=lambda p: jnp.where(KEPT, p, 0.5)),
