@@ -7,17 +7,36 @@ _pid: int | None = None
 
 
 def rank() -> int:
-    """This process's number among those of the run, from 0."""
+    """This process's number among those of the run, from 0.
+
+    Example:
+        >>> from oarlock import distributed
+        >>> distributed.rank()
+        0
+    """
     return _place[0]
 
 
 def world_size() -> int:
-    """How many processes the run has."""
+    """How many processes the run has.
+
+    Example:
+        >>> from oarlock import distributed
+        >>> distributed.world_size()  # 4 under `oarlock launch -n 4`
+        1
+    """
     return _place[1]
 
 
 def is_root() -> bool:
-    """Whether this is process 0, which alone reports and saves."""
+    """Whether this is process 0, which alone reports and saves.
+
+    Example:
+        >>> from oarlock import distributed
+        >>> if distributed.is_root():
+        ...     print("One process prints this.")
+        One process prints this.
+    """
     return _place[0] == 0
 
 

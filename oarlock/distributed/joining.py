@@ -32,6 +32,12 @@ def initialize(coordinator: str | None = None) -> None:
     Args:
         coordinator: "HOST:PORT" on the machine of process 0. By default it is the variable
             OARLOCK_COORDINATOR, or is worked out from the job.
+
+    Example:
+        >>> from oarlock import distributed
+        >>> distributed.initialize()
+        >>> distributed.rank(), distributed.world_size()  # in a process that was started alone
+        (0, 1)
     """
     is_child = os.environ.get(_JOINED_VARIABLE) not in (None, str(os.getpid()))
     if world_size() > 1 or is_child or adopt():

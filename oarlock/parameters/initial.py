@@ -40,6 +40,18 @@ def create(*topologies: ModelConfig | WithInitialValues, seed: int = 0) -> Param
     Raises:
         ConfigError: Several topologies have an unnamed layer with weights under one number, and are
             not a whole model and its parts.
+
+    Args:
+        *topologies: The models, usually one.
+        seed: Picks the random initial values.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> parameters.create(model, seed=0)
+        <ParameterPool '_out.w0': (3, 2), '_out.wbias': (1, 2)>
     """
     seed = whole_number("seed", seed, least=0)
     if not topologies:

@@ -90,7 +90,11 @@ def array(shape: int | Sequence[int | None], dtype: DTypeLike | None = None) -> 
             of 64 bits stands for that of 32 unless JAX's x64 is on.
 
     Example:
-        inputs = {"image": array((28, 28), "uint8"), "boxes": array((None, 4))}
+        >>> from oarlock.topology import data_type
+        >>> inputs = {
+        ...     "image": data_type.array((28, 28), "uint8"),  # a batch is [batch, 28, 28]
+        ...     "boxes": data_type.array((None, 4)),  # [batch, steps, 4], and a mask [batch, steps]
+        ... }
     """
     lengths = list(shape) if isinstance(shape, Sequence) else [shape]
     is_sequence = isinstance(shape, Sequence) and bool(lengths) and lengths[0] is None
@@ -126,7 +130,19 @@ def resolved(input_type: InputType, default: str = "float32") -> InputType:
 
 
 def dense_vector(dim: int, seq_type: int = 0) -> InputType:
-    """`dim` real numbers, as a list or an array."""
+    """The type of a field of `dim` real numbers, given as a list or an array.
+
+    A batch of them is float32, with shape [batch, dim].
+
+    Args:
+        dim: How many numbers a sample has.
+        seq_type: 1 for a sequence of such vectors, and 2 for a sequence of sequences.
+
+    Example:
+        >>> from oarlock.topology import data_type, layer
+        >>> layer.data("pixel", data_type.dense_vector(64)).size
+        64
+    """
     return _input_type(DENSE, dim, seq_type)
 
 
@@ -141,12 +157,39 @@ def dense_vector_sub_sequence(dim: int) -> InputType:
 
 
 def integer_value(value_range: int, seq_type: int = 0) -> InputType:
-    """One whole number from 0 to `value_range - 1`, such as a class label or a word."""
+    """The type of a field with one whole number, such as a class label or a token.
+
+    A batch of them is int32, with shape [batch].
+
+    Args:
+        value_range: How many values there are. Each is from 0 to `value_range - 1`.
+        seq_type: 1 for a sequence of such numbers, and 2 for a sequence of sequences.
+
+    Example:
+        >>> from oarlock.topology import data_type, layer
+        >>> label = layer.data("label", data_type.integer_value(10))  # a digit, from 0 to 9
+    """
     return _input_type(INTEGER, value_range, seq_type)
 
 
 def integer_value_sequence(value_range: int) -> InputType:
-    """A list of `integer_value` items."""
+    """The type of a field with a list of whole numbers of any length, such as a text's tokens.
+
+    A function of your own gets a batch as `(values, mask)`. Both have shape [batch, steps]: the
+    values are padded with zeros, and the mask is true at the real steps.
+
+    Args:
+        value_range: How many values there are. Each is from 0 to `value_range - 1`.
+
+    Example:
+        >>> from oarlock import infer, parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> words = layer.data("words", data_type.integer_value_sequence(1000))
+        >>> model = topology.parse_network(layer.embedding(words, 8))
+        >>> vectors = infer(model, parameters.create(model), [{"words": [5, 2, 7]}, {"words": [9]}])
+        >>> [each.shape for each in vectors]
+        [(3, 8), (1, 8)]
+    """
     return integer_value(value_range, 1)
 
 

@@ -16,6 +16,18 @@ def load(path: PathLike) -> ModelConfig:
 
     `path` may also be a checkpoint or a run's folder, as in `topology.load("run")`, and an fsspec
     URL. The layers need not be of types that oarlock can run.
+
+    Args:
+        path: The file, the folder or the URL.
+
+    Example:
+        >>> from oarlock import topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> topology.save(model, "model.pbtxt")
+        >>> topology.load("model.pbtxt") == model
+        True
     """
     return load_at(as_location(path))
 
@@ -42,6 +54,20 @@ def save(config: TopologyLike, path: PathLike) -> None:
     """Write a topology atomically: as text to `.pbtxt` and the like, as binary to `.pb`.
 
     Of a Topology it writes the config alone: names and shapes, but no code and no initial values.
+
+    Args:
+        config: The topology.
+        path: The file. Its suffix picks the format.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from oarlock import topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> topology.save(model, "model.pbtxt")
+        >>> 'type: "fc"' in Path("model.pbtxt").read_text()
+        True
     """
     message = model_config(config)
     with uploaded(as_location(path)) as local:

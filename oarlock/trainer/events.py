@@ -22,7 +22,24 @@ Handler = Callable[[Any], object]
 
 
 class StopTraining(Exception):
-    """Raise this in a handler to end `train()` cleanly. The pool keeps the weights it has then."""
+    """Raise this in a handler to end `train()` cleanly. The pool keeps the weights it has then.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import EndPass, SGDTrainer, StopTraining, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> @handlers.on(EndPass)
+        ... def stop(event):
+        ...     if event.cost < 0.001:
+        ...         raise StopTraining
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, 10**9, event_handler=stop)
+    """
 
 
 class LazyParameterPool(ParameterPool):

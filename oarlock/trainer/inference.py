@@ -43,6 +43,8 @@ def infer(
     A generator gives each sample's list of `Hypothesis`, best first.
 
     Args:
+        topology: The model. It may be the one that was trained, with its cost.
+        parameters: The pool with its weights.
         input: A list of samples, any other iterable of them, or a reader. They need only the
             fields that the output depends on. Or a DataFrame, an image, or the path of a table, of
             an image or of a folder of images.
@@ -51,6 +53,15 @@ def infer(
         batch_size, data_types, feeding: As in `SGDTrainer.train`. A data layer whose type is not
             known is taken to be dense.
         seed: With each batch's position, it picks the random numbers of a model that draws some.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock import infer, parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> infer(model, parameters.create(model), np.ones((5, 3))).shape
+        (5, 2)
     """
     model, store = model_for(topology, data_types), store_of(parameters)
     several = isinstance(output, list | tuple)

@@ -65,9 +65,6 @@ class ITrainer(ABC):
 class SGDTrainer(ITrainer):
     """Trains by gradient descent, one batch at a time.
 
-        trainer = SGDTrainer(optimizer.Adam(0.01))
-        trainer.train(reader, topology, pool, num_passes=3, checkpoint="run")
-
     Args:
         update_equation: A function `f(value, gradient, *state)`, a rule from `trainer.optimizer`,
             or an Optax transformation. Or a list of `Objective`s, each with one of those.
@@ -92,6 +89,21 @@ class SGDTrainer(ITrainer):
             `PartitionSpec` of the parameters that each pattern matches.
         remat: Patterns such as "layers.*", for the parameters of blocks whose activations are
             computed again in the backward pass, and not kept. Each number makes a block.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+        >>> trainer = SGDTrainer(optimizer.Adam(0.1), clip_norm=1.0)
+        >>> trainer.train(samples, model, pool, num_passes=100)
+        >>> trainer.test(samples, model, pool).cost < 0.01
+        True
     """
 
     def __init__(
@@ -179,6 +191,21 @@ class SGDTrainer(ITrainer):
             read_ahead: The most batches to read beyond the one whose event is being handled. With
                 0, the reader sees all that handlers have done. It changes no result, unless the
                 reader shares a global random generator with other code.
+
+        Example:
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type, layer
+            >>> from oarlock.trainer import SGDTrainer, optimizer
+            >>> x = layer.data("x", data_type.dense_vector(1))
+            >>> y = layer.data("y", data_type.dense_vector(1))
+            >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+            >>> model = topology.parse_network(cost)
+            >>> pool = parameters.create(model)
+            >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+            >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+            >>> trainer.train(samples, model, pool, num_passes=20, batch_size=2)
+            >>> pool["_line.w0"].round(2)
+            array([[2.]], dtype=float32)
         """
         reader = as_reader(train_data_reader, "train_data_reader")
         num_passes = whole_number("num_passes", num_passes, least=0)
@@ -236,6 +263,32 @@ class SGDTrainer(ITrainer):
 
         It changes nothing, and the batch size affects only the random numbers of a model that
         draws some. Arguments are as in `train`.
+
+        Args:
+            reader: The samples to evaluate on, or a function that returns an iterator of them.
+            topology: The model, with at least one cost.
+            parameters: The pool.
+            batch_size: Samples in a batch, or None if the reader yields dicts or tuples of arrays.
+            data_types: The type of each data layer, for a topology that does not carry them.
+            feeding: Which field of a sample goes to which data layer.
+
+        Returns:
+            A `TestResult`. Its `cost` is the mean loss, and `metrics` is a dict by name.
+
+        Example:
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type, layer
+            >>> from oarlock.trainer import SGDTrainer, optimizer
+            >>> x = layer.data("x", data_type.dense_vector(1))
+            >>> y = layer.data("y", data_type.dense_vector(1))
+            >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+            >>> model = topology.parse_network(cost)
+            >>> pool = parameters.create(model)
+            >>> pool["_line.w0"] = [[2.0]]
+            >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+            >>> result = trainer.test([{"x": [1.0], "y": [5.0]}], model, pool)
+            >>> result.cost, result.num_samples
+            (9.0, 1)
         """
         source, options, store = as_reader(reader), self._options, store_of(parameters)
         model = self._model(topology, store, data_types)
@@ -277,7 +330,25 @@ class SGDTrainer(ITrainer):
         That is Optax's own tree, or for other rules a list of arrays by parameter name. A trainer
         of objectives gives a dict of those by cost. In a handler it is that of exactly the event.
 
-            mean, square = trainer.optimizer_state(topology, pool)["_hidden.w0"]  # with Adam
+        Args:
+            topology: The model, as `train` was given it.
+            parameters: The pool that was trained.
+            data_types: Those that `train` was given, if any.
+
+        Example:
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type, layer
+            >>> from oarlock.trainer import SGDTrainer, optimizer
+            >>> x = layer.data("x", data_type.dense_vector(1))
+            >>> y = layer.data("y", data_type.dense_vector(1))
+            >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+            >>> model = topology.parse_network(cost)
+            >>> pool = parameters.create(model)
+            >>> trainer = SGDTrainer(optimizer.Adam(0.1))
+            >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool)
+            >>> mean, square = trainer.optimizer_state(model, pool)["_line.w0"]
+            >>> mean.shape
+            (1, 1)
         """
         session = session_of(self, topology, parameters, data_types)
         with session.store.lock:

@@ -49,6 +49,9 @@ def export(
     translation raises ConfigError, which says where it is.
 
     Args:
+        topology: The model. It may be the one that was trained, with its cost.
+        parameters: The pool with its weights.
+        path: The file to write.
         output: A layer, its name, or a list of those. By default they are the topology's outputs,
             or if those are costs, the predictions that the costs read.
         data_types: As in `infer`.
@@ -58,9 +61,18 @@ def export(
             what `infer` does.
 
     Example:
-        export(model, pool, "model.onnx")
-        session = onnxruntime.InferenceSession("model.onnx")
-        (scores,) = session.run(None, {"words": ids, "words_mask": mask})
+        >>> import numpy as np
+        >>> import onnxruntime
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.compat import onnx
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> onnx.export(model, parameters.create(model), "model.onnx")
+        >>> session = onnxruntime.InferenceSession("model.onnx")
+        >>> (scores,) = session.run(None, {"x": np.ones((5, 3), np.float32)})
+        >>> scores.shape
+        (5, 2)
     """
     target = as_path(path)
     job = Export(topology, parameters, output, data_types)

@@ -14,6 +14,18 @@ def digits(split: str = "train") -> Reader[Sample]:
     """Handwritten digits of 8 x 8 pixels: every fifth of 1,797 is "test", the rest are "train".
 
     From Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).
+
+    Args:
+        split: "train" or "test".
+
+    Returns:
+        A reader of dicts. "pixel" has shape [64], from 0 to 1, and "label" is the digit.
+
+    Example:
+        >>> from oarlock import readers
+        >>> sample = next(readers.datasets.digits("test")())
+        >>> sample["pixel"].shape, sample["label"]
+        ((64,), 4)
     """
     testing = one_of("split", split, SPLITS) == "test"
     packed = resources.files("oarlock.readers.datasets").joinpath("digits.csv.gz").read_bytes()

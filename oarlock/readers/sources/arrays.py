@@ -17,6 +17,17 @@ def np_array(*arrays: ArrayLike, **fields: ArrayLike) -> Reader[Any]:
     """Rows along the first axis: of one array as they are, of several as tuples, by name as dicts.
 
     Each row is a copy, so editing it leaves the array as it was.
+
+    Args:
+        *arrays: Arrays of shape [samples, ...], all of one length.
+        **fields: Such arrays by name, in place of `arrays`.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock import readers
+        >>> reader = readers.np_array(x=np.zeros((100, 3)), y=np.arange(100))
+        >>> next(reader())["x"].shape
+        (3,)
     """
     if bool(arrays) == bool(fields):
         raise ArgumentError(

@@ -117,6 +117,7 @@ def images(
         size, mode, background: As for `image_folder`.
 
     Example:
+        >>> from oarlock import readers
         >>> from PIL import Image
         >>> list(readers.images(Image.new("L", (4, 4), 255), size=1, mode="L")())
         [{'pixel': array([1.], dtype=float32)}]

@@ -40,6 +40,7 @@ def table(
 
     Example:
         >>> import pyarrow as pa
+        >>> from oarlock import readers
         >>> pets = pa.table({"legs": [4, 2], "kg": [9.5, 0.5], "kind": ["dog", "hen"]})
         >>> next(readers.table(pets, gather={"x": ...}, keep="kind")())
         {'x': array([4. , 9.5], dtype=float32), 'kind': 'dog'}
@@ -90,12 +91,36 @@ def csv(
     quote: str | None = '"',
     encoding: str | None = None,
 ) -> Reader[Sample]:
-    """A dict for each row of a CSV file, gzipped or not. Each column is int, float or str.
+    r"""A reader with a dict for each row of a CSV file, gzipped or not.
 
-    `gather={"x": ["a", "b"]}` makes a vector of those columns, and `{"x": ...}` of all that are
-    not in `keep` or `drop`. Its `dtype` is "float32" or "float64". `types` gives a column int,
-    float, str or a list of class names, and `missing` is the number for an empty cell, which is
-    otherwise an error. The other options settle what is otherwise found out from the file.
+    Each column is int, float or str. The options from `names` on settle what is otherwise found
+    out from the file.
+
+    Args:
+        path: The file.
+        gather: `{"x": ["a", "b"]}` makes a vector of those columns, and `{"x": ...}` of all that
+            are not in `keep` or `drop`.
+        keep: The only columns that stay fields of their own.
+        drop: Columns to leave out.
+        types: Gives a column int, float, str, or a list of class names, which become their indices.
+        missing: The number for an empty cell, which is otherwise an error.
+        dtype: That of the vectors, "float32" or "float64".
+        names: The columns' names.
+        header: Whether the first row has names.
+        skip_lines: How many lines come before the table.
+        skip_footer: How many come after it.
+        delimiter: The character between cells.
+        decimal: The decimal mark, "." or ",".
+        quote: The character around a quoted cell, or None.
+        encoding: The text's encoding.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from oarlock import readers
+        >>> _ = Path("pets.csv").write_text("legs,kg,kind\n4,9.5,dog\n2,0.5,hen\n")
+        >>> reader = readers.csv("pets.csv", gather={"x": ...}, keep="kind")
+        >>> next(reader())
+        {'x': array([4. , 9.5], dtype=float32), 'kind': 'dog'}
     """
     from oarlock.readers.sources.tabular.csv_header import Layout
     from oarlock.readers.sources.tabular.csv_table import CsvTable

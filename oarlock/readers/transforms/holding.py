@@ -20,7 +20,18 @@ _DRAWS_AT_ONCE = 1024
 
 
 def batch(reader: ReaderLike[T], batch_size: int, drop_last: bool = False) -> Reader[Batch[T]]:
-    """Group samples into lists of `batch_size`. A short last one is kept unless `drop_last`."""
+    """Group samples into lists of `batch_size`. A short last one is kept unless `drop_last`.
+
+    Args:
+        reader: A reader, or a list of samples.
+        batch_size: The samples in a batch.
+        drop_last: Leave out a last batch that is short.
+
+    Example:
+        >>> from oarlock import readers
+        >>> [len(batch) for batch in readers.batch(range(5), 2)()]
+        [2, 2, 1]
+    """
     source = as_reader(reader)
     batch_size = whole_number("batch_size", batch_size)
     drop_last = flag("drop_last", drop_last)
@@ -47,8 +58,16 @@ def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
     Each pass has an order of its own, and so has each further reading within a pass, as in an
     endless loop. The orders follow from `seed`, and not from the samples.
 
+    Args:
+        reader: A reader, or a list of samples.
+        buf_size: How many samples to hold in memory.
+        seed: Picks the orders.
+
     Example:
+        >>> from oarlock import readers
         >>> reader = readers.shuffle(range(5), 5, seed=1)
+        >>> sorted(reader())
+        [0, 1, 2, 3, 4]
         >>> list(reader()) == list(reader())
         False
     """

@@ -34,7 +34,15 @@ def map_readers(
     They follow from `seed`, so a run repeats and resumes exactly. No seed stands for 0, but a
     trainer refuses two such mappers that it reads at once, since they would draw alike.
 
+    Args:
+        func: Takes a sample of each reader, and returns the new sample.
+        *readers: Readers, or lists of samples.
+        seed: Picks the numbers of `rng`.
+
     Example:
+        >>> from oarlock import readers
+        >>> list(readers.map_readers(lambda x: 2 * x, [1, 2])())
+        [2, 4]
         >>> noisy = readers.map_readers(lambda x, rng: x + rng.normal(), [1.0, 2.0], seed=3)
         >>> list(noisy()) == list(noisy())
         False
@@ -73,6 +81,7 @@ def xmap_readers(
     Without `order`, results come as they are finished, so a run cannot be repeated exactly.
 
     Example:
+        >>> from oarlock import readers
         >>> list(readers.xmap_readers(lambda n: n * n, range(4), 2, processes=True)())
         [0, 1, 4, 9]
     """

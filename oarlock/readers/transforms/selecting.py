@@ -13,7 +13,17 @@ T = TypeVar("T")
 
 
 def firstn(reader: ReaderLike[T], n: int) -> Reader[T]:
-    """The first `n` samples, or all if there are fewer. No further sample is asked for."""
+    """The first `n` samples, or all if there are fewer. No further sample is asked for.
+
+    Args:
+        reader: A reader, or a list of samples.
+        n: How many to take.
+
+    Example:
+        >>> from oarlock import readers
+        >>> list(readers.firstn(range(100), 3)())
+        [0, 1, 2]
+    """
     source = as_reader(reader)
     n = whole_number("n", n, least=0)
 

@@ -31,10 +31,14 @@ def shard(reader: ReaderLike[T], *, presplit: bool = False) -> Reader[T]:
     on a list of files, and after nothing whose order differs between processes.
 
     Args:
+        reader: A reader, or a list of samples.
         presplit: `reader` already gives each process other samples, so all of them are passed on.
 
     Example:
-        images = readers.map_readers(load, readers.shard(paths))
+        >>> from oarlock import readers
+        >>> paths = ["a.png", "b.png", "c.png"]
+        >>> list(readers.shard(paths)())  # the first of two processes would get a.png and c.png
+        ['a.png', 'b.png', 'c.png']
     """
     source = as_reader(reader)
     presplit = flag("presplit", presplit)

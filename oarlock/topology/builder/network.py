@@ -47,6 +47,19 @@ def parse_network(*outputs: Output | Sequence[Output]) -> ModelConfig | Any:
     calls, so a part of a model finds its weights in the whole model's pool.
 
     With a `layer.custom` among them, the result is a Topology, which also holds the functions.
+
+    Args:
+        *outputs: The last layers and the evaluators, or lists of them. To train, give the cost.
+
+    Example:
+        >>> from oarlock import topology
+        >>> from oarlock.topology import data_type, layer
+        >>> pixel = layer.data("pixel", data_type.dense_vector(64))
+        >>> label = layer.data("label", data_type.integer_value(10))
+        >>> scores = layer.fc(pixel, 10, act="softmax", name="scores")
+        >>> model = topology.parse_network(layer.classification_cost(scores, label, name="cost"))
+        >>> [each.name for each in model.layers]
+        ['pixel', 'label', 'scores', 'cost']
     """
     roots = [each for group in outputs for each in _as_list(group)]
     for root in roots:

@@ -39,6 +39,20 @@ def summary(config: TopologyLike) -> Summary:
     """A table of the layers with their outputs and parameter counts, and the totals.
 
     A topology that cannot run is listed too, with the reason below it.
+
+    Args:
+        config: The topology.
+
+    Example:
+        >>> from oarlock import topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, name="out"))
+        >>> print(topology.summary(model))
+        layer  type  output  parameters  inputs
+        x      data  3
+        out    fc    2                8  x
+        8 parameters, 8 trainable
     """
     layers, notes = describe_layers(config)
     rows = [LayerRow(*LayerRow._fields), *layers]

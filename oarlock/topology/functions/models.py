@@ -61,11 +61,17 @@ def from_function(
             returns `(result, next_state)`.
 
     Example:
-        def loss(params, batch):
-            return (batch["x"] @ params["w"] - batch["y"]) ** 2
-
-        inputs = {"x": data_type.array(3), "y": data_type.array(())}
-        model = from_function(loss, {"w": np.zeros(3)}, inputs)
+        >>> import numpy as np
+        >>> from oarlock import infer, parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> def predict(params, batch):  # x is [batch, 3], and the result [batch]
+        ...     return batch["x"] @ params["w"]
+        >>> def loss(params, batch):  # one loss for each sample, not their mean
+        ...     return (predict(params, batch) - batch["y"]) ** 2
+        >>> inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        >>> model = topology.from_function(loss, {"w": np.ones(3)}, inputs, predict=predict)
+        >>> infer(model, parameters.create(model), [{"x": [1, 2, 3]}])
+        array([6.], dtype=float32)
     """
     return from_model(
         Model(params, state, parts=equinox_parts(params, state)), loss, predict, inputs

@@ -44,11 +44,19 @@ def weighted(values: ArrayLike, weights: ArrayLike) -> Weighted:
             A value whose weight is 0 is left out, even if it is NaN. Weights get no gradient.
 
     Example:
-        def loss(params, batch):
-            tags, mask = batch["tags"]
-            logits = params[batch["words"].values]
-            costs = optax.softmax_cross_entropy_with_integer_labels(logits, tags)
-            return weighted(costs, mask), {"accuracy": weighted(logits.argmax(-1) == tags, mask)}
+        The mean over all real steps, in which a long sequence counts for more than a short one:
+
+        >>> import numpy as np
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> def loss(params, batch):
+        ...     values, mask = batch["y"]  # both [batch, steps]
+        ...     return topology.weighted((values - params["w"]) ** 2, mask)
+        >>> model = topology.from_function(loss, {"w": np.zeros(1)}, {"y": data_type.array([None])})
+        >>> samples = [{"y": [1.0, 1.0, 1.0]}, {"y": [3.0]}]
+        >>> SGDTrainer(optimizer.Adam()).test(samples, model, parameters.create(model)).cost
+        3.0
     """
     first, second = _real_array("values", values), _real_array("weights", weights)
     shapes = f"values of shape {first.shape} and weights of shape {second.shape}"

@@ -34,9 +34,18 @@ AS_FED = "as_fed"
 
 
 def data(name: str, type: InputType, height: int | None = None, width: int | None = None) -> Layer:
-    """The field `name` of each sample.
+    """An input of the model: the field `name` of each sample.
 
-    With `height` and `width`, a dense vector is an image in channel, height, width order.
+    Args:
+        name: The layer's name, and the key of the field in a sample that is a dict.
+        type: One of `data_type`'s, which gives the shape. Each sample is checked against it.
+        height: With `width`, it makes a dense vector an image, in channel, height, width order.
+        width: The image's width.
+
+    Example:
+        >>> from oarlock.topology import data_type, layer
+        >>> image = layer.data("image", data_type.dense_vector(3 * 32 * 32), height=32, width=32)
+        >>> label = layer.data("label", data_type.integer_value(10))
     """
     if name is None:
         raise ArgumentError("A data layer needs a name: the key of its field in a sample.")

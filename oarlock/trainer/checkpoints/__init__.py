@@ -19,10 +19,6 @@ __all__ = ["Checkpoints"]
 class Checkpoints:
     """Where and how often `train` saves. If the folder holds a checkpoint, `train` resumes from it.
 
-        saves = Checkpoints("run", every=None, minutes=10, keep_best=2)
-        trainer.train(reader, topology, pool, 20, test_reader, checkpoint=saves)
-        best = parameters.load(saves.best()[0])
-
     Attributes:
         folder: Made if it is missing. It may be an fsspec URL, such as "s3://bucket/run".
         every: Save after this many batches. A run is also saved after each pass, and when a
@@ -35,6 +31,22 @@ class Checkpoints:
         check_data: Refuse to resume if the reader does not give the batches that it gave before.
         replay_all: On a resume, first read every earlier pass in full, without training. This is
             for a reader that carries state from one pass to the next.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import Checkpoints, SGDTrainer, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> saves = Checkpoints("run", minutes=10, keep_best=1)
+        >>> trainer.train(samples, model, pool, 3, test_data_reader=samples, checkpoint=saves)
+        >>> list(parameters.load(saves.best()[0])) == list(pool)
+        True
     """
 
     folder: PathLike

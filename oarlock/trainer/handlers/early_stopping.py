@@ -33,6 +33,22 @@ class EarlyStopping(Monitor):
         restore_best: When `train()` returns, put the best result's weights into the pool.
             The run's folder gives them too. A resume, or another call with this handler, goes on
             from the latest weights.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+        >>> stopper = handlers.EarlyStopping("cost", patience=2, min_delta=0.01)
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train(samples, model, pool, 100, samples, event_handler=stopper)
+        >>> stopper.stopped
+        True
     """
 
     _weights: dict[str, Any]

@@ -49,6 +49,23 @@ def on(events: EventTypes, handler: Handler | None = None, *, every: int = 1) ->
         handler: A function or an object. If it has a state, checkpoints still save that.
         every: Pass the batches whose step this divides, and every such event of other classes,
             counted across `train()` calls and resumes.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import EndIteration, SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> @handlers.on(EndIteration, every=2)
+        ... def report(event):
+        ...     print("step", event.step)
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, 4, event_handler=report)
+        step 2
+        step 4
     """
     kinds = events if isinstance(events, tuple) else get_args(events) or (events,)
     if not kinds or not all(isinstance(k, type) and issubclass(k, BaseEvent) for k in kinds):

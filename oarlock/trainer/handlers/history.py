@@ -48,13 +48,36 @@ class _Table:
 
 
 class History(Recorder):
-    """Keeps the figures of batches, passes and tests, across `train()` calls and resumes.
+    """Keeps the loss and metrics of batches, passes and tests, across `train()` calls and resumes.
+
+    It prints as a table, and a notebook shows it as one.
 
     Args:
         every: Keep the batches whose step this divides, or with None no batches.
         gradient_norms: Add the norm of the whole gradient, and of each parameter's.
         max_rows: A table that would grow beyond this drops every other row, which bounds the size
             of checkpoints. The first and the latest row always stay. None keeps all.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> pool["_line.w0"] = [[0.0]]
+        >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+        >>> history = handlers.History()
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train(samples, model, pool, 2, samples, event_handler=history)
+        >>> history.passes["cost"]
+        array([4., 1.])
+        >>> print(history)
+        pass  step  cost  test cost
+           1     1     4          1
+           2     2     1       0.25
     """
 
     def __init__(
@@ -128,6 +151,20 @@ class History(Recorder):
             path: An image file to write too, such as curves.png, .svg or .pdf.
             names: The columns to draw. By default all but single parameters' gradient norms.
             log_scale: Use logarithmic value axes.
+
+        Example:
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type, layer
+            >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+            >>> x = layer.data("x", data_type.dense_vector(1))
+            >>> y = layer.data("y", data_type.dense_vector(1))
+            >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+            >>> model = topology.parse_network(cost)
+            >>> pool = parameters.create(model)
+            >>> history = handlers.History()
+            >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+            >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, 5, event_handler=history)
+            >>> figure = history.plot("curves.png", names="cost")
         """
         return plot_curves({"": self}, path, names, log_scale)
 

@@ -63,6 +63,22 @@ class CSVLog(_TextLog):
         path: The file. What another run left there is kept under a numbered name.
         every: Log the batches whose step this divides, or with None no batches.
         gradient_norms: Add the norm of the whole gradient, and of each parameter's.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> log = handlers.CSVLog("log.csv")
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, event_handler=log)
+        >>> Path("log.csv").read_text().splitlines()[0]
+        'event,step,pass_id,num_samples,cost,learning_rate'
     """
 
     _has_header = True

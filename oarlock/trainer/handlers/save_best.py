@@ -23,7 +23,31 @@ class SaveBest(Monitor):
 
     The run's own file is replaced atomically. Any other file at `path` is moved aside with a
     warning, as from `best.safetensors` to `best.1.safetensors`, since scores are compared only
-    within a run. `path` may be an fsspec URL. The other arguments are those of `EarlyStopping`.
+    within a run.
+
+    Args:
+        path: The file, or an fsspec URL.
+        monitor: "cost", or the name of a metric.
+        min_delta: A result must beat the best by more than this.
+        mode: "min" or "max". None goes by the name, and refuses one that does not tell.
+        source: "test" watches each `TestResult`, and "train" each `EndPass`.
+        reader: The name of the test reader to watch, if `train()` has several. None is the first.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> samples = [{"x": [-1.0], "y": [-2.0]}, {"x": [1.0], "y": [2.0]}]
+        >>> best = handlers.SaveBest("best.safetensors")
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train(samples, model, pool, 3, test_data_reader=samples, event_handler=best)
+        >>> trainer.test(samples, model, parameters.load("best.safetensors")).cost == best.best
+        True
     """
 
     _run: str

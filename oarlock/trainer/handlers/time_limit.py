@@ -23,6 +23,19 @@ class TimeLimit(Follower):
         seconds: A number or a timedelta.
         across_resumes: Count the time before a resume too, so that a run that has used its time
             stays ended. With False each start gets the whole time, as a job in a queue needs.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, handlers, optimizer
+        >>> x = layer.data("x", data_type.dense_vector(1))
+        >>> y = layer.data("y", data_type.dense_vector(1))
+        >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+        >>> model = topology.parse_network(cost)
+        >>> pool = parameters.create(model)
+        >>> limit = handlers.TimeLimit(3600, across_resumes=False)
+        >>> trainer = SGDTrainer(optimizer.Momentum(0.25))
+        >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, event_handler=limit)
     """
 
     def __init__(self, seconds: float | timedelta, *, across_resumes: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""The textbook update rules, in the notation that the package's docstring explains."""
+"""The textbook update rules. A test runs the formula in each docstring beside the code."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -22,9 +22,34 @@ def _squared(array: Any, factor: Any = None) -> Any:
 
 @dataclass(eq=False)
 class Momentum(Optimizer):
-    """`v = momentum * v + g`, then `w -= lr * v`. With momentum 0 it is plain SGD, with no `v`.
+    """Stochastic gradient descent (SGD), with momentum if you ask for it.
 
-    With `nesterov`, `w -= lr * (g + momentum * v)`.
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `v`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        v = momentum * v + g
+        w = w - lr * (g + momentum * v if nesterov else v)
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        momentum: The decay of the velocity, from 0 to below 1. With 0 this is plain SGD, and `v`
+            is neither read nor written.
+        nesterov: Use Nesterov's momentum.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.Momentum(0.1, momentum=0.9)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.8])
     """
 
     learning_rate: Rate
@@ -83,8 +108,37 @@ def _adam_direction(gradient: Any, mean: Any, square: Any, c: dict[str, Any]) ->
 
 @dataclass(eq=False)
 class Adam(_Moments):
-    """`m = beta1 * m + (1 - beta1) * g` and `s = beta2 * s + (1 - beta2) * g**2`, then
-    `w -= lr * (m / (1 - beta1**t)) / (sqrt(s / (1 - beta2**t)) + epsilon)`.
+    """Adam: scales each step by moving averages of the gradient and of its square.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `m` and `s`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        s = beta2 * s + (1 - beta2) * g**2
+        m_hat = m / (1 - beta1**t)
+        s_hat = s / (1 - beta2**t)
+        w = w - lr * m_hat / (sqrt(s_hat) + epsilon)
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        beta1: The decay of the gradient's moving average.
+        beta2: The decay of the squared gradient's moving average.
+        epsilon: Keeps the divisor above zero.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.Adam(0.1)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.9])
     """
 
     @staticmethod
@@ -94,7 +148,37 @@ class Adam(_Moments):
 
 @dataclass(eq=False)
 class AdamW(_Moments):
-    """Adam, whose decay stays out of the gradient: each step also takes `lr * weight_decay * w`."""
+    """Adam with decoupled weight decay, which stays out of the moving averages.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `m` and `s`, has the shape of `w` and starts at zero.
+
+        m = beta1 * m + (1 - beta1) * g
+        s = beta2 * s + (1 - beta2) * g**2
+        m_hat = m / (1 - beta1**t)
+        s_hat = s / (1 - beta2**t)
+        w = w - lr * (m_hat / (sqrt(s_hat) + epsilon) + weight_decay * w)
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        beta1: The decay of the gradient's moving average.
+        beta2: The decay of the squared gradient's moving average.
+        epsilon: Keeps the divisor above zero.
+        weight_decay: Each step shrinks a weight by this share, times the learning rate.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.AdamW(0.1, weight_decay=0.01)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.899])
+    """
 
     _: KW_ONLY
     weight_decay: float = 0.01
@@ -106,8 +190,35 @@ class AdamW(_Moments):
 
 @dataclass(eq=False)
 class Adamax(_Moments):
-    """`m` as in Adam and `u = max(beta2 * u, abs(g) + epsilon)`, then
-    `w -= lr * (m / (1 - beta1**t)) / u`.
+    """Adam with the infinity norm: it divides by a decaying maximum of the gradient's size.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `m` and `u`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        u = maximum(beta2 * u, abs(g) + epsilon)
+        w = w - lr * (m / (1 - beta1**t)) / u
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        beta1: The decay of the gradient's moving average.
+        beta2: The decay of the maximum.
+        epsilon: Keeps the divisor above zero.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.Adamax(0.1)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.9])
     """
 
     learning_rate: Rate = 0.002
@@ -122,7 +233,33 @@ class Adamax(_Moments):
 
 @dataclass(eq=False)
 class AdaGrad(Optimizer):
-    """`s += g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
+    """AdaGrad: divides each step by the root of the sum of all squared gradients so far.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `s`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        s = s + g**2
+        w = w - lr * g / (sqrt(s) + epsilon)
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        epsilon: Keeps the divisor above zero.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.AdaGrad(0.1)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.9])
+    """
 
     learning_rate: Rate = 0.01
     epsilon: float = 1e-10
@@ -158,7 +295,34 @@ def _add_square(running: Any, latest: Any, c: dict[str, Any]) -> None:
 
 @dataclass(eq=False)
 class RMSProp(_RunningSquare):
-    """`s = rho * s + (1 - rho) * g**2`, then `w -= lr * g / (sqrt(s) + epsilon)`."""
+    """RMSProp: divides each step by the root of the squared gradient's moving average.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `s`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        s = rho * s + (1 - rho) * g**2
+        w = w - lr * g / (sqrt(s) + epsilon)
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        rho: The decay of the moving average.
+        epsilon: Keeps the divisor above zero.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.RMSProp(0.1, rho=0.75)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.8])
+    """
 
     @staticmethod
     def _rule(value: Any, gradient: Any, square: Any, **c: Any) -> None:
@@ -169,8 +333,35 @@ class RMSProp(_RunningSquare):
 
 @dataclass(eq=False)
 class AdaDelta(_RunningSquare):
-    """`s = rho * s + (1 - rho) * g**2` and `d = g * sqrt((u + epsilon) / (s + epsilon))`, then
-    `u = rho * u + (1 - rho) * d**2` and `w -= lr * d`.
+    """AdaDelta: scales each step by the ratio of recent steps' size to recent gradients' size.
+
+    At step `t`, from 1, a weight `w` with the gradient `g` is updated as follows. The state,
+    `s` and `u`, has the shape of `w` and starts at zero.
+
+        g = g + weight_decay * w
+        s = rho * s + (1 - rho) * g**2
+        d = g * sqrt((u + epsilon) / (s + epsilon))
+        u = rho * u + (1 - rho) * d**2
+        w = w - lr * d
+
+    Args:
+        learning_rate: `lr`: a number, or a schedule, which is a function of `t`.
+        rho: The decay of both moving averages.
+        epsilon: Keeps the divisor above zero, and sets the size of the first steps.
+        weight_decay: The strength of an L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> rule = optimizer.AdaDelta(rho=0.75)
+        >>> trainer = SGDTrainer(rule)
+
+        One step by hand, in place:
+
+        >>> w, g = np.array([1.0]), np.array([2.0])
+        >>> rule(w, g, np.zeros(1), np.zeros(1), step=1)
+        >>> w.round(4)
+        array([0.998])
     """
 
     learning_rate: Rate = 1.0

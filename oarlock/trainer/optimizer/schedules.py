@@ -1,6 +1,6 @@
 """Learning-rate schedules: functions of the step, which counts from 1.
 
-Each decay gives its full rate at step 1. In the formulas n is the number of steps already taken.
+Each decay gives its full rate at step 1.
 """
 
 import bisect
@@ -42,14 +42,48 @@ class _Geometric:
 
 
 class StepDecay(_Geometric):
-    """`learning_rate * factor ** (n // every)`."""
+    """A schedule that multiplies the learning rate by a factor at fixed intervals.
+
+    The learning rate at step `t`, from 1, is:
+
+        lr = learning_rate * factor ** ((t - 1) // every)
+
+    Args:
+        learning_rate: The rate at step 1.
+        every: The steps between two drops.
+        factor: Above 0, and at most 1.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.StepDecay(0.1, every=10, factor=0.5)
+        >>> [round(schedule(t), 4) for t in (1, 10, 11, 21)]
+        [0.1, 0.1, 0.05, 0.025]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     def __call__(self, step: int) -> float:
         return self.learning_rate * self.factor ** ((step - 1) // self.every)
 
 
 class ExponentialDecay(_Geometric):
-    """`learning_rate * factor ** (n / every)`."""
+    """A schedule that lowers the learning rate by the same share at each step.
+
+    The learning rate at step `t`, from 1, is:
+
+        lr = learning_rate * factor ** ((t - 1) / every)
+
+    Args:
+        learning_rate: The rate at step 1.
+        every: The steps in which the rate falls by `factor`.
+        factor: Above 0, and at most 1.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.ExponentialDecay(0.1, every=10, factor=0.25)
+        >>> [round(schedule(t), 4) for t in (1, 6, 11)]
+        [0.1, 0.05, 0.025]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     def __call__(self, step: int) -> float:
         return self.learning_rate * math.pow(self.factor, (step - 1) / self.every)
@@ -74,7 +108,25 @@ class _Finite:
 
 
 class CosineDecay(_Finite):
-    """Half a cosine from `learning_rate` to `final_rate`, which holds once n reaches `steps`."""
+    """A schedule that lowers the learning rate along half a cosine (cosine annealing).
+
+    The learning rate at step `t`, from 1, is:
+
+        progress = min((t - 1) / steps, 1)
+        lr = final_rate + (learning_rate - final_rate) * (1 + cos(pi * progress)) / 2
+
+    Args:
+        learning_rate: The rate at step 1.
+        steps: How many steps the decay takes.
+        final_rate: The rate from then on.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.CosineDecay(0.1, steps=100)
+        >>> [round(schedule(t), 4) for t in (1, 51, 101, 200)]
+        [0.1, 0.05, 0.0, 0.0]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     def __call__(self, step: int) -> float:
         return self._blend((1 + math.cos(math.pi * self._progress(step))) / 2)
@@ -82,7 +134,26 @@ class CosineDecay(_Finite):
 
 @dataclass(frozen=True)
 class PolynomialDecay(_Finite):
-    """From `learning_rate` to `final_rate` as `(1 - n / steps) ** power`; power 1 is a line."""
+    """A schedule that lowers the learning rate along a line, or a power of one.
+
+    The learning rate at step `t`, from 1, is:
+
+        progress = min((t - 1) / steps, 1)
+        lr = final_rate + (learning_rate - final_rate) * (1 - progress) ** power
+
+    Args:
+        learning_rate: The rate at step 1.
+        steps: How many steps the decay takes.
+        final_rate: The rate from then on.
+        power: 1 is a linear decay.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.PolynomialDecay(0.1, steps=100)
+        >>> [round(schedule(t), 4) for t in (1, 26, 101)]
+        [0.1, 0.075, 0.0]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     power: float = 1.0
 
@@ -96,7 +167,23 @@ class PolynomialDecay(_Finite):
 
 @dataclass(frozen=True)
 class PiecewiseConstant:
-    """`rates[0]` up to and including step `boundaries[0]`, then `rates[1]`, and so on."""
+    """A schedule that changes the learning rate after the steps that you list.
+
+    The learning rate at step `t`, from 1, is:
+
+        lr = rates[sum(t > boundary for boundary in boundaries)]
+
+    Args:
+        boundaries: The last step of each rate but the final one, in rising order.
+        rates: One more than there are boundaries.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.PiecewiseConstant([10, 20], [0.1, 0.01, 0.001])
+        >>> [round(schedule(t), 4) for t in (10, 11, 21)]
+        [0.1, 0.01, 0.001]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     boundaries: Sequence[int]
     rates: Sequence[float]
@@ -116,7 +203,24 @@ class PiecewiseConstant:
 
 @dataclass(frozen=True)
 class Warmup:
-    """Rise in a line to `learning_rate` over `steps` steps. A schedule given as it starts then."""
+    """A linear warmup of the learning rate, before a fixed rate or another schedule.
+
+    The learning rate at step `t`, from 1, is:
+
+        peak = learning_rate(max(t - steps, 1)) if callable(learning_rate) else learning_rate
+        lr = peak * min(t / steps, 1)
+
+    Args:
+        learning_rate: The rate to reach, or a schedule that starts when the warmup ends.
+        steps: How many steps the warmup takes.
+
+    Example:
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> schedule = optimizer.Warmup(optimizer.CosineDecay(0.1, 100), steps=10)
+        >>> [round(schedule(t), 4) for t in (1, 10, 61)]
+        [0.01, 0.1, 0.05]
+        >>> trainer = SGDTrainer(optimizer.Adam(schedule))
+    """
 
     learning_rate: Rate
     steps: int

@@ -29,17 +29,32 @@ class Objective:
     Give `SGDTrainer` a list of them. On each batch they run in order, each on the weights that the
     one before left, with its own random key and optimizer state. That is one step and one event.
 
-        SGDTrainer([
-            Objective("critic", optimizer.Adam(2e-4), only="critic.*"),
-            Objective("generator", optax.adam(2e-4), only="generator.*", every=5),
-        ])
-
     Args:
         cost: The name of a loss in the topology's dict of losses, or a cost layer or its name.
         update_equation: A function, a rule from `trainer.optimizer`, or an Optax transformation.
         only: Patterns for the names of the parameters that it trains. By default it trains all
             that its cost reads.
         every: It updates when this divides the step. At other steps it only reports its cost.
+
+    Example:
+        `b` follows `a`, which follows the data. Each has its own loss and its own rule.
+
+        >>> import numpy as np
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> from oarlock.trainer import Objective, SGDTrainer, optimizer
+        >>> losses = {
+        ...     "lead": lambda params, batch: (params["a"] - batch["y"]) ** 2,
+        ...     "follow": lambda params, batch: (params["b"] - params["a"] - batch["y"]) ** 2,
+        ... }
+        >>> params = {"a": np.zeros(1), "b": np.zeros(1)}
+        >>> model = topology.from_function(losses, params, {"y": data_type.array(())})
+        >>> pool = parameters.create(model)
+        >>> lead = Objective("lead", optimizer.Momentum(0.5), only="a")
+        >>> follow = Objective("follow", optimizer.Momentum(0.25), only="b")
+        >>> SGDTrainer([lead, follow]).train([{"y": 3.0}], model, pool)
+        >>> pool["a"].item(), pool["b"].item()
+        (3.0, 3.0)
     """
 
     def __init__(

@@ -28,18 +28,27 @@ def from_equinox(
     The module's floating-point arrays are trained. It trains in the mode that it is in, and is
     tested in `inference_mode`. `Topology.trained` gives a new module, or `(module, state)`.
 
-        net = eqx.nn.Linear(3, "scalar", key=jax.random.key(0))
-        inputs = {"x": data_type.array(3), "y": data_type.array(())}
-        loss = lambda net, b: (jax.vmap(net)(b["x"]) - b["y"]) ** 2
-        model = topology.from_equinox(loss, net, inputs)
-
     Args:
+        model: The module, with its initial weights.
         loss: `loss(model, batch)` gives a cost for each sample, as for `from_function`. An
             argument named `key` is filled in.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(model, batch)` gives what `infer` returns.
         state: The module's `eqx.nn.State`. Both functions get it as `state`, and `loss` returns
             `(result, next_state)`.
+
+    Example:
+        >>> import equinox as eqx
+        >>> import jax
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> def loss(net, batch):  # x is [batch, 3]; y and the result are [batch]
+        ...     return (jax.vmap(net)(batch["x"]) - batch["y"]) ** 2
+        >>> net = eqx.nn.Linear(3, "scalar", key=jax.random.key(0))
+        >>> inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        >>> model = topology.from_equinox(loss, net, inputs)
+        >>> model.trained(parameters.create(model)).weight.shape
+        (1, 3)
     """
     equinox = library("equinox", "from_equinox", model)
     wrapped = _Equinox(model, state, equinox, parts=equinox_parts(model, state))

@@ -31,19 +31,29 @@ def from_linen(
     The functions get the module, bound to its variables and to a key for each random stream that
     it draws from. `Topology.trained` gives new variables.
 
-        net = nn.Dense(1)
-        variables = net.init(jax.random.key(0), np.zeros((1, 3)))
-        inputs = {"x": data_type.array(3), "y": data_type.array(())}
-        loss = lambda net, b: (net(b["x"])[:, 0] - b["y"]) ** 2
-        model = topology.from_linen(loss, net, variables, inputs)
-
     Args:
+        model: The module.
         loss: `loss(model, batch)` gives a cost for each sample, as for `from_function`. An
             argument named `training` is filled in.
         variables: All that `model.init` returned. `variables["params"]` is trained, and the other
             collections are the state.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(model, batch)` gives what `infer` returns.
+
+    Example:
+        >>> import jax
+        >>> import numpy as np
+        >>> from flax import linen
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> def loss(net, batch):  # x is [batch, 3]; y and the result are [batch]
+        ...     return (net(batch["x"])[:, 0] - batch["y"]) ** 2
+        >>> net = linen.Dense(1)
+        >>> variables = net.init(jax.random.key(0), np.zeros((1, 3)))
+        >>> inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        >>> model = topology.from_linen(loss, net, variables, inputs)
+        >>> model.trained(parameters.create(model))["params"]["kernel"].shape
+        (3, 1)
     """
     library("flax.linen", "from_linen", model)
     if not (isinstance(variables, Mapping) and "params" in variables):

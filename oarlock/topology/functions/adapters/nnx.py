@@ -23,14 +23,22 @@ def from_nnx(
     its state. It trains in the mode that it is in, and is tested after `eval()`.
     `Topology.trained` gives a new module, and `model` stays as it is.
 
-        net = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
-        inputs = {"x": data_type.array(3), "y": data_type.array(())}
-        model = topology.from_nnx(lambda net, b: (net(b["x"])[:, 0] - b["y"]) ** 2, net, inputs)
-
     Args:
+        model: The module, with its initial weights.
         loss: `loss(model, batch)` gives a cost for each sample, as for `from_function`.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(model, batch)` gives what `infer` returns.
+
+    Example:
+        >>> from flax import nnx
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> def loss(net, batch):  # x is [batch, 3]; y and the result are [batch]
+        ...     return (net(batch["x"])[:, 0] - batch["y"]) ** 2
+        >>> inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        >>> model = topology.from_nnx(loss, nnx.Linear(3, 1, rngs=nnx.Rngs(0)), inputs)
+        >>> model.trained(parameters.create(model)).kernel.shape
+        (3, 1)
     """
     nnx = library("flax.nnx", "from_nnx", model)
     structure, params, sown, streams, rest = _split(nnx, model)

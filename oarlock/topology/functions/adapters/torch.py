@@ -29,11 +29,8 @@ def from_torch(
     parameters that require a gradient are trained. `Topology.trained` gives a new module, and
     `model` stays as it is.
 
-        net = torch.nn.Linear(3, 1)
-        inputs = {"x": data_type.array(3), "y": data_type.array(())}
-        model = topology.from_torch(lambda net, b: (net(b["x"])[:, 0] - b["y"]) ** 2, net, inputs)
-
     Args:
+        model: The `torch.nn.Module`, with its initial weights.
         loss: `loss(model, batch)` gives a cost for each sample, as for `from_function`.
         inputs: The type of each field of `batch`, by name, in the order of a tuple sample.
         predict: `predict(model, batch)` gives what `infer` returns.
@@ -43,6 +40,17 @@ def from_torch(
 
     Raises:
         ConfigError: The module needs an operator that is missing, or a result depends on padding.
+
+    Example:
+        >>> import torch
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type
+        >>> def loss(net, batch):  # x is [batch, 3]; y and the result are [batch]
+        ...     return (net(batch["x"])[:, 0] - batch["y"]) ** 2
+        >>> inputs = {"x": data_type.array(3), "y": data_type.array(())}
+        >>> model = topology.from_torch(loss, torch.nn.Linear(3, 1), inputs)
+        >>> model.trained(parameters.create(model))
+        Linear(in_features=3, out_features=1, bias=True)
     """
     library("torch.nn", "from_torch", model)
     adapter = import_module("oarlock.topology.functions.pytorch.model")

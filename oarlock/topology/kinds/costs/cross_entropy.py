@@ -66,6 +66,25 @@ def classification_cost(
 
     `input` has `act="softmax"`, or gives raw scores. Either way the cost is computed from the
     scores, so it stays finite however wrong the prediction is.
+
+    Args:
+        input: Probabilities or logits, [batch, classes].
+        label: The true classes, [batch], or their probabilities, [batch, classes].
+        weight: A layer of size 1, which multiplies each sample's loss.
+        name: The layer's name.
+        coeff: Multiplies this loss in the sum of a model's losses.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> logits = layer.fc(layer.data("x", data_type.dense_vector(3)), 2)
+        >>> label = layer.data("label", data_type.integer_value(2))
+        >>> model = topology.parse_network(layer.classification_cost(logits, label))
+        >>> samples = [{"x": [0, 0, 0], "label": 0}, {"x": [0, 0, 0], "label": 1}]
+        >>> result = SGDTrainer(optimizer.Adam()).test(samples, model, parameters.create(model))
+        >>> round(result.cost, 4), result.metrics["classification_error"]  # log(2), and a half
+        (0.6931, 0.5)
     """
     conf, inputs = start_cost("multi-class-cross-entropy", input, label, weight, name, coeff)
     other = " For probabilities that are made in another way, use cross_entropy_cost."

@@ -41,7 +41,26 @@ def square_error_cost(
     *,
     coeff: float = 1.0,
 ) -> Layer:
-    """The sum of squared differences over a sample's values, with no factor of one half."""
+    """The sum of squared differences over a sample's values, with no factor of one half.
+
+    Args:
+        input: The prediction, [batch, size].
+        label: The target, [batch, size].
+        weight: A layer of size 1, which multiplies each sample's loss.
+        name: The layer's name.
+        coeff: Multiplies this loss in the sum of a model's losses.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> from oarlock.trainer import SGDTrainer, optimizer
+        >>> guess = layer.data("guess", data_type.dense_vector(2))
+        >>> truth = layer.data("truth", data_type.dense_vector(2))
+        >>> model = topology.parse_network(layer.square_error_cost(guess, truth))
+        >>> samples = [{"guess": [0, 0], "truth": [3, 4]}]
+        >>> SGDTrainer(optimizer.Adam()).test(samples, model, parameters.create(model)).cost
+        25.0
+    """
     conf, inputs = start_cost("square_error", input, label, weight, name, coeff)
     return finish(conf, inputs, "square_error_cost")
 

@@ -30,10 +30,28 @@ def fc(
     bias_attr: Param | bool | None = None,
     layer_attr: Extra | None = None,
 ) -> Layer:
-    """`act(x @ w + b)`, with one weight matrix for each input. Images are flattened.
+    """A fully connected (dense, linear) layer: `act(x @ w + b)`.
 
-    `param_attr` is one attribute for all matrices, or a list of one each. `bias_attr=False` leaves
-    out the bias.
+    It takes [batch, input size] to [batch, size], and a sequence step by step. Images are
+    flattened. The pool has `w` as `_<name>.w0`, of shape [input size, size], and `b` as
+    `_<name>.wbias`, of shape [1, size].
+
+    Args:
+        input: A layer, or a list of them. Each has its own matrix, and the products are summed.
+        size: The number of outputs.
+        act: The activation, such as "relu", "tanh" or "softmax". None is linear.
+        name: The layer's name.
+        param_attr: An `attr.Param` for all matrices, or a list with one for each.
+        bias_attr: An `attr.Param` for the bias, or False to leave it out.
+        layer_attr: An `attr.Extra`, as for dropout.
+
+    Example:
+        >>> from oarlock import parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.fc(x, 2, act="relu", name="hidden"))
+        >>> parameters.create(model)
+        <ParameterPool '_hidden.w0': (3, 2), '_hidden.wbias': (1, 2)>
     """
     inputs = layers(input)
     conf = start("fc", name, inputs, act, layer_attr)
