@@ -65,11 +65,6 @@ def look_up(table: Table, ids: jax.Array) -> jax.Array:
     return poisoned(_rows_or_zeros(table, ids), fine)
 
 
-def is_bag(table: Table) -> bool:
-    """Whether the trainer's step needs only the sum of the rows that each sequence picks."""
-    return isinstance(table, TableRows) and table.picked.lengths is not None
-
-
 def sums_by_sequence(table: Table) -> jax.Array | None:
     """The sum of the rows that each sequence picks, if that is how the table is trained."""
     if not isinstance(table, TableRows) or (lengths := table.picked.lengths) is None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from oarlock.base.errors import DataError
 from oarlock.topology.compiler.activations import apply_epilogue
-from oarlock.topology.compiler.lookups import TableRows, is_bag
+from oarlock.topology.compiler.lookups import TableRows
 from oarlock.topology.compiler.precision import forward_in_precision
 from oarlock.topology.compiler.saturation import with_layer_residual
 from oarlock.topology.compiler.values import Value
@@ -62,8 +62,7 @@ def run_vertices(
 ) -> Outcome:
     """Run those of `vertices` whose values are not `known`. Data layers get what is `fed`."""
     outcome = Outcome(dict(known), {}, {})
-    bags = any(map(is_bag, context.arrays.values()))
-    settings = context.training, context.num_samples, context.key, context.dtype, bags
+    settings = context.training, context.num_samples, context.key, context.dtype
     for name, vertex in vertices.items():
         if name in known:
             continue

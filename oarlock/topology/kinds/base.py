@@ -51,12 +51,10 @@ class Run:
         num_samples: int,
         key: jax.Array | None,
         dtype: Any = jnp.float32,
-        _has_bags: bool = False,
         *,
         step: Any = 0,
         frozen: frozenset[str] = frozenset(),
     ) -> None:
-        self._has_bags = _has_bags
         self.training = training
         self.dtype = dtype
         self.step = step

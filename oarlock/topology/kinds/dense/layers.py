@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.products import product_of
 from oarlock.base.checks import whole_number
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.attr import Extra, Param
@@ -85,11 +84,7 @@ class FullyConnected(LayerKind):
         self, weights: Mapping[str, jax.Array], inputs: Sequence[Value], run: Run
     ) -> jax.Array:
         def product(x: Value, w: jax.Array, is_dense: bool) -> jax.Array:
-            if not is_dense:
-                return times(x.data, w)
-            # With the CPU's kernels for bags, training has given up forward mode already.
-            tuned = run.training and run._has_bags
-            return run.product(product_of if tuned else jnp.matmul, x.rows, w)
+            return run.product(jnp.matmul, x.rows, w) if is_dense else times(x.data, w)
 
         first, *rest = (
             product(x, weights[f"w{at}"], not self.inputs[at].sparse) for at, x in enumerate(inputs)
