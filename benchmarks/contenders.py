@@ -27,7 +27,7 @@ NO_PAGE_FAULTS = ":".join(
 )
 _SMALL = ("mlp", "lenet", "lstm", "bag")
 _BUILT = (*_SMALL, "resnet")
-_ALL = (*_BUILT, "gpt", "encoder")
+_ALL = (*_BUILT, "inception", "gpt", "encoder")
 
 
 class Contender(NamedTuple):
@@ -68,7 +68,7 @@ CONTENDERS = {
         "torch.compile, oneDNN products",
         "torch",
         "torch",
-        ("mlp", "lenet", "resnet", "gpt", "encoder"),
+        ("mlp", "lenet", "resnet", "inception", "gpt", "encoder"),
         {**_ONEDNN, "compiled": True},
     ),
     "ignite": Contender("Ignite", "ignite", "pytorch-ignite", _BUILT),

@@ -19,9 +19,10 @@ def data_for(workload, fashion_folder, polarity_folder):
         data = _sentences(polarity_folder, workload.shapes["table"][0])
     else:
         data = _fashion_mnist(fashion_folder)
-    if workload.image == (3, 32, 32):
+    if workload.image and workload.image[0] == 3:
         data = data.first(_COLOUR_IMAGES)
-        framed = np.pad(data.inputs.reshape(-1, 28, 28), [(0, 0), (2, 2), (2, 2)])
+        frames = [((side - 28) // 2, (side - 27) // 2) for side in workload.image[1:]]
+        framed = np.pad(data.inputs.reshape(-1, 28, 28), [(0, 0), *frames])
         data = Data(np.tile(framed.reshape(len(framed), -1), 3), data.labels)
     if workload.model == "encoder":
         # Every round then has the same sentences, and no new length to compile for.

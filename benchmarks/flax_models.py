@@ -1,4 +1,4 @@
-"""A ResNet and a decoder in Flax, as its users write them."""
+"""Convolutional nets and decoders in Flax, as its users write them."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,13 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from benchmarks.workloads import EPSILON, gpt_layers, resnet_blocks, weights_for_channels_last
+from benchmarks.workloads import (
+    EPSILON,
+    gpt_layers,
+    inception_stages,
+    resnet_blocks,
+    weights_for_channels_last,
+)
 from oarlock.topology import data_type, from_linen
 
 
@@ -26,6 +32,41 @@ def resnet(shapes):
             return nn.Dense(shapes["out"][1], name="out")(x.mean(axis=(1, 2)))
 
     return ResNet()
+
+
+def inception(shapes):
+    class Inception(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            def unit(x, name):
+                x = nn.Conv(shapes[name][0], shapes[name][2:], use_bias=False, name=name)(x)
+                return nn.relu(nn.BatchNorm(not train, momentum=0.9, epsilon=EPSILON)(x))
+
+            x = unit(x, "stem")
+            for at in inception_stages(shapes):
+                x = jnp.concatenate([unit(x, f"branch{at}_{size}") for size in (1, 3, 5)], -1)
+                x = nn.max_pool(unit(x, f"mix{at}"), (3, 3), (2, 2))
+            return nn.Dense(shapes["out"][1], name="out")(x.mean(axis=(1, 2)))
+
+    return Inception()
+
+
+def transformer(shapes, heads):
+    def dense(name, x):
+        return nn.Dense(shapes[name][1], name=name)(x)
+
+    class Transformer(nn.Module):
+        @nn.compact
+        def __call__(self, ids, train):
+            x = nn.Embed(*shapes["table"], name="table")(ids)
+            x += nn.Embed(*shapes["positions"], name="positions")(jnp.arange(ids.shape[1]))
+            for at in gpt_layers(shapes):
+                attention = nn.MultiHeadAttention(heads, name=f"attention{at}")
+                x = nn.LayerNorm(EPSILON)(x + attention(x, mask=nn.make_causal_mask(ids)))
+                x = nn.LayerNorm(EPSILON)(x + dense(f"down{at}", nn.relu(dense(f"up{at}", x))))
+            return dense("out", x)
+
+    return Transformer()
 
 
 def gpt(shapes, heads):
@@ -58,6 +99,9 @@ def initial_variables(workload, module, example):
 
     def value(path, leaf):
         layer, kind = path[-2].key, path[-1].key
+        if kind == "kernel" and (at := path[1].key.removeprefix("attention")).isdigit():
+            parts = *np.split(weights[f"qkv{at}"], 3, axis=1), weights[f"mix{at}"]
+            return parts[("query", "key", "value", "out").index(layer)].reshape(leaf.shape)
         if kind in ("kernel", "embedding"):
             return weights[layer]
         return np.full(leaf.shape, kind in ("scale", "var"), np.float32)
@@ -75,11 +119,13 @@ def loss(net, batch, training):
 def topology_of(workload):
     if workload.model == "gpt":
         length = workload.shapes["positions"][0]
-        module, example = gpt(workload.shapes, workload.heads), np.zeros((1, length), np.int32)
+        module = (transformer if workload.stock else gpt)(workload.shapes, workload.heads)
+        example = np.zeros((1, length), np.int32)
         inputs = dict.fromkeys(("x", "label"), data_type.array(length, "int32"))
     else:
         shape = (*workload.image[1:], workload.image[0])
-        module, example = resnet(workload.shapes), np.zeros((1, *shape), np.float32)
+        module = (resnet if workload.model == "resnet" else inception)(workload.shapes)
+        example = np.zeros((1, *shape), np.float32)
         classes = workload.shapes["out"][1]
         inputs = {"x": data_type.array(shape), "label": data_type.integer_value(classes)}
     return from_linen(loss, module, initial_variables(workload, module, example), inputs)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.workloads import gpt_layers, resnet_blocks
+from benchmarks.workloads import gpt_layers, inception_stages, resnet_blocks
 
 # Enough independent sums, each in the widest register, to keep every multiplier busy.
 _MULTIPLY_ADDS = """
@@ -95,4 +95,10 @@ def _uses_in_an_image(workload):
         for name, stride in resnet_blocks(workload.shapes):
             side //= stride
             uses |= {f"{name}_{part}": side**2 for part in ("a", "b", "skip")}
+    elif workload.model == "inception":
+        sides = np.array(workload.image[1:])
+        uses["stem"] = sides.prod()
+        for at in inception_stages(workload.shapes):
+            names = [f"mix{at}", *(f"branch{at}_{size}" for size in (1, 3, 5))]
+            uses, sides = uses | dict.fromkeys(names, sides.prod()), (sides - 1) // 2
     return uses

@@ -12,6 +12,7 @@ from benchmarks.workloads import (
     GPT_RATE,
     RATE,
     gpt_layers,
+    inception_stages,
     repeated,
     resnet_blocks,
     trimmed,
@@ -112,6 +113,41 @@ def resnet(weights):
     )
 
 
+class Stage(nn.Module):
+    def __init__(self, weights, at):
+        super().__init__()
+        self.branches = nn.ModuleList(unit(weights[f"branch{at}_{size}"]) for size in (1, 3, 5))
+        self.mix = unit(weights[f"mix{at}"])
+
+    def forward(self, x):
+        x = torch.cat([relu_(each(x)) for each in self.branches], 1)
+        return max_pool2d(relu_(self.mix(x)), 3, 2)
+
+
+def inception(weights):
+    return nn.Sequential(
+        unit(weights["stem"]),
+        nn.ReLU(inplace=True),
+        *(Stage(weights, at) for at in inception_stages(weights)),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        linear(weights["out"]),
+    )
+
+
+class StockBlock(nn.TransformerEncoderLayer):
+    def __init__(self, weights, at, heads):
+        width, inner = weights[f"up{at}"].shape
+        super().__init__(width, heads, inner, dropout=0, layer_norm_eps=EPSILON, batch_first=True)
+        self.self_attn.in_proj_weight.data.copy_(torch.from_numpy(weights[f"qkv{at}"].T))
+        started(self.self_attn.out_proj, weights[f"mix{at}"].T)
+        self.linear1, self.linear2 = linear(weights[f"up{at}"]), linear(weights[f"down{at}"])
+        self.mask = nn.Transformer.generate_square_subsequent_mask(len(weights["positions"]))
+
+    def forward(self, x):
+        return super().forward(x, self.mask, is_causal=True)
+
+
 class DecoderBlock(nn.Module):
     def __init__(self, weights, at, heads):
         super().__init__()
@@ -131,13 +167,16 @@ class DecoderBlock(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, weights, heads):
+    def __init__(self, weights, heads, stock):
         super().__init__()
         self.table = nn.Embedding.from_pretrained(torch.from_numpy(weights["table"]), freeze=False)
         self.positions = nn.Parameter(torch.from_numpy(weights["positions"]))
         self.blocks = nn.Sequential(
-            *(DecoderBlock(weights, at, heads) for at in gpt_layers(weights)),
-            nn.LayerNorm(len(weights["out"]), EPSILON),
+            *(
+                (StockBlock if stock else DecoderBlock)(weights, at, heads)
+                for at in gpt_layers(weights)
+            ),
+            nn.Identity() if stock else nn.LayerNorm(len(weights["out"]), EPSILON),
             linear(weights["out"]),
         )
 
@@ -145,7 +184,14 @@ class Gpt(nn.Module):
         return self.blocks(self.table(ids) + self.positions).flatten(0, 1)
 
 
-NETWORKS = {"mlp": Mlp, "lenet": LeNet, "lstm": Lstm, "bag": Bag, "resnet": resnet}
+NETWORKS = {
+    "mlp": Mlp,
+    "lenet": LeNet,
+    "lstm": Lstm,
+    "bag": Bag,
+    "resnet": resnet,
+    "inception": inception,
+}
 
 
 def ready_inputs(workload, x):
@@ -166,7 +212,7 @@ def ready_inputs(workload, x):
 def parts(workload, data):
     """The model, its optimizer and the ready batches."""
     if workload.model == "gpt":
-        model = Gpt(workload.initial_weights(), workload.heads)
+        model = Gpt(workload.initial_weights(), workload.heads, workload.stock)
         optimizer = torch.optim.Adam(model.parameters(), GPT_RATE, fused=True)
     else:
         model = NETWORKS[workload.model](workload.initial_weights())

@@ -29,6 +29,8 @@ class Workload:
         peers: The contenders that run beside oarlock by default: the fastest library's variants.
         aim: The ratio to the fastest of them that oarlock should reach.
         flax: Whether oarlock trains a Flax module, and not built layers.
+        stock: Whether a decoder is made of its library's own attention layers, with ReLU and the
+            normalization after each shortcut.
         precision: Of oarlock's products. Its peers stay in float32.
     """
 
@@ -43,6 +45,7 @@ class Workload:
     momentum: float = MOMENTUM
     heads: int = 0
     flax: bool = False
+    stock: bool = False
     precision: str = "float32"
 
     def initial_weights(self):
@@ -75,6 +78,20 @@ def resnet_shapes(widths=(16, 32, 64), blocks=3):
     return shapes | {"out": (before, 10)}
 
 
+def inception_shapes(widths=(24, 40, 72)):
+    """Each stage joins a 1 x 1, a 3 x 3 and a 5 x 5 branch, mixes them by 3 x 3, and pools."""
+    shapes, before = {"stem": (widths[0], 3, 3, 3)}, widths[0]
+    for at, width in enumerate(widths):
+        branches = {1: width // 2, 3: width, 5: width // 4}
+        shapes |= {f"branch{at}_{size}": (n, before, size, size) for size, n in branches.items()}
+        shapes[f"mix{at}"], before = (width, sum(branches.values()), 3, 3), width
+    return shapes | {"out": (before, 10)}
+
+
+def inception_stages(shapes):
+    return range(sum(name.startswith("mix") for name in shapes))
+
+
 def gpt_shapes(layers=4, width=256, length=128, vocabulary=256):
     shapes = {"table": (vocabulary, width), "positions": (length, width)}
     for at in range(layers):
@@ -105,6 +122,25 @@ WORKLOADS = {
     "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4, peers=_TORCH, aim=1.5),
     "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32, peers=("fused",), aim=1.3),
     "embedding": Workload("bag", _BAG, None, 256, 4, 2, ("torch",), 1.7, momentum=0.0),
+    # These two were written after the kernels were tuned, to show what carries over.
+    "inception": replace(
+        _RESNET,
+        model="inception",
+        shapes=inception_shapes(),
+        image=(3, 45, 37),
+        batch_size=30,
+        aim=1.7,
+        flax=True,
+    ),
+    "transformer": replace(
+        _GPT,
+        shapes=gpt_shapes(3, 216, 77),
+        batch_size=20,
+        peers=("torch",),
+        aim=1.5,
+        heads=6,
+        stock=True,
+    ),
 }
 
 
