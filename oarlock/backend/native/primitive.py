@@ -1,6 +1,6 @@
 """A native kernel as a JAX primitive, with the plain operation for all that the kernel cannot do.
 
-The kernels run the forward pass and the first backward pass, on one CPU device. Under `vmap`, in
+The kernels run the forward pass and the first backward pass, on a CPU device. Under `vmap`, in
 forward mode, for a second derivative, and where the program is lowered for anything else, the plain
 operation takes their place.
 """
@@ -193,8 +193,13 @@ def _lower(function: Callable[..., Any], context: Any, *arrays: Any) -> Any:
 
 def _lower_for_cpu(context: Any, *arrays: Any, form: _Form) -> Any:
     """XLA cannot partition a custom call. It would gather the operands on every device."""
-    devices = getattr(context.module_context.axis_context, "num_devices", None)
-    is_native = devices == 1 and form.instruction_set != library.PLAIN
+    axes = context.module_context.axis_context
+    is_whole = (
+        axes.num_devices == 1
+        if hasattr(axes, "num_devices")
+        else {*axes.mesh.axis_names} == axes.manual_axes
+    )
+    is_native = is_whole and form.instruction_set != library.PLAIN
     # An export is run where the library may be absent.
     is_native &= not context.module_context.lowering_parameters.for_export
     return _lower(form.native if is_native else form.plain, context, *arrays)

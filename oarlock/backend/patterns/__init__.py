@@ -12,8 +12,9 @@ import jax
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native import library
 from oarlock.backend.patterns.closures import has_closed_rule
-from oarlock.backend.patterns.evaluation import bind, evaluate, run_graph
+from oarlock.backend.patterns.evaluation import bind, evaluate, evaluate_on_mesh, run_graph
 from oarlock.backend.patterns.graph import Graph
+from oarlock.backend.patterns.meshes import patterns_for
 from oarlock.backend.patterns.updates import SMALLEST, guarded_updates
 
 T = TypeVar("T")
@@ -24,19 +25,21 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
 
     `arrays` is a pytree of what it reads, which shows whether it is traced, and for what devices.
     """
-    if not _suits_kernels(jax.tree.leaves(arrays)):
+    mesh = _mesh_for_kernels(jax.tree.leaves(arrays))
+    if mesh is None or not (mesh.empty or patterns_for(mesh)):
         return function()
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     if has_closed_rule(traced):
         return function()
-    result: T = jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, []))
+    results = evaluate(traced, []) if mesh.empty else evaluate_on_mesh(traced, patterns_for(mesh))
+    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return result
 
 
 def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
     """`step()`, which checks new `weights` by `jax.jit(all_finite)` and then chooses new or old."""
     large = [each for each in jax.tree.leaves(weights) if each.size >= SMALLEST]
-    if not _suits_kernels(large):
+    if (mesh := _mesh_for_kernels(large)) is None or not mesh.empty:
         return step()
     traced, shapes = jax.make_jaxpr(step, return_shape=True)()
     graph = Graph(traced, [])
@@ -45,9 +48,13 @@ def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
     return result
 
 
-def _suits_kernels(leaves: list[Any]) -> bool:
+def _mesh_for_kernels(leaves: list[Any]) -> Any:
+    """That of the traced ones, which is empty on one device. None where no kernel can run."""
     types = [jax.typeof(each) for each in leaves if isinstance(each, jax.core.Tracer)]
     if not types or jax.config.jax_disable_jit or not is_cpu():  # type: ignore[attr-defined]
-        return False
-    is_plain = all(it.sharding.mesh.empty and all(type(n) is int for n in it.shape) for it in types)
-    return is_plain and library.in_use() != library.PLAIN
+        return None
+    if library.in_use() == library.PLAIN or any(
+        type(n) is not int for it in types for n in it.shape
+    ):
+        return None
+    return max((each.sharding.mesh for each in types), key=lambda mesh: not mesh.empty)

@@ -11,7 +11,7 @@ from oarlock.backend.patterns.gelu import gelu
 from oarlock.backend.patterns.graph import Graph, Node, Value
 from oarlock.backend.patterns.images import convolution, pooling
 from oarlock.backend.patterns.layouts import Laid, in_layout
-from oarlock.backend.patterns.match import Match, in_order
+from oarlock.backend.patterns.match import Match, Pattern, in_order
 from oarlock.backend.patterns.normalization import normalization
 from oarlock.backend.patterns.products import product
 from oarlock.backend.patterns.recurrent import native_scan
@@ -31,6 +31,12 @@ def evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
     return run_graph(graph, _matches(graph), _bind_with_kernels)
 
 
+def evaluate_on_mesh(traced: Any, patterns: Sequence[Pattern]) -> list[Any]:
+    """The outputs of a jaxpr with no arguments, with these patterns alone."""
+    graph = Graph(traced, [])
+    return run_graph(graph, _matches(graph, patterns), bind)
+
+
 def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind) -> list[Any]:
     """Its outputs. `bind` computes the nodes that have no match."""
     run = _Run(matches, bind)
@@ -42,22 +48,22 @@ def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind) -> list[Any]
     return [run.laid(each).plain() for each in graph.outputs]
 
 
-def _matches(graph: Graph) -> dict[Node, Match]:
+def _matches(graph: Graph, patterns: Sequence[Pattern] = _PATTERNS) -> dict[Node, Match]:
     """From the end, so that the longest pattern is found. What it replaces is then not needed."""
     matches, needed = {}, set(graph.outputs)
     for node in reversed(graph.nodes):
         if node.equation.effects or not needed.isdisjoint(node.outputs):
-            if match := _match(node):
+            if match := _match(node, patterns):
                 matches[node] = match
             needed.update(_inputs(node, match))
     return matches
 
 
-def _match(node: Node) -> Match | None:
+def _match(node: Node, patterns: Sequence[Pattern]) -> Match | None:
     if len(node.outputs) != 1 or any(0 in each.shape for each in (*node.inputs, *node.outputs)):
         return None
     view = whole(node.outputs[0])
-    return next(filter(None, (pattern(view) for pattern in _PATTERNS)), None)
+    return next(filter(None, (pattern(view) for pattern in patterns)), None)
 
 
 def _inputs(node: Node, match: Match | None) -> list[Value]:

@@ -1,5 +1,6 @@
 """What a pattern gives: a kernel, where its operands come from, and how its result is laid out."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,10 @@ class Operand(NamedTuple):
     groups: Sequence[Sequence[int]]
     may_repeat: int = 0
 
+    @property
+    def lengths(self) -> list[int]:
+        return [math.prod(self.view.shape[axis] for axis in group) for group in self.groups]
+
 
 def in_order(view: View, axes: Sequence[int]) -> Operand:
     """The view, transposed."""
@@ -47,6 +52,9 @@ class Match:
     order: Sequence[int]
     extras: Sequence[Sequence[Value]] = ()
     is_elementwise: bool = False
+
+
+Pattern = Callable[[View], Match | None]
 
 
 def is_float32(view: View) -> bool:
