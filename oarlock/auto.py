@@ -48,8 +48,13 @@ class Model:
         classes: Those of a classifier, in the order of its probabilities. Otherwise empty.
 
     Example:
-        model = auto.load("run")
-        frame["guess"] = model.predict(frame)
+        >>> import numpy as np
+        >>> import pyarrow as pa
+        >>> from oarlock import auto
+        >>> flats = pa.table({"area": range(20, 120), "rent": np.linspace(300, 1800, 100)})
+        >>> model = auto.train(flats, "rent", passes=1, verbose=False)
+        >>> model.predict(flats).shape
+        (100,)
     """
 
     topology: ModelConfig
@@ -65,7 +70,19 @@ class Model:
     def predict(self, data: Any, **layout: Any) -> NDArray[Any]:
         """Each row's class, or its number: [rows], or [rows, labels] for several labels.
 
-        `data` may also be a list of dicts, each with a row's cells by column.
+        Args:
+            data: A table's path, a frame, a folder of images or one image. Or a list of dicts, each
+                with a row's cells by column. It needs no labels.
+            **layout: The keywords of `train` that describe a file, such as `delimiter`.
+
+        Example:
+            >>> import numpy as np
+            >>> import pyarrow as pa
+            >>> from oarlock import auto
+            >>> flats = pa.table({"area": range(20, 120), "rent": np.linspace(300, 1800, 100)})
+            >>> model = auto.train(flats, "rent", passes=1, verbose=False)
+            >>> model.predict([{"area": 60}, {"area": 85}]).shape
+            (2,)
         """
         values = self._values(data, layout)
         if self.classes:
@@ -79,12 +96,43 @@ class Model:
         return self._values(data, layout)
 
     def test(self, data: Any, **layout: Any) -> Report:
-        """The metrics on rows that have their labels, beside those of a constant guess."""
+        """The metrics on rows that have their labels, beside those of a constant guess.
+
+        Args:
+            data: A table's path, a frame or a folder of images.
+            **layout: The keywords of `train` that describe a file, such as `delimiter`.
+
+        Example:
+            >>> import numpy as np
+            >>> import pyarrow as pa
+            >>> from oarlock import auto
+            >>> flats = pa.table({"area": range(20, 120), "rent": np.linspace(300, 1800, 100)})
+            >>> model = auto.train(flats, "rent", passes=1, verbose=False)
+            >>> sorted(model.test(flats).metrics)
+            ['mae', 'r2', 'rmse']
+        """
         with _in_keywords():
             return score(self._trained, data, _settings(layout, flags.LAYOUT))
 
     def export(self, path: PathLike) -> None:
-        """Write an ONNX file that takes the same raw columns."""
+        """Write an ONNX file that takes the same raw columns.
+
+        It needs the extra `onnx`.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> import numpy as np
+            >>> import onnxruntime
+            >>> import pyarrow as pa
+            >>> from oarlock import auto
+            >>> flats = pa.table({"area": range(20, 120), "rent": np.linspace(300, 1800, 100)})
+            >>> model = auto.train(flats, "rent", passes=1, verbose=False)
+            >>> model.export("rent.onnx")
+            >>> onnxruntime.InferenceSession("rent.onnx").get_inputs()[0].shape
+            ['batch']
+        """
         export(self.topology, self.parameters, path)
 
     def _values(self, data: Any, layout: dict[str, Any]) -> NDArray[Any]:
@@ -126,8 +174,12 @@ def train(
         settings: The flags of `oarlock train`, such as `drop=["id"]`, `task="numbers"` or `seed=1`.
 
     Example:
-        model = auto.train("penguins.csv", "species", out="run")
-        print(model.predict("new.csv"), model.test("later.csv"))
+        >>> import pyarrow as pa
+        >>> from oarlock import auto
+        >>> pets = pa.table({"kg": [9.5, 0.5, 12.0, 0.7] * 25, "kind": ["dog", "hen"] * 50})
+        >>> model = auto.train(pets, "kind", verbose=False, passes=10)
+        >>> model.predict([{"kg": 11.0}]).tolist()
+        ['dog']
     """
     with _in_keywords():
         given = _settings({"label": label, **settings}, flags.REMEMBERED)
@@ -143,8 +195,17 @@ def train(
 def load(folder: PathLike) -> Model:
     """The model in the folder of a run, from `train` or from `oarlock train`.
 
+    Args:
+        folder: What was given as `out`.
+
     Example:
-        auto.load("run").predict([{"island": "Dream", "body_mass_g": 3700, "sex": None}])
+        >>> import numpy as np
+        >>> import pyarrow as pa
+        >>> from oarlock import auto
+        >>> flats = pa.table({"area": range(20, 120), "rent": np.linspace(300, 1800, 100)})
+        >>> _ = auto.train(flats, "rent", out="run", passes=1, verbose=False)
+        >>> auto.load("run").predict([{"area": 60}]).shape
+        (1,)
     """
     return Model(open_model(os.fspath(folder)))
 

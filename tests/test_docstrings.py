@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from oarlock.compat.paddle import swig_paddle
+from oarlock.compat.paddle.trainer_config_helpers.config_parser_utils import reset_parser
+
 ROOT = Path(__file__).resolve().parents[1]
 SLOW_IMPORTS = {"torch", "transformers"}
 
@@ -30,6 +33,14 @@ def case_of(test):
 
 
 SOURCES = sorted((ROOT / "oarlock").rglob("*.py"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_paddles_layers_and_flags():
+    reset_parser()
+    yield
+    reset_parser()
+    swig_paddle.initPaddle()
 
 
 @pytest.mark.parametrize("test", [case_of(each) for path in SOURCES for each in doctests_of(path)])

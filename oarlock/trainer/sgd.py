@@ -311,7 +311,27 @@ class SGDTrainer(ITrainer):
         parameters: IParameterPool,
         data_types: DataTypes | None = None,
     ) -> ParameterPool:
-        """A new pool, with the moving average that `ema` has kept of training `parameters`."""
+        """A new pool, with the moving average that `ema` has kept of training `parameters`.
+
+        Args:
+            topology: The model, as `train` was given it.
+            parameters: The pool that was trained. It stays as it is.
+            data_types: Those that `train` was given, if any.
+
+        Example:
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type, layer
+            >>> from oarlock.trainer import SGDTrainer, optimizer
+            >>> x = layer.data("x", data_type.dense_vector(1))
+            >>> y = layer.data("y", data_type.dense_vector(1))
+            >>> cost = layer.square_error_cost(layer.fc(x, 1, name="line"), y)
+            >>> model = topology.parse_network(cost)
+            >>> pool = parameters.create(model)
+            >>> trainer = SGDTrainer(optimizer.Momentum(0.25), ema=0.99)
+            >>> trainer.train([{"x": [1.0], "y": [2.0]}], model, pool, num_passes=5)
+            >>> trainer.averaged(model, pool)
+            <ParameterPool '_line.w0': (1, 1), '_line.wbias': (1, 1)>
+        """
         if (pool := session_of(self, topology, parameters, data_types).averaged_pool()) is None:
             raise ArgumentError(
                 "There are no averaged weights: that needs a trainer with ema=, such as 0.999, "

@@ -80,6 +80,15 @@ class Net:
             Python layer is the object of your class.
         bottom_names, top_names: The blobs of each layer.
         blob_loss_weights, losses: Each blob's weight in the loss, and the names of those with one.
+
+    Example:
+        >>> from oarlock.compat import caffe
+        >>> spec = caffe.NetSpec()
+        >>> spec.data = caffe.layers.Input(shape={"dim": [1, 3]})
+        >>> spec.score = caffe.layers.InnerProduct(spec.data, num_output=2)
+        >>> net = caffe.Net(spec.to_proto(), caffe.TEST)
+        >>> {name: blob.data.shape for name, blob in net.blobs.items()}
+        {'data': (1, 3), 'score': (1, 2)}
     """
 
     _as_topology: ClassVar[bool] = False
@@ -167,6 +176,23 @@ class Net:
 
         Inputs that are given are copied in first, and take the shape of what is given if it has
         their number of axes. With an `end`, the outputs are that layer's tops.
+
+        Args:
+            blobs: The names of further blobs to return.
+            start: The name of the first layer to run.
+            end: The name of the last.
+            **inputs: An array for each input blob, by name. Images are [batch, channels, height,
+                width].
+
+        Example:
+            >>> import numpy as np
+            >>> from oarlock.compat import caffe
+            >>> spec = caffe.NetSpec()
+            >>> spec.data = caffe.layers.Input(shape={"dim": [1, 3]})
+            >>> spec.score = caffe.layers.InnerProduct(spec.data, num_output=2)
+            >>> net = caffe.Net(spec.to_proto(), caffe.TEST)
+            >>> net.forward(data=np.ones((5, 3)))["score"].shape
+            (5, 2)
         """
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
         wanted = self._named(self.outputs if end is None else self.top_names[end], blobs)
@@ -293,7 +319,22 @@ class Net:
     load_hdf5 = copy_from
 
     def save(self, path: PathLike) -> None:
-        """Write a `.caffemodel` atomically, or HDF5 if `path` ends in `.h5`."""
+        """Write a `.caffemodel` atomically, or HDF5 if `path` ends in `.h5`.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> from oarlock.compat import caffe
+            >>> spec = caffe.NetSpec()
+            >>> spec.data = caffe.layers.Input(shape={"dim": [1, 3]})
+            >>> spec.score = caffe.layers.InnerProduct(spec.data, num_output=2)
+            >>> net = caffe.Net(spec.to_proto(), caffe.TEST)
+            >>> net.save("net.caffemodel")
+            >>> loaded = caffe.Net(spec.to_proto(), caffe.TEST, "net.caffemodel")
+            >>> loaded.params["score"][0].data.shape
+            (2, 3)
+        """
         if is_hdf5(as_path(path)):
             self.save_hdf5(path)
         else:

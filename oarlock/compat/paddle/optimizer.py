@@ -85,7 +85,21 @@ class Optimizer(MakesRule):
 
 
 class Momentum(Optimizer):
-    """`m = momentum * m - lr * (g + l2 * w)`, then `w += m`."""
+    """Paddle's SGD with momentum: `m = momentum * m - lr * (g + l2 * w)`, then `w += m`.
+
+    `g` is the sum of the batch's gradients, and not their mean.
+
+    Args:
+        momentum: The decay of `m`, for each parameter whose own is 0.
+        sparse: Paddle's choice of its method `sparse_momentum`.
+        **settings: The keywords of a config's `settings`, such as `learning_rate` for `lr`, and
+            `regularization` for `l2`.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> l2 = paddle.optimizer.L2Regularization(rate=1e-4)
+        >>> rule = paddle.optimizer.Momentum(0.9, learning_rate=0.001, regularization=l2)
+    """
 
     def __init__(self, momentum: float | None = None, sparse: bool = False, **settings: Any):
         self._set(methods.MomentumOptimizer(momentum, sparse), settings)

@@ -47,13 +47,21 @@ __all__ = [
 
 
 class BaseActivation:
-    """`name` is what a layer's `active_type` holds."""
+    """An activation function, for a layer's `act`. `name` is what its `active_type` holds.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> hidden = paddle.layer.fc(x, 8, act=paddle.activation.Relu())
+    """
 
     name = ""
 
 
 def _activation(title: str, name: str) -> type[BaseActivation]:
-    return type(f"{title}Activation", (BaseActivation,), {"name": name})
+    members = {"name": name, "__doc__": BaseActivation.__doc__}
+    return type(f"{title}Activation", (BaseActivation,), members)
 
 
 AbsActivation = _activation("Abs", "abs")

@@ -142,7 +142,23 @@ def square_error_cost(
     coeff: float = 1,
     layer_attr: Extras = None,
 ) -> Layer:
-    """The sum of the squared differences, with no half and no mean."""
+    """The sum of the squared differences, with no half and no mean.
+
+    Args:
+        input: The prediction, [batch, size].
+        label: The target, [batch, size].
+        weight: A layer of size 1, which multiplies each sample's loss.
+        name: The layer's name.
+        coeff: Multiplies this loss's gradient.
+        layer_attr: An `ExtraAttr`.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> y = paddle.layer.data("y", paddle.data_type.dense_vector(1))
+        >>> cost = paddle.layer.square_error_cost(line, y)
+    """
     name = named("square_error_cost", name)
     return _cost("square_error", name, [input, label], coeff, layer_attr, weight)
 

@@ -74,7 +74,24 @@ def fc_layer(
     bias_attr: Bias = None,
     layer_attr: Extras = None,
 ) -> LayerOutput:
-    """A matrix for each input, a bias, and by default tanh."""
+    """A fully connected layer, `act(x @ w + b)`, from [batch, input size] to [batch, size].
+
+    Args:
+        input: A layer, or a list of them, each with its own matrix.
+        size: The number of outputs.
+        act: The activation. By default it is tanh.
+        name: The layer's name.
+        param_attr: A `ParamAttr` for all matrices, or a list with one for each.
+        bias_attr: A `ParamAttr` for the bias, or False to leave it out.
+        layer_attr: An `ExtraAttr`, as for dropout.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> paddle.parameters.create(line).get_shape("_line.w0")
+        (3, 1)
+    """
     name, inputs, size = named("fc_layer", name), several(input), whole("size", size)
     layer = add_layer("fc", name, inputs, size, layer_attr, act_name(act, "tanh"))
     for at, attr in enumerate(each_attr(param_attr, len(inputs))):

@@ -64,6 +64,13 @@ def init(**flags: object) -> None:
 
     `seed` picks the initial weights and the dropout. Those for hardware, such as `use_gpu` and
     `trainer_count`, are ignored. Calling this is optional.
+
+    Args:
+        **flags: Paddle's flags, by name.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> paddle.init(use_gpu=False, seed=1)
     """
     named = {name: value for name, value in os.environ.items() if name.startswith(_PREFIX)}
     given = {name.removeprefix(_PREFIX).lower(): value for name, value in named.items()} | flags

@@ -90,11 +90,18 @@ def infer(
 ) -> Any:
     """Run samples as one batch, in test mode. Sequences, and several outputs, lie end to end.
 
-        probabilities = paddle.infer(output_layer=prediction, parameters=parameters, input=[(x,)])
-
     Args:
+        output_layer: The layer whose values you want, or a list of layers.
+        parameters: The weights.
         input: A list of samples, each a tuple of fields.
         feeding: Each data layer's place in a sample. By default it is the order of their making.
         field: "value", "id" or "prob", for an array, or a list of those, for a list of arrays.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> paddle.infer(line, paddle.parameters.create(line), [([1, 2, 3],), ([4, 5, 6],)]).shape
+        (2, 1)
     """
     return Inference(parameters, output_layer).infer(input, field, feeding=feeding)

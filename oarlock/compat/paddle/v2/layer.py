@@ -22,7 +22,18 @@ globals().update(_named, __all__=[*_named, "get_layer", "parse_network"])
 
 
 def data(name: str, type: InputType, **settings: Any) -> LayerOutput:
-    """A field of each sample. `settings` may give an image's `height` and `width`."""
+    """An input of the model: a field of each sample.
+
+    Args:
+        name: The layer's name, by which `feeding` refers to it.
+        type: One of `paddle.data_type`'s, which gives the shape.
+        **settings: An image's `height` and `width`.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> pixels = paddle.data_type.dense_vector(784)
+        >>> image = paddle.layer.data("image", pixels, height=28, width=28)
+    """
     if not isinstance(type, InputType):
         raise ArgumentError(
             f"The type of data layer {name!r} must be like paddle.data_type.dense_vector(784), got "

@@ -118,7 +118,21 @@ class Parameters(IParameterPool):
 
     @staticmethod
     def from_tar(f: IO[bytes]) -> "Parameters":
-        """Read an open tar, which may be gzipped."""
+        """Read an open tar, which may be gzipped.
+
+        Args:
+            f: The file, open to read bytes.
+
+        Example:
+            >>> from oarlock.compat.paddle import v2 as paddle
+            >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+            >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+            >>> with open("line.tar", "wb") as file:
+            ...     paddle.parameters.create(line).to_tar(file)
+            >>> with open("line.tar", "rb") as file:
+            ...     paddle.parameters.Parameters.from_tar(file)["_line.w0"].shape
+            (3, 1)
+        """
         parameters, content = Parameters(), io.BytesIO(binary(f, "read").read())
         for config, values in take_tar(content, str(getattr(f, "name", "The file"))):
             parameters._put(config, values)
@@ -193,7 +207,19 @@ def checked(parameters: object) -> Parameters:
 
 
 def create(layers: Layers | ModelConfig, *more: ModelConfig) -> Parameters:
-    """New parameters, drawn as their attributes say, for a cost, a list of layers, or models."""
+    """New parameters, drawn as their attributes say, for a cost, a list of layers, or models.
+
+    Args:
+        layers: A layer, a list of layers, or a ModelConfig.
+        *more: Further ModelConfigs, whose parameters join those.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> paddle.parameters.create(line).names()
+        ['_line.w0', '_line.wbias']
+    """
     parameters = Parameters()
     for each in (layers, *more):
         parameters._draw_missing(each if isinstance(each, ModelConfig) else Topology(each).proto())

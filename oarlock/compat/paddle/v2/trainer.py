@@ -46,9 +46,6 @@ def default_event_handler(event: object) -> None:
 class SGD:
     """Trains `parameters` in place, on the summed gradient of each batch.
 
-        trainer = paddle.trainer.SGD(cost, parameters, paddle.optimizer.Adam(learning_rate=1e-3))
-        trainer.train(paddle.batch(reader, 32), num_passes=5, event_handler=handle)
-
     Args:
         cost: A cost layer, or a list of them.
         parameters: Those that the model needs and that are not among them are drawn and added.
@@ -56,6 +53,16 @@ class SGD:
             each parameter whose own is 0.
         extra_layers: Layers to run besides, for their evaluators.
         is_local, pserver_spec, use_etcd: There are no parameter servers, so it must be local.
+
+    Example:
+        >>> from oarlock.compat.paddle import v2 as paddle
+        >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+        >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+        >>> y = paddle.layer.data("y", paddle.data_type.dense_vector(1))
+        >>> cost = paddle.layer.square_error_cost(line, y)
+        >>> weights = paddle.parameters.create(cost)
+        >>> rule = paddle.optimizer.Momentum(learning_rate=0.1)
+        >>> trainer = paddle.trainer.SGD(cost, weights, rule)
     """
 
     def __init__(
@@ -107,9 +114,23 @@ class SGD:
         """Train. Each call counts updates, samples and the average from 0, and keeps the moments.
 
         Args:
+            num_passes: How many times to go through the reader.
             reader: Called once a pass, and yields lists of samples, as `paddle.batch` makes it.
             event_handler: A function of one of `paddle.event`'s events.
             feeding: Each data layer's place in a sample. By default, the order of their making.
+
+        Example:
+            >>> from oarlock.compat.paddle import v2 as paddle
+            >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+            >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+            >>> y = paddle.layer.data("y", paddle.data_type.dense_vector(1))
+            >>> cost = paddle.layer.square_error_cost(line, y)
+            >>> weights = paddle.parameters.create(cost)
+            >>> rule = paddle.optimizer.Momentum(learning_rate=0.1)
+            >>> trainer = paddle.trainer.SGD(cost, weights, rule)
+            >>> trainer.train(paddle.batch([([1, 0, 0], [2])], 32), num_passes=20)
+            >>> round(paddle.infer(line, weights, [([1, 0, 0],)]).item(), 2)
+            2.0
         """
         checked_handlers([event_handler or default_event_handler])
         run, announcer = self._run, Announcer(self._run, self._parameters, event_handler)
@@ -133,7 +154,23 @@ class SGD:
         return event.TestResult(result.cost, result.metrics)
 
     def save_parameter_to_tar(self, f: IO[bytes]) -> None:
-        """Write the parameters to an open file, averaged if the rule has a `model_average`."""
+        """Write the parameters to an open file, averaged if the rule has a `model_average`.
+
+        Args:
+            f: The file, open to write bytes.
+
+        Example:
+            >>> from oarlock.compat.paddle import v2 as paddle
+            >>> x = paddle.layer.data("x", paddle.data_type.dense_vector(3))
+            >>> line = paddle.layer.fc(x, 1, paddle.activation.Linear(), name="line")
+            >>> y = paddle.layer.data("y", paddle.data_type.dense_vector(1))
+            >>> cost = paddle.layer.square_error_cost(line, y)
+            >>> weights = paddle.parameters.create(cost)
+            >>> rule = paddle.optimizer.Momentum(learning_rate=0.1)
+            >>> trainer = paddle.trainer.SGD(cost, weights, rule)
+            >>> with open("line.tar", "wb") as file:
+            ...     trainer.save_parameter_to_tar(file)
+        """
         self._parameters._to_tar(f, self._run.averaged())
 
     def _batches(

@@ -108,7 +108,24 @@ def addto(
 
 
 def dropout(input: Layer, dropout_rate: float, name: str | None = None) -> Layer:
-    """In training, zero each value with probability `dropout_rate`, and scale up the others."""
+    """In training, zero each value with probability `dropout_rate`, and scale up the others.
+
+    Tests and `infer` pass the values on unchanged.
+
+    Args:
+        input: Any layer. The output has its shape.
+        dropout_rate: From 0 to below 1.
+        name: The layer's name.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock import infer, parameters, topology
+        >>> from oarlock.topology import data_type, layer
+        >>> x = layer.data("x", data_type.dense_vector(3))
+        >>> model = topology.parse_network(layer.dropout(x, 0.5))
+        >>> infer(model, parameters.create(model), np.ones((1, 3)))
+        array([[1., 1., 1.]], dtype=float32)
+    """
     inputs = [one_layer(input)]
     conf = start("addto", name, inputs, layer_attr=Extra(drop_rate=dropout_rate))
     return finish(conf, inputs, "dropout")
