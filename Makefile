@@ -4,13 +4,15 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 TIMM_VENV := .venv-timm
+UV_VENV := .venv-uv
 # Installing builds the kernels. Their folder is here for the sources that are removed.
 PACKAGE := pyproject.toml constraints.txt hatch_build.py oarlock/backend/native/build.py \
 	oarlock/backend/native/src $(wildcard oarlock/backend/native/src/*)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: demo test test-slow lint bench bench-tables kills docs docs-serve paddle-table proto check-proto
-.PHONY: test-architectures test-sanitized fine-tune-classifier fine-tune-lora fine-tune-images
+.PHONY: test-architectures test-install test-sanitized
+.PHONY: fine-tune-classifier fine-tune-lora fine-tune-images
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
@@ -35,6 +37,9 @@ test-sanitized: $(VENV)/.installed-test
 		ASAN_OPTIONS=detect_leaks=0 KERNEL_SEEDS=10 $(BIN)/python -m pytest -s \
 		tests/backend/native tests/backend/patterns/test_updates.py \
 		--ignore tests/backend/native/test_memory.py $(ARGS) || exit; done
+
+test-install: $(UV_VENV)/.installed
+	$(UV_VENV)/bin/python tests/check_installs.py $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -127,5 +132,11 @@ $(TIMM_VENV)/.installed: $(PACKAGE) $(TIMM_VENV)/bin/python
 		-c $(TIMM_VENV)/constraints.txt -e '.[images,optax]' timm torch==2.14.1 torchvision==0.29.1
 	@touch $@
 
+# uv fetches other Pythons, and can resolve to the lowest versions, which pip cannot.
+$(UV_VENV)/.installed: constraints.txt $(UV_VENV)/bin/python
+	$(call ensure_venv,$(UV_VENV))
+	$(UV_VENV)/bin/python -m pip install -q --disable-pip-version-check -c constraints.txt uv
+	@touch $@
+
 # A missing interpreter makes the stamps out of date.
-$(BIN)/python $(PROTO_VENV)/bin/python $(TIMM_VENV)/bin/python:
+$(BIN)/python $(PROTO_VENV)/bin/python $(TIMM_VENV)/bin/python $(UV_VENV)/bin/python:

@@ -1,20 +1,25 @@
-"""Uses each feature that has an extra, and prints that extra. test_package.py runs it on a wheel.
-
-Its arguments are modules that no user would have, which it makes impossible to import.
-"""
+"""Uses each feature that has an extra, from an installed oarlock, and prints that extra."""
 
 # ruff: noqa: E402
 
+import argparse
 import sys
+import traceback
 from pathlib import Path
 
-sys.modules.update(dict.fromkeys(set(sys.argv[1:]) - set(sys.modules)))
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("absent", nargs="*", help="modules to make impossible to import")
+parser.add_argument("--only", nargs="+", help="the extras to use, by default all")
+options = parser.parse_args()
+sys.modules.update(dict.fromkeys(set(options.absent) - set(sys.modules)))
 
 import jax
 import numpy as np
+from google.protobuf import text_format
 
 from oarlock import cli, parameters, readers, topology
 from oarlock.compat import caffe
+from oarlock.proto.caffe_pb2 import NetParameter
 from oarlock.topology import data_type, layer
 from oarlock.trainer import SGDTrainer, handlers, optimizer
 
@@ -134,11 +139,19 @@ def use_caffe():
     Path("net.prototxt").write_text(text, encoding="utf-8")
     net = caffe.Net("net.prototxt", caffe.TEST)
     assert net.forward()["total"].item() == 2 * PICTURE.sum()
+    graph = caffe.draw.get_pydot_graph(text_format.Parse(text, NetParameter()), "LR")
+    assert "total" in graph.to_string()
     net.save_hdf5("net.caffemodel.h5")
     assert parameters.load("net.caffemodel.h5")["total/0"].sum() == 6
 
 
-for name, use in list(globals().items()):
-    if name.startswith("use_"):
-        use()
-        print("used", name.removeprefix("use_"))
+uses = {name[4:]: use for name, use in dict(globals()).items() if name.startswith("use_")}
+failed = []
+for extra in options.only or uses:
+    try:
+        uses[extra]()
+        print("used", extra)
+    except Exception:
+        traceback.print_exc()
+        failed.append(extra)
+sys.exit(f"These extras failed: {failed}" if failed else 0)
