@@ -1,12 +1,14 @@
 """What one objective does with a batch: descend its gradient, or only measure its cost."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+from oarlock.backend.patterns.sweep import as_sweep
 from oarlock.topology.compiler.lookups import TableRows
 from oarlock.trainer.rules.base import Arrays, Cost, Hyper, UpdateFn
 from oarlock.trainer.rules.norms import norm
@@ -71,12 +73,16 @@ class GradientStep(Stage):
             moved = update.for_zero_gradients()(zeros, *given, hyper, Cost(value, None))
             return moved[0][name], moved[1][name]
 
+        def rest_of(name: str) -> Callable[[Table], Table]:
+            plain = partial(rest, name)
+            return as_sweep(plain, (whole[name], whole_slots[name])) or plain
+
         patches = {
             name: RowPatch(
                 picked,
                 (params[name], slots[name]),
                 (new_params[name], new_slots[name]),
-                partial(rest, name) if self.tables.moves_unused_rows(name, update) else None,
+                rest_of(name) if self.tables.moves_unused_rows(name, update) else None,
             )
             for name, picked in rows.items()
         }

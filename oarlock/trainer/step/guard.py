@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.finite import all_finite, row_sums, tables_finite
 from oarlock.backend.patterns import with_updates_in_place
+from oarlock.backend.patterns.sweep import Sweep
 from oarlock.trainer.metrics import Numbers
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.step.program import Program
@@ -84,8 +85,9 @@ def checked(old: TrainState | None, proposal: Proposal) -> Checked:
         states[0] = states[0] | {name: slots}
         if patch.rest:
             # A dry run keeps no array, so that the real one can work in place.
-            moved = patch.rest((new.params[name], new.opt_states[0][name]))
-            rests[name] = jnp.where(tables_finite(moved), 0, jnp.nan)
+            rest, table = patch.rest, (new.params[name], new.opt_states[0][name])
+            fine = rest.is_finite(table) if isinstance(rest, Sweep) else tables_finite(rest(table))
+            rests[name] = jnp.where(fine, 0, jnp.nan)
     # Optax starts some single numbers, such as a best value so far, at infinity.
     states = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.zeros(()), states)
     gradients = proposal.gradients if new.window else {}

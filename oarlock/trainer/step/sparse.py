@@ -12,6 +12,7 @@ from oarlock.backend.cpu.in_place import in_turn_unless
 from oarlock.backend.device import is_cpu
 from oarlock.backend.kernels.bags import AddedToRows
 from oarlock.backend.native.library import PLAIN, in_use
+from oarlock.backend.patterns.sweep import Sweep
 from oarlock.base.errors import ConfigError
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.lookups import Picked, pick, take_finite_rows
@@ -181,6 +182,12 @@ def patched_unless(
         return patched(state, {name: nowhere(each) for name, each in patches.items()})
 
     tables = {name: _table(state, name) for name in patches}
+
+    def all_moved(own: dict[str, Table]) -> dict[str, Table]:
+        return {name: _applied(patches[name], table) for name, table in own.items()}
+
+    if all(each.rest is None or isinstance(each.rest, Sweep) for each in patches.values()):
+        return _with_tables(state, in_turn_unless(halted, [(all_moved, tables)])[0])
 
     def moved(part: int, own: dict[str, Any]) -> dict[str, Any]:
         given = {
