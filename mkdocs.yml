@@ -6,7 +6,7 @@ strict: true
 use_directory_urls: false
 exclude_docs: "*.py\n__pycache__/"
 watch: [README.md, CHANGELOG.md]
-hooks: [docs/hooks/api.py, docs/hooks/repository.py]
+hooks: [docs/hooks/api.py, docs/hooks/notebook.py, docs/hooks/repository.py]
 
 validation:
   omitted_files: warn
@@ -48,8 +48,9 @@ plugins:
         python:
           paths: [.]
           options:
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
+            extensions: [docs/hooks/docstrings.py]
             inherited_members: true
             line_length: 80
             members_order: source
@@ -64,9 +65,22 @@ plugins:
 
 nav:
   - Home: index.md
+  - Installing: installing.md
   - Tutorial: tutorial.md
+  - Guides:
+      - guides/index.md
+      - guides/table.md
+      - guides/fine-tune.md
+      - guides/flax.md
+      - guides/update-equation.md
+      - guides/gan.md
+      - guides/preemption.md
+      - guides/many-devices.md
+      - guides/export.md
+      - guides/caffe.md
+      - guides/paddle.md
   - Reference:
-      - installing.md
+      - Overview: reference.md
       - Training:
           - training.md
           - training-options.md
@@ -115,5 +129,7 @@ nav:
       - examples.md
       - changelog.md
   - How it works:
+      - design/index.md
+      - design/resume.md
       - performance.md
       - development.md

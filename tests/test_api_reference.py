@@ -24,6 +24,8 @@ def test_every_public_name_has_an_entry():
 
 
 def test_every_public_module_class_and_function_has_a_docstring():
+    """Except the helpers of Paddle's configs, which have Paddle's names and arguments."""
+
     def lacks_one(value):
         # Python makes one up for a dataclass or a named tuple, from its fields.
         return not value.__doc__ or value.__doc__.startswith(f"{value.__name__}(")
@@ -34,6 +36,7 @@ def test_every_public_module_class_and_function_has_a_docstring():
         for path, value in values.items()
         if (inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value))
         and not hasattr(value, "DESCRIPTOR")
+        and "trainer_config_helpers" not in getattr(value, "__module__", "")
         and lacks_one(value)
     ]
     assert missing == []
