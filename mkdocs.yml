@@ -109,6 +109,7 @@ nav:
           - readers.md
           - loaders.md
           - data-files.md
+          - frames.md
           - weight-files.md
           - onnx.md
       - Command line:
