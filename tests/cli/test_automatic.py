@@ -106,7 +106,7 @@ def test_the_command_python_and_onnx_agree_on_the_same_raw_rows():
             {key.upper(): cell for key, cell in row.items()} for row in csv.DictReader(stream)
         ]
     dated = frame.assign(**{"sold at": pd.to_datetime(frame["sold at"])})
-    for rows in (as_text, frame.to_dict("records"), dated.to_dict("records"), readers.table(dated)):
+    for rows in (as_text, frame.to_dict("records"), dated.to_dict("records"), frame, dated):
         np.testing.assert_allclose(infer(config, pool, rows), wanted, atol=1e-6)
     for data in ("later.csv", frame, pl.read_csv("later.csv"), as_text):
         np.testing.assert_allclose(model.probabilities(data), wanted, atol=1e-6)
