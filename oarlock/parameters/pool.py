@@ -17,6 +17,7 @@ from oarlock.base.shards import LazyArray, is_global
 from oarlock.base.tables import html_table
 from oarlock.base.urls import Location, as_location
 from oarlock.parameters.copies import note_assigned, watched
+from oarlock.parameters.files import on_host
 from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.listing import NUMBER_COLUMNS, listing
@@ -192,6 +193,11 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         except StaleEventError:
             return None
         return html_table(rows, NUMBER_COLUMNS, totals)
+
+    def _view(self, name: str) -> NDArray[Any]:
+        """A parameter's values, with no copy if the host has them. They must not be kept."""
+        with self._store.lock:
+            return on_host(self._store.peek(name))
 
     def _unless_freed(self, name: str) -> NDArray[Any] | None:
         try:

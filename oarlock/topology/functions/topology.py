@@ -53,10 +53,14 @@ class Topology:
         slots = bound_slots(next(conf for conf in self.config.layers if conf.name == layer))
         dtypes = {**function.params.dtypes, **function.state.dtypes}
         shapes = {**function.params.shapes, **function.state.shapes}
+        # A ParameterPool gives copies, but can also show its own memory.
+        look_at = getattr(pool, "_view", pool.__getitem__)
 
-        def read(slot: str) -> NDArray[Any]:
+        def view(slot: str) -> NDArray[Any]:
             name, shape = slots[slot], shapes[slot]
-            array = unpacked(np.array(pool[name]), shape, dtypes[slot]) if name in pool else None
+            array = None
+            if name in pool:
+                array = unpacked(np.asarray(look_at(name)), shape, dtypes[slot])
             if array is None or not same_layout(array.shape, shape):
                 found = "is missing" if array is None else f"has shape {array.shape}"
                 raise ConfigError(
@@ -67,15 +71,14 @@ class Topology:
 
         def shared(slot: str) -> NDArray[Any]:
             """The initial array if it is still equal, so that a frozen weight is not held twice."""
-            array, initial = read(slot), self.initial_values[slots[slot]]
-            if not isinstance(initial, np.ndarray):
-                return array
-            is_same = array.dtype == initial.dtype and np.array_equal(_bits(array), _bits(initial))
-            return initial if is_same else array
+            array, initial = view(slot), self.initial_values[slots[slot]]
+            if isinstance(initial, np.ndarray) and _same_bits(array, initial):
+                return initial
+            return np.array(array)
 
         if function.filled:
             return function.filled(shared)
-        arrays = {slot: read(slot) for slot in shapes}
+        arrays = {slot: np.array(view(slot)) for slot in shapes}
         return function.give_back(function.params.build(arrays), function.state.build(arrays))
 
     def __repr__(self) -> str:
@@ -98,8 +101,13 @@ class Topology:
         return found[0]
 
 
-def _bits(array: NDArray[Any]) -> NDArray[Any]:
-    return array.reshape(-1).view(f"u{min(array.itemsize, 8)}")
+def _same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """In pieces, since comparing makes an array of its own."""
+    if first.dtype != second.dtype or first.size != second.size:
+        return False
+    bits = [each.reshape(-1).view(f"u{min(first.itemsize, 8)}") for each in (first, second)]
+    pieces = [np.array_split(each, 1 + (first.size >> 20)) for each in bits]
+    return all(map(np.array_equal, *pieces))
 
 
 def refresh_code(topology: object) -> None:

@@ -1,5 +1,7 @@
 """What comes back is a plain module of its library."""
 
+import tracemalloc
+
 import peft
 import pytest
 import torch
@@ -9,7 +11,7 @@ from safetensors import safe_open
 from oarlock import topology
 from tests.topology.functions.pytorch.architectures import GPT2, with_lora
 from tests.topology.functions.pytorch.comparing import samples_of, train
-from tests.topology.functions.pytorch.tasks import ClassifyText
+from tests.topology.functions.pytorch.tasks import Classify, ClassifyText
 
 pytestmark = pytest.mark.slow
 
@@ -44,3 +46,20 @@ def test_adapters_are_saved_alone_and_a_merged_model_loads_in_transformers(tmp_p
     )
     for loaded in (adapted, auto.from_pretrained(tmp_path / "merged")):
         torch.testing.assert_close(task.torch_predict(loaded, samples), expected)
+
+
+def test_giving_the_module_back_copies_no_frozen_weight():
+    task = Classify(2048)
+    net = torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Linear(2048, 3))
+    net[0].requires_grad_(False)
+    model = topology.from_torch(task.loss, net, task.inputs)
+    pool = train(model, samples_of(task, 4))[0]
+    tracemalloc.start()
+    try:
+        tuned, peak = model.trained(pool), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < net[0].weight.nbytes / 8
+    assert tuned[0].weight.equal(net[0].weight)
+    pool["0.weight"] += 1
+    assert model.trained(pool)[0].weight.equal(net[0].weight + 1)
