@@ -72,14 +72,16 @@ class Dealer:
 
     def _joined(self, rounds: Sequence[NDArray[Any]]) -> Any:
         """[devices, rounds, rows of a device, ...]."""
-        devices = self._layout.mesh.local_devices
-        size = len(rounds[0]) // len(devices)
-        parts = [
-            jax.device_put(np.stack([it[at * size : (at + 1) * size] for it in rounds])[None], each)
-            for at, each in enumerate(devices)
-        ]
-        shape = self._layout.mesh.size, *parts[0].shape[1:]
-        return jax.make_array_from_single_device_arrays(shape, self._as_read, parts)
+        mesh = self._layout.mesh
+        size = len(rounds[0]) // len(mesh.local_devices)
+        places = [at for at in self._order if mesh.devices.flat[at] in mesh.local_devices]
+
+        def part(index: Any) -> NDArray[Any]:
+            start = places.index(index[0].start) * size
+            return np.stack([each[start : start + size] for each in rounds])[None]
+
+        shape = mesh.size, len(rounds), size, *rounds[0].shape[1:]
+        return jax.make_array_from_callback(shape, self._as_read, part)
 
     def _batches(self, fields: list[jax.Array]) -> list[Any]:
         columns = []

@@ -16,7 +16,8 @@ spec_of: Any = jax.sharding.PartitionSpec
 """Its constructor has no types."""
 
 _HEADER = 8
-_FIRST_ROUND = 512
+# The bytes that all send in the first round together, and that each sends at least.
+_FIRST_ROUND, _LEAST_WIDTH = 1 << 14, 512
 _MOST_AT_ONCE = 1 << 24
 
 
@@ -31,7 +32,8 @@ class Exchange:
             devices = jax.devices()
         first = {each.process_index: each for each in reversed(devices)}
         mesh = Mesh(np.array([first[index] for index in sorted(first)]), ("processes",))
-        self._count, self._device = len(first), first[jax.process_index()]
+        self._count = len(first)
+        self._first_round = max(_FIRST_ROUND // self._count, _LEAST_WIDTH)
         self._by_process = NamedSharding(mesh, spec_of("processes"))
         everywhere = NamedSharding(mesh, spec_of())
         self._rows = jax.jit(lambda rows: rows, out_shardings=everywhere)
@@ -40,14 +42,14 @@ class Exchange:
         with multihost_utils.live_devices(jax.devices()):
             pass
         with connecting():
-            self._send(self._rows, b"", _FIRST_ROUND)
+            self._send(self._rows, b"", self._first_round)
 
     def gather(self, payload: bytes) -> list[bytes]:
         """Each process's payload, in order of rank. Short ones take a single round."""
         data = len(payload).to_bytes(_HEADER) + payload
-        rounds = [self._send(self._rows, data, _FIRST_ROUND)]
+        rounds = [self._send(self._rows, data, self._first_round)]
         ends = [_HEADER + int.from_bytes(row[:_HEADER].tobytes()) for row in rounds[0]]
-        for start, width in _pieces(_FIRST_ROUND, max(ends)):
+        for start, width in _pieces(self._first_round, max(ends)):
             rounds.append(self._send(self._rows, data[start : start + width], width))
         rows = np.concatenate(rounds, axis=1)
         return [row[_HEADER:end].tobytes() for row, end in zip(rows, ends, strict=True)]
@@ -62,9 +64,7 @@ class Exchange:
 
     def _send(self, collective: Any, data: bytes, width: int) -> NDArray[np.uint8]:
         row = np.frombuffer(data[:width].ljust(width, b"\0"), np.uint8)[None]
-        rows = jax.make_array_from_single_device_arrays(
-            (self._count, width), self._by_process, [jax.device_put(row, self._device)]
-        )
+        rows = jax.make_array_from_callback((self._count, width), self._by_process, lambda _: row)
         return np.asarray(collective(rows).addressable_data(0))
 
 

@@ -104,10 +104,11 @@ class Layout:
         axes = (_BATCH_AXIS,) if _BATCH_AXIS in mesh.axis_names else axes
         self.whole = NamedSharding(mesh, spec_of())
         self.sample_sharding = NamedSharding(mesh, spec_of(axes or None))
+        self._is_on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._parts = math.prod(mesh.shape[name] for name in axes)
 
-    def sent(self, batch: Any) -> Any:
-        """Each device's rows of a pytree's arrays. If they do not divide, each gets them all."""
+    def sent(self, batch: Sequence[Any]) -> list[Any]:
+        """Each device's rows of a batch's arrays. If they do not divide, each gets them all."""
 
         def send(array: Any) -> Any:
             if isinstance(array, jax.Array):
@@ -115,7 +116,7 @@ class Layout:
             sharding = self.whole if len(array) % self._parts else self.sample_sharding
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-        return jax.tree.map(send, batch)
+        return [it if isinstance(it, jax.Array) else jax.tree.map(send, it) for it in batch]
 
     def by_sample(self, array: jax.Array) -> Any:
         """In a program: have the devices share the work on these rows, evenly or not."""
@@ -130,8 +131,9 @@ class Layout:
             results = program(*arguments)
             # On the CPU it shares connections with the next all-gather, and XLA does not always
             # keep two programs from using them at once.
-            if self.mesh.devices.flat[0].platform == "cpu":
-                jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+            if self._is_on_cpu:
+                # All results of a program are ready at once.
+                jax.tree.leaves(results)[-1].block_until_ready()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "Gloo" in str(error):
                 raise lost_peer(error) from None

@@ -137,6 +137,7 @@ class Session:
 
     def check_in(self, store: Store, state: TrainState) -> None:
         """Give the pool its weights back, and keep the rest."""
+        self.options.placement.note_result(state)
         self._state = state._replace(params={}, buffers={})
         weights = state.params | state.buffers
         store.put(

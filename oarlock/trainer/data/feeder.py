@@ -73,7 +73,7 @@ class Feeder:
                 field.trained, field.is_training = trained.setdefault(field.name, {}), is_training
 
     def in_lists(self, batch_size: int | None) -> "Feeder":
-        """A copy whose columns are lists of checked values, which can go to other processes."""
+        """A copy whose columns are arrays or lists of checked values, as other processes need."""
         other = copy.copy(self)
         other.batch_size, other._in_lists = batch_size, True
         return other
@@ -153,7 +153,12 @@ class Feeder:
     def _sample_groups(
         self, items: Iterator[Any], size: int, source: str, first: int = 0
     ) -> Iterator[HostBatch]:
-        columns = [Column(it) if self._in_lists else column_for(it, size) for it in self._fields]
+        columns = [
+            Column(it)
+            if self._in_lists and not isinstance(it, DenseField)
+            else column_for(it, size)
+            for it in self._fields
+        ]
         blocks: list[Any] | None = None
         in_blocks, read = 0, first
         while True:

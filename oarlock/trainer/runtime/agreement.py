@@ -26,6 +26,15 @@ class AgreedArrays:
             if isinstance(each, jax.Array):
                 self._arrays[id(each)] = each
 
+    def has(self, array: Any) -> bool:
+        """Whether it has been added."""
+        return id(array) in self._arrays
+
+    def add_results(self, state: Any) -> None:
+        """Take all of a state for equal, if it is a step's result. A step adds only its count."""
+        if self.has(getattr(state, "step", None)):
+            self.add(jax.tree.leaves(state))
+
     def differing(self, tag: str, arrays: Sequence[Any]) -> list[int]:
         """The positions of those `arrays` that some process has with other values."""
 
@@ -45,7 +54,7 @@ class AgreedArrays:
         return different
 
     def _is_doubtful(self, array: Any) -> bool:
-        return id(array) not in self._arrays and not is_spread(array)
+        return not self.has(array) and not is_spread(array)
 
 
 def _is_whole(arrays: Sequence[Any], at: int) -> bool:

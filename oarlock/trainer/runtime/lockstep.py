@@ -75,7 +75,8 @@ class Lockstep:
 
     def step(self, plan: Plan, batch: HostBatch, take: Callable[[], Report]) -> Report:
         """The report of this step, which `take` takes as the executor would alone."""
-        key, expected, report = self._key(batch), self._next, None
+        expected, report = self._next, None
+        key = None if expected and plan.program is expected.plan.program else self._key(batch)
         if expected and self._is_as_expected(expected, plan, batch):
             self._next = None
             self._group.before_next_exchange(None)
@@ -90,7 +91,7 @@ class Lockstep:
         rules = [each.unwrapped for each in self._session.rules]
         self._is_repeatable = self._vote.is_harmless and not plan.arrays
         self._is_repeatable &= all(it.plans_purely and it.keeps_state_types for it in rules)
-        if self._is_repeatable:
+        if self._is_repeatable and key:
             self._plans[key] = plan
         return report
 

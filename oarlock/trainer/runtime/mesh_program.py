@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -42,18 +41,21 @@ class Vote:
         self.mine: bool | None = None
         self.is_lost: Any = False
         self.is_harmless = False
+        self._whole = layout.whole
         self._by_device = NamedSharding(layout.mesh, spec_of(layout.mesh.axis_names))
+        self._latest: tuple[Hashable, Any] = None, None
 
-    def ballot(self, numbers: Any) -> jax.Array:
-        """This process's, on its devices."""
-        checksum = zlib.crc32(np.asarray(numbers).tobytes()) if self.mine else 0
-        return _ballot(None if self.mine is False else checksum, self._by_device)
-
-
-@lru_cache(8)
-def _ballot(checksum: int | None, sharding: NamedSharding) -> jax.Array:
-    signs = [0 if checksum is None else 2 * (checksum >> at & 1) - 1 for at in range(_BITS)]
-    return placed(np.broadcast_to(np.array(signs, "f"), (sharding.num_devices, _BITS)), sharding)
+    def ballot(self, numbers: Any) -> tuple[Any, Any]:
+        """A step's numbers on the devices, and this process's ballot."""
+        key = self.mine, numbers.dtype, numbers.tobytes()
+        if key != self._latest[0]:
+            bits = (zlib.crc32(key[2]) if self.mine else 0) >> np.arange(_BITS) & 1
+            signs = np.float32(self.mine is not False) * (2 * bits[None] - 1).astype(np.float32)
+            shape, send = (self._by_device.num_devices, _BITS), jax.make_array_from_callback
+            sent = send(numbers.shape, self._whole, lambda _: numbers)
+            self._latest = key, (sent, send(shape, self._by_device, lambda _: signs))
+        ballot: tuple[Any, Any] = self._latest[1]
+        return ballot
 
 
 def _voted_on(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,6 +94,7 @@ class MeshProgram:
         self._agreed, self._batch, self._donates = agreed, batch, donates
         self._vote = vote if donates and group.size > 1 else None
         self._by_types: dict[Hashable, tuple[list[Any], CheckedJit]] = {}
+        self._by_batch: dict[Hashable, CheckedJit] = {}
         self._facts: dict[CheckedJit, tuple[int, bool]] = {}
         function = _voted_on(function) if self._vote else function
 
@@ -104,27 +107,38 @@ class MeshProgram:
         self._function: Any = sharded
 
     def __call__(self, *arguments: Any) -> Any:
-        vote = self._vote
-        checked, given = self.prepared(*arguments)
-        function = checked.ready(*given, checks=not vote or vote.mine is not False)
+        vote, given = self._vote, list(arguments)
+        given[self._batch] = batch = self._layout.sent(given[self._batch])
+        if vote is None:
+            return self._run(arguments, given)
+        hyper = given.pop()
+        numbers, ballot = vote.ballot(hyper.numbers)
+        given += [hyper._replace(numbers=numbers), ballot]
+        # A state that comes straight from a step lies as it should, and all processes have it.
+        is_quick = vote.mine is not None and self._agreed.has(given[0].step)
+        leaves, structure = jax.tree.flatten(batch)
+        shapes = structure, *[leaf.shape for leaf in leaves]
+        if is_quick and (checked := self._by_batch.get(shapes)):
+            function = checked.ready(*given, checks=bool(vote.mine))
+            state, (report, vote.is_lost) = self._layout.run(function, *given)
+        else:
+            state, (report, vote.is_lost) = self._run(arguments, given, shapes)
+        self._agreed.add([state.step])
+        vote.is_harmless = self._facts[self._by_batch[shapes]][1]
+        return state, report
+
+    def _run(self, arguments: Any, given: Sequence[Any], shapes: Hashable = None) -> Any:
+        checked, given = self._prepared(given)
+        mine, self._by_batch[shapes] = self._vote and self._vote.mine, checked
+        function = checked.ready(*given, checks=mine is not False)
         if self._group.size == 1:
             return function(*given)
-        if not vote or vote.mine is None:
+        if mine is None:
             self._require_same(checked, arguments, given)
-        results = self._layout.run(function, *given)
-        self._agreed.add(jax.tree.leaves(results))
-        if not vote:
-            return results
-        state, (numbers, vote.is_lost) = results
-        vote.is_harmless = self._facts[checked][1]
-        return state, numbers
+        return self._layout.run(function, *given)
 
-    def prepared(self, *arguments: Any) -> tuple[CheckedJit, Sequence[Any]]:
+    def _prepared(self, given: Sequence[Any]) -> tuple[CheckedJit, Sequence[Any]]:
         """The function for these arguments, and what to call it with."""
-        given = list(arguments)
-        given[self._batch] = self._layout.sent(list(given[self._batch]))
-        if self._vote:
-            given.append(self._vote.ballot(given[-1].numbers))
         leaves, structure = jax.tree.flatten(tuple(given))
         key = structure, *[leaf.shape for leaf in leaves]
         if key not in self._by_types:
@@ -165,6 +179,7 @@ class MeshProgram:
             traced = checked.jitted.trace(*given)
             text = traced.lower().as_text()
             self._facts[checked] = zlib.crc32(text.encode()), not calls_python(traced.jaxpr)
+        self._agreed.add_results(arguments[0])
         # The feeder has seen to the batch.
         others = jax.tree.leaves([each for at, each in enumerate(arguments) if at != self._batch])
         if different := self._agreed.differing("a step", [self._facts[checked][0], *others]):

@@ -90,6 +90,9 @@ class Placement:
         """A pytree, such that the host can read it. Every process must ask."""
         return arrays
 
+    def note_result(self, state: TrainState) -> None:
+        """Before a state that may come from a step is taken apart."""
+
     def in_use(self) -> AbstractContextManager[Any]:
         """Surrounds a call of `train` or `test`."""
         return nullcontext()
@@ -135,7 +138,7 @@ class MeshPlacement(Placement):
         )
 
     def sent(self, batch: list[Any]) -> list[Any]:
-        sent: list[Any] = self.layout.sent(list(batch))
+        sent: list[Any] = self.layout.sent(batch)
         return sent
 
     def jit(
@@ -191,6 +194,9 @@ class MeshPlacement(Placement):
 
     def readable(self, arrays: Any) -> Any:
         return jax.tree.map(_readable, arrays)
+
+    def note_result(self, state: TrainState) -> None:
+        self.agreed.add_results(state)
 
     def in_use(self) -> AbstractContextManager[Any]:
         # Under a mesh that the script has made the current one, JAX refuses arrays of any other.
