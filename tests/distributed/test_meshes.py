@@ -64,3 +64,25 @@ def test_a_damaged_file_of_shards_is_named(damage, tmp_path):
     damage(checkpoint / "shards-00001.safetensors")
     with pytest.raises(FileFormatError, match="shards-00001.safetensors is missing or altered"):
         parameters.load(tmp_path / "run")
+
+
+@slow
+def test_the_example_is_killed_and_resumes_on_other_meshes(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over a lazy dog. " * 480)
+    example = ROOT / "examples/sharded_language_model.py", "text", "--size", 16, "--blocks", 1
+
+    def lines(*command, devices=4):
+        done = run(*command, cwd=tmp_path, devices=devices)
+        assert done.returncode == -signal.SIGKILL * ("--kill-at" in command), done.stderr
+        return [line.split() for line in done.stdout.splitlines()]
+
+    found = [
+        lines(sys.executable, *example, "--mesh", 2, 2, "--kill-at", 19),
+        lines(sys.executable, *example, "--mesh", 1, 4, "--kill-at", 29),
+        lines(*LAUNCH, "-n", 2, *example, "--mesh", 1, 4, devices=2),
+    ]
+    assert [each[0][-1] for each in found] == ["0", "10", "20"]
+    bits = [float(line[2]) for each in found for line in each[1:]]
+    _, *unbroken = lines(sys.executable, *example, "--run", "alone", devices=1)
+    assert bits == pytest.approx([float(line[2]) for line in unbroken], abs=0.002)
+    assert len(bits) == 4 and bits[-1] < bits[0] - 1

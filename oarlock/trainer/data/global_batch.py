@@ -20,7 +20,7 @@ from oarlock.distributed.processes import WORLD, blamed
 from oarlock.readers.protocol import Batch, ReadyBatches
 from oarlock.readers.splits import PARTLY_SHARDED, UNWATCHED, current_split, miscount
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.fields import SparseField
+from oarlock.topology.inputs.fields import SparseField, Unfit
 from oarlock.trainer.data.feeder import Feeder, HostBatch
 from oarlock.trainer.runtime.signals import Interrupted, SignalGuard
 
@@ -109,7 +109,9 @@ class GlobalBatchFeeder(Feeder):
         own: deque[Any] = deque()
 
         def read() -> tuple[Any, bytes]:
-            own.append(group := next(groups, None))
+            if (group := next(groups, None)) and self._is_plain:
+                group = self._stacked(group, source), *group[1:]
+            own.append(group)
             return group and [*map(_checksum, group[0]), group[2]], b""
 
         def encoded(group: Any) -> bytes:
@@ -141,7 +143,7 @@ class GlobalBatchFeeder(Feeder):
         def next_group() -> tuple[int | None, bytes]:
             if (group := next(groups, None)) is None:
                 return None, b""
-            arrays = stack_fields(self._fields, group[0], short=False) if self._is_plain else []
+            arrays = self._stacked(group, source) if self._is_plain else []
             own.append((group, arrays))
             return group[1], row_sums(arrays) if arrays else marshal.dumps(self._samples(group))
 
@@ -236,6 +238,13 @@ class GlobalBatchFeeder(Feeder):
             guard.check_if_waiting()
         if error or any(failures):
             raise error or PeerError(next(filter(None, failures)))
+
+    def _stacked(self, group: Group, source: str) -> list[Any]:
+        try:
+            return stack_fields(self._fields, group[0], short=False)
+        except Unfit as problem:
+            field, where = self._names.index(problem.field), f"{source}, up to item {group[2]}"
+            raise self._unfit(field, problem.row, f"the batch of {where}", problem) from None
 
     def _samples(self, group: Group) -> list[Any]:
         """A tuple of plain values for each sample."""
