@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -13,7 +14,7 @@ from oarlock import FileFormatError, parameters
 from oarlock.base.shards import LazyArray
 from oarlock.parameters.checkpoints import list_checkpoints, read_newest
 from tests.distributed import cases, killed
-from tests.distributed.starting import HERE, LAUNCH, ROOT, run
+from tests.distributed.starting import HERE, LAUNCH, ROOT, records, run
 from tests.distributed.test_training import assert_all_agree
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="as the other tests of processes")
@@ -86,3 +87,20 @@ def test_the_example_is_killed_and_resumes_on_other_meshes(tmp_path):
     _, *unbroken = lines(sys.executable, *example, "--run", "alone", devices=1)
     assert bits == pytest.approx([float(line[2]) for line in unbroken], abs=0.002)
     assert len(bits) == 4 and bits[-1] < bits[0] - 1
+
+
+@slow
+def test_the_manuals_slurm_job_queues_itself_again_only_after_a_signal(tmp_path):
+    manual = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
+    (tmp_path / "job").write_text(re.search(r"```sh\n(#!/bin/bash.*?)```", manual, re.DOTALL)[1])
+    stand_ins = {
+        "srun": f"exec {sys.executable} {HERE / 'mortal.py'} SIGTERM 3",
+        "scontrol": 'echo "$@" >> queue',
+    }
+    for name, line in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    assert [run("bash", "job", cwd=tmp_path, **variables).returncode for _ in "12"] == [143, 0]
+    assert (tmp_path / "queue").read_text() == "requeue 7\n"
+    assert records(tmp_path, 1)[0]["steps"] == list(range(3, 16))
