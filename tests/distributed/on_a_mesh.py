@@ -91,6 +91,10 @@ for name, arguments in {
         {"_out.w0": ROWS, "_hidden.w0": COLUMNS, "_norm.*": P("model")},
     ),
     "tables": (cases.CASES["sequences and sparse rows"], {"table": P(("data", "model"))}),
+    "sequences that divide": (
+        cases.CASES["sequences and sparse rows"]._replace(samples=cases.SENTENCES[:6]),
+        {"table": COLUMNS, "*.wh": COLUMNS},
+    ),
     "a rule on the host": (cases.CASES["on the host"], {"*.w0": COLUMNS}),
     "NNX": (small(of_nnx), {"*.kernel": COLUMNS, "*.mean": P("model")}),
     "Linen": (small(of_linen), {"*kernel": COLUMNS}),
