@@ -1,18 +1,24 @@
 """A table's update, against NumPy on the whole table."""
 
+from functools import partial
+from unittest import mock
+
 import jax
 import numpy as np
 import optax
 import pytest
 
 from oarlock import ConfigError, DivergenceError, infer, parameters
+from oarlock.backend.patterns import sweep
 from oarlock.topology import attr, data_type, layer, parse_network
 from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.rules.base import RowRule
+from oarlock.trainer.runtime import model as runtime_model
 from oarlock.trainer.runtime.executor import Executor
 from oarlock.trainer.runtime.placement import Placement
 from oarlock.trainer.sgd import session_of
 from oarlock.trainer.step.loss import Loss
+from tests.backend.patterns.comparing import needs_kernels
 from tests.trainer.models import assert_close
 
 HEIGHT = 499
@@ -155,6 +161,21 @@ def test_a_large_table_needs_no_whole_gradient_to_move_its_other_rows(
     SGDTrainer(rule).train(SAMPLES, topology, pool, batch_size=3)
     assert_close(pool, expected)
     assert max(gradient_heights) < HEIGHT
+
+
+@needs_kernels
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("rule", [optimizer.Momentum, optimizer.Adam, optimizer.AdamW])
+def test_the_usual_rules_move_unused_rows_natively_and_as_a_whole_update_does(rule, monkeypatch):
+    made = partial(rule, 0.1, 0.9) if rule is optimizer.Momentum else partial(rule, 0.1)
+    (topology, pool), (_, whole) = model("embedding"), model("embedding")
+    with mock.patch.object(sweep, "Update", wraps=sweep.Update) as kernel:
+        SGDTrainer(made()).train(SAMPLES, topology, pool, batch_size=3)
+    assert kernel.called
+    monkeypatch.setattr("oarlock.trainer.step.sparse._LARGE_TABLE", 2**30)
+    monkeypatch.setattr(runtime_model, "_models", runtime_model.Cache(1))
+    SGDTrainer(made()).train(SAMPLES, topology, whole, batch_size=3)
+    assert_close(pool, dict(whole))
 
 
 @pytest.mark.usefixtures("as_if_large")

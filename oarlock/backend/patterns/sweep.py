@@ -4,6 +4,7 @@ It is for a table's rows that have no gradient. XLA would take a pass for each a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,8 @@ from oarlock.backend.native import library
 from oarlock.backend.patterns.graph import Graph, Node, Value
 
 
-class Sweep(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sweep:
     """Call it as the function that it stands for."""
 
     equation: Equation
@@ -48,7 +50,7 @@ def as_sweep(function: Callable[[Any], Any], arrays: Any) -> Sweep | None:
     types = {(each.shape, each.dtype) for each in (*leaves, *jax.tree.leaves(shapes))}
     if types != {(leaves[0].shape, jnp.dtype("float32"))} or len(leaves) > MOST_ARRAYS:
         return None
-    if traced.effects or jax.tree.structure(shapes) != jax.tree.structure(arrays):
+    if traced.effects or len({jax.tree.structure(each) for each in (shapes, arrays)}) > 1:
         return None
     places = [_Register("array", at) for at in range(len(leaves))]
     program = _Program(leaves[0].shape)
