@@ -62,6 +62,8 @@ CONTENDERS = {
     ),
     "jax": Contender("JAX loop", "jax", "jax", _BUILT),
     "torch": Contender("PyTorch", "torch", "torch", _ALL),
+    # Where a step is short, waking a second thread can cost more than it saves.
+    "single": Contender("PyTorch, one thread", "torch", "torch", _SMALL, {"threads": 1}),
     "onednn": Contender("PyTorch, oneDNN products", "torch", "torch", _ALL, _ONEDNN),
     # It does not trace nn.LSTM, and takes no sparse gradient.
     "compiled": Contender(

@@ -235,7 +235,9 @@ def take_step(model, optimizer, batch):
     return cost.item()
 
 
-def tuned(model, onednn=False, compiled=False):
+def tuned(model, onednn=False, compiled=False, threads=None):
+    if threads:
+        torch.set_num_threads(threads)
     if onednn:
         from benchmarks.onednn import use_onednn
 

@@ -121,7 +121,7 @@ WORKLOADS = {
     "lstm": Workload("lstm", _LSTM, None, 64, checked=8, fused=4, peers=("torch",), aim=1.8),
     "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4, peers=_TORCH, aim=1.5),
     "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32, peers=("fused",), aim=1.3),
-    "embedding": Workload("bag", _BAG, None, 256, 4, 2, ("torch",), 1.7, momentum=0.0),
+    "embedding": Workload("bag", _BAG, None, 256, 4, 2, ("torch", "single"), 1.7, momentum=0.0),
     # These two were written after the kernels were tuned, to show what carries over.
     "inception": replace(
         _RESNET,
