@@ -85,7 +85,7 @@ def as_reader(reader: ReaderLike[T], name: str = "reader") -> Callable[[], Itera
     if (whole := reader_of(reader)) is not None:
         return cast(Callable[[], Iterable[T]], whole)
     if _holds_items(reader):
-        return _Collection(reader)
+        return _Collection(cast(Iterable[T], reader))
     raise ArgumentError(
         f"{name} must be a function that returns an iterator of samples, or a list of samples, "
         f"got {describe(reader)}.{_hint(reader)}"

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, count, islice
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from oarlock.base.checks import flag, whole_number
 from oarlock.readers.blocks import BlockReader, Blocks, RowBatches, Wanted
@@ -81,7 +81,7 @@ def shuffle(reader: ReaderLike[T], buf_size: int, seed: int = 0) -> Reader[T]:
         def blocks(this: AbstractContextManager[Draw], wanted: Wanted) -> Blocks:
             with this as draw:
                 random = draw.generator()
-                slots = partial(random.integers, buf_size, size=_DRAWS_AT_ONCE)
+                slots: Any = partial(random.integers, buf_size, size=_DRAWS_AT_ONCE)
                 yield from shuffled_blocks(table.rows(0).blocks(wanted), buf_size, slots, random)
 
         mixed = BlockReader(lambda _: partial(blocks, draws.next_round()), table.origin)
