@@ -109,7 +109,8 @@ def use_onnx():
         assert cli.main(command.split()) == 0
     (exported,) = ReferenceEvaluator("line.onnx").run(None, {"x": POINTS})
     np.testing.assert_allclose(exported, POINTS @ SLOPES, atol=0.05)
-    np.testing.assert_allclose(exported[:, 0], np.loadtxt("guesses.csv", skiprows=1), atol=1e-4)
+    guesses = np.genfromtxt("guesses.csv", delimiter=",", names=True)["prediction"]
+    np.testing.assert_allclose(exported[:, 0], guesses, atol=1e-4)
 
 
 def use_images():
