@@ -32,6 +32,17 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
 
     `pool[name]` is a NumPy copy, and `pool[name] = array` checks the shape and copies it in.
     `ParameterPool(other)` copies any mapping of names to arrays, another pool included.
+
+    Args:
+        arrays: The values, by name.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock import parameters
+        >>> pool = parameters.ParameterPool({"w": np.zeros((2, 3), np.float32)})
+        >>> pool["w"] = pool["w"] + 1
+        >>> pool["w"].sum().item()
+        6.0
     """
 
     # In a pool from a Caffe file, the blobs that a layer only shares with an earlier one.
@@ -83,6 +94,19 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
 
         `.safetensors` is the native format. `topology` goes into a merged Paddle model. `path` may
         be an fsspec URL, as in `pool.save("s3://bucket/weights.safetensors")`.
+
+        Args:
+            path: The file or the URL.
+            format: The name of a format, where the suffix does not tell it.
+            topology: The model, for a format that holds it too.
+
+        Example:
+            >>> import numpy as np
+            >>> from oarlock import parameters
+            >>> pool = parameters.ParameterPool({"w": np.ones((2, 3))})
+            >>> pool.save("weights.safetensors")
+            >>> parameters.load("weights.safetensors")["w"].shape
+            (2, 3)
         """
         with self._store.lock:
             arrays = {name: self._store.read(name) for name in self}
@@ -101,11 +125,18 @@ class ParameterPool(IParameterPool, Mapping[str, NDArray[Any]]):
         of length 1 do not matter, and a flat array fits any shape of its size. Nor does a base
         model's prefix on one side, or the name under which a tied weight is stored.
 
-            pool.update("bert-base-uncased/", skip=["classifier.*", "cls.*"])
-
         Args:
+            other: The values, or their path.
             strict: If false, all that fits is copied, and the report lists the rest.
             skip: Names or patterns, of the pool's or the other's, to leave out.
+
+        Example:
+            >>> import numpy as np
+            >>> from oarlock import parameters
+            >>> pool = parameters.ParameterPool({"body.w": np.zeros(2), "head.w": np.zeros(3)})
+            >>> report = pool.update({"body.w": np.ones(2), "head.w": np.ones(9)}, skip="head.*")
+            >>> pool["body.w"].tolist(), pool["head.w"].tolist()
+            ([1.0, 1.0], [0.0, 0.0, 0.0])
         """
         strict, skip = checks.flag("strict", strict), [skip] if isinstance(skip, str) else skip
         if not (isinstance(skip, Sequence) and all(isinstance(each, str) for each in skip)):
@@ -218,6 +249,17 @@ def load(path: PathLike, *, averaged: bool = False) -> ParameterPool:
     A run with `EarlyStopping(restore_best=True)` gives its best weights so far, and one of
     `oarlock train --ema` its averages. `averaged` takes those of any run that was trained with
     `ema=`. `path` may be an fsspec URL, as in `parameters.load("s3://bucket/run")`.
+
+    Args:
+        path: The file, the folder or the URL.
+        averaged: Take a run's moving averages in place of its weights.
+
+    Example:
+        >>> import numpy as np
+        >>> from oarlock import parameters
+        >>> parameters.ParameterPool({"w": np.ones((2, 3))}).save("weights.safetensors")
+        >>> parameters.load("weights.safetensors")
+        <ParameterPool 'w': (2, 3)>
     """
     return load_at(as_location(path), averaged=checks.flag("averaged", averaged))
 

@@ -41,6 +41,22 @@ class Topology:
 
         That is `params`, or `(params, state)` if it has a state; an adapter says what it gives. Of
         several `layer.custom`, name one with `layer`.
+
+        Args:
+            pool: The weights, by name.
+            layer: The name of a `layer.custom`, if there are several.
+
+        Example:
+            >>> import numpy as np
+            >>> from oarlock import parameters, topology
+            >>> from oarlock.topology import data_type
+            >>> def loss(params, batch):
+            ...     return (batch["x"] @ params["w"]) ** 2
+            >>> model = topology.from_function(loss, {"w": np.zeros(2)}, {"x": data_type.array(2)})
+            >>> pool = parameters.create(model)
+            >>> pool["w"] = [1.0, 2.0]
+            >>> model.trained(pool)["w"].tolist()
+            [1.0, 2.0]
         """
         if not isinstance(pool, Mapping):
             raise ArgumentError(f"pool must be a ParameterPool or a dict, got {describe(pool)}.")
