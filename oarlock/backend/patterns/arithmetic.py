@@ -43,8 +43,10 @@ def averaged(view: View) -> View | None:
     """What it is the mean of, over the axes that it is broadcast along."""
     count = math.prod(view.shape[at] for at in view.repeated)
     found = scaled(view)
-    is_mean = found and math.isclose(found[1] * count, 1, rel_tol=1e-7)
-    return found[0].reduced("reduce_sum") if found and is_mean else None
+    if not found or found[0].repeated != view.repeated:
+        return None
+    is_mean = math.isclose(found[1] * count, 1, rel_tol=1e-7)
+    return found[0].reduced("reduce_sum") if is_mean else None
 
 
 def parts(view: View, depth: int = _DEEPEST) -> Iterator[View]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from oarlock.backend.kernels.attention import Attention
 from oarlock.backend.native.primitive import Arrays
 from oarlock.backend.patterns.arithmetic import scaled
+from oarlock.backend.patterns.graph import Node
 from oarlock.backend.patterns.match import FEWEST_VALUES, Match, Operand, is_float32
 from oarlock.backend.patterns.products import Factor, product_node, sides, widened
 from oarlock.backend.patterns.views import View, long_axes
@@ -25,15 +26,18 @@ class _Scores:
     Attributes:
         masks: Each with the value that it has where a score is shown.
         factors, gain: The weights after the softmax are multiplied by these.
+        selects: Whether the factors are the masks of a `where`, which drops a NaN too.
     """
 
     product: View
+    node: Node
     scale: float = 1
     biases: tuple[View, ...] = ()
     masks: tuple[tuple[View, bool], ...] = ()
     fill: float = -math.inf
     factors: tuple[View, ...] = ()
     gain: float = 1
+    selects: bool = False
 
 
 def attention(view: View) -> Match | None:
@@ -55,12 +59,13 @@ def _dropped(view: View, key_axis: int, depth: int) -> _Scores | None:
         return scores
     if (found := scaled(view)) and (scores := _dropped(found[0], key_axis, depth - 1)):
         return replace(scores, gain=scores.gain * found[1])
-    choices = list(view.either_way("mul"))
+    choices, selects = list(view.either_way("mul")), False
     if (chosen := _selected(view)) and chosen[2:] == (True, 0):
-        choices = [chosen[:2]]
+        choices, selects = [chosen[:2]], True
     for inner, factor in choices:
-        if scores := _dropped(inner, key_axis, depth - 1):
-            return replace(scores, factors=(*scores.factors, factor))
+        scores = _dropped(inner, key_axis, depth - 1)
+        if scores and (not scores.factors or scores.selects == selects):
+            return replace(scores, factors=(*scores.factors, factor), selects=selects)
     return None
 
 
@@ -90,7 +95,7 @@ def _softmax(view: View, key_axis: int) -> _Scores | None:
 
 def _scores(view: View, depth: int) -> _Scores | None:
     if product := product_node(view, "dot_general"):
-        return _Scores(product[0])
+        return _Scores(*product)
     if not depth or view.repeated:
         return None
     if (found := scaled(view)) and (scores := _scores(found[0], depth - 1)):
@@ -112,8 +117,7 @@ def _scores(view: View, depth: int) -> _Scores | None:
 def _match(result: View, scores: _Scores, weights: Factor, values: Factor) -> Match | None:
     """All operands are brought into the axes of the weights, with one more for a head's size."""
     shape, (key_axis,), product = weights.view.shape, weights.summed, scores.product
-    assert product.value.node is not None
-    q, k = sides(product.value.node, unrounded=True)
+    q, k = sides(scores.node, unrounded=True)
     if product.places(q.places) == [key_axis]:
         q, k = k, q
     asking = [axis for axis in product.places(q.places) if axis in weights.free]
@@ -164,7 +168,7 @@ def _compute(scores: _Scores, q: Any, k: Any, v: Any, *others: Any) -> Arrays:
         others[count : count + len(scores.biases)],
         others[count + len(scores.biases) :],
     )
-    (y,) = Attention(scores.scale, scores.fill)(
+    (y,) = Attention(scores.scale, scores.fill, scores.selects)(
         *map(widened, (q, k, v)),
         combined(jnp.logical_and, masks),
         combined(jnp.add, biases),

@@ -63,7 +63,8 @@ def _match(node: Node, patterns: Sequence[Pattern]) -> Match | None:
     if len(node.outputs) != 1 or any(0 in each.shape for each in (*node.inputs, *node.outputs)):
         return None
     view = whole(node.outputs[0])
-    return next(filter(None, (pattern(view) for pattern in patterns)), None)
+    match = next(filter(None, (pattern(view) for pattern in patterns)), None)
+    return match if match and all(each.view.size for each in match.operands if each) else None
 
 
 def _inputs(node: Node, match: Match | None) -> list[Value]:
@@ -92,7 +93,9 @@ class _Run:
 
     def _compute(self, node: Node) -> None:
         origin = node.equation.source_info
-        scopes = source_info_util.current_name_stack() + origin.name_stack
+        scopes = source_info_util.current_name_stack()
+        for each in (*node.callers, node.equation):
+            scopes += each.source_info.name_stack
         with source_info_util.user_context(origin.traceback, name_stack=scopes):
             if match := self.matches.get(node):
                 self._by_kernel(node.outputs[0], match)

@@ -46,12 +46,13 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One equation, and its place in the program."""
+    """One equation, its place in the program, and the inlined calls that it lies in."""
 
     equation: Any
     place: float
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
+    callers: Sequence[Any] = ()
 
     @property
     def name(self) -> str:
@@ -81,7 +82,7 @@ class Graph:
                     value.uses += 1
         self.nodes.reverse()
 
-    def _add(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
+    def _add(self, traced: Any, inputs: Sequence[Value], *callers: Any) -> list[Value]:
         jaxpr = opened(traced)
         constants = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
         values = {variable: Value(variable.aval, given=it) for variable, it in constants}
@@ -97,9 +98,9 @@ class Graph:
         for equation in jaxpr.eqns:
             operands = list(map(read, equation.invars))
             if _is_inlined(equation) and marked.isdisjoint(map(id, equation.outvars)):
-                results = self._add(equation.params["jaxpr"], operands)
+                results = self._add(equation.params["jaxpr"], operands, *callers, equation)
             else:
-                self._all.append(node := Node(equation, len(self._all), operands))
+                self._all.append(node := Node(equation, len(self._all), operands, [], callers))
                 results = node.outputs = [Value(each.aval, node) for each in equation.outvars]
                 if node.name == "custom_jvp_call" and origin(equation).startswith(_SOFTMAX):
                     (results[0].softmax,) = self._add(equation.params["call_jaxpr"], operands)

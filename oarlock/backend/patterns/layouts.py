@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from oarlock.backend.patterns.activations import activation
 from oarlock.backend.patterns.graph import Node
 from oarlock.backend.patterns.match import Operand
-from oarlock.backend.patterns.views import activation, long_axes, rearrangement
+from oarlock.backend.patterns.views import long_axes, rearrangement
 
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "div", "eq", "erf", "erfc"),
@@ -80,7 +81,7 @@ def in_layout(node: Node, inputs: Sequence[Laid]) -> Laid | None:
         return None if is_repeated else Laid(moved, shape, [by_input[axis] for axis in order])
 
     axes = [*(at for at in range(len(leader.shape)) if at not in leader.order), *leader.order]
-    result_axes = axes
+    result_axes, function = axes, activation(node.equation)
     if node.name == "concatenate":
         params["dimension"] = axes.index(params["dimension"])
     elif node.name in _BY_AXIS:
@@ -90,9 +91,8 @@ def in_layout(node: Node, inputs: Sequence[Laid]) -> Laid | None:
         kept = [axis for axis in range(len(axes)) if axis not in params["axes"]]
         result_axes = [kept.index(axis) for axis in axes if axis in kept]
         params["axes"] = tuple(sorted(axes.index(axis) for axis in params["axes"]))
-    elif not (node.name in _ELEMENTWISE or activation(node)) or leader.shape != shape:
+    elif not (node.name in _ELEMENTWISE or function) or leader.shape != shape:
         return None
     arrays = [each.as_axes(axes) if each.shape else each.plain() for each in inputs]
-    function = activation(node)
     array = function(*arrays) if function else node.equation.primitive.bind(*arrays, **params)
     return Laid(array, shape, [axis for axis in result_axes if shape[axis] != 1])

@@ -130,11 +130,11 @@ def _statistics(view: View) -> _Norm | None:
 
 def _spread(view: View) -> tuple[View, tuple[View, ...]] | None:
     for inner, floor in view.either_way("max"):
-        if floor.scalar() == 0:
+        if floor.scalar() == 0 and inner.repeated == view.repeated:
             return _spread(inner)
     if found := view.operands("sub"):
         x, mean = base_of(averaged(found[0]), 2), base_of(found[1], 2)
-        is_alike = mean is not None and mean.repeated == found[0].repeated
+        is_alike = mean is not None and mean.repeated == found[0].repeated == view.repeated
         return (x, (mean,)) if x and mean and is_alike and x.equals(averaged(mean)) else None
     if (squared := base_of(averaged(view), 2)) is None:
         return None

@@ -11,9 +11,10 @@ from jax import lax
 from oarlock.backend.cpu import half_weights
 from oarlock.backend.cpu.loops import is_small_step
 from oarlock.backend.kernels.product import Product
+from oarlock.backend.patterns.activations import moves_axes
 from oarlock.backend.patterns.graph import Node, origin
 from oarlock.backend.patterns.match import Match, Operand, before_cast, is_float32
-from oarlock.backend.patterns.views import View, moves_axes, source
+from oarlock.backend.patterns.views import View, source
 from oarlock.backend.rewrite import equations
 
 # Smaller or thinner products do not repay the packing of their factors.
@@ -60,7 +61,7 @@ def product_node(view: View, name: str) -> tuple[View, Node] | None:
 
 def _unwrapped(node: Node | None) -> Node | None:
     """The kernel widens half-precision weights as it reads them, and needs no `half_product`."""
-    if not node or node.name != "custom_vjp_call" or moves_axes(node):
+    if not node or node.name != "custom_vjp_call" or moves_axes(node.equation):
         return node
     if not origin(node.equation).startswith(_HALF_PRODUCT):
         return node

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from oarlock.backend.kernels.recurrent import Equations, Recurrence
-from oarlock.backend.rewrite import opened
+from oarlock.backend.rewrite import equations, opened
 
 
 class _NoCellError(Exception):
@@ -64,16 +64,29 @@ def native_scan(equation: Any) -> Any:
     """A jaxpr that gives this scan's results by the recurrent kernel, or None if it is no cell."""
     body = equation.params["jaxpr"]
     avals = [each.aval for each in equation.invars]
+    if equation.effects or not all(hasattr(each, "ndim") for each in avals):
+        return None
     carried = [each.aval for each in equation.outvars[: _carry_count(equation)]]
-    if equation.effects or not equation.params["length"] or len(carried) not in (1, 2):
+    if not equation.params["length"] or len(carried) not in (1, 2):
         return None
     if any(each.ndim != 2 or each.dtype != jnp.float32 or not each.size for each in carried):
         return None
+    if any(map(_needs_single_steps, equations(body))):
+        return None
     try:
         return jax.make_jaxpr(partial(_scanned, equation, body))(*avals)
-    # Not every primitive can be mapped over the steps.
-    except (_NoCellError, NotImplementedError):
+    except _NoCellError:
         return None
+
+
+def _needs_single_steps(equation: Any) -> bool:
+    """Whether it might give other numbers if it ran once for all steps.
+
+    A custom gradient that clips would clip their sum. A mapped `rbg` draw uses only its first key.
+    """
+    types = (str(getattr(each.aval, "dtype", "")) for each in equation.invars)
+    is_rbg = equation.primitive.name == "rng_bit_generator" or any("rbg" in it for it in types)
+    return is_rbg or equation.primitive.name == "custom_vjp_call"
 
 
 def _carry_count(equation: Any) -> int:
@@ -194,9 +207,12 @@ def _computed(equation: Any, operands: Sequence[_Known]) -> list[Any]:
 
     arrays, axes = [it.array for it in operands], tuple(0 if it.varies else None for it in operands)
     varies = 0 in axes
-    return [
-        _Known(it, varies) for it in (jax.vmap(function, axes) if varies else function)(*arrays)
-    ]
+    try:
+        results = (jax.vmap(function, axes) if varies else function)(*arrays)
+    # Not every primitive can be mapped over the steps, and each says so in its own way.
+    except Exception as error:
+        raise _NoCellError from error
+    return [_Known(each, varies) for each in results]
 
 
 def _expressed(equation: Any, operands: Sequence[Any]) -> list[Any]:

@@ -7,14 +7,13 @@ in those axes, however that value is stored, so two are the same numbers if they
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from oarlock.backend.patterns.graph import Node, Value, origin
-from oarlock.backend.rewrite import equations
+from oarlock.backend.patterns.activations import activation
+from oarlock.backend.patterns.graph import Node, Value
 
 Axes = tuple[int | None, ...]
 
@@ -71,6 +70,9 @@ class View(NamedTuple):
         """If one of these elementwise primitives computes it, that one's operands."""
         if not (node := self.value.node) or node.name not in names:
             return []
+        # Its operands would have another type than it has.
+        if node.params.get("out_dtype") is not None:
+            return []
         return [self._into(each) for each in node.inputs]
 
     def either_way(self, name: str) -> Iterator[tuple["View", "View"]]:
@@ -95,7 +97,8 @@ class View(NamedTuple):
     def after_relu(self) -> "View | None":
         """If it is `jax.nn.relu` of something, that."""
         node = self.value.node
-        return self._into(node.inputs[0]) if node and activation(node) is jax.nn.relu else None
+        is_relu = node and activation(node.equation) is jax.nn.relu
+        return self._into(node.inputs[0]) if node and is_relu else None
 
     def scalar(self) -> float | None:
         """Its number, if it is a constant."""
@@ -167,22 +170,5 @@ def _constant(value: Value, depth: int = 6) -> float | None:
     if None in numbers:
         return None
     with np.errstate(all="ignore"):
-        return float(value.dtype.type(_FOLDED[node.name](*map(np.float32, numbers))))
-
-
-def activation(node: Node) -> Callable[[Any], Any] | None:
-    """Which of JAX's activations with a gradient of their own it is. A user's may share a name."""
-    if node.name != "custom_jvp_call" or moves_axes(node):
-        return None
-    return _activations().get(origin(node.equation))
-
-
-def moves_axes(node: Node) -> bool:
-    """Whether a function with a custom gradient transposes, as it may once it has been mapped."""
-    return any(each.primitive.name == "transpose" for each in equations(node.params["call_jaxpr"]))
-
-
-@cache
-def _activations() -> dict[str, Callable[[Any], Any]]:
-    known = jax.nn.relu, jax.nn.relu6
-    return {origin(jax.make_jaxpr(each)(np.float32(0)).eqns[0]): each for each in known}
+        typed = [np.array(n).astype(it.dtype) for n, it in zip(numbers, node.inputs, strict=True)]
+        return float(value.dtype.type(_FOLDED[node.name](*typed)))

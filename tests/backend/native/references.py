@@ -120,7 +120,7 @@ def attention(draw):
     mask = (np.arange(keys) < lengths) & (draw.array(keys) < 1) if draw.number(1, 9) > 1 else None
     bias = draw.array(*shape()) if draw.flag() else None
     factors = 2 * np.float32(draw.array(*shape()) > 0) if draw.flag() else None
-    kernel = Attention(q.shape[3] ** -0.5, -(2.0**127) if draw.flag() else -3.0)
+    kernel = Attention(q.shape[3] ** -0.5, -(2.0**127) if draw.flag() else -3.0, draw.flag())
     return kernel, [q, k, v, mask, bias, factors]
 
 
@@ -167,7 +167,7 @@ def exact_product(kernel):
 def assert_close(found, expected, tolerance=1e-5):
     """Relative to the largest value of each array."""
     for one, other in zip(found, expected, strict=True):
-        scale = max(np.abs(other).max(), 1)
+        scale = np.abs(other).max(initial=1)
         np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * scale)
 
 

@@ -44,6 +44,11 @@ def test_convolutions_that_crop_or_have_three_axes_stay_with_xla():
     assert not compare(lambda x, w: lax.conv(x[..., None], w[..., None], (1,) * 3, "SAME"), *given)
 
 
+def test_a_convolution_of_no_channels_gives_its_bias():
+    given = arrays((2, 0, 5, 5), (4, 0, 3, 3), (1, 4, 1, 1))
+    assert not compare(lambda x, w, bias: convolve(x, w) + bias, *given)
+
+
 def test_the_highest_precision_rules_out_winograd():
     given = arrays((8, 16, 16, 16), (16, 16, 3, 3))
     for precision, algorithm in ((None, "winograd"), ("highest", "direct")):
@@ -97,6 +102,14 @@ def test_an_activation_that_is_only_named_relu_keeps_its_own_gradient():
 
     relu.defjvp(lambda primals, tangents: (relu(*primals), 3 * tangents[0]))
     (kernel,) = compare(lambda x: relu(batch_norm(x)), *arrays(IMAGES))
+    assert not kernel.relu
+
+
+@pytest.mark.parametrize("function", [jax.nn.relu, jax.nn.relu.fun])
+def test_jaxs_relu_may_be_given_another_gradient(function):
+    straight_through = jax.custom_jvp(function)
+    straight_through.defjvps(lambda tangent, result, x: tangent)
+    (kernel,) = compare(lambda x: straight_through(batch_norm(x)), *arrays(IMAGES))
     assert not kernel.relu
 
 

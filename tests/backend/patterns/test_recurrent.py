@@ -46,12 +46,40 @@ def equinox(kind):
     )
 
 
+@jax.custom_vjp
+def clipping(x):
+    return x
+
+
+clipping.defvjp(lambda x: (x, None), lambda _, d: (d.clip(-0.05, 0.05),))
+
+
+@jax.custom_batching.custom_vmap
+def unmappable(x):
+    return x
+
+
+@unmappable.def_vmap
+def refuse(*_):
+    raise ValueError("It takes one step at a time.")
+
+
+def noise(row):
+    key = jax.random.key(row.argmax(), impl="rbg")
+    return jax.random.uniform(key, row.shape)
+
+
+INPUT_CHANGES = {"unmappable": lambda row: unmappable(row.argmax()) + row, "rbg noise": noise}
+
+
 def by_hand(change=""):
     def run(weights, x):
         def step(state, row):
             h, c = state
+            row = INPUT_CHANGES.get(change, lambda row: row)(row)
+            w = clipping(weights["w"]) if change == "clipped gradient" else weights["w"]
             joined = jnp.concatenate([row, c if change == "mixes c" else h], axis=1)
-            i, a, f, o = jnp.split(joined @ weights["w"] + weights["b"][None], 4, axis=1)
+            i, a, f, o = jnp.split(joined @ w + weights["b"][None], 4, axis=1)
             i = i.T if change == "transposed gate" else i
             f = f + c if change == "peephole" else f + 1
             new = sigmoid(f) * c + sigmoid(i) * (
@@ -89,7 +117,19 @@ def test_a_scan_of_a_cell_becomes_one_kernel(name):
 
 
 @pytest.mark.parametrize(
-    "change", ["mixes c", "transposed gate", "peephole", "relu", "old memory", "other output"]
+    "change",
+    [
+        *("mixes c", "transposed gate", "peephole", "relu", "old memory", "other output"),
+        *("clipped gradient", *INPUT_CHANGES),
+    ],
 )
 def test_any_other_scan_stays(change):
     assert not kernels_of(*by_hand(change))
+
+
+def test_a_scan_may_carry_a_token():
+    def total(x):
+        start = jax.lax.create_token(), x[0]
+        return jax.lax.scan(lambda it, row: ((it[0], it[1] + row), None), start, x)[0][1]
+
+    assert not compare(total, X)

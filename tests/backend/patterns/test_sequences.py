@@ -13,7 +13,7 @@ from flax import linen as nn
 from oarlock.backend.cpu.half_weights import half_product
 from oarlock.backend.kernels.product import Product
 from oarlock.backend.rewrite import with_products_in
-from tests.backend.patterns.comparing import arrays, compare, names, needs_kernels
+from tests.backend.patterns.comparing import arrays, compare, names, needs_kernels, rewritten
 
 pytestmark = needs_kernels
 
@@ -117,6 +117,12 @@ NEAR_MISSES = {
     "stopped": lambda x, y: centred(x) / jax.lax.stop_gradient(spread(x)),
     "epsilon outside": lambda x, y: centred(x) / (x.std(-1, keepdims=True) + 1e-1),
     "scale by row": lambda x, y: centred(x) / spread(x) * y[..., :1] + y,
+    "sum of all, by row": lambda x, y: (
+        x / jnp.sqrt(jnp.broadcast_to((x * x).sum(), (16, 16, 1)) / 16 + 1)
+    ),
+    "mean of all, by row": lambda x, y: (
+        x / jnp.sqrt(jnp.maximum((x * x).mean(), jnp.zeros((16, 16, 1))) + 1)
+    ),
     "gelu of another": lambda x, y: 0.5 * y * (1 + jax.lax.erf(x / math.sqrt(2))),
     "gelu transposed": lambda x, y: 0.5 * x.T * (1 + jax.lax.erf(x / math.sqrt(2))),
     "twice gelu": lambda x, y: x * (1 + jax.lax.erf(x / math.sqrt(2))),
@@ -127,6 +133,28 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_what_only_resembles_a_pattern_keeps_its_numbers(name):
     compare(NEAR_MISSES[name], *arrays((16, 16, 16), (16, 16, 16)))
+
+
+def test_a_scale_may_be_a_product_that_changes_the_type():
+    def function(x):
+        a, b = jnp.asarray(np.array(arrays(*[(1, 1, 32)] * 2)), jnp.bfloat16)
+        return centred(x) / spread(x) * jax.lax.mul(a, b, out_dtype=jnp.float32)
+
+    assert names(compare(function, *arrays(TOKENS))) == ["LayerNorm"]
+
+
+def test_a_very_long_row_is_normalized_to_float32s_precision():
+    x = arrays((1, 1 << 22))[0] + 3
+    found = jax.jit(rewritten(lambda x: centred(x) / spread(x)))(x)
+    exact = np.float64(x)
+    assert np.abs(found - centred(exact) / np.sqrt(exact.var() + 1e-3)).max() < 3e-6
+
+
+def test_constants_are_compared_in_their_own_type():
+    def function(x):
+        return jnp.where(jax.lax.gt(np.int32(2**24 + 1), np.int32(2**24)), x, -x) @ x
+
+    assert names(compare(function, *arrays((170, 170)))) == ["Product"]
 
 
 GELUS = [
@@ -165,6 +193,13 @@ ATTENTIONS = {
     "two masks": partial(attend, before=lambda s: jnp.where(REAL, jnp.where(CAUSAL, s, -9), -9)),
     "added mask": partial(attend, before=lambda s: s * 0.5 + np.float32(CAUSAL * 20)),
     "dropout": partial(attend, after=lambda p: jnp.where(KEPT, p / 0.8, 0)),
+    "no keys, and then no weights": partial(
+        attend, before=lambda s: jnp.where(REAL, s, -jnp.inf), after=lambda p: jnp.where(REAL, p, 0)
+    ),
+    "keys in bfloat16": lambda q, k, v: (
+        jax.nn.softmax(half_product(q.reshape(-1, 12), jnp.asarray(KEPT[0, 0, :12], "bfloat16"), 0))
+        @ v[0, :, 0]
+    ),
     "learned bias": lambda q, k, v: attend(q, k, v, lambda s: s + q[0, :, 0, 0]),
     "jax": partial(jax.nn.dot_product_attention, is_causal=True),
     "grouped": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1]),
@@ -198,6 +233,10 @@ OTHER_ATTENTIONS = {
     "filled weights": partial(attend, after=lambda p: jnp.where(KEPT, p, 0.5)),
     "kept if not": partial(attend, after=lambda p: jnp.where(KEPT, 0, p)),
     "squared": partial(attend, after=lambda p: p * p),
+    "heads of no size": lambda q, k, v: attend(q[..., :0], k[..., :0], v),
+    "chosen and multiplied": lambda q, k, v: attend(
+        q, k, v, after=lambda p: jnp.where(KEPT, p, 0) * jnp.maximum(q[0, :, 0, 0], 0)
+    ),
     "mixed up": lambda q, k, v: attend(
         q[:, :, :2], k[:, :, :2], v[:, :, :2], lambda s: s.swapaxes(0, 1)
     ),

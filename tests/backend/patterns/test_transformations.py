@@ -62,15 +62,41 @@ def test_the_environment_can_leave_everything_to_xla(monkeypatch):
         jax.make_jaxpr(rewritten(cost))(W)
 
 
-def test_a_custom_gradient_may_close_over_a_value_of_the_model():
+def by_vjp(w, factor, function=lambda w: w):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda w: (function(w), None), lambda _, d: (d * factor,))
+    return custom(w)
+
+
+def by_jvps(w, factor, function):
+    custom = jax.custom_jvp(function)
+    custom.defjvps(lambda tangent, *_: tangent * factor)
+    return custom(w)
+
+
+CLOSURES = {
+    "custom_vjp": by_vjp,
+    "before the same rule with a constant": lambda w, factor: by_vjp(by_vjp(w, factor), 2.0),
+    "for a function of JAX": lambda w, factor: by_vjp(w, factor, jnp.sign),
+    "for JAX's relu": lambda w, factor: by_jvps(w, factor, jax.nn.relu),
+    "custom_gradient": lambda w, factor: jax.custom_gradient(lambda w: (w, lambda d: d * factor))(
+        w
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLOSURES)
+def test_a_custom_gradient_may_close_over_a_value_of_the_model(name):
     def function(w, x):
-        shown = x[:, :, :3, :3] > 0
-        masked = jax.custom_vjp(lambda w: w)
-        masked.defvjp(lambda w: (w, None), lambda _, d: (d * shown,))
-        return cost(masked(w), x)
+        return jnp.sin(CLOSURES[name](w, x[:, :, :3, :3] > 0) + w).sum()
 
     found = jax.jit(jax.grad(rewritten(function)))(W, X)
     assert_close([found], [jax.jit(jax.grad(function))(W, X)])
+
+
+def test_an_inlined_call_keeps_its_scope():
+    function = rewritten(jax.named_scope("layer")(jnp.var))
+    assert {str(it.source_info.name_stack) for it in jax.make_jaxpr(function)(W).eqns} == {"layer"}
 
 
 def test_callbacks_keep_their_order():

@@ -12,12 +12,14 @@ constexpr float HIDING = -1e30f;
 
 struct Attention {
   float scale, fill;
+  // Whether a factor of 0 gives 0 even for NaN, the weight of a query with no keys.
+  bool selects;
   // The last three are [samples, heads, queries, keys], where each of the first three may be 1.
   Buffer q, k, v, mask, bias, factors;
   Index samples, heads, queries, keys, size, value_size, row_step;
 
   explicit Attention(Call& call) {
-    scale = call.number(), fill = call.number();
+    scale = call.number(), fill = call.number(), selects = call.flag();
     q = call.input(ANY, ANY, ANY, ANY);
     samples = q.shape[0], queries = q.shape[1], heads = q.shape[2], size = q.shape[3];
     k = call.input(samples, ANY, heads, size), keys = k.shape[1];
@@ -134,7 +136,8 @@ struct Head {
   void drop(float* block, Index top, Index count, Index seen) const {
     for (Index i = 0; factors.data && i < count; i++, block += a.row_step) {
       for (Index j = 0; j < seen; j += LANES) {
-        store(block + j, load(block + j) * load(factors.row(top + i) + j, seen - j));
+        Vec factor = load(factors.row(top + i) + j, seen - j), product = load(block + j) * factor;
+        store(block + j, !a.selects ? product : factor != 0 ? product : Vec{});
       }
     }
   }

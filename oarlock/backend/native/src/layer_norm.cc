@@ -11,21 +11,33 @@ INLINE void each_vector(Index width, Visit visit) {
   if (j < width) visit(j, width - j);
 }
 
+// Of `term(place, lanes)`. In one long float32 sum, the later terms would lose their digits.
+template <class Term>
+INLINE float row_sum(Index width, Term term) {
+  constexpr Index BLOCK = 8192;
+  double total = 0;
+  for (Index first = 0; first < width; first += BLOCK) {
+    Vec part = {};
+    each_vector(min(BLOCK, width - first),
+                [&](Index j, Index lanes) INLINED { part += term(first + j, lanes); });
+    total += sum(part);
+  }
+  return total;
+}
+
 struct Row {
   const float* x;
   float mean = 0, shrink;
 
   INLINE Row(const float* x, Index width, bool is_centred, float epsilon) : x(x) {
-    Vec total = {}, squares = {};
     if (is_centred) {
-      each_vector(width, [&](Index j, Index lanes) INLINED { total += load(x + j, lanes); });
-      mean = sum(total) / width;
+      mean = row_sum(width, [&](Index j, Index lanes) INLINED { return load(x + j, lanes); }) / width;
     }
-    each_vector(width, [&](Index j, Index lanes) INLINED {
+    float squares = row_sum(width, [&](Index j, Index lanes) INLINED {
       Vec centred = first_lanes(lanes) ? load(x + j, lanes) - mean : Vec{};
-      squares += centred * centred;
+      return centred * centred;
     });
-    shrink = 1 / __builtin_sqrtf(sum(squares) / width + epsilon);
+    shrink = 1 / __builtin_sqrtf(squares / width + epsilon);
   }
 
   INLINE Vec normal(Index j, Index lanes) const { return (load(x + j, lanes) - mean) * shrink; }
