@@ -40,6 +40,7 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 
 plugins:
+  - meta
   - search:
       separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'
   - mkdocstrings:
@@ -51,12 +52,11 @@ plugins:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
             extensions: [docs/hooks/docstrings.py]
-            inherited_members: true
             line_length: 80
-            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
@@ -126,7 +126,7 @@ nav:
           - singa-and-caffe2.md
       - limits.md
       # docs/hooks/api.py adds the modules.
-      - Python API: [api.md]
+      - Python API: [Overview: api.md]
       - examples.md
       - changelog.md
   - How it works:

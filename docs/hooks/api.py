@@ -49,6 +49,17 @@ def directive(path, **options):
     return f"::: {path}\n    options: {options!r}"
 
 
+def class_options(cls):
+    """Show what the class declares, less the fields that its signature shows already."""
+    ancestry = [each for each in cls.__mro__ if each.__module__.startswith("oarlock.")]
+    declared = [name for each in ancestry for name in (*inspect.get_annotations(each), *vars(each))]
+    fields = getattr(cls, "__dataclass_fields__", getattr(cls, "_fields", ()))
+    hidden = {*fields, *INTERNAL.get(cls.__name__, "").split()}
+    members = [name for name in dict.fromkeys(declared) if name[0] != "_" and name not in hidden]
+    public_bases = not any(each.__name__.startswith("_") for each in cls.__bases__)
+    return {"members": members or False, "inherited_members": members, "show_bases": public_bases}
+
+
 def entry(module, name, in_source):
     value, path = getattr(module, name), f"{module.__name__}.{name}"
     heading = f"## `{name}` {{ #{path} }}"
@@ -58,17 +69,20 @@ def entry(module, name, in_source):
         schema = getattr(value.DESCRIPTOR, "file", value.DESCRIPTOR).name
         return f"{heading}\n\nDefined in the protobuf schema [{schema}](../../{schema})."
     if in_source(path):
-        hidden = [f"!^{each}$" for each in INTERNAL.get(name, "").split()]
-        return directive(path, filters=["!^_", *hidden])
+        return directive(path, **(class_options(value) if inspect.isclass(value) else {}))
     # Paddle's v2 modules make their names at import, so only the live object can describe them.
     call = f"{name}{inspect.signature(value)}" if callable(value) else f"{name} = {value!r}"
     return f"{heading}\n\n```py\n{call}\n```\n\n{summary(value) if callable(value) else ''}"
 
 
 def page_of(module, in_source):
-    about = directive(module.__name__, members=False, show_root_heading=False)
+    about = directive(
+        module.__name__, members=False, show_root_heading=False, show_root_toc_entry=False
+    )
     entries = [entry(module, name, in_source) for name in names_of(module)]
-    return "\n\n".join([f"# `{module.__name__}`", about, *entries])
+    # A search should find the manual's pages first, and the other systems' names last.
+    head = f"---\nsearch: {{boost: {0.2 if '.compat' in module.__name__ else 0.6}}}\n---"
+    return "\n\n".join([head, f"# `{module.__name__}`", about, *entries])
 
 
 def on_config(config):
