@@ -110,3 +110,20 @@ def test_wrong_shapes_are_an_error_and_wrong_lengths_touch_no_other_memory():
         jax.block_until_ready(kernel(x[:, :19], w, None, None, None, np.int32([1, 1])))
     found, expected = (kernel(x, w, *[None] * 3, np.int32(n)) for n in ([-9, 2**30], [0, 5]))
     np.testing.assert_array_equal(found[0], expected[0])
+
+
+def test_vmap_and_a_second_derivative_take_the_plain_way():
+    kernel, lengths = Recurrence(Equations.GRU_RESET_BEFORE, 2, longest=3), np.int32([3, 2])
+    xs, w = Draw(0).array(2, 6, 12), Draw(1).array(4, 12) / 2
+
+    def curvatures(states):
+        def total(w, x):
+            return jnp.sin(states(x, w, None, None, None)[0]).sum()
+
+        def curvature(x):
+            return jax.grad(lambda w: jnp.square(jax.grad(total)(w, x)).sum())(w)
+
+        return jax.jit(jax.vmap(curvature))(xs)
+
+    found = curvatures(lambda *given: kernel(*given, lengths))
+    assert_close(found, curvatures(lambda *given: reference(kernel, lengths, *given)))
