@@ -11,7 +11,7 @@ from mkdocs.structure.files import File, InclusionLevel
 
 ROOT = Path(__file__).parents[2]
 PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "examples": "examples.md"}
-LISTINGS = ["examples/**/*.py", "oarlock/proto/*.proto", "LICENSE", "NOTICE"]
+LISTINGS = ["examples/**/*.py", "oarlock/proto/*.proto", "pyproject.toml", "LICENSE", "NOTICE"]
 LINK = re.compile(r"(?<=\]\()(?![a-z]+:)[^)#\s]+(?=[)#])")
 
 
