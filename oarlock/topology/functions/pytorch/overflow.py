@@ -88,7 +88,8 @@ class Integers:
         return math.inf
 
     def _of(self, source: Any, value: Any) -> float:
-        if isinstance(value, list):
+        # A list may also be the results of one node, such as a sort.
+        if isinstance(value, list) and isinstance(source, Sequence):
             return max(map(self._of, source, value), default=0)
         if is_number(value):
             return float(abs(value))
