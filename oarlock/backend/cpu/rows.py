@@ -1,4 +1,4 @@
-"""Reading and writing a few rows of arrays, as recurrent layers and bags do in their loops."""
+"""Reading and writing a few rows of arrays, as recurrent layers do in their loops."""
 
 from typing import Any
 

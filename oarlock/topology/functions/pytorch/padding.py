@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from oarlock.backend import compile_cache
 from oarlock.base.errors import ConfigError, OarlockError
 from oarlock.topology.data_type import INTEGER
 from oarlock.topology.functions.function import PROBED_STEPS, Function, Padded
@@ -78,8 +79,12 @@ def _check(function: Function, weights: Any, shapes: Any, inputs: Inputs, steps:
         state = {f"next {name!r}": each for name, each in result.state.items()}
         return {"cost" if function.is_cost else "result": result.output, **state}
 
-    with jax.default_matmul_precision("highest"):
-        plain, longer = (jax.device_get(jax.jit(results)(weights, it)) for it in (batch, padded))
+    def computed(batch: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            lowered = jax.jit(results).lower(weights, batch)
+            return jax.device_get(compile_cache.compiled(lowered)(weights, batch))
+
+    plain, longer = computed(batch), computed(padded)
     floats = [each.dtype for each in weights.values() if jnp.issubdtype(each.dtype, jnp.floating)]
     finfo: Any = jnp.finfo
     rounding = max([float(finfo(each).eps) for each in floats], default=0.0)
