@@ -1,6 +1,7 @@
 """An MkDocs hook: a page of the API reference for each public module, filled by mkdocstrings."""
 
 import inspect
+from functools import cache
 from types import ModuleType
 
 import oarlock
@@ -49,14 +50,21 @@ def directive(path, **options):
     return f"::: {path}\n    options: {options!r}"
 
 
+@cache
+def public_classes():
+    values = (getattr(module, name) for module in public_modules() for name in names_of(module))
+    return set(filter(inspect.isclass, values))
+
+
 def class_options(cls):
-    """Show what the class declares, less the fields that its signature shows already."""
-    ancestry = [each for each in cls.__mro__ if each.__module__.startswith("oarlock.")]
+    """Show what the class declares, less what its signature or a public base shows already."""
+    shown = {each for base in public_classes() & {*cls.__mro__[1:]} for each in base.__mro__}
+    ancestry = [c for c in cls.__mro__ if c.__module__.startswith("oarlock.") and c not in shown]
     declared = [name for each in ancestry for name in (*inspect.get_annotations(each), *vars(each))]
     fields = getattr(cls, "__dataclass_fields__", getattr(cls, "_fields", ()))
     hidden = {*fields, *INTERNAL.get(cls.__name__, "").split()}
     members = [name for name in dict.fromkeys(declared) if name[0] != "_" and name not in hidden]
-    public_bases = not any(each.__name__.startswith("_") for each in cls.__bases__)
+    public_bases = bool(shown) or issubclass(cls, BaseException)
     return {"members": members or False, "inherited_members": members, "show_bases": public_bases}
 
 
