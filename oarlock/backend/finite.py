@@ -22,7 +22,7 @@ def all_finite(arrays: Sequence[Any]) -> jax.Array:
     """Whether every value is finite. Arrays of integers, booleans and keys always are."""
     inexact = [each for each in map(jnp.asarray, arrays) if jnp.issubdtype(each.dtype, jnp.inexact)]
     if not inexact or is_split(*inexact):
-        return jnp.array([jnp.isfinite(each).all() for each in inexact], bool).all()
+        return jnp.array([jnp.isfinite(_by_row(each)).all() for each in inexact], bool).all()
     # They share one reduction, since each would be a few more kernels to compile and to start.
     return jnp.isfinite(jnp.concatenate([_shortened(each) for each in inexact])).all()
 
@@ -46,6 +46,12 @@ def tables_finite(arrays: Any) -> jax.Array:
     starts = [min(at * quarter, height - quarter) for at in range(4)]
     flags = (jnp.isfinite(each[start : start + quarter]) for each in leaves for start in starts)
     return reduce(jnp.logical_and, flags).all()
+
+
+def _by_row(array: jax.Array) -> jax.Array:
+    """The CPU would write out a flag for every value of a matrix."""
+    is_matrix = array.ndim == 2 and array.dtype == jnp.float32
+    return row_sums(array) if is_matrix and is_cpu() else array
 
 
 def _shortened(array: jax.Array) -> jax.Array:

@@ -29,12 +29,6 @@ def calls_python(traced: Any) -> bool:
     return any("callback" in each.primitive.name for each in equations(traced))
 
 
-def largest_sort(traced: Any) -> int:
-    """The bytes of the largest array that it sorts, which no fusion can do without."""
-    sorted_ = (each.invars[0].aval for each in equations(traced) if each.primitive.name == "sort")
-    return max((int(each.size * each.dtype.itemsize) for each in sorted_), default=0)
-
-
 def used_inputs(traced: Any, outputs: Sequence[bool]) -> list[bool]:
     """Which inputs the chosen outputs may depend on."""
     jaxpr = opened(traced)

@@ -15,7 +15,7 @@ from oarlock.backend.patterns.closures import has_closed_rule
 from oarlock.backend.patterns.evaluation import bind, evaluate, evaluate_on_mesh, run_graph
 from oarlock.backend.patterns.graph import Graph
 from oarlock.backend.patterns.meshes import patterns_for
-from oarlock.backend.patterns.updates import SMALLEST, guarded_updates
+from oarlock.backend.patterns.updates import LARGE, guarded_updates
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
 
 def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
     """`step()`, which checks new `weights` by `jax.jit(all_finite)` and then chooses new or old."""
-    large = [each for each in jax.tree.leaves(weights) if each.size >= SMALLEST]
+    large = [each for each in jax.tree.leaves(weights) if each.size >= LARGE]
     if (mesh := _mesh_for_kernels(large)) is None or not mesh.empty:
         return step()
     traced, shapes = jax.make_jaxpr(step, return_shape=True)()

@@ -20,13 +20,15 @@ def patterns_for(mesh: Any) -> list[Pattern]:
     if axis not in names or len(mesh.auto_axes) < len(names):
         return []
 
+    split, whole = jax.P(axis), jax.P()  # type: ignore[no-untyped-call]
+
     def by_sample(view: View) -> Match | None:
         match = convolution(view) or pooling(view)
         if not (match and (images := match.operands[0])) or images.lengths[0] % mesh.shape[axis]:
             return None
-        specs = (jax.P(axis), *[jax.P()] * (len(match.operands) - 1))
-        mapped = jax.shard_map(
-            match.compute, mesh=mesh, in_specs=specs, out_specs=jax.P(axis), check_vma=False
+        specs = (split, *[whole] * (len(match.operands) - 1))
+        mapped: Any = jax.shard_map(
+            match.compute, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
         )
         return replace(match, compute=mapped)
 

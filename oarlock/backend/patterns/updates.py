@@ -25,8 +25,8 @@ from oarlock.backend.patterns.graph import Graph, Node, Value
 from oarlock.backend.patterns.match import Match, Operand, in_order
 from oarlock.backend.patterns.views import View, long_axes, source, whole
 
-SMALLEST = 1 << 15
-"""XLA updates smaller arrays within the cache."""
+LARGE = 1 << 15
+"""The kernels serve a model with an array this large. Its small ones then spare XLA a compile."""
 
 
 class _Choice(NamedTuple):
@@ -81,11 +81,10 @@ def _as_it_is(value: Value) -> Operand:
 
 def _choices(graph: Graph) -> Iterator[_Choice]:
     for node in graph.nodes:
-        if node.name == "select_n" and len(node.inputs) == 3:
-            result, (halted, new, old) = node.outputs[0], map(source, node.inputs)
-            is_large = result.dtype == jnp.float32 and math.prod(result.shape) >= SMALLEST
+        if node.name == "select_n" and len(node.inputs) == 3 and 0 not in node.outputs[0].shape:
+            halted, new, old = map(source, node.inputs)
             is_flag = not halted.varying and halted.value.dtype == bool
-            if is_large and is_flag and _is_flat(old) and _is_flat(new) and _step(new.value):
+            if is_flag and _is_flat(old) and _is_flat(new) and _step(new.value):
                 yield _Choice(node, halted.value, old.value, new.value)
 
 

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oarlock.backend.cpu.stages import is_split
-from oarlock.backend.device import is_cpu
 from oarlock.backend.finite import all_finite, row_sums, tables_finite
 from oarlock.backend.patterns import with_updates_in_place
 from oarlock.backend.patterns.sweep import Sweep
@@ -55,8 +53,7 @@ def _guarded(
     found = found._replace(costs={name: found.costs[name] for name in program.checked_costs})
     if program.skipping:
         found = found._replace(gradients={})
-    arrays = list(map(_short, jax.tree.leaves(found)))
-    halted = state.halted | proposal.failed | ~jax.jit(all_finite)(arrays)
+    halted = state.halted | proposal.failed | ~jax.jit(all_finite)(jax.tree.leaves(found))
 
     def kept(old: Any, new: Any) -> Any:
         return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
@@ -95,12 +92,6 @@ def checked(old: TrainState | None, proposal: Proposal) -> Checked:
     states = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.zeros(()), states)
     gradients = proposal.gradients if new.window else {}
     return Checked(proposal.statistics.costs, gradients, weights, rests, tuple(states))
-
-
-def _short(array: Any) -> Any:
-    """On several devices, `all_finite` would write out a flag for every value of a matrix."""
-    is_matrix = jnp.ndim(array) == 2 and array.dtype == jnp.float32
-    return row_sums(array) if is_matrix and is_cpu() and is_split(array) else array
 
 
 def _changed(old: Any, new: Any) -> Any:
