@@ -187,6 +187,16 @@ def _tangent_transpose(d: Arrays, *arrays: Any, form: _Derivative) -> list[Any]:
     return [None] * (len(operands) + len(kept)) + gradients
 
 
+def _kernel_transpose(d: Arrays, *arrays: Any, form: _Form) -> list[Any]:
+    """A linear solver transposes its operator, which may hold a product or a backward pass."""
+    is_linear = list(map(ad.is_undefined_primal, arrays))
+    transposed = jax.linear_transpose(
+        lambda *varied: form.plain(*_placed(varied, is_linear, arrays)),
+        *(each.aval for each in _chosen(arrays, is_linear)),
+    )
+    return _placed(transposed(list(map(ad.instantiate_zeros, d))), is_linear)
+
+
 def _lower(function: Callable[..., Any], context: Any, *arrays: Any) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(context, *arrays)
 
@@ -225,6 +235,7 @@ def _define(primitive: Any, plain: Callable[[Any], Callable[..., Any]]) -> None:
 _define(_kernel_p, lambda form: form.plain)
 _kernel_p.def_abstract_eval(lambda *avals, form: form.types(*avals))
 ad.primitive_jvps[_kernel_p] = _kernel_jvp
+ad.primitive_transposes[_kernel_p] = _kernel_transpose
 mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
 
 _define(_tangent_p, lambda form: form.tangents)

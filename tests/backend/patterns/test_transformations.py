@@ -30,6 +30,9 @@ TRANSFORMATIONS = {
     "grad of grad": lambda f: jax.grad(lambda w: (jax.grad(f)(w) ** 2).sum()),
     "jvp of grad": lambda f: lambda w: jax.jvp(jax.grad(f), [w], [w * w]),
     "grad of jvp": lambda f: jax.grad(lambda w: jax.jvp(f, [w], [w * w])[1]),
+    "transposed backward pass": lambda f: (
+        lambda w: jax.linear_transpose(jax.vjp(f, w)[1], 1.0)((w,))
+    ),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
     "loop": lambda f: lambda w: lax.fori_loop(0, 2, lambda _, w: w - jax.grad(f)(w), w),
 }
@@ -39,6 +42,14 @@ TRANSFORMATIONS = {
 def test_a_transformation_gives_the_plain_result(name):
     found, expected = (jax.jit(TRANSFORMATIONS[name](f))(W) for f in (rewritten(cost), cost))
     assert_close(jax.tree.leaves(found), jax.tree.leaves(expected))
+
+
+def test_a_linear_function_can_be_transposed():
+    def convolve(x):
+        return lax.conv(x, W, (1, 1), "SAME")
+
+    found, expected = (jax.linear_transpose(f, X)(X) for f in (rewritten(convolve), convolve))
+    assert_close(found, expected)
 
 
 def test_a_gradient_is_taken_without_jit_too():
