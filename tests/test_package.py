@@ -44,7 +44,7 @@ EXTRAS = {
     "tensorboard": ["tensorboardX"],
     "torch": ["torch"],
 }
-FOR_DEVELOPERS = {"bench", "lint", "test", "test-slow"}
+FOR_DEVELOPERS = {"bench", "docs", "lint", "test", "test-slow"}
 OTHERS = ["datasets", "grain", "tensorboard", "transformers"]
 
 

@@ -104,7 +104,8 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
     import chardet
 
     plain = re.match(rb"[\x01-\x7f]*", held)
-    start = max(0, (plain.end() if plain else 0) - _BYTES_BEFORE)
+    end = plain.end() if plain else 0
+    start = max(0, end - _BYTES_BEFORE)
     while len(held) <= start + _BYTES_SEEN and (more := next(chunks, None)) is not None:
         held += more
     encoding = chardet.detect(
@@ -114,7 +115,8 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
         compat_names=False,
     )["encoding"]
     if encoding is None:
-        raise _Undecodable(held[:start].decode("ascii"), "this is a binary file, not text")
+        reason = f"found byte 0x{held[end]:02X}, and this is a binary file, not text"
+        raise _Undecodable(held[:end].decode("ascii"), reason)
     if encoding not in _UNICODE:
         seen = held[start : start + _BYTES_SEEN].decode(encoding, "replace")
         word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", seen)

@@ -57,7 +57,7 @@ REFUSED = {
     "cut utf-8": ("é\né".encode()[:-1], "line 2: byte 0xC3 is not valid utf-8"),
     "cut utf-16": ("a\nb".encode("utf-16")[:-1], "line 2: .* not valid utf-16"),
     "a late stray byte": ("é\n".encode() * 30_000 + b"\xe9\n", "line 30001: byte 0xE9"),
-    "binary": (bytes(range(256)), "line 1: this is a binary file"),
+    "binary": (bytes(range(256)), "line 1: found byte 0x00, and this is a binary file"),
 }
 
 

@@ -58,7 +58,9 @@ def checked_field(graph: Graph, name: str, layers: Collection[str]) -> Field:
         elif isinstance(kind, LabelReader) and reads[1] and layer in layers:
             ranges += filter(None, [kind.label_range()])
     field.fine_lengths = any(
-        graph.vertices[layer].kind.options.get("fine_lengths") for layer in graph.code
+        graph.vertices[layer].kind.options.get("fine_lengths")
+        for layer in graph.code
+        if layer in graph.vertices
     )
     if isinstance(field, IntegerField):
         ranges = [each for each in ranges if not each.holds(field.classes - 1)]

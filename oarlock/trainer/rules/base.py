@@ -200,6 +200,6 @@ class ByParameter(UpdateFn):
 
 def zero_slots(value: jax.Array, count: int) -> list[jax.Array]:
     """So many arrays of zeros like a parameter, and in its shards."""
-    if len(value.sharding.device_set) > 1:
+    if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
         return [jnp.zeros_like(value) for _ in range(count)]
     return [jax.device_put(np.zeros(value.shape, value.dtype)) for _ in range(count)]
