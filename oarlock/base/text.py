@@ -16,10 +16,13 @@ _UNICODE = (
     *("utf-32", "utf-32-le", "utf-32-be"),
 )
 # One for Latin letters, since a short text fits all of theirs alike, and those of other scripts.
-_CODE_PAGES = (
-    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"),
+_LATIN = ("cp1252",)
+_OTHER_SCRIPTS = (
+    *("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"),
     *("cp932", "euc_jis_2004", "cp949", "gb18030", "big5hkscs"),
 )
+# Any word of those scripts has this. On lone accents and signs, chardet's ranking is chance.
+_TWO_LETTERS = re.compile(rb"[\x80-\xff][@-~]?[\x80-\xff]")
 _BYTES_BEFORE, _BYTES_SEEN = 1 << 7, 1 << 16
 _REMEDY = "Save it as UTF-8."
 
@@ -108,10 +111,11 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
     start = max(0, end - _BYTES_BEFORE)
     while len(held) <= start + _BYTES_SEEN and (more := next(chunks, None)) is not None:
         held += more
+    others = _OTHER_SCRIPTS if _TWO_LETTERS.search(held, start, start + _BYTES_SEEN) else ()
     encoding = chardet.detect(
         held[start:],
         max_bytes=_BYTES_SEEN,
-        include_encodings=_UNICODE + _CODE_PAGES,
+        include_encodings=_UNICODE + _LATIN + others,
         compat_names=False,
     )["encoding"]
     if encoding is None:

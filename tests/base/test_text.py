@@ -46,6 +46,13 @@ def test_a_code_page_is_read_and_named(encoding, before):
             assert "".join(decode_stream(cut(text.encode(encoding), size), "f")) == text
 
 
+@pytest.mark.parametrize("word", ["café", "José", "naïve", "£3", "20°C", "m²", "à", "Ça", "été"])
+@pytest.mark.parametrize("form", ["{}\n", "name,n\n{},1\ntea,2\n", "a,b\n1,{0}\n2,{0}\n"])
+def test_a_lone_western_word_is_not_taken_for_another_script(word, form):
+    text = form.format(word)
+    assert decode_text(text.encode("cp1252"), "f", warn=False) == text
+
+
 @pytest.mark.parametrize(("encoding", "city"), [("cp1250", "Łódź"), ("cp1254", "Iğdır")])
 def test_a_wrong_guess_shows_its_result(encoding, city):
     garbled = city.encode(encoding).decode("cp1252")
