@@ -77,6 +77,7 @@ def infer(
     evaluate = model.compiled.get(names, lambda: Evaluation(model.graph, names, result))
     check_parameters(model.graph, evaluate.parameters, store.shapes())
     feeder = Feeder(model.graph, evaluate.layers, batch_size, feeding)
+    feeder.order_columns(store, is_training=False)
 
     needed = [data for name, data in model.graph.inputs.items() if name in evaluate.layers]
     input = fitted_images(input, needed) or input

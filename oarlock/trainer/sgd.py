@@ -28,6 +28,7 @@ from oarlock.trainer.checkpoints import Checkpoints
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.identity import Identity
 from oarlock.trainer.data.feeder import Feeder, Feeding
+from oarlock.trainer.data.spare_columns import trained_columns
 from oarlock.trainer.events import Handler, TestResult
 from oarlock.trainer.handlers.progress_bar import ProgressBar, is_watched
 from oarlock.trainer.loop import Loop
@@ -216,6 +217,7 @@ class SGDTrainer(ITrainer):
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
         self._classes[model.key] = {}
         feeder.number_classes(self._classes[model.key], is_training=True)
+        feeder.order_columns(store, is_training=True)
         test_readers = checked_test_readers(test_data_reader, model.graph.inputs)
         settings = {**options.described(model.graph), "batch_size": feeder.batch_size}
         if world_size() > 1 and not self._devices_chosen:
@@ -294,6 +296,7 @@ class SGDTrainer(ITrainer):
         model = self._model(topology, store, data_types)
         feeder = Feeder(model.graph, model.graph.vertices, batch_size, feeding)
         feeder.number_classes(self._classes.get(model.key, {}), is_training=False)
+        feeder.order_columns(store, is_training=False)
         store.make_current()
         known = self._known(store).get(model.key)
         graph = known.graph if known else options.frozen(model.graph)
@@ -337,6 +340,7 @@ class SGDTrainer(ITrainer):
                 "There are no averaged weights: that needs a trainer with ema=, such as 0.999, "
                 "which has trained this topology and pool."
             )
+        trained_columns(store_of(pool)).update(trained_columns(store_of(parameters)))
         return pool
 
     def optimizer_state(

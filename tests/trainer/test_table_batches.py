@@ -137,7 +137,7 @@ def test_a_run_on_a_table_resumes_exactly(tmp_path, decorate):
 def test_infer_reads_a_frames_rows():
     frame = pd.DataFrame(np.array([[5.0], [6.0], [7.0]]))
     assert infer(*identity(1), frame).tolist() == [[5], [6], [7]]
-    wide = pl.DataFrame({"p": [1, 2], "q": [0.5, None]})
+    wide = pl.DataFrame({"p1": [1, 2], "p2": [0.5, None]})
     np.testing.assert_equal(infer(*identity(2), readers.table(wide, missing=9)), [[1, 0.5], [2, 9]])
 
 
@@ -162,6 +162,24 @@ def test_infer_reads_a_frames_rows():
 def test_a_frame_that_does_not_fit_is_refused(change, message):
     with pytest.raises(DataError, match=message):
         batches(classifier(), readers.table(change(frame_of(100))), 16)
+
+
+def test_spare_columns_keep_the_order_of_training(tmp_path):
+    net, frame = classifier(), frame_of(64)
+    pool, trainer = parameters.create(net, seed=0), SGDTrainer(optimizer.Adam(0.1), ema=0.5)
+    other = frame[["c", "Label", "a", "b"]].rename(columns={"a": "A"}).assign(id=7)
+    trainer.train(frame, net, pool, test_data_reader=other)
+    values = frame[["a", "b", "c"]].to_numpy()
+    for weights in pool, trainer.averaged(net, pool):
+        expected = infer(net, weights, values)
+        for source in other, readers.filter(bool, other):
+            np.testing.assert_allclose(infer(net, weights, source), expected, atol=1e-6)
+    assert trainer.test(other, net, pool).cost == trainer.test(frame, net, pool).cost
+    with pytest.raises(DataError, match="no column 'b', which 'x' was trained on"):
+        infer(net, pool, frame.rename(columns={"b": "d"}))
+    pool.save(tmp_path / "w.safetensors")
+    with pytest.raises(DataError, match=r"in which order .* gather="):
+        infer(net, parameters.load(tmp_path / "w.safetensors"), frame)
 
 
 def test_a_target_is_never_taken_from_a_spare_column():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
+from oarlock.parameters.store import Store
 from oarlock.readers import Batch
 from oarlock.readers.blocks import RowBatches, Rows, TableRow, samples_of
 from oarlock.readers.protocol import ReadyBatches
@@ -23,7 +24,7 @@ from oarlock.topology.inputs.fields import (
 from oarlock.topology.inputs.labels import checked_field
 from oarlock.trainer.data.by_column import ByColumn
 from oarlock.trainer.data.collation import Collation, length_of
-from oarlock.trainer.data.spare_columns import SpareColumns
+from oarlock.trainer.data.spare_columns import SpareColumns, trained_columns
 from oarlock.trainer.data.tokenized import Tokenized
 from oarlock.trainer.data.tuple_order import TupleOrder
 
@@ -71,6 +72,10 @@ class Feeder:
         for field in self._fields:
             if isinstance(field, IntegerField):
                 field.trained, field.is_training = trained.setdefault(field.name, {}), is_training
+
+    def order_columns(self, store: Store, *, is_training: bool) -> None:
+        """Take a table's spare columns in the order that these weights were trained on."""
+        self._spare.trained, self._spare.may_choose = trained_columns(store), is_training
 
     def in_lists(self, batch_size: int | None) -> "Feeder":
         """A copy whose columns are arrays or lists of checked values, as other processes need."""
