@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
-from oarlock.readers.sources.tabular.cells import readings
+from oarlock.readers.sources.tabular.cells import is_blank, readings
 from oarlock.runs.feeds import Feed, columns_in, listed
 from oarlock.runs.fitting import class_conf, number_feed, without_empty_spellings
 from oarlock.runs.flags import Settings
@@ -30,6 +30,7 @@ _IDENTIFIER = re.compile(
 )
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
 _GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\s[0-9]{3})*)")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
 _YEAR = 365.2425
 
 
@@ -54,7 +55,7 @@ def label_of(source: TableSource, settings: Settings) -> ColumnsConfig:
             f"Column {column!r} of {source.name} has the one value {conf.vocabulary[0]!r}, so "
             "there is nothing to learn."
         )
-    if task == "classes" or different == 2:
+    if task == "classes" or different == 2 or source.has_codes(column):
         return conf
     if conf.value_type in ("int", "float"):
         are_codes = conf.value_type == "int" and different <= min(_FEW, total / 3)
@@ -86,6 +87,7 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
         flag: columns_in(settings[flag], source.names, source.name)
         for flag in ("drop", "categories", "text")
     }
+    named["categories"] += filter(source.has_codes, source.names)
     found, numbers, texts = Inputs(), [], []
     for column in source.names:
         kind = source.type_of(column)
@@ -138,11 +140,13 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
         return "numbers"
     if len(values) <= _FEW and not (is_mostly_single and words >= 3):
         return "category"
+    if _are_measurements(counts):
+        return "numbers"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
         if any("," in each and readings(each) for each in values) or (
-            np.isnan(numbers_of(some, words_are_empty=True)[are_numbers]).any()
+            np.isnan(numbers_of(some.filter(are_numbers), words_are_empty=True)).any()
         ):
             raise DataError(f"{stray} among numbers. Correct it, or leave it out with --drop.")
         return "numbers"
@@ -151,6 +155,12 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     if has_words and words >= (1.5 if is_mostly_single else 5):
         return "text"
     return "has another value in most rows" if is_mostly_single else "category"
+
+
+def _are_measurements(values: Collection[str]) -> bool:
+    """Numbers that a frame holds as strings, as for a "?" among them. Whole ones may be codes."""
+    is_telling = any("." in each or is_blank(each) for each in values if each)
+    return is_telling and all(_PLAIN_NUMBER.fullmatch(each) or is_blank(each) for each in values)
 
 
 def _add_category(found: Inputs, column: str, counts: Counter[str], kind: pa.DataType) -> None:

@@ -141,8 +141,8 @@ def class_conf(values: Collection[str], columns: list[str], kind: pa.DataType) -
     conf = ColumnsConfig(kind="class", columns=columns)
     if pa.types.is_boolean(kind):
         values = {meaning_of(each): each for each in sorted(values)}.values()
-    is_whole = all(map(_WHOLE.fullmatch, values))
     is_number = (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and "" not in values
+    is_whole = (is_number and pa.types.is_integer(kind)) or all(map(_WHOLE.fullmatch, values))
     conf.vocabulary[:] = sorted(values, key=int if is_whole else float if is_number else str)
     if is_number:
         conf.value_type = "int" if is_whole else "float"

@@ -84,6 +84,12 @@ class TableSource:
         """That of the whole column."""
         return self._schema.field(self._table.find(column)).type
 
+    def has_codes(self, column: str) -> bool:
+        """Whether a frame declares a column of numbers to be categorical."""
+        kind = self.type_of(column)
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        return is_number and self._table.is_categorical(self._table.index(column))
+
     def width_of(self, column: str) -> int:
         """How many numbers a cell holds, which only for a list is not 1."""
         kind = self.type_of(column)
@@ -229,9 +235,13 @@ class TableSource:
                 f"The data layer {field.name!r} takes a list, which column {columns[0]!r} of "
                 f"{self.name} does not hold. Use a JSON Lines file, or Parquet."
             )
-        if field.cell_type in (float, datetime):
+        kind = field.cell_type
+        if kind is None and isinstance(field, NumberField) and self._table.notation({}).mark == ",":
+            # The field would take 1.234 among words for a fraction.
+            kind = float
+        if kind in (float, datetime):
             columns = [each for each in columns if pa.types.is_string(self.type_of(each))]
-        return dict.fromkeys(columns, field.cell_type) if field.cell_type else {}
+        return dict.fromkeys(columns, kind) if kind else {}
 
     def _encoded(self, field: Field, arrays: list[pa.Array], exact: bool) -> Any:
         if isinstance(field, NumberField):

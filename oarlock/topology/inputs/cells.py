@@ -22,6 +22,7 @@ from oarlock.base.labels import NamedLabel
 from oarlock.topology.inputs.fields import ArrayField, ColumnField, IntegerField, Row, Unfit
 from oarlock.topology.inputs.vocabularies import (
     EMPTY_SPELLINGS,
+    EXACT_IN_FLOAT,
     category_ids,
     meaning_of,
     text_of,
@@ -33,6 +34,7 @@ from oarlock.topology.kinds.data import Data
 SECONDS_A_DAY = 86_400
 THOUSANDS = re.compile(r"(?<=[0-9])\s(?=[0-9]{3}(?![0-9]))")
 _NO_NUMBER = {each.lower() for each in (*EMPTY_SPELLINGS, "?", "-", "--", ".", "n.a.")}
+_WITH_COMMA = re.compile(r"[+-]?[0-9][0-9. ]*,[0-9][0-9.,]*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -77,6 +79,8 @@ def _number(cell: Any, words_are_empty: bool) -> float:
         return float(text == "true")
     with suppress(ValueError):
         return float(THOUSANDS.sub("", text))
+    if words_are_empty and _WITH_COMMA.fullmatch(text):
+        raise Unfit(f"has {describe(cell)} among words, so its comma is unclear. Correct those.")
     if words_are_empty or text in _NO_NUMBER:
         return math.nan
     raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
@@ -222,7 +226,11 @@ class ClassField(_CellField):
         self._ids, self._own_ids = category_ids(vocabulary), IntegerField(data.output.classes or 0)
         self._meanings = {meaning_of(each): at for at, each in enumerate(vocabulary)}
         self._has_numerals = not all(isinstance(each, str) for each in self._meanings)
-        self.cell_type = str if vocabulary and self._conf.value_type == "str" else None
+        # A reader makes floats of whole numbers with a gap among them, which would merge long ids.
+        is_long = self._conf.value_type == "int" and any(
+            abs(int(each)) > EXACT_IN_FLOAT for each in vocabulary
+        )
+        self.cell_type = str if is_long or (vocabulary and self._conf.value_type == "str") else None
 
     def _cell(self, cell: Any) -> int:
         cell = self._single(cell)

@@ -5,6 +5,8 @@ Every spelling that is found is listed, so that an exported file can look up the
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
@@ -21,7 +23,9 @@ EMPTY_SPELLINGS = (
 # Scripts with no spaces between words count by the character. Both patterns are RE2's.
 _SPACELESS, _BETWEEN = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}", r"\pP\pS\pZ\pC"
 WORD = f"[^{_BETWEEN}{_SPACELESS}]+|[{_SPACELESS}]"
+EXACT_IN_FLOAT = 2**53
 _NUMERAL = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?")
+_MOMENT = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:")
 
 
 def text_of(cell: Any) -> str:
@@ -32,13 +36,19 @@ def text_of(cell: Any) -> str:
     if isinstance(cell, float):
         return "" if cell != cell else str(int(cell)) if cell.is_integer() else repr(cell)
     is_empty = cell is None or type(cell).__name__ in ("NAType", "NaTType")
+    if isinstance(cell, datetime) and not is_empty:
+        moment = cell.astimezone(UTC).replace(tzinfo=None) if cell.tzinfo else cell
+        return str(moment).removesuffix(" 00:00:00")
     return "" if is_empty else normalize("NFC", str(cell).strip())
 
 
 def meaning_of(text: str) -> object:
-    """Equal for 7, 7.0 and 007, and for true and TRUE, which a data frame does not tell apart."""
+    """Equal for what a frame does not tell apart: 7 and 007, true and TRUE, a time in two zones."""
     if _NUMERAL.fullmatch(text):
         return Decimal(text)
+    if _MOMENT.match(text):
+        with suppress(ValueError, OverflowError):
+            return text_of(datetime.fromisoformat(text))
     return text.lower() if text.lower() in ("true", "false") else text
 
 
@@ -49,8 +59,11 @@ def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
         spellings = [f" {entry}", f"{entry} ", *(() if entry else EMPTY_SPELLINGS)]
         spellings += _unicode_forms(entry)
         meaning = meaning_of(entry)
-        if isinstance(meaning, Decimal):
+        if isinstance(meaning, Decimal) and abs(meaning) <= EXACT_IN_FLOAT:
             spellings += [text_of(float(meaning)), repr(float(meaning))]
+            if "." in text_of(float(meaning)):
+                # A frame's float32 has more digits as a Python number than in a file.
+                spellings += [text_of(single := np.float32(meaning)), str(single)]
         elif meaning in ("true", "false"):
             spellings += [entry.lower(), entry.capitalize(), entry.upper()]
         ids |= {each: at for each in spellings if each not in ids}

@@ -55,6 +55,9 @@ class FrameTable(Table):
     def stored_type(self, at: int) -> pa.DataType:
         return _plain_type(self._table.field(at).type)
 
+    def is_categorical(self, at: int) -> bool:
+        return bool(pa.types.is_dictionary(self._table.field(at).type))
+
     def _checksum(self) -> str:
         """Of the values alone, however they lie in memory."""
         sums = [zlib.crc32(repr(self.names).encode())]

@@ -174,6 +174,10 @@ class Table(ABC):
         at = self.index(column)
         return is_day_first(self._date_forms(at)) if self.stored_type(at) == pa.string() else None
 
+    def is_categorical(self, at: int) -> bool:
+        """Whether the source itself declares the column in that position to hold categories."""
+        return False
+
     def has_gaps(self, at: int) -> bool:
         """Whether any value is missing in the column in that position."""
         batches = self.stored([at])
