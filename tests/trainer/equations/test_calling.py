@@ -329,6 +329,48 @@ def test_an_equation_that_changes_nothing_is_an_error(rule):
         SGDTrainer(rule).train(regression_samples(), *regression())
 
 
+def rebinds_state(value, gradient, velocity, rate=0.1):
+    velocity = 0.9 * velocity + gradient
+    value -= rate * velocity
+
+
+def returns_no_state(value, gradient, square, velocity):
+    square += gradient**2
+    velocity = 0.9 * velocity + gradient
+    return value - velocity / np.sqrt(square + 1)
+
+
+@pytest.mark.parametrize(
+    "rule", [rebinds_state, returns_no_state, functools.partial(rebinds_state, rate=1)]
+)
+def test_state_that_is_only_rebound_is_refused(rule):
+    with pytest.raises(ArgumentError, match=r"state velocity at zero.*`velocity\[:\] = ...`"):
+        SGDTrainer(rule)
+
+
+def writes_then_rebinds(value, gradient, mean):
+    mean += gradient
+    mean = mean / 10
+    value -= mean
+
+
+def rebinds_to_a_view(value, gradient, mean):
+    mean = mean.reshape(-1)
+    mean += gradient.ravel()
+    value -= mean.reshape(value.shape) / 10
+
+
+def returns_its_state(value, gradient, mean):
+    mean = mean + gradient
+    both = value - mean / 10, mean
+    return both
+
+
+@pytest.mark.parametrize("rule", [writes_then_rebinds, rebinds_to_a_view, returns_its_state])
+def test_state_that_is_kept_may_be_rebound(rule):
+    assert CustomizeUpdateEquation(rule).local_params_count == 1
+
+
 def test_an_equation_may_skip_some_parameters():
     topology, pool = regression()
     before = dict(pool)

@@ -11,6 +11,7 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.proto import ParameterConfig
 from oarlock.proto.shapes import parameter_shape
+from oarlock.trainer.rules.equations.rebinding import lost_state
 
 _FILLED_IN = ("step", "name", "config")
 _FORM = "An update equation is f(value, gradient, *state), such as `value -= 0.1 * gradient`."
@@ -62,6 +63,12 @@ class CustomizeUpdateEquation:
             raise self._error(
                 "takes `step` by position, which would make it a state array of zeros. For the "
                 "batch's number, write `*, step`."
+            )
+        if lost := lost_state(callback, self._value_name, self._state_names):
+            wanted = ", ".join([self._value_name, *self._state_names])
+            raise self._error(
+                f"would leave its state {', '.join(lost)} at zero. `{lost[0]} = ...` only rebinds "
+                f"a name: write `{lost[0]}[:] = ...`, or return the new ({wanted})."
             )
         own = _set_by_user(callback)
         self._keywords = [
