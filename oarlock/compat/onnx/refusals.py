@@ -57,9 +57,10 @@ def check_operations(graph: Graph, body: Body) -> None:
         faults.setdefault(where, f"{each['what']}{where and ' in '}{where}")
     if named := list(faults.values()):
         more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+        way_out = "Make the noise an input." if draws else "Compute it in another way."
         raise ConfigError(
             f"Cannot export {'; '.join(named[:_MOST_NAMED])}{more}. There is no translation to "
-            f"ONNX for that. Compute it in another way. {_EARLIER}"
+            f"ONNX for that. {way_out} {_EARLIER}"
         )
 
 

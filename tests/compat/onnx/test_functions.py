@@ -279,6 +279,7 @@ def by_numpy(params, batch):
     ("predict", "words"),
     [
         (noisy, r"export the drawing of random numbers in layer 'prediction' \(function\), at "),
+        (noisy, "Make the noise an input"),
         (spectral, r"export lgamma in layer 'prediction' \(function\), at front, at [^;]*$"),
         (by_numpy, r"layer 'prediction' \(function\), at .*needs the batch size as a plain number"),
     ],
