@@ -363,7 +363,7 @@ def rebinds_to_a_view(value, gradient, mean):
 def returns_its_state(value, gradient, mean):
     mean = mean + gradient
     both = value - mean / 10, mean
-    return both
+    return both  # noqa: RET504
 
 
 @pytest.mark.parametrize("rule", [writes_then_rebinds, rebinds_to_a_view, returns_its_state])
