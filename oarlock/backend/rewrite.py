@@ -1,8 +1,9 @@
-"""What a traced function shows of itself, and running one with products in less precision."""
+"""What a traced function shows of itself, and running one with some equations changed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from operator import is_
 from typing import Any
 
 import jax
@@ -48,26 +49,13 @@ def with_products_in(dtype: Any, function: Callable[..., Any], *arguments: Any) 
 
     Casting its arguments would instead round the targets, the cost and the statistics as well.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = _core().jaxpr_as_fun(_narrowed(traced, dtype))(*jax.tree.leaves(arguments))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return with_equations_changed(partial(_narrowed, dtype), function, *arguments)
 
 
-def _narrowed(part: Any, dtype: Any) -> Any:
-    """A jaxpr, or any setting of an equation, with the products inside it replaced."""
-    if type(part) is tuple:
-        return tuple(_narrowed(each, dtype) for each in part)
-    if hasattr(part, "eqns") and opened(part) is part:
-        return part.replace(eqns=[_narrowed_equation(each, dtype) for each in part.eqns])
-    if hasattr(part, "eqns"):
-        return part.replace(jaxpr=_narrowed(part.jaxpr, dtype))
-    return part
-
-
-def _narrowed_equation(equation: Any, dtype: Any) -> Any:
+def _narrowed(dtype: Any, equation: Any) -> Any:
     settings, operands = equation.params, [each.aval for each in equation.invars]
     if equation.primitive.name not in _PRODUCTS:
-        return equation.replace(params={k: _narrowed(v, dtype) for k, v in settings.items()})
+        return None
     if settings["precision"] is not None or any(each.dtype != jnp.float32 for each in operands):
         return equation
 
@@ -76,8 +64,42 @@ def _narrowed_equation(equation: Any, dtype: Any) -> Any:
         result = equation.primitive.bind(*narrow, **{**settings, "preferred_element_type": None})
         return result.astype(equation.outvars[0].aval.dtype)
 
-    (call,) = jax.make_jaxpr(jax.jit(product))(*operands).eqns
+    return as_call(product, equation)
+
+
+def with_equations_changed(
+    change: Callable[[Any], Any], function: Callable[..., Any], *arguments: Any
+) -> Any:
+    """Call `function`, with what `change` gives for each equation. With None it looks inside."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = _core().jaxpr_as_fun(_changed(traced, change))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def as_call(function: Callable[..., Any], equation: Any) -> Any:
+    """An equation that calls `function`, to stand in the place of this one."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(each.aval for each in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _changed(part: Any, change: Callable[[Any], Any]) -> Any:
+    """A jaxpr, or any setting of an equation. One with no change stays itself, for JAX's caches."""
+    if type(part) is tuple:
+        parts = tuple(_changed(each, change) for each in part)
+        return part if all(map(is_, parts, part)) else parts
+    if not hasattr(part, "eqns"):
+        return part
+    if opened(part) is not part:
+        inner = _changed(part.jaxpr, change)
+        return part if inner is part.jaxpr else part.replace(jaxpr=inner)
+    found = [change(each) or _changed_inside(each, change) for each in part.eqns]
+    return part if all(map(is_, found, part.eqns)) else part.replace(eqns=found)
+
+
+def _changed_inside(equation: Any, change: Callable[[Any], Any]) -> Any:
+    settings = {name: _changed(each, change) for name, each in equation.params.items()}
+    is_same = all(map(is_, settings.values(), equation.params.values()))
+    return equation if is_same else equation.replace(params=settings)
 
 
 def equations(traced: Any) -> Iterator[Any]:

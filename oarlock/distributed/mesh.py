@@ -95,6 +95,7 @@ class Layout:
 
     Attributes:
         whole, sample_sharding: Every device has all of an array, or some of its rows.
+        parts: Into how many the rows are split.
     """
 
     def __init__(self, mesh: Mesh, for_weights: Collection[str] = ()) -> None:
@@ -105,7 +106,7 @@ class Layout:
         self.whole = NamedSharding(mesh, spec_of())
         self.sample_sharding = NamedSharding(mesh, spec_of(axes or None))
         self._is_on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self._parts = math.prod(mesh.shape[name] for name in axes)
+        self.parts = math.prod(mesh.shape[name] for name in axes)
 
     def sent(self, batch: Sequence[Any]) -> list[Any]:
         """Each device's rows of a batch's arrays. If they do not divide, each gets them all."""
@@ -113,15 +114,15 @@ class Layout:
         def send(array: Any) -> Any:
             if isinstance(array, jax.Array):
                 return array
-            sharding = self.whole if len(array) % self._parts else self.sample_sharding
+            sharding = self.whole if len(array) % self.parts else self.sample_sharding
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
         return [it if isinstance(it, jax.Array) else jax.tree.map(send, it) for it in batch]
 
     def by_sample(self, array: jax.Array) -> Any:
         """In a program: have the devices share the work on these rows, evenly or not."""
-        # If other axes repeat them, XLA gives wrong sums for a scatter whose indices are uneven.
-        if len(array) % self._parts and self._parts < self.mesh.size:
+        # XLA's padding of uneven rows is least reliable where other axes repeat them.
+        if len(array) % self.parts and self.parts < self.mesh.size:
             return array
         return jax.lax.with_sharding_constraint(array, self.sample_sharding)  # type: ignore[no-untyped-call]
 

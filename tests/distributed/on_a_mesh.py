@@ -144,6 +144,29 @@ def batches_are_split_along_data_or_else_along_what_no_weight_is():
 
 
 @scenario
+def a_slice_of_the_batch_gives_the_right_gradient_of_a_table():
+    random = np.random.default_rng(0)
+    table, ids = random.normal(size=(6, 4)).astype("f"), random.integers(1, 6, 8)
+    rows = random.normal(size=(8, 4)).astype("f")
+    wanted, inputs = (
+        table.copy(),
+        {"id": data_type.integer_value(6), "x": data_type.dense_vector(4)},
+    )
+    np.subtract.at(wanted, ids[:7], (table[ids[:7]] - rows[:7]) / 4)
+
+    @jax.jit
+    def loss(weights, batch):
+        return jnp.pad(squares(weights["table"][batch["id"][:-1]] - batch["x"][:-1]), (0, 1))
+
+    model = topology.from_function(loss, {"table": table}, inputs)
+    for devices, patterns in (MESH, {"table": COLUMNS}), (MESH, {"table": ROWS}), ("all", False):
+        pool = parameters.create(model)
+        trainer = SGDTrainer(optax.sgd(1.0), devices=devices, shard_weights=patterns)
+        trainer.train(list(zip(ids, rows, strict=True)), model, pool, batch_size=8)
+        np.testing.assert_allclose(pool["table"], wanted, atol=1e-5)
+
+
+@scenario
 def the_mesh_may_also_be_the_current_one():
     case, patterns = small(function), {"*.up": COLUMNS}
     wanted = cases.trained(case)

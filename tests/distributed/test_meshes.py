@@ -21,7 +21,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="as the other te
 slow = pytest.mark.slow
 
 KEPT = ROOT / "tests/trainer/checkpoints/kept/format-3"
-QUICK = "a function", "layers", "patterns_that_cannot_work_are_refused"
+QUICK = (
+    "a function",
+    "layers",
+    "patterns_that_cannot_work_are_refused",
+    "a_slice_of_the_batch_gives_the_right_gradient_of_a_table",
+)
 
 
 @pytest.mark.parametrize("names", [QUICK, pytest.param(("--but", *QUICK), marks=slow)])
