@@ -18,12 +18,13 @@ from oarlock.base.tables import html_table
 from oarlock.base.urls import Location, as_location
 from oarlock.parameters.copies import note_assigned, watched
 from oarlock.parameters.files import on_host
+from oarlock.parameters.foreign import ForeignStore
 from oarlock.parameters.formats.choice import read_any, write_any
 from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.listing import NUMBER_COLUMNS, listing
 from oarlock.parameters.matching import UpdateReport, match
 from oarlock.parameters.packed import with_integers_unpacked
-from oarlock.parameters.store import DeviceStore, ForeignStore, FreedError, Store
+from oarlock.parameters.store import DeviceStore, FreedError, Store
 from oarlock.proto import ModelConfig
 
 

@@ -5,7 +5,6 @@ A step donates its arrays, so they are gone until it puts their successors back.
 """
 
 import gc
-import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,10 +17,9 @@ from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
 from oarlock.base.shards import LazyArray, held_here, index_of, is_global, is_spread
-from oarlock.parameters.interface import IParameterPool, ParameterFlag
 from oarlock.parameters.loans import LentArray, lock, unlock
 from oarlock.parameters.placing import lies_as, placed
-from oarlock.proto.dtypes import is_inexact
+from oarlock.parameters.writing import require_writable
 from oarlock.proto.shapes import Shape
 
 Arrays = dict[str, jax.Array]
@@ -122,6 +120,7 @@ class DeviceStore:
 
     Attributes:
         gather: Gives the whole of a parameter that is spread over processes.
+        before_write: Is called before any values are written, lent, freed or donated.
     """
 
     def __init__(self, arrays: dict[str, Any]) -> None:
@@ -140,6 +139,7 @@ class DeviceStore:
             if isinstance(each, np.ndarray) and not each.flags.writeable
         }
         self.gather: Callable[[str], NDArray[Any]] | None = None
+        self.before_write: Callable[[], None] | None = None
         # Until the next step: shards that were replaced here, which another process may yet ask
         # for, and the whole arrays that were made of shards for use on one device.
         self._retired: Arrays = {}
@@ -192,6 +192,7 @@ class DeviceStore:
 
     def lend(self, name: str) -> NDArray[Any]:
         with self.lock:
+            self._make_writable()
             self._find(name)
             if name not in self._lent:
                 self._replace(name, self.read(name).view(LentArray))
@@ -202,6 +203,7 @@ class DeviceStore:
     def lend_again(self, name: str, array: LentArray) -> None:
         """Bring an array that a step has locked up to date, and let its edits count again."""
         with self.lock:
+            self._make_writable()
             current = self.peek(name)
             if name not in self._lent:
                 unlock(array)
@@ -211,13 +213,14 @@ class DeviceStore:
 
     def write(self, name: str, value: Any) -> None:
         with self.lock:
+            self._make_writable()
             current = self._find(name)
             is_alike = (value.shape, value.dtype) == (current.shape, current.dtype)
             if isinstance(value, LazyArray) and is_alike and name not in self._lent:
                 self._edits += 1
                 self._replace(name, value)
                 return
-            _check_write(name, current, value := np.asarray(value))
+            require_writable(name, current, value := np.asarray(value))
             self._edits += 1
             if name in self._lent:
                 current[...] = value
@@ -230,10 +233,11 @@ class DeviceStore:
 
     def check_write(self, name: str, value: NDArray[Any]) -> None:
         with self.lock:
-            _check_write(name, self._find(name), value)
+            require_writable(name, self._find(name), value)
 
     def free(self, names: Sequence[str]) -> None:
         with self.lock:
+            self._make_writable()
             for name, value in [(name, self._find(name)) for name in names]:
                 if name in self._lent:
                     lock(value)
@@ -253,7 +257,7 @@ class DeviceStore:
         place: Place | None = None,
         frozen: Collection[str] = (),
     ) -> Arrays:
-        self.make_current()
+        self._make_writable()
         self.unmark()
         for name in self._lent.intersection(names):
             lent = self._values[name]
@@ -322,6 +326,11 @@ class DeviceStore:
             finally:
                 self._swap(*latest)
 
+    def _make_writable(self) -> None:
+        self.make_current()
+        if self.before_write is not None:
+            self.before_write()
+
     def _swap(self, values: Mapping[str, Any], lent: set[str], edits: int) -> None:
         self._lent, self._edits = lent, edits
         for name, value in values.items():
@@ -342,7 +351,7 @@ class DeviceStore:
         """Arrays are placed one at a time, so that no device has to hold all of them whole."""
         value = _held(name, self._values[name])
         if name in self._lent:
-            return _placed(name, value, place)
+            return copy_on_device(name, value, place)
         is_narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
         home = self._narrowed if is_narrowed else self._values
         value = home.get(name, value)
@@ -371,106 +380,6 @@ class DeviceStore:
         return self._values[name]
 
 
-class ForeignStore:
-    """A user's own pool. It may change unseen at any time, so each step copies in and out."""
-
-    def __init__(self, pool: IParameterPool) -> None:
-        self.lock = threading.RLock()
-        self._pool = pool
-        self._writes_checked = False
-
-    @property
-    def owner(self) -> object:
-        return self._pool
-
-    def shapes(self) -> dict[str, Shape]:
-        return {name: np.shape(self._read(name)) for name in self._pool.get_names()}
-
-    def names(self) -> list[str]:
-        return list(self._pool.get_names())
-
-    def read(self, name: str) -> NDArray[Any]:
-        return np.array(self._read(name), order="C")
-
-    def peek(self, name: str) -> Any:
-        return np.asarray(self._read(name))
-
-    def version(self, name: str) -> object:
-        array = np.ascontiguousarray(self._read(name))
-        content = (
-            array.tobytes() if array.dtype.hasobject else array.reshape(-1).view(np.uint8).data
-        )
-        return array.dtype, array.shape, hashlib.sha256(content).digest()
-
-    def lend(self, name: str) -> NDArray[Any]:
-        return self._pool.get_parameter(name, ParameterFlag.READ_WRITE)
-
-    def write(self, name: str, value: NDArray[Any]) -> None:
-        target = self.lend(name)
-        _check_write(name, target, value := np.asarray(value))
-        target[...] = value
-
-    def edits(self) -> int | None:
-        return None
-
-    def check_write(self, name: str, value: NDArray[Any]) -> None:
-        _check_write(name, np.asarray(self._read(name)), value)
-
-    def free(self, names: Sequence[str]) -> None:
-        raise ArgumentError(
-            f"{type(self._pool).__name__} keeps its own arrays, so oarlock cannot free them."
-        )
-
-    def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
-        return self.donate(names, None, place)
-
-    def donate(
-        self,
-        names: Sequence[str],
-        conversions: Conversions | None = None,
-        place: Place | None = None,
-        frozen: Collection[str] = (),
-    ) -> Arrays:
-        arrays = {name: np.asarray(self._read(name)) for name in names}
-        arrays |= {name: convert(arrays[name]) for name, convert in (conversions or {}).items()}
-        return {name: _placed(name, each, place) for name, each in arrays.items()}
-
-    def put(self, arrays: Mapping[str, jax.Array]) -> None:
-        # All are fetched first, so that a pool which raises is not left between two steps.
-        targets = {
-            name: self._pool.get_parameter(name, ParameterFlag.WRITE_ONLY) for name in arrays
-        }
-        for name, target in targets.items():
-            is_array = isinstance(target, np.ndarray) and target.flags.writeable
-            if not (is_array and np.can_cast(arrays[name].dtype, target.dtype)):
-                raise self._cannot_write(name, arrays[name].dtype)
-        for name, target in targets.items():
-            target[...] = arrays[name]
-            if not self._writes_checked and self.read(name).tobytes() != target.tobytes():
-                raise self._cannot_write(name, arrays[name].dtype)
-        self._writes_checked = True
-
-    def recall(self) -> None:
-        """It keeps none on a device."""
-
-    def make_current(self) -> None:
-        """It is never behind."""
-
-    def before_next_use(self, catch_up: Callable[[], None] | None) -> None:
-        if catch_up is not None:
-            catch_up()
-
-    def _read(self, name: str) -> NDArray[Any]:
-        return self._pool.get_parameter(name, ParameterFlag.READ_ONLY)
-
-    def _cannot_write(self, name: str, dtype: np.dtype[Any]) -> ArgumentError:
-        return ArgumentError(
-            f"{type(self._pool).__name__} cannot receive trained values for {name!r}. With a write "
-            "flag, get_parameter must return the pool's own writable array, not a copy, and of "
-            f"{dtype} or wider: small updates would be lost in less."
-        )
-
-
 def stores_with(names: Collection[str]) -> list[DeviceStore]:
     """Those of all pools in use that have each of these parameters."""
     gc.collect()
@@ -492,34 +401,7 @@ def _held(name: str, value: Any) -> Any:
     return value
 
 
-def _check_write(name: str, current: Any, value: NDArray[Any]) -> None:
-    # A bias is stored as one row, and a plain vector is what users have.
-    if current.shape not in (value.shape, (1, *value.shape)):
-        raise ArgumentError(
-            f"Parameter {name!r} has shape {current.shape}, but the array given has shape "
-            f"{value.shape}. Reshape or transpose it."
-        )
-    if (current.dtype.kind == "O") != (value.dtype.kind == "O"):
-        raise ArgumentError(f"Parameter {name!r} cannot change between numbers and byte strings.")
-    if value.dtype.kind == "c" and current.dtype.kind != "c":
-        raise ArgumentError(f"Parameter {name!r} is {current.dtype}, but the array is complex.")
-    if (
-        current.dtype.kind != "O"
-        and not is_inexact(current.dtype)
-        and not _fits(value, current.dtype)
-    ):
-        raise ArgumentError(
-            f"Parameter {name!r} is {current.dtype}, which cannot hold the values given. "
-            "Make the pool from floating-point arrays."
-        )
-
-
-def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
-    with np.errstate(invalid="ignore"):
-        return np.array_equal(value.astype(dtype), value)
-
-
-def _placed(name: str, value: NDArray[Any], place: Place | None) -> jax.Array:
+def copy_on_device(name: str, value: NDArray[Any], place: Place | None) -> jax.Array:
     """On the CPU, device_put may share memory, so it gets a copy of an array that others hold."""
     if place is not None:
         return placed(value, place(name, value.shape))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from jax.experimental import multihost_utils
 
 from oarlock import parameters, readers
 from oarlock.distributed import ProcessError, is_root
@@ -107,6 +108,36 @@ def a_write_in_one_quiet_process_is_seen_at_the_next_event_of_all():
         return weights
 
     models.assert_close(run(not is_root()), run(True, devices=1))
+
+
+@scenario
+def the_quiet_root_saves_weights_while_the_others_are_at_a_barrier():
+    def save(event):
+        if is_root():
+            event.parameters.save("read.safetensors")
+        multihost_utils.sync_global_devices("saved")
+
+    with voted_down() as votes:
+        weights = train(at(EndIteration, 7, True, save))[0]
+    assert votes.call_count == 0
+    models.assert_identical(weights, train()[0])
+    models.assert_identical(parameters.load("read.safetensors"), train(samples=SAMPLES[:42])[0])
+
+
+@scenario
+def a_quiet_process_reads_and_then_writes():
+    def write(event):
+        event.parameters[B] = event.parameters[B] + 1
+
+    def write_and_fail(event):
+        write(event)
+        raise ZeroDivisionError
+
+    wanted = train(at(EndIteration, 7, True, write), options={"devices": 1})[0]
+    models.assert_close(train(at(EndIteration, 7, not is_root(), write))[0], wanted)
+    with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
+        train(at(EndIteration, 7, is_root(), write_and_fail), checkpoint="written")
+    models.assert_identical(parameters.load("written"), train(samples=SAMPLES[:42])[0])
 
 
 @scenario

@@ -113,6 +113,7 @@ class Lockstep:
             return
         self._next = None
         self._group.before_next_exchange(None)
+        self._before_write(None)
         store = self._store
         marked = store if isinstance(store, DeviceStore) and store.is_marked else None
         with self._voting(False):
@@ -225,6 +226,7 @@ class Lockstep:
             yield
         finally:
             self._is_delivering = False
+            self._before_write(None)
             self._store.before_next_use(self._executor.settle if self._next else None)
 
     def _on_use(self) -> None:
@@ -234,8 +236,26 @@ class Lockstep:
             self._executor.settle()
             self._store.before_next_use(self._on_use)
             return
+        if self._can_read_alone():
+            self._executor.settle()
+            self._before_write(self._on_write)
+            return
         self.speak_up()
         self._watch_writes()
+
+    def _can_read_alone(self) -> bool:
+        """Directly after a step, whole weights are current. The others may be at a barrier."""
+        store = self._store
+        is_whole = isinstance(store, DeviceStore) and store.gather is None
+        return bool(self._next) and not self._left_out and is_whole and store.edits() is not None
+
+    def _on_write(self) -> None:
+        if threading.current_thread() is self._thread:
+            self.speak_up()
+
+    def _before_write(self, callback: Callable[[], None] | None) -> None:
+        if isinstance(self._store, DeviceStore):
+            self._store.before_write = callback
 
     def _watch_writes(self) -> None:
         if self._writes is None:
