@@ -1485,6 +1485,7 @@ class ColumnsConfig(google.protobuf.message.Message):
     WORDS_ARE_EMPTY_FIELD_NUMBER: builtins.int
     BY_COLUMN_FIELD_NUMBER: builtins.int
     IMAGE_SHAPE_FIELD_NUMBER: builtins.int
+    DAY_FIRST_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"numbers", "date" or "text" for a dense layer; "class" or "category" for an integer one;
     "list" for a sequence or a sparse vector that a cell holds as it is; or "image".
@@ -1497,6 +1498,8 @@ class ColumnsConfig(google.protobuf.message.Message):
     """A cell that is no number counts as empty."""
     by_column: builtins.bool
     """An ONNX file has an input for each column, or for a label an output of the class names."""
+    day_first: builtins.bool
+    """Whether a date such as 01/02/2024 is in February. If unset, such a date is an error."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Found in any letter case. Only "numbers" may have several."""
@@ -1530,8 +1533,9 @@ class ColumnsConfig(google.protobuf.message.Message):
         words_are_empty: builtins.bool | None = ...,
         by_column: builtins.bool | None = ...,
         image_shape: collections.abc.Iterable[builtins.int] | None = ...,
+        day_first: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "day_first", b"day_first", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "day_first", b"day_first", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
 
 global___ColumnsConfig = ColumnsConfig

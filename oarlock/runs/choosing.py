@@ -9,9 +9,9 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
+from oarlock.base.cells import is_blank, readings
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
-from oarlock.readers.sources.tabular.cells import is_blank, readings
 from oarlock.runs.feeds import Feed, columns_in, listed
 from oarlock.runs.fitting import class_conf, number_feed, without_empty_spellings
 from oarlock.runs.flags import Settings
@@ -145,9 +145,7 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
-        if any("," in each and readings(each) for each in values) or (
-            np.isnan(numbers_of(some.filter(are_numbers), words_are_empty=True)).any()
-        ):
+        if any((it := readings(each)) and ("," in each or "." not in it) for each in values):
             raise DataError(f"{stray} among numbers. Correct it, or leave it out with --drop.")
         return "numbers"
     # The parts of a code, such as 7f3a-c21b or 03/04/2024, are no words.

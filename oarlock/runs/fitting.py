@@ -30,6 +30,8 @@ from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, meaning_of
 from oarlock.topology.kinds.data import Data
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# In standard deviations. Rounding to such steps costs about 0.0002 of R².
+_COARSEST_STEP = 0.05
 
 
 def matched(
@@ -126,6 +128,8 @@ def number_feed(
 ) -> Feed:
     """That of columns whose figures are those `at` some positions of `moments`."""
     mean, missing = moments.mean[at], settings["missing"]
+    if is_target:
+        _require_fine_steps(conf, moments)
     offsets = np.zeros_like(mean)
     if settings["standardize"] and not is_target and moments.blurred[at].any():
         conf.offsets[:] = offsets = mean
@@ -134,6 +138,18 @@ def number_feed(
     if not settings["standardize"]:
         return feed
     return replace(feed, mean=(mean - offsets).tolist(), scale=moments.scale[at].tolist())
+
+
+def _require_fine_steps(conf: ColumnsConfig, moments: Moments) -> None:
+    """A target and its prediction are float32 in their own units, so no offset can save them."""
+    for at in np.flatnonzero(moments.float32_step > _COARSEST_STEP * moments.scale):
+        column = conf.columns[at if len(conf.columns) == len(moments.mean) else 0]
+        raise DataError(
+            f"Column {column!r} has a standard deviation of {moments.scale[at]:.3g}, but "
+            f"predictions are float32, which at its size has steps of "
+            f"{moments.float32_step[at]:.3g}. Subtract {moments.least[at]:.15g} from the column, "
+            "and add that to the predictions."
+        )
 
 
 def class_conf(values: Collection[str], columns: list[str], kind: pa.DataType) -> ColumnsConfig:

@@ -7,8 +7,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from oarlock.base.cells import readings
 from oarlock.base.errors import ArgumentError, DataError
-from oarlock.readers.sources.tabular.cells import readings
 from oarlock.topology import Hypothesis
 from oarlock.topology.compiler.classes import classes_of, labels_of, target_columns
 from oarlock.topology.compiler.graph import Graph

@@ -71,10 +71,9 @@ def prepared(
         if is_automatic:
             defaults = automatic.training_defaults(source, int(rows.sum()), bool(held.any()))
             settings |= {name: value for name, value in defaults.items() if name not in given}
+        if isinstance(source, TableSource):
+            _keep_date_order(source, config, settings)
         graph, feeds = Graph(config), feeds_in(config)
-        if isinstance(source, TableSource) and settings["day_first"] is None:
-            dates = [it.conf.columns[0] for it in feeds.values() if it.conf.kind == "date"]
-            settings["day_first"] = source.day_first(dates)
 
     def samples(source: Source, rows: Rows) -> AnySamples:
         if before and before.feeds is not None:
@@ -104,6 +103,17 @@ def prepared(
         )
     notes[:0] = [f"{opening}.", *(describe_feed(name, feed) for name, feed in feeds.items())]
     return Prepared(graph.config, training, validation, tests, type(source) is ImageSource, notes)
+
+
+def _keep_date_order(source: TableSource, config: ModelConfig, settings: Settings) -> None:
+    """Write the order of day and month into the settings, and each column's into the topology."""
+    dates = [each.columns_conf for each in config.layers if each.columns_conf.kind == "date"]
+    if settings["day_first"] is None:
+        settings["day_first"] = source.day_first([conf.columns[0] for conf in dates])
+    for conf in dates:
+        own = source.day_first(conf.columns[:1])
+        if (order := settings["day_first"] if own is None else own) is not None:
+            conf.day_first = order
 
 
 def _refuse(names: Any, given: Settings, what: str) -> None:

@@ -53,6 +53,12 @@ class Moments:
         error = (self._rounding + _rounding(self.mean)) / self.scale
         return np.asarray(self.varies & (error > _HARMLESS_ROUNDING))
 
+    @property
+    def float32_step(self) -> NDArray[np.float64]:
+        """The gap between float32 numbers at a column's largest value, or 0 for a constant."""
+        largest = np.where(self.varies, np.maximum(abs(self.least), abs(self.most)), 0)
+        return np.asarray(np.spacing(largest.astype(np.float32)) * self.varies, np.float64)
+
 
 def _rounding(values: Any) -> Any:
     return abs(values - values.astype(np.float32))

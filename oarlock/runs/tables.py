@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from oarlock.base.cells import is_blank
+from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import ArgumentError, DataError, FileFormatError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.readers.sources.streams import existing_file
-from oarlock.readers.sources.tabular.cells import is_blank
-from oarlock.readers.sources.tabular.dates import TIMESTAMP
 from oarlock.readers.sources.tabular.opening import open_table
 from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.cells import NumberField, TextField, by_distinct_value
+from oarlock.topology.inputs.cells import DateField, NumberField, TextField, by_distinct_value
 from oarlock.topology.inputs.fields import BATCHES_HINT, ColumnField, Field, Unfit, field_for
 from oarlock.topology.inputs.vocabularies import text_of
 from oarlock.topology.kinds.data import Data
@@ -235,18 +235,17 @@ class TableSource:
                 f"The data layer {field.name!r} takes a list, which column {columns[0]!r} of "
                 f"{self.name} does not hold. Use a JSON Lines file, or Parquet."
             )
-        kind = field.cell_type
-        if kind is None and isinstance(field, NumberField) and self._table.notation({}).mark == ",":
-            # The field would take 1.234 among words for a fraction.
-            kind = float
-        if kind in (float, datetime):
-            columns = [each for each in columns if pa.types.is_string(self.type_of(each))]
-        return dict.fromkeys(columns, kind) if kind else {}
+        wanted = dict.fromkeys(columns, field.cell_type) if field.cell_type else {}
+        return {
+            name: kind
+            for name, kind in self._table.types_for(wanted).items()
+            if kind not in (float, datetime) or pa.types.is_string(self.type_of(name))
+        }
 
     def _encoded(self, field: Field, arrays: list[pa.Array], exact: bool) -> Any:
         if isinstance(field, NumberField):
             values = field.numbers(arrays)
-            if self._missing is not None and field.cell_type is not datetime:
+            if self._missing is not None and not isinstance(field, DateField):
                 values[np.isnan(values)] = self._missing
             checked = field.from_numbers(values)
             return values if exact else checked

@@ -10,13 +10,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from oarlock.base.cells import BLANKS, NumberOrWord, is_blank, readings
 from oarlock.base.checks import describe
+from oarlock.base.dates import DayFirst, MonthFirst, date_forms, fitting_forms, read_dates
 from oarlock.base.errors import choices
 from oarlock.base.labels import NamedLabel
 from oarlock.topology.inputs.fields import ArrayField, ColumnField, IntegerField, Row, Unfit
@@ -79,30 +82,50 @@ def _number(cell: Any, words_are_empty: bool) -> float:
         return float(text == "true")
     with suppress(ValueError):
         return float(THOUSANDS.sub("", text))
-    if words_are_empty and _WITH_COMMA.fullmatch(text):
-        raise Unfit(f"has {describe(cell)} among words, so its comma is unclear. Correct those.")
+    found = readings(text)
+    if "." in found and "," not in normalize("NFKC", text):
+        return float(found["."])
+    if words_are_empty and (found or _WITH_COMMA.fullmatch(text)):
+        raise Unfit(
+            f"has {describe(cell)} among words, so its decimal mark is unclear. Correct those."
+        )
     if words_are_empty or text in _NO_NUMBER:
         return math.nan
     raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
 
 
-def days_of(column: pa.Array) -> NDArray[np.float64]:
+def days_of(column: pa.Array, day_first: bool | None = None) -> NDArray[np.float64]:
     """Since 1970, with NaN for an empty cell."""
+    if pa.types.is_string(column.type):
+        is_empty = pc.is_in(pc.ascii_lower(column), pa.array(sorted(BLANKS)))
+        texts = pc.if_else(is_empty, None, column)
+        if len(forms := fitting_forms(texts, date_forms(day_first))) == 1:
+            column = read_dates(texts, forms[0])
     if pa.types.is_timestamp(column.type):
         ticks = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
         return numbers_of(ticks)[:, 0] / 1e6 / SECONDS_A_DAY
-    return by_distinct_value(column, _days, np.float64)
+    return by_distinct_value(column, lambda it: _days(it, day_first), np.float64)
 
 
-def _days(cell: Any) -> float:
+def _days(cell: Any, day_first: bool | None) -> float:
     text = text_of(cell)
-    if text.lower() in _NO_NUMBER:
+    if text.lower() in _NO_NUMBER or is_blank(text):
         return math.nan
     if isinstance(cell, str | date | np.datetime64):
         with suppress(ValueError):
             moment = datetime.fromisoformat(text)
             moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
             return (moment - _EPOCH).total_seconds() / SECONDS_A_DAY
+    texts = pa.array([text.encode(errors="replace").decode()])
+    if len(forms := fitting_forms(texts, date_forms(day_first))) == 1:
+        return float(days_of(read_dates(texts, forms[0]))[0])
+    if forms:
+        raise Unfit(
+            f"is {describe(cell)}, whose day and month can be swapped. Write it like '2024-12-31'."
+        )
+    if day_first is not None and fitting_forms(texts, date_forms(not day_first)):
+        order = "day" if day_first else "month"
+        raise Unfit(f"is {describe(cell)}, but the model was trained with the {order} first.")
     raise Unfit(f"is {describe(cell)}, but its data layer needs a date, such as '2024-12-31'.")
 
 
@@ -154,9 +177,8 @@ class NumberField(_CellField):
         self._array = ArrayField(data.output.shape, data.dtype) if data.dtype else None
         self._offsets = np.zeros(data.output.size)
         self._offsets[: len(self._conf.offsets)] = self._conf.offsets
-        self.cell_type = None if self._conf.words_are_empty else float
-        if len(self.columns) != data.output.size:
-            self.cell_type = None
+        takes_text = self._conf.words_are_empty or len(self.columns) != data.output.size
+        self.cell_type = NumberOrWord if takes_text else float
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
         values = self._cell(value)
@@ -207,14 +229,15 @@ class DateField(NumberField):
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
-        self.cell_type = datetime
+        self._day_first = self._conf.day_first if self._conf.HasField("day_first") else None
+        self.cell_type = {None: datetime, True: DayFirst, False: MonthFirst}[self._day_first]
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
-        days = np.array([_days(self._single(value))])
+        days = np.array([_days(self._single(value), self._day_first)])
         return self.from_numbers(calendar(days, self._conf.periods))
 
     def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
-        return calendar(days_of(columns[0]), self._conf.periods)
+        return calendar(days_of(columns[0], self._day_first), self._conf.periods)
 
 
 class ClassField(_CellField):

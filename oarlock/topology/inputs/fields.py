@@ -333,7 +333,7 @@ class ColumnField(ItemField):
     """That of a data layer which names its columns. `take` also takes a Row, and `take_all` Cells.
 
     Attributes:
-        cell_type: What to read the columns as: str, float or datetime, or None for their own type.
+        cell_type: What to ask `Table.types_for` to read the columns as, or None for their own type.
     """
 
     columns: tuple[str, ...]

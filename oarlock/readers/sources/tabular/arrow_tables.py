@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import DataError, FileFormatError
 from oarlock.base.files import file_errors
-from oarlock.readers.sources.tabular.dates import TIMESTAMP
 from oarlock.readers.sources.tabular.file_table import FileTable
 from oarlock.readers.sources.tabular.table import Table
 from oarlock.readers.sources.tabular.text_columns import bytes_and_offsets, without_nan

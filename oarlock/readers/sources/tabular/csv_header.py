@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from oarlock.base.cells import is_blank, readings
 from oarlock.base.checks import describe, flag, one_of, whole_number
 from oarlock.base.errors import ArgumentError, FileFormatError
-from oarlock.readers.sources.tabular.cells import is_blank, readings
 from oarlock.readers.sources.tabular.columns import Names, name_list
 from oarlock.readers.sources.tabular.csv_records import Dialect, Record, count_lines
 

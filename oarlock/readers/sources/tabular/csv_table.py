@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from oarlock.base.cells import BadCell, readings
 from oarlock.base.errors import FileFormatError, OarlockError
 from oarlock.readers.sources.lines import TextFile
-from oarlock.readers.sources.tabular.cells import BadCell, readings
 from oarlock.readers.sources.tabular.csv_file import CsvFile, count_matching
 from oarlock.readers.sources.tabular.csv_header import Layout, tidy
 from oarlock.readers.sources.tabular.csv_records import Record
@@ -135,6 +135,10 @@ class CsvTable(FileTable):
 
     def place(self, row: int, at: int | None) -> str:
         return self._csv.header.place(self._record(row), at)
+
+    def _may_group(self, at: int) -> bool:
+        is_in_doubt = "." in self.notation({at: pa.float64()}).doubtful
+        return self.notation({}).mark == "," or (is_in_doubt and self._survey.columns[at].dotted)
 
     def _date_forms(self, at: int) -> list[str]:
         column = self._survey.columns[at]

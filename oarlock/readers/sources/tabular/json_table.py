@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from oarlock.base.cells import BadCell, is_blank
 from oarlock.base.checks import describe
 from oarlock.base.errors import FileFormatError
 from oarlock.base.names import find_name
 from oarlock.readers.sources.lines import TextFile
-from oarlock.readers.sources.tabular.cells import BadCell, is_blank
 from oarlock.readers.sources.tabular.columns import file_error
 from oarlock.readers.sources.tabular.csv_header import is_fence
 from oarlock.readers.sources.tabular.file_table import FileTable

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from oarlock.base.cells import BadCell, NumberOrWord
 from oarlock.base.checks import describe
+from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import choices
 from oarlock.base.names import find_name
 from oarlock.readers.blocks import JSON_TEXT, BlockReader, Blocks, Origin, TableRow, Wanted
-from oarlock.readers.sources.tabular.cells import BadCell
 from oarlock.readers.sources.tabular.columns import Columns
 from oarlock.readers.sources.tabular.csv_table import CsvTable, empty_rows
-from oarlock.readers.sources.tabular.dates import TIMESTAMP
 from oarlock.readers.sources.tabular.json_table import JsonTable
 from oarlock.readers.sources.tabular.parallel import in_parallel, numbered
 from oarlock.readers.sources.tabular.table import ARROW_TYPES, Table
@@ -35,7 +35,8 @@ def table_reader(table: Table, columns: Columns, *, strict: bool) -> BlockReader
     """
 
     def blocks(first: int, wanted: Wanted) -> Blocks:
-        yield from _Reading(table, columns, strict, {} if strict else wanted).blocks(first)
+        heeded = {name: it for name, it in wanted.items() if not strict or it is NumberOrWord}
+        yield from _Reading(table, columns, strict, table.types_for(heeded)).blocks(first)
 
     def explain(field: str) -> str:
         if not table.has(field) or (found := table.stray(field)) is None:

@@ -9,6 +9,16 @@ from typing import Any, TypeAlias, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock.base.cells import BadCell, NumberOrWord
+from oarlock.base.dates import (
+    TIMESTAMP,
+    DayFirst,
+    MonthFirst,
+    date_forms,
+    fitting_forms,
+    is_day_first,
+    read_dates,
+)
 from oarlock.base.errors import (
     ArgumentError,
     FileFormatError,
@@ -18,14 +28,6 @@ from oarlock.base.errors import (
 )
 from oarlock.base.names import find_name
 from oarlock.readers.foreign import is_frame
-from oarlock.readers.sources.tabular.cells import BadCell
-from oarlock.readers.sources.tabular.dates import (
-    TIMESTAMP,
-    date_forms,
-    fitting_forms,
-    is_day_first,
-    read_dates,
-)
 from oarlock.readers.sources.tabular.parallel import in_parallel, numbered
 from oarlock.readers.sources.tabular.text_columns import (
     Notation,
@@ -173,6 +175,30 @@ class Table(ABC):
         """True for a column of dates like 31/12/2024, False for 12/31/2024, and else None."""
         at = self.index(column)
         return is_day_first(self._date_forms(at)) if self.stored_type(at) == pa.string() else None
+
+    def types_for(self, wanted: Mapping[str, type]) -> dict[str, type]:
+        """The types in which to read columns for a model, which parses any text that it gets."""
+        types = {}
+        for name, kind in wanted.items():
+            if not self.has(name):
+                continue
+            at = self.index(name)
+            if kind is NumberOrWord:
+                # Only the table can tell 1.234 from 1234, and it refuses words.
+                if self.type_at(at, self.notation({})) == pa.string() and self._may_group(at):
+                    types[name] = float
+            elif kind in (DayFirst, MonthFirst):
+                is_open = self.day_first is None and self.stored_type(at) == pa.string()
+                agrees = is_open and self.is_day_first(name) in (None, kind is DayFirst)
+                is_clear = agrees and len(self._date_forms(at)) == 1
+                types[name] = str if is_open and not is_clear else datetime
+            else:
+                types[name] = kind
+        return types
+
+    def _may_group(self, at: int) -> bool:
+        """Whether a point in the column in that position may stand between thousands."""
+        return False
 
     def is_categorical(self, at: int) -> bool:
         """Whether the source itself declares the column in that position to hold categories."""

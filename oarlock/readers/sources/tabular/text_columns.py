@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.base.checks import describe
-from oarlock.readers.sources.tabular.cells import (
+from oarlock.base.cells import (
     BLANKS,
     GROUPING,
     IDENTIFIER,
@@ -22,7 +21,8 @@ from oarlock.readers.sources.tabular.cells import (
     BadCell,
     readings,
 )
-from oarlock.readers.sources.tabular.dates import TIMESTAMP, date_forms, fitting_forms
+from oarlock.base.checks import describe
+from oarlock.base.dates import TIMESTAMP, date_forms, fitting_forms
 
 _BLANKS = pa.array(sorted(BLANKS))
 _TRUTHS = pa.array(["false", "true"])

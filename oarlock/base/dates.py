@@ -35,6 +35,14 @@ _FORMS = {
 }
 
 
+class DayFirst:
+    """The type that a model asks of a table for dates in which 01/02/2024 is in February."""
+
+
+class MonthFirst:
+    """The same for January."""
+
+
 def date_forms(day_first: bool | None) -> list[str]:
     """The forms that a column may have, each named by an example."""
     ruled_out = {None: None, True: _MONTH_FIRST, False: _DAY_FIRST}[day_first]

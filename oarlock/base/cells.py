@@ -34,6 +34,10 @@ SYNTAX = {mark: _syntax(mark) for mark in GROUPING}
 _TO_PYTHON = {mark: str.maketrans(mark, ".", others) for mark, others in GROUPING.items()}
 
 
+class NumberOrWord:
+    """The type that a model asks of a table for numbers among which a word counts as empty."""
+
+
 class BadCell(Exception):
     """A value does not fit its column. The reader adds the file, the line and the column.
 
