@@ -34,6 +34,21 @@ _FORMS = {
     "Dec 31, 2024": rf"{_NAME} {_D},? {_Y}",
 }
 
+_PLAIN_FORMS = {
+    _ISO: "{y}-{m}-{d}",
+    "31.12.2024": r"{d}\.{m}\.{y}",
+    _DAY_FIRST: "{d}/{m}/{y}",
+    _MONTH_FIRST: "{m}/{d}/{y}",
+}
+_YEAR, _LEAP_YEAR = "[12][0-9]{3}", "(?:[12][0-9](?:0[48]|[2468][048]|[13579][26])|2000)"
+_CALENDAR = (
+    (_YEAR, "(?:0?[1-9]|1[0-2])", "(?:0?[1-9]|1[0-9]|2[0-8])"),
+    (_YEAR, "(?:0?[13-9]|1[0-2])", "(?:29|30)"),
+    (_YEAR, "(?:0?[13578]|1[02])", "31"),
+    (_LEAP_YEAR, "0?2", "29"),
+)
+_PLAIN_TIME = r"(?:[T ](?:[01]?[0-9]|2[0-3]):[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?)?Z?)?"
+
 
 class DayFirst:
     """The type that a model asks of a table for dates in which 01/02/2024 is in February."""
@@ -52,6 +67,14 @@ def date_forms(day_first: bool | None) -> list[str]:
 def is_day_first(forms: list[str]) -> bool | None:
     """What a column that fits just these forms shows of the order of day and month."""
     return {(_DAY_FIRST,): True, (_MONTH_FIRST,): False}.get(tuple(forms))  # type: ignore[arg-type]
+
+
+def valid_dates(form: str) -> str | None:
+    """A pattern of the usual spellings of this form, which matches no day that does not exist."""
+    if form not in _PLAIN_FORMS:
+        return None
+    days = "|".join(_PLAIN_FORMS[form].format(y=y, m=m, d=d) for y, m, d in _CALENDAR)
+    return f"(?:{days}){_PLAIN_TIME}"
 
 
 def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:

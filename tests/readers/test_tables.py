@@ -1,7 +1,10 @@
+import calendar
 import json
 import os
+import re
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from oarlock import ArgumentError, DataError, FileFormatError, readers
-from oarlock.readers.sources.tabular import arrow_tables
+from oarlock.base.dates import valid_dates
+from oarlock.readers.sources.tabular import arrow_tables, csv_file
 from oarlock.readers.sources.tabular.opening import is_table_file, open_table
 
 COLUMNS = {
@@ -217,3 +221,32 @@ def test_what_is_no_table_is_refused():
     os.mkfifo("pipe")
     with pytest.raises(ArgumentError, match="must be a plain file"):
         readers.csv("pipe")
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"), [('" a\nb "', " a\nb "), ('"a\n""b"""', 'a\n"b"'), (" c ", "c")]
+)
+def test_line_breaks_and_spaces_in_cells_need_no_python_for_a_row(
+    tmp_path, monkeypatch, cell, text
+):
+    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(csv_file.CsvFile, "_records", lambda *_: pytest.fail("row by row"))
+    rows = "".join(f'{n},{cell},"x\ny"\n' for n in range(8000))
+    (file := tmp_path / "t.csv").write_text(f"n,a,b\n{rows}")
+    assert list(readers.table(file)()) == [{"n": n, "a": text, "b": "x\ny"} for n in range(8000)]
+
+
+@pytest.mark.parametrize(
+    ("form", "spelling"),
+    [
+        ("2024-12-31", "{y}-{m:02}-{d:02}T23:59:01.5Z"),
+        ("31.12.2024", "{d:02}.{m:02}.{y}"),
+        ("31/12/2024", "{d}/{m}/{y} 7:05"),
+        ("12/31/2024", "{m:02}/{d:02}/{y}"),
+    ],
+)
+def test_the_quick_check_of_dates_knows_the_calendar(form, spelling):
+    pattern = re.compile(valid_dates(form))
+    for y, m, d in product((1900, 1996, 2000, 2023, 2024), range(14), range(33)):
+        exists = 1 <= m <= 12 and 1 <= d <= calendar.monthrange(y, m)[1]
+        assert bool(pattern.fullmatch(spelling.format(y=y, m=m, d=d))) == exists

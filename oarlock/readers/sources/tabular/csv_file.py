@@ -140,19 +140,29 @@ class CsvFile:
         if (columns := _read_csv(block, dialect, width, keeps_empty_lines=needed == 1)) is None:
             return None
         if any(space in block for space in dialect.spaces):
-            for at, cells in enumerate(columns):
-                trimmed = pc.utf8_trim(cells, dialect.spaces)
-                if not trimmed.equals(cells):
-                    if dialect.quote and dialect.quote in block:
-                        return None
-                    columns[at] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+            if (trimmed := self._trimmed(block, columns)) is None:
+                return None
+            columns = trimmed
         if any(cells.null_count < len(cells) for cells in columns[needed:]):
             return None
         if len(header.repeated) == width:
             at, name = header.telling_name
-            if pc.starts_with(columns[at], name.split()[0]).true_count:
+            if pc.starts_with(pc.utf8_ltrim_whitespace(columns[at]), name.split()[0]).true_count:
                 return None
         return [*columns, *[pa.nulls(len(columns[0]), pa.string())] * (needed - width)][:needed]
+
+    def _trimmed(self, block: str, columns: list[pa.Array]) -> list[pa.Array] | None:
+        """Without the spaces around cells. None if those within quotes cannot be told from them."""
+        dialect = self.dialect
+        has_quotes = dialect.quote and dialect.quote in block
+        if has_quotes and dialect.is_plain(block, spaces_are="quoted"):
+            return columns
+        trimmed = [pc.utf8_trim(cells, dialect.spaces) for cells in columns]
+        if all(map(pa.Array.equals, trimmed, columns)):
+            return columns
+        if has_quotes and not dialect.is_plain(block, spaces_are="bare"):
+            return None
+        return [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
 
     def _raise_bad_quote(self) -> NoReturn:
         """Lines are counted only now, in a second reading."""

@@ -8,6 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 _SPACES = " \t\v\f\0\u00a0\u2009\u202f\u3000\ufeff"
 _END = r"(?:\r*\n|\r)"
 LINE = re.compile(rf"[^\r\n]*{_END}")
@@ -51,6 +54,25 @@ class Dialect:
         record = rf"[^{q}\r\n]*+{_END}|(?:[^{q}\r\n]*{d}|{cell}{d})*+{cell}{_END}"
         self._records = re.compile(rf"(?:{record})*+")
 
+    def is_plain(self, text: str, *, spaces_are: str = "anywhere") -> bool:
+        """Whether `text` is whole rows, whose quotes all stand at the very ends of cells.
+
+        The spaces at the ends of cells may also be asked to be all "quoted", or all "bare".
+        """
+        d, q, s = (
+            "".join(f"\\x{{{ord(it):x}}}" for it in each)
+            for each in (self.delimiter, self.quote or "", self.spaces)
+        )
+        inside, bare = f"(?:[^{q}]|{q}{q})*", rf"[^{d}{q}\r\n]*"
+        if spaces_are == "quoted":
+            end = rf"[^{s}{d}{q}\r\n]"
+            bare = f"(?:{end}(?:{bare}{end})?)?"
+        elif spaces_are == "bare":
+            end = f"(?:[^{s}{q}]|{q}{q})"
+            inside = f"(?:{end}(?:{inside}{end})?)?"
+        pattern = rf"\A(?:(?:{q}{inside}{q}|{bare})[{d}\r\n])*\z"
+        return bool(pc.match_substring_regex(pa.array([text]), pattern).true_count)
+
     def blocks(self, pieces: Iterator[str], size: int) -> Iterator[str]:
         """The text in blocks of whole rows, of about `size` characters, up to any BadQuote."""
         held, length, wanted = [""], 0, size
@@ -87,9 +109,16 @@ class Dialect:
                 line, cells, start = line + count_lines(text[start:at]), [], at
 
     def _whole_rows(self, text: str) -> int:
-        if self.quote and self.quote in text and (found := self._records.match(text)):
-            return found.end()
-        return _last_line_end(text)
+        end = _last_line_end(text)
+        if not self.quote or self.quote not in text:
+            return end
+        # In most files, a line end is within a cell if an odd number of quotes comes before it.
+        if text.count(self.quote, 0, end) % 2:
+            end = _last_line_end(text[: text.rfind(self.quote, 0, end)])
+        if end and self.is_plain(text[:end]):
+            return end
+        found = self._records.match(text)
+        return found.end() if found else 0
 
     def _check_first_row(self, text: str, *, may_go_on: bool) -> None:
         at = index = 0

@@ -22,7 +22,7 @@ from oarlock.base.cells import (
     readings,
 )
 from oarlock.base.checks import describe
-from oarlock.base.dates import TIMESTAMP, date_forms, fitting_forms
+from oarlock.base.dates import TIMESTAMP, date_forms, fitting_forms, valid_dates
 
 _BLANKS = pa.array(sorted(BLANKS))
 _TRUTHS = pa.array(["false", "true"])
@@ -71,6 +71,9 @@ class Evidence:
     def known_cells(self, text: str) -> str | None:
         """A pattern of cells that would show nothing new, given that of any `text`."""
         whole, mark = "-?(?:0|[1-9][0-9]{0,17})", "".join(self.marks)
+        if self._words and len(self.date_forms) == 1:
+            dates = valid_dates(self.date_forms[0])
+            return f"{dates}|NA|" if dates and self.gaps else dates
         if self._words:
             return None if self.date_forms else text
         if not self._numbers:
