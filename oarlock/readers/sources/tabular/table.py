@@ -178,7 +178,7 @@ class Table(ABC):
 
     def types_for(self, wanted: Mapping[str, type]) -> dict[str, type]:
         """The types in which to read columns for a model, which parses any text that it gets."""
-        types = {}
+        types: dict[str, type] = {}
         for name, kind in wanted.items():
             if not self.has(name):
                 continue
