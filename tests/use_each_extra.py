@@ -5,13 +5,24 @@
 import argparse
 import sys
 import traceback
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("absent", nargs="*", help="modules to make impossible to import")
 parser.add_argument("--only", nargs="+", help="the extras to use, by default all")
 options = parser.parse_args()
-sys.modules.update(dict.fromkeys(set(options.absent) - set(sys.modules)))
+
+
+class Hiding(PathFinder):
+    """None in `sys.modules` would not do, since Arrow's compiled code takes that for the module."""
+
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in options.absent else super().find_spec(name, path, target)
+
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
 
 import jax
 import numpy as np

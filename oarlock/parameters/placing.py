@@ -26,8 +26,9 @@ def placed(array: Any, sharding: Any) -> jax.Array:
     elif isinstance(array := held_here(array), jax.Array) and sharding.is_fully_addressable:
         result = jax.device_put(array, sharding)
     elif isinstance(array, jax.Array) and sharding.is_fully_replicated:
-        # NumPy could not hold a random key.
-        copies = [jax.device_put(array, each) for each in sharding.addressable_devices]
+        # NumPy could not hold a random key, whose copies must come in the sharding's order.
+        devices = sharding.addressable_devices_indices_map(array.shape)
+        copies = [jax.device_put(array, each) for each in devices]
         result = jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
     else:
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)

@@ -126,7 +126,8 @@ def _all_of(operands: Arrays) -> Arrays:
 def suits_recurrence(*arrays: Any) -> bool:
     """Whether the native kernel would run on these, so that it beats a loop of their own."""
     is_native = is_on_one_cpu(*arrays) and in_use() != PLAIN
-    return is_native and all(each.dtype == jnp.float32 and each.size for each in arrays)
+    has_sizes = all(type(length) is int and length for each in arrays for length in each.shape)
+    return is_native and has_sizes and all(each.dtype == jnp.float32 for each in arrays)
 
 
 def _step(cell: Equations, x: Any, w: Any, small: Any, h: Any, c: Any = None) -> Arrays:

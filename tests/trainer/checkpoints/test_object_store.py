@@ -219,7 +219,7 @@ def test_the_commands_read_runs_and_weights_and_write_weights(url, capsys):
         assert cli.main(line.split()) == 0, capsys.readouterr().err
     assert "Starting from 4 of the 4 parameters" in capsys.readouterr().out
     for name in ("a.csv", "b.csv"):
-        found = np.loadtxt(name, skiprows=1)
+        found = np.loadtxt(name, delimiter=",", skiprows=1, usecols=0)
         np.testing.assert_allclose(found, expected + weights["_head.wbias"].item(), rtol=1e-4)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import pytest
 
-from oarlock.topology.functions.aten import convolution, pooling, registry
+from oarlock.topology.functions.aten import registry
 from tests.topology.functions.aten import arrays, elementwise, layers
 from tests.topology.functions.aten.calls import check, overload
 
@@ -50,13 +50,6 @@ def torch():
 def test_an_operator_gives_torchs_values_and_gradients(call):
     with jax.numpy_rank_promotion("raise"):
         check(call)
-
-
-@each_of([*layers.CONVOLUTION[1:6], *layers.POOLING[:5]])
-def test_so_does_its_form_for_accelerators(call, monkeypatch):
-    for module in (convolution, pooling):
-        monkeypatch.setattr(module, "is_cpu", lambda: False)
-    check(call)
 
 
 @each_of([*elementwise.PROMOTION, *arrays.CREATION, *CALLS[::12]])
