@@ -134,6 +134,8 @@ def measure(options, folder):
             running = [processes[each] for each in contenders[name]]
             results.speeds[name] = measure_speed(name, files[name][0], running, options)
             results.operations[name] = files[name][2]
+            # A shared host slows the cores at times, and never speeds them up.
+            results.peak = results.peak and max(results.peak, peak.measured(folder))
             print(report.speed_lines(name, results.speeds[name]), flush=True)
     for name in options.workloads if "start" in options.parts else ():
         starters = [each for each in STARTERS if each in (options.contenders or DEFAULT_STARTERS)]

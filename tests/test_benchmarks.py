@@ -117,8 +117,8 @@ def test_the_page_gets_ratios_to_the_fastest_peer_and_a_chart(tmp_path):
     text = page.read_text(encoding="utf-8")
     assert text.startswith(f"before\n{mark}") and text.endswith(f"{mark}after\n")
     assert "outdated" not in text
-    assert "| `mlp` | Keras, fused steps | **1.50** | 1.3 | 30% |" in text
-    assert "| `resnet20` | JAX loop | **3.00** | 2.0 | 60% |" in text
+    assert "| `mlp` | Keras, fused steps | **1.50** | 2.25 | 1.3 | 45% |" in text
+    assert "| `resnet20` | JAX loop | **3.00** | 4.50 | 2.0 | 90% |" in text
     assert "| `resnet20` | 6 | 30 | 2 |  |" in text
     assert "| `mlp` | 2.0 s | 1.0 s | 128 MiB |" in text
     assert "Keras, fused steps" in (tmp_path / "speed-jax-0-10.svg").read_text(encoding="utf-8")

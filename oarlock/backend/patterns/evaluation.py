@@ -81,12 +81,13 @@ class _Run:
 
     def compute(self, nodes: list[Node]) -> None:
         """These and all that they still need, in the program's order."""
-        needed = set(nodes)
+        # A set would order nodes of one place by chance, and the compile cache would then miss.
+        needed = dict.fromkeys(nodes)
         while nodes:
             node = nodes.pop()
             for value in _inputs(node, self.matches.get(node)):
                 if value.node and value not in self.known and value.node not in needed:
-                    needed.add(value.node)
+                    needed[value.node] = None
                     nodes.append(value.node)
         for node in sorted(needed, key=lambda each: each.place):
             self._compute(node)

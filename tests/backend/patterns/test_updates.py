@@ -9,8 +9,10 @@ import optax
 import pytest
 
 from oarlock import DivergenceError, parameters
+from oarlock.backend.finite import all_finite
 from oarlock.backend.kernels import update
 from oarlock.backend.native import library
+from oarlock.backend.patterns import with_updates_in_place
 from oarlock.topology import data_type, from_function
 from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.runtime.executor import Executor
@@ -105,6 +107,23 @@ def test_an_optax_rule_gives_what_its_own_loop_gives(rule):
     found, is_native = trained(rule)
     assert is_native
     np.testing.assert_allclose(found, value, atol=1e-6)
+
+
+def test_a_step_is_the_same_program_every_time():
+    """Or else a second run would not find it in the compile cache."""
+
+    def step(weights):
+        new = [0.5 * each for each in weights]
+        halted = ~jax.jit(all_finite)(new)
+        return [jnp.where(halted, *pair) for pair in zip(weights, new, strict=True)]
+
+    def text():
+        function = jax.jit(lambda weights: with_updates_in_place(lambda: step(weights), weights))
+        return function.lower([START[:, at:] for at in range(12)]).as_text()
+
+    first = text()
+    assert first.count("@oarlock_update_check") == 12
+    assert text() == text() == first
 
 
 def test_a_state_that_overflows_alone_changes_nothing():
