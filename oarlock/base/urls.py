@@ -81,6 +81,10 @@ class Url:
 
     def write_chunks(self, chunks: Iterable[bytes | memoryview]) -> None:
         """If this fails, the file may be left with a part of its content."""
+        if self.fs.protocol == "memory":
+            # There a file cannot grow while another thread lists or reads it.
+            self.write_bytes(b"".join(chunks))
+            return
         self._make_parent()
         with _os_errors(), self.fs.open(self.path, "wb") as file:
             for chunk in chunks:

@@ -5,6 +5,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -61,6 +62,26 @@ def tops(url):
     return sorted({name.split("/")[0] for name in files(url)})
 
 
+def wait_for_a_checkpoint(url):
+    deadline = time.monotonic() + 60
+    while not any(name.endswith("manifest.json") for name in files(url)):
+        assert time.monotonic() < deadline, "The save never ended."
+        time.sleep(0.005)
+
+
+def test_a_file_in_memory_is_written_while_another_thread_looks_at_it():
+    url, views = as_location(f"memory://bucket/{secrets.token_hex(4)}"), []
+
+    def chunks():
+        yield b"one"
+        # A listing holds such a view for a moment, to learn the file's size.
+        views.extend(file.getbuffer() for name, file in url.fs.store.items() if name == url.path)
+        yield b"two"
+
+    url.write_chunks(chunks())
+    assert url.read_bytes() == b"onetwo"
+
+
 def test_a_run_resumes_exactly_and_is_pruned(url):
     saves = Checkpoints(url, every=3, keep=2)
     fit(saves, 3, [stop_at(EndIteration, 5)])
@@ -114,8 +135,7 @@ def test_of_two_runs_the_later_to_save_goes_on_and_the_other_stops(url):
 
     def start_another(event):
         if isinstance(event, EndPass) and event.pass_id == 1:
-            while not any(name.endswith("manifest.json") for name in files(url)):
-                pass
+            wait_for_a_checkpoint(url)
             second.append((fit(saves, 3), files(url)))
 
     with pytest.raises(CheckpointError, match="Another run is using .* taken it over"):
@@ -133,8 +153,7 @@ def test_a_run_that_was_overtaken_before_its_first_save_changes_nothing(url):
 
 def test_a_run_that_is_refused_does_not_stop_the_one_that_is_going_on(url):
     def intrude(event):
-        while not any(name.endswith("manifest.json") for name in files(url)):
-            pass
+        wait_for_a_checkpoint(url)
         with pytest.raises(CheckpointError, match="Cannot resume"):
             fit(url, freeze="_a.*")
 
