@@ -18,7 +18,8 @@ from oarlock.readers.sources.image_files import is_image
 from oarlock.runs.flags import Settings
 from oarlock.runs.images import ImageSource
 from oarlock.runs.tables import Block, Rows, TableSource
-from oarlock.topology.inputs.fields import Encoded, field_for
+from oarlock.topology.inputs.column_fields import Encoded
+from oarlock.topology.inputs.factory import field_for
 from oarlock.topology.kinds.data import Data
 
 Source = TableSource | ImageSource

@@ -21,7 +21,9 @@ from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.cells import DateField, NumberField, TextField, by_distinct_value
-from oarlock.topology.inputs.fields import BATCHES_HINT, ColumnField, Field, Unfit, field_for
+from oarlock.topology.inputs.column_fields import ColumnField
+from oarlock.topology.inputs.factory import field_for
+from oarlock.topology.inputs.fields import BATCHES_HINT, Field, Unfit
 from oarlock.topology.inputs.vocabularies import text_of
 from oarlock.topology.kinds.data import Data
 

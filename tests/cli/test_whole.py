@@ -11,7 +11,8 @@ import pytest
 from oarlock import ConfigError, auto, infer, parameters, topology
 from oarlock.topology import layer, parse_network
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.inputs.fields import Cells, field_for
+from oarlock.topology.inputs.column_fields import Cells
+from oarlock.topology.inputs.factory import field_for
 from tests.cli.boxes import classifier, oarlock, softmax_of, table
 from tests.compat.onnx.runtime import session_of
 from tests.topology.catalogue.case import dense, integer

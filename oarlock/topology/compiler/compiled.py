@@ -19,7 +19,8 @@ from oarlock.topology.compiler.running import Context, run_vertices
 from oarlock.topology.compiler.running import Outcome as Outcome
 from oarlock.topology.functions.topology import unpinned
 from oarlock.topology.inputs.batching import check_lengths, stack_fields
-from oarlock.topology.inputs.fields import Unfit, field_for
+from oarlock.topology.inputs.factory import field_for
+from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.inputs.ragged import Packed, SparseRows
 from oarlock.topology.kinds.base import CostKind
 

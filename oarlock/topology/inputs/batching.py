@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.topology.compiler.values import Steps
-from oarlock.topology.inputs.fields import ArraySequenceField, Field, SequenceField, Unfit
+from oarlock.topology.inputs.fields import Field, Unfit
 from oarlock.topology.inputs.ragged import Level, Packed
+from oarlock.topology.inputs.sequence_fields import ArraySequenceField, SequenceField
 from oarlock.topology.kinds.consumer import LengthRule
 
 Lengths = NDArray[np.int32]

@@ -22,7 +22,8 @@ from oarlock.base.checks import describe
 from oarlock.base.dates import DayFirst, MonthFirst, date_forms, fitting_forms, read_dates
 from oarlock.base.errors import choices
 from oarlock.base.labels import NamedLabel
-from oarlock.topology.inputs.fields import ArrayField, ColumnField, IntegerField, Row, Unfit
+from oarlock.topology.inputs.column_fields import ColumnField, Row
+from oarlock.topology.inputs.fields import ArrayField, IntegerField, Unfit
 from oarlock.topology.inputs.vocabularies import (
     EMPTY_SPELLINGS,
     EXACT_IN_FLOAT,

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from oarlock.base.labels import NamedLabel
 from oarlock.proto.shapes import Shape
-from oarlock.topology.inputs.fields import DenseField, Field, Ids, IdSequenceField, IntegerField
+from oarlock.topology.inputs.fields import DenseField, Field, IntegerField
+from oarlock.topology.inputs.sequence_fields import Ids, IdSequenceField
 
 BLOCK_BATCHES = 16
 LARGEST_BLOCK_BATCH = 1 << 19

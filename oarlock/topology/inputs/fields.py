@@ -9,9 +9,8 @@ from abc import ABC, abstractmethod
 from array import array as typed_list
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from itertools import chain
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +18,9 @@ from numpy.typing import NDArray
 from oarlock.base.checks import describe
 from oarlock.base.labels import NamedLabel
 from oarlock.proto.shapes import Shape, same_layout
-from oarlock.topology.data_type import SPARSE_BINARY
 from oarlock.topology.inputs.ragged import SparseRows
-from oarlock.topology.kinds.data import Data
 
 _FLOAT32 = np.dtype(np.float32)
-_INT64 = np.dtype(np.int64)
-_SIGNED = (_INT64, np.dtype(np.int32))
 _INTEGERS = (int, np.integer)
 BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
 
@@ -267,7 +262,7 @@ class SparseField(ItemField):
     def take(self, value: Any) -> tuple[list[int], list[float]]:
         needed = "a list of indices" if self._binary else "a list of (index, value) pairs"
         entries = list(value.items()) if isinstance(value, Mapping) and not self._binary else value
-        if not (_is_list(entries) or (self._binary and isinstance(entries, Set))):
+        if not (is_list(entries) or (self._binary and isinstance(entries, Set))):
             raise Unfit(f"is {describe(value)}, but its data layer needs {needed}.")
         if self._binary:
             indices, values = sorted(entries) if isinstance(entries, Set) else entries, None
@@ -305,194 +300,8 @@ class SparseField(ItemField):
         return SparseRows(rows, columns, values, count, self._width)
 
 
-class Row(tuple[Any, ...]):
-    """One sample's cells, in the columns of a data layer."""
-
-
-class Cells:
-    """A batch's cells: an Arrow array, or any sequence, for each column of a data layer."""
-
-    def __init__(self, columns: Sequence[Any]) -> None:
-        self.columns = columns
-
-    def __len__(self) -> int:
-        return len(self.columns[0])
-
-
-class Encoded:
-    """A batch's values in the form that their data layer gives, and no longer cells."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-
-class ColumnField(ItemField):
-    """That of a data layer which names its columns. `take` also takes a Row, and `take_all` Cells.
-
-    Attributes:
-        cell_type: What to ask `Table.types_for` to read the columns as, or None for their own type.
-    """
-
-    columns: tuple[str, ...]
-    cell_type: type | None = None
-
-    @abstractmethod
-    def encode(self, columns: Sequence[Any]) -> NDArray[Any]:
-        """The batch, from an Arrow array for each column."""
-
-    def take_all(self, column: Any) -> Any:
-        if isinstance(column, Encoded):
-            return column.array
-        if not isinstance(column, Cells):
-            return super().take_all(column)
-        if all(hasattr(each, "dictionary_encode") for each in column.columns):
-            return self.encode([_in_one_piece(each) for each in column.columns])
-        if len(set(map(len, column.columns))) > 1:
-            raise Unfit(f"has columns of different lengths, among {describe(self.columns)}.")
-        return super().take_all(map(Row, zip(*column.columns, strict=True)))
-
-
-def _in_one_piece(array: Any) -> Any:
-    return array.combine_chunks() if hasattr(array, "chunks") else array
-
-
-class SequenceField(Field):
-    """A list of items, or a list of such lists."""
-
-    def __init__(self, item: ItemField, depth: int) -> None:
-        self.item = item
-        self.depth = depth
-
-    def take(self, value: Any) -> list[Any]:
-        if self.depth == 1:
-            return self._steps(value, "")
-        if not _is_list(value):
-            raise Unfit(f"is {describe(value)}, but its data layer needs a list of lists of steps.")
-        return [self._steps(part, f"in sub-sequence {at} ") for at, part in enumerate(value)]
-
-    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
-        """The length of each that `take` returned, or of each sub-sequence."""
-        return np.fromiter(map(len, sequences), np.int32, len(sequences))
-
-    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
-        """The steps of the innermost sequences, end to end and padded."""
-        return self.item.stack_padded(list(chain.from_iterable(sequences)), capacity)
-
-    def _steps(self, value: Any, where: str) -> list[Any]:
-        if not _is_list(value):
-            raise Unfit(f"{where}is {describe(value)}, but its data layer needs a list of steps.")
-        try:
-            return self.item.take_steps(value)
-        except Unfit as problem:
-            raise Unfit(f"{where}at step {problem.row} {problem}") from None
-
-
-class Ids(NamedTuple):
-    """A batch of what `IdSequenceField.take` returns, joined end to end."""
-
-    joined: bytes
-    lengths: NDArray[np.int32]
-
-
-class IdSequenceField(SequenceField):
-    """A list of whole numbers, taken as the bytes of int64s and range-checked a batch at a time."""
-
-    item: IntegerField
-
-    def take(self, value: Any) -> Any:
-        if type(value) is list:
-            try:
-                return typed_list("Q", value).tobytes()
-            except (TypeError, OverflowError):
-                pass  # The general way converts it, or says what is wrong.
-        elif type(value) is np.ndarray and value.ndim == 1 and value.dtype in _SIGNED:
-            return value.astype(_INT64, copy=False).tobytes()
-        return np.array(super().take(value), _INT64).tobytes()
-
-    def lengths(self, sequences: Any) -> NDArray[np.int32]:
-        if isinstance(sequences, Ids):
-            return sequences.lengths
-        return super().lengths(sequences) // _INT64.itemsize
-
-    def stack_steps(self, sequences: Any, capacity: int) -> Any:
-        joined = sequences.joined if isinstance(sequences, Ids) else b"".join(sequences)
-        ids = np.frombuffer(joined, _INT64)
-        if len(ids) and ids.view(np.uint64).max() >= self.item.classes:
-            ends = self.lengths(sequences).cumsum()
-            SequenceField(self.item, 1).take_all(np.split(ids, ends[:-1]))
-        padded = np.empty(capacity, np.int32)
-        padded[: len(ids)], padded[len(ids) :] = ids, ids[0] if len(ids) else 0
-        return padded
-
-
-class ArraySequenceField(SequenceField):
-    """An array whose first axis has any length, taken whole as its bytes."""
-
-    item: ArrayField
-
-    def take(self, value: Any) -> Any:
-        if not _is_list(value):
-            raise Unfit(
-                f"is {describe(value)}, but its data layer needs an array of shape "
-                f"{(None, *self.item.shape)}."
-            )
-        if (whole := self.item.take_whole(value)) is not None:
-            return whole.tobytes()
-        if isinstance(value, np.ndarray) and not same_layout(value.shape[1:], self.item.shape):
-            batched = value.ndim > 1 and value.shape[2:] == self.item.shape
-            if len(value):
-                raise Unfit(
-                    f"has shape {value.shape}, but its data layer needs "
-                    f"{(None, *self.item.shape)}.{BATCHES_HINT * batched}"
-                )
-        return b"".join(super().take(value))
-
-    def lengths(self, sequences: Sequence[Any]) -> NDArray[np.int32]:
-        sizes = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        return (sizes // len(self.item.blank)).astype(np.int32)
-
-    def stack_steps(self, sequences: Sequence[Any], capacity: int) -> Any:
-        size = len(self.item.blank)
-        first = next((each[:size] for each in sequences if each), self.item.blank)
-        padding = first * (capacity - sum(map(len, sequences)) // size)
-        return self.item.stack([*sequences, padding])
-
-
-def field_for(data: Data) -> Field:
-    """The field that feeds a data layer."""
-    field = _field_for(data)
-    field.name = data.conf.name
-    return field
-
-
-def _field_for(data: Data) -> Field:
-    if data.conf.columns_conf.kind not in ("", "list", "image"):
-        # Only such a model waits for Arrow's import.
-        from oarlock.topology.inputs.cells import FIELDS
-
-        return FIELDS[data.conf.columns_conf.kind](data)
-    spec = data.output
-    item: ItemField
-    if data.dtype:
-        item = ArrayField(spec.shape, data.dtype)
-        if spec.steps:
-            return ArraySequenceField(item, 1)
-    elif spec.sparse:
-        item = SparseField(spec.size, binary=data.conf.input_type.type == SPARSE_BINARY)
-    elif spec.classes is not None:
-        item = IntegerField(spec.classes)
-        if len(spec.steps) == 1:
-            return IdSequenceField(item, 1)
-    else:
-        item = DenseField(spec.shape, spec.size)
-    return SequenceField(item, len(spec.steps)) if spec.steps else item
-
-
-def _is_list(value: Any) -> bool:
-    """Text is not: its characters would be taken for steps."""
+def is_list(value: Any) -> bool:
+    """Whether it has steps. Text has none: its characters would be taken for steps."""
     if type(value) is list or len(getattr(value, "shape", ())) > 0:
         return True
     return isinstance(value, Sequence) and not isinstance(value, str)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.inputs.fields import Field, IntegerField, ItemField, Unfit, field_for
+from oarlock.topology.inputs.factory import field_for
+from oarlock.topology.inputs.fields import Field, IntegerField, ItemField, Unfit
 from oarlock.topology.kinds.costs.labels import LabelRange, LabelReader
 
 

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from oarlock.base.errors import DataError
 from oarlock.readers.blocks import JSON_TEXT, Blocks, Origin, Wanted, numbers_of, values_of
-from oarlock.topology.inputs.fields import Cells, ColumnField, Field, IntegerField, Unfit
+from oarlock.topology.inputs.column_fields import Cells, ColumnField
+from oarlock.topology.inputs.fields import Field, IntegerField, Unfit
 
 _NUMBERS_AT_ONCE = 1 << 20
 

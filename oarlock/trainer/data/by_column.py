@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.base.checks import describe
-from oarlock.topology.inputs.fields import Cells, Encoded, Row, Unfit
+from oarlock.topology.inputs.column_fields import Cells, Encoded, Row
+from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.kinds.data import Data
 
 

@@ -15,12 +15,7 @@ from oarlock.readers.protocol import ReadyBatches
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.inputs.batching import check_lengths, stack_fields
 from oarlock.topology.inputs.columns import BLOCK_BATCHES, Column, column_for
-from oarlock.topology.inputs.fields import (
-    BATCHES_HINT,
-    DenseField,
-    IntegerField,
-    Unfit,
-)
+from oarlock.topology.inputs.fields import BATCHES_HINT, DenseField, IntegerField, Unfit
 from oarlock.topology.inputs.labels import checked_field
 from oarlock.trainer.data.by_column import ByColumn
 from oarlock.trainer.data.collation import Collation, length_of

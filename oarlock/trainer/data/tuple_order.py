@@ -9,7 +9,8 @@ from oarlock.base.errors import DataError
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.targets import model_inputs
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.fields import Unfit, field_for
+from oarlock.topology.inputs.factory import field_for
+from oarlock.topology.inputs.fields import Unfit
 from oarlock.trainer.data.collation import Collation, length_of
 
 

@@ -13,7 +13,8 @@ from oarlock.compat.paddle.swig_paddle.outputs import set_starts, slot_for
 from oarlock.proto import LayerConfig
 from oarlock.topology.data_type import DENSE, SPARSE_BINARY, SPARSE_FLOAT, InputType, dense_vector
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.fields import Field, Unfit, field_for
+from oarlock.topology.inputs.factory import field_for
+from oarlock.topology.inputs.fields import Field, Unfit
 from oarlock.topology.kinds.data import Data, set_input_type
 
 
