@@ -3,7 +3,8 @@
 Each of XLA's collectives follows such an all-gather directly, with no code of the user's between
 them. So whatever a process does next, even if it fails or ends, is another all-gather, and never
 leaves the others inside a collective that it does not join. Only a training step may go without,
-and `before_next_exchange` then has a process join that step first.
+and `before_next_exchange` then has a process join that step first. Once that can happen, or weights
+are spread, the user's own collectives follow an all-gather too.
 """
 
 import json
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from oarlock.base.ranks import rank, world_size
+from oarlock.distributed import user_collectives
 from oarlock.distributed.errors import PeerError, ProcessError, lost_peer, summary
 from oarlock.distributed.exchange import Exchange
 from oarlock.distributed.group import ProcessGroup
@@ -27,6 +29,7 @@ from oarlock.distributed.serving import Finder, Holders, gathered
 _PATIENCE_SECONDS = 15
 # Outside training, how long a read of a spread array waits for the others to finish what they do.
 _READ_PATIENCE_SECONDS = 10
+_USERS_COLLECTIVE = "a collective of your own"
 
 
 class _Status(IntEnum):
@@ -79,7 +82,7 @@ class World(ProcessGroup):
             if message.tag != messages[0].tag:
                 raise ProcessError(
                     f"Process 0 is at {messages[0].tag}, but process {other} is at {message.tag}. "
-                    "Every process must make the same calls of train(), in the same order."
+                    + _way_out(messages[0].tag, message.tag)
                 )
         return [each.value for each in messages], payloads
 
@@ -179,6 +182,15 @@ class World(ProcessGroup):
         with self._connection():
             return request, gathered(array)
 
+    def _before_users_collective(self) -> None:
+        serving = threading.main_thread() if self._holders.next_number else None
+        if threading.current_thread() is (self._training or serving) and not self._parted:
+            self.all_gather(_USERS_COLLECTIVE)
+
+    def _before_users_array(self) -> None:
+        if threading.current_thread() is self._training:
+            self._catch_up(is_failing=False)
+
     def _catch_up(self, *, is_failing: bool) -> None:
         first, self._first = self._first, None
         if first:
@@ -252,7 +264,9 @@ class World(ProcessGroup):
         if self._broken:
             raise lost_peer()
         try:
-            self._exchange = self._exchange or Exchange()
+            if self._exchange is None:
+                self._exchange = Exchange()
+                user_collectives.watch(self._before_users_collective, self._before_users_array)
             yield self._exchange
         except BaseException as error:
             self._broken = True
@@ -287,8 +301,14 @@ def _raise_if_left(messages: Sequence[_Message], tag: str) -> None:
         if message.status >= _Status.LEAVING:
             raise ProcessError(
                 f"Process {other} has finished, while process {rank()} waits for it at {tag}. "
-                "Every process must make the same calls of train()."
+                + _way_out(tag)
             )
+
+
+def _way_out(*tags: str) -> str:
+    if _USERS_COLLECTIVE in tags:
+        return "Every process must come to that collective, so return or raise only after it."
+    return "Every process must make the same calls of train(), in the same order."
 
 
 WORLD = World()

@@ -392,8 +392,7 @@ class Loop:
     def _agree(self, event: BaseEvent) -> bool:
         assert self._lockstep is not None
         with new_split():
-            tag = f"the event {type(event).__name__}"
-            stops = self._lockstep.agree_on_event(tag, lambda: self._deliver(event))
+            stops = self._lockstep.agree_on_event(event, lambda: self._deliver(event))
         if isinstance(event, BeginTraining):
             # The norms are part of the program, and often only the root has the log that asks.
             asked = self._executor.planner.reports_norms

@@ -167,6 +167,28 @@ def a_slice_of_the_batch_gives_the_right_gradient_of_a_table():
 
 
 @scenario
+def a_dynamic_slice_past_the_end_is_clamped_as_on_one_device():
+    start, x = np.arange(16, dtype="f").reshape(2, 8) / 8, np.ones((2, 16), "f")
+
+    def loss(weights, batch, step):
+        past = step.astype(int) * 0 + 9
+        window = jax.lax.dynamic_slice(weights["w"], (0, past), (2, 6))
+        marked = jax.lax.dynamic_update_slice(weights["w"], jnp.zeros((2, 1)), (0, past))
+        total = (window * weights["scales"]).sum() + (marked * weights["w"]).sum() / 2
+        return batch["x"][:, 0] * total
+
+    scales = np.arange(12, dtype="f").reshape(2, 6)
+    model = topology.from_function(loss, {"w": start, "scales": scales}, INPUTS)
+    pool = parameters.create(model)
+    SGDTrainer(optax.sgd(1.0), devices=MESH, shard_weights={"*": COLUMNS}).train(
+        list(x), model, pool
+    )
+    wanted = np.where(np.arange(8) < 7, 0, start) - np.pad(scales, ((0, 0), (2, 0)))
+    np.testing.assert_allclose(pool["w"], wanted, atol=1e-5)
+    np.testing.assert_allclose(pool["scales"], scales - start[:, 2:], atol=1e-5)
+
+
+@scenario
 def the_mesh_may_also_be_the_current_one():
     case, patterns = small(function), {"*.up": COLUMNS}
     wanted = cases.trained(case)

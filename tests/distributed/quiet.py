@@ -6,11 +6,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import jax
+import numpy as np
 import pytest
-from jax.experimental import multihost_utils
+from jax.experimental.multihost_utils import (
+    broadcast_one_to_all,
+    process_allgather,
+    sync_global_devices,
+)
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from oarlock import parameters, readers
-from oarlock.distributed import ProcessError, is_root
+from oarlock.distributed import ProcessError, is_root, rank, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.trainer import (
@@ -51,6 +59,35 @@ def at(kind, step, here, action):
 
 def stop(event):
     raise StopTraining
+
+
+def write(event):
+    event.parameters[B] = [7, 7, 7]
+
+
+def terminate(event):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def events_of(*acts, **arguments):
+    """The weights, and every event that this process has had."""
+    events = []
+
+    def handle(event):
+        events.append((type(event).__name__, event.step, getattr(event, "cost", 0)))
+        for act in acts:
+            act(event)
+
+    return train(handle, **arguments)[0], events
+
+
+def assert_same_events(found, wanted):
+    models.assert_close(found[0], wanted[0])
+    assert [each[:2] for each in found[1]] == [each[:2] for each in wanted[1]]
+    assert [it[2] for it in found[1]] == pytest.approx([it[2] for it in wanted[1]], rel=1e-4)
+
+
+ALONE = {"devices": 1}
 
 
 def voted_down():
@@ -98,12 +135,109 @@ def a_stop_in_one_quiet_process_is_exact():
 
 
 @scenario
+def all_have_the_events_of_one_process_whoever_stops_or_writes():
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    for number, (kind, act, late_kind, late_step) in enumerate(
+        [
+            (EndIteration, stop, BeginIteration, 8),
+            (BeginIteration, stop, BeginIteration, 7),
+            (EndIteration, terminate, BeginIteration, 8),
+            (BeginIteration, terminate, BeginIteration, 7),
+            (EndIteration, write, EndIteration, 7),
+            (BeginIteration, write, BeginIteration, 7),
+        ]
+    ):
+        for name, here in {"all": True, "root": is_root(), "others": not is_root()}.items():
+            # The clock has the root say after each batch whether to save.
+            saves = [Checkpoints(f"same-{number}-{name}-{it}", minutes=60) for it in ("", rank())]
+            found = events_of(at(kind, 7, here, act), checkpoint=saves[0])
+            place = (kind, 7) if name == "all" else (late_kind, late_step)
+            wanted = events_of(at(*place, True, act), options=ALONE, checkpoint=saves[1])
+            assert_same_events(found, wanted)
+    signal.signal(signal.SIGTERM, before)
+
+
+@scenario
+def a_signal_that_comes_with_a_save_by_the_clock_stops_all_at_one_step():
+    # With no handler, the exchange on that save is the only one that is made late.
+    clock, before = SimpleNamespace(time=0), signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def rate(step):
+        clock.time = 61 * (step >= 7)
+        return 0.05
+
+    def now():
+        if clock.time and is_root():
+            terminate(None)
+        return clock.time
+
+    trainer = SGDTrainer(optimizer.Momentum(rate, 0.5), devices="all")
+    saves, (topology, pool) = Checkpoints("both", None, None, minutes=1), models.regression()
+    with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=now)):
+        trainer.train(SAMPLES, topology, pool, batch_size=6, checkpoint=saves, progress=False)
+    signal.signal(signal.SIGTERM, before)
+    models.assert_close(pool, train(samples=SAMPLES[:48])[0])
+
+
+def own_program(event):
+    mesh = Mesh(np.array(jax.devices()), ("all",))
+    ones = np.ones(jax.local_device_count())
+    ones = jax.make_array_from_process_local_data(NamedSharding(mesh, P("all")), ones)
+    assert jax.jit(jax.numpy.sum, out_shardings=NamedSharding(mesh, P()))(ones) == mesh.size
+
+
+def own_gather(event):
+    assert process_allgather(np.int32(rank())).tolist() == list(range(world_size()))
+
+
+def own_broadcast(event):
+    assert broadcast_one_to_all(np.int32(rank() + 5)) == 5
+
+
+@scenario
+def a_collective_of_the_users_follows_what_one_quiet_process_has_done():
+    def read(event):
+        assert np.isfinite(event.parameters[B]).all()
+
+    end, begin = (EndIteration, 7), (BeginIteration, 8)
+    for act, first, second, alone in [
+        (write, end, end, end),
+        (write, end, begin, end),
+        (write, begin, begin, begin),
+        (read, begin, begin, begin),
+        (stop, end, begin, begin),
+    ]:
+        wanted = events_of(at(*alone, True, act), options=ALONE)
+        for collective in own_gather, own_broadcast, own_program:
+            found = events_of(at(*first, is_root(), act), at(*second, True, collective))
+            assert_same_events(found, wanted)
+    test = at(*end, is_root(), lambda event: event.test(SAMPLES))
+    models.assert_identical(events_of(test, at(*end, True, own_gather))[0], train()[0])
+
+
+@scenario
+def a_collective_of_the_users_that_one_process_misses_is_refused():
+    for step in 1, 7:
+        barrier = at(EndIteration, step, True, lambda _: sync_global_devices("missed"))
+        with pytest.raises(ProcessError, match="collective of your own.* raise only after it"):
+            events_of(at(EndIteration, step, is_root(), stop), barrier)
+        with pytest.raises((ZeroDivisionError, ProcessError), match="by zero"):
+            events_of(at(EndIteration, step, is_root(), lambda _: 1 / 0), barrier)
+
+
+@scenario
+def a_collective_at_every_batch_wastes_no_step():
+    with voted_down() as votes:
+        train(lambda event: isinstance(event, BeginIteration) and own_gather(event))
+    assert votes.call_count == 0
+
+
+@scenario
 def a_write_in_one_quiet_process_is_seen_at_the_next_event_of_all():
     def run(here, **options):
         seen = []
-        write = at(EndIteration, 7, here, lambda event: event.parameters.__setitem__(B, [7, 7, 7]))
         read = at(BeginIteration, 8, True, lambda event: seen.append(event.parameters[B]))
-        weights = train(lambda event: write(event) or read(event), options=options)[0]
+        weights = events_of(at(EndIteration, 7, here, write), read, options=options)[0]
         assert seen[0].tolist() == [[7, 7, 7]]
         return weights
 
@@ -115,12 +249,9 @@ def the_quiet_root_saves_weights_while_the_others_are_at_a_barrier():
     def save(event):
         if is_root():
             event.parameters.save("read.safetensors")
-        multihost_utils.sync_global_devices("saved")
+        sync_global_devices("saved")
 
-    with voted_down() as votes:
-        weights = train(at(EndIteration, 7, True, save))[0]
-    assert votes.call_count == 0
-    models.assert_identical(weights, train()[0])
+    models.assert_identical(train(at(EndIteration, 7, True, save))[0], train()[0])
     models.assert_identical(parameters.load("read.safetensors"), train(samples=SAMPLES[:42])[0])
 
 
@@ -141,12 +272,10 @@ def a_quiet_process_reads_and_then_writes():
 
 
 @scenario
-def a_quiet_process_that_reads_the_weights_hears_of_a_stop_first():
-    def write(event):
-        event.parameters[B] += 1
-
-    handler = at(EndIteration, 7, True, stop) if is_root() else at(BeginIteration, 8, True, write)
-    models.assert_identical(train(handler)[0], train(samples=SAMPLES[:42])[0])
+def a_write_at_the_event_after_a_lone_stop_counts_once_on_a_resume():
+    writes = at(BeginIteration, 8, not is_root(), write)
+    events_of(at(EndIteration, 7, is_root(), stop), writes, checkpoint="owed")
+    models.assert_identical(events_of(writes, checkpoint="owed")[0], events_of(writes)[0])
 
 
 @scenario
@@ -157,10 +286,9 @@ def an_error_or_a_signal_in_one_quiet_process_is_saved_exactly():
             train(at(EndIteration, 7, here, lambda _: 1 / 0), checkpoint=f"error-{number}")
         models.assert_identical(train(checkpoint=f"error-{number}")[0], whole)
     before = signal.signal(signal.SIGTERM, lambda *_: None)
-    send = at(EndIteration, 7, not is_root(), lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    assert train(send, checkpoint="term")[1][-1] == 7
+    assert train(at(EndIteration, 7, not is_root(), terminate), checkpoint="term")[1][-1] == 8
     signal.signal(signal.SIGTERM, before)
-    models.assert_identical(parameters.load("term"), train(samples=SAMPLES[:42])[0])
+    models.assert_identical(parameters.load("term"), train(samples=SAMPLES[:48])[0])
 
 
 @scenario

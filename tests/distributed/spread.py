@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -122,6 +123,19 @@ def one_process_reads_and_writes_in_a_handler():
         assert_same_weights(found[0], wanted)
         np.testing.assert_allclose(found[1], infer(TOPOLOGY, wanted, VECTORS[:3]), 1e-4)
         assert_same_weights(found[2], other.averaged(TOPOLOGY, wanted))
+
+
+@scenario
+def the_root_reads_while_the_other_is_at_a_barrier():
+    read = []
+
+    def look(pool):
+        read.append(pool[W] if is_root() else None)
+        sync_global_devices("read")
+
+    look(train(ON_THE_MESH, lambda event: event.step == 4 and look(event.parameters))[0])
+    if is_root():
+        np.testing.assert_allclose(read, [alone(stop=4)[0][W], alone()[0][W]], 1e-4, 1e-5)
 
 
 @scenario

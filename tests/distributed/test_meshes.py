@@ -26,6 +26,7 @@ QUICK = (
     "layers",
     "patterns_that_cannot_work_are_refused",
     "a_slice_of_the_batch_gives_the_right_gradient_of_a_table",
+    "a_dynamic_slice_past_the_end_is_clamped_as_on_one_device",
 )
 
 

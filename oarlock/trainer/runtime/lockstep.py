@@ -7,6 +7,10 @@ it leaves out, and all meet in the next step's own collective, where they vote o
 A process that has something to say joins that step at once, and votes against it. The step then
 changes nothing, and all make up for the exchanges that they left out. So a disturbance costs one
 step's time, and has the effect that it would have had anyway.
+
+One thing cannot be made up for. Two events lie between two steps, and so a process that has left
+the end of one batch behind also begins the next. Then all do, and only after that event do they
+act on a stop or a signal, so that all have had the same events.
 """
 
 import threading
@@ -20,6 +24,7 @@ import jax
 from oarlock.parameters.store import DeviceStore
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.data.generators import Watch, differing
+from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch
 from oarlock.trainer.metrics import HALTED, Report
 from oarlock.trainer.runtime.agreement import Writes, share_writes
 from oarlock.trainer.runtime.executor import Executor
@@ -69,7 +74,9 @@ class Lockstep:
         # The latest plan for each turn of the objectives and each shape of batch.
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
-        self._is_delivering = False
+        self._is_delivering = self._has_exchanged = False
+        # Some process has gone on from the latest batch's end, and one has asked to stop there.
+        self._must_begin = self._owes_stop = False
         self._writes: Writes | None = None
         executor.lockstep = self
 
@@ -87,7 +94,8 @@ class Lockstep:
         if report is None:
             self.speak_up()
             report = take()
-        self._left_out, self.has_left_out, self._calm_steps = [], False, self._calm_steps + 1
+        self._left_out, self._calm_steps = [], self._calm_steps + 1
+        self.has_left_out = self._must_begin = False
         rules = [each.unwrapped for each in self._session.rules]
         self._is_repeatable = self._vote.is_harmless and not plan.arrays
         self._is_repeatable &= all(it.plans_purely and it.keeps_state_types for it in rules)
@@ -124,7 +132,7 @@ class Lockstep:
             if marked:
                 marked.mark()
 
-    def agree_on_event(self, tag: str, deliver: Callable[[], bool]) -> bool:
+    def agree_on_event(self, event: BaseEvent, deliver: Callable[[], bool]) -> bool:
         """Deliver an event, so that what a handler writes in one process holds for all.
 
         `deliver` says whether a handler here has asked to stop, and the result whether any has.
@@ -135,22 +143,25 @@ class Lockstep:
             self._executor.settle()
         before = watch() if watch else {}
         with self._delivering():
-            stops = deliver()
+            stops = deliver() or self._owes_stop
         writes = self._writes
         if self._next and not (stops or self._guard.requested):
-            self._leave_out(partial(self._agree_late, tag))
+            self._leave_out(partial(self._agree_late, type(event)))
             return False
         self.speak_up()
         # An event that only some processes have had must not move the generators of a resume.
-        is_busy = writes is not None or bool(watch and differing(before, watch()))
-        return self._agree(tag, stops, writes.found() if writes else {}, is_busy)
+        has_drawn = bool(watch and differing(before, watch()))
+        is_busy = writes is not None or self._has_exchanged or has_drawn
+        return self._agree(type(event), stops, writes.found() if writes else {}, is_busy)
 
     def roots_choice(self, tag: str, mine: bool) -> bool:
         """The root's, or False if some process has gone on too far to act on it."""
 
         def choose(is_late: bool) -> bool:
             heard = self._group.all_gather(tag, (mine, is_late))
-            return bool(heard[0][0]) and not any(late for _, late in heard)
+            has_gone_on = any(late for _, late in heard)
+            self._must_begin |= has_gone_on
+            return bool(heard[0][0]) and not has_gone_on
 
         if self._next and not (mine and self._group.rank == 0):
             self._leave_out(partial(choose, True))
@@ -158,10 +169,8 @@ class Lockstep:
         return choose(False)
 
     def check_signals(self) -> None:
-        """Raise Interrupted if all know of a signal."""
-        if self._next:
-            self._left_out.append(self._guard.check)
-        else:
+        """Before a batch begins: raise Interrupted if all know of a signal, and all are here."""
+        if not (self._next or self._must_begin):
             self._guard.check()
 
     def _key(self, batch: HostBatch) -> Hashable:
@@ -202,23 +211,34 @@ class Lockstep:
         if self._is_delivering:
             self._watch_writes()
 
-    def _agree_late(self, tag: str) -> None:
-        if self._agree(tag, False, {}, False):
+    def _agree_late(self, kind: type[BaseEvent]) -> None:
+        if self._agree(kind, False, {}, is_busy=False, is_late=True):
             raise Stopped
 
-    def _agree(self, tag: str, stops: bool, written: dict[str, int], is_busy: bool) -> bool:
-        all_stops, writes, busy = zip(
-            *self._group.all_gather(tag, (stops, written, is_busy)), strict=True
-        )
+    def _agree(
+        self,
+        kind: type[BaseEvent],
+        stops: bool,
+        written: dict[str, int],
+        is_busy: bool,
+        is_late: bool = False,
+    ) -> bool:
+        own = stops, written, is_busy, is_late
+        heard = self._group.all_gather(f"the event {kind.__name__}", own)
+        all_stops, writes, busy, late = zip(*heard, strict=True)
         if any(busy):
             self._calm_steps = 0
         share_writes(self._group, self._store, writes)
-        return any(all_stops)
+        self._must_begin = any(late) and kind is CompleteTrainOneBatch
+        self._owes_stop = self._must_begin and any(all_stops)
+        return any(all_stops) and not self._must_begin
 
     @contextmanager
     def _delivering(self) -> Iterator[None]:
-        self._is_delivering, self._writes = True, None
+        self._is_delivering, self._has_exchanged, self._writes = True, False, None
         try:
+            if self._next is None:
+                self._group.before_next_exchange(self._on_exchange)
             self._store.before_next_use(self._on_use)
             # An array that is still lent can be written with no use of the pool.
             if self._store.edits() is None:
@@ -227,7 +247,13 @@ class Lockstep:
         finally:
             self._is_delivering = False
             self._before_write(None)
+            if self._next is None:
+                self._group.before_next_exchange(None)
             self._store.before_next_use(self._executor.settle if self._next else None)
+
+    def _on_exchange(self, is_failing: bool) -> None:
+        """A handler that makes one at every batch would have every quiet step voted down."""
+        self._has_exchanged = True
 
     def _on_use(self) -> None:
         """Of the pool, during an event. What earlier events have written must be in it by then."""

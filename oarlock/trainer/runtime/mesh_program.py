@@ -15,7 +15,7 @@ from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.group import ProcessGroup
 from oarlock.distributed.mesh import Layout
-from oarlock.distributed.scatters import with_even_scatters
+from oarlock.distributed.partitioning import safely_partitioned
 from oarlock.parameters.placing import placed
 from oarlock.trainer.runtime.agreement import AgreedArrays
 from oarlock.trainer.runtime.preflight import CheckedJit
@@ -103,7 +103,7 @@ class MeshProgram:
         def sharded(*arguments: Any) -> Any:
             given = list(arguments)
             given[batch] = jax.tree.map(layout.by_sample, given[batch])
-            return with_even_scatters(layout, lambda: function(*given))
+            return safely_partitioned(layout, lambda: function(*given))
 
         self._function: Any = sharded
 

@@ -1,6 +1,8 @@
-"""Keeping XLA from splitting a scatter unevenly, as it may for the gradient of `table[ids[1:]]`.
+"""Keeping a program from those operations that XLA gets wrong when it shards them.
 
-It pads an axis that the devices do not divide, and can then add the padding to the first row.
+It pads an axis of a scatter that the devices do not divide, as in the gradient of `table[ids[1:]]`,
+and can then add the padding to the first row. And it does not clamp the start of a dynamic slice as
+one device does, so it reads other rows (openxla/xla#49122) or drops an update (openxla/xla#49118).
 """
 
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from oarlock.backend.rewrite import as_call, with_equations_changed
@@ -17,16 +20,36 @@ from oarlock.distributed.mesh import Layout
 _FREE = spec_of.UNCONSTRAINED
 
 
-def with_even_scatters(layout: Layout, function: Callable[[], Any]) -> Any:
-    """`function()`, in which no axis of a scatter's indices is split unless it divides."""
-    return with_equations_changed(partial(_even, layout), function)
+def safely_partitioned(layout: Layout, function: Callable[[], Any]) -> Any:
+    """`function()`, with slices that start in bounds and scatters that are split evenly."""
+    return with_equations_changed(partial(_safe, layout), function)
+
+
+def _safe(layout: Layout, equation: Any) -> Any:
+    name = equation.primitive.name
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        return _in_bounds(equation)
+    if name.startswith("scatter"):
+        return _even(layout, equation)
+    return equation if name == "shard_map" else None
+
+
+def _in_bounds(equation: Any) -> Any:
+    shape = equation.invars[0].aval.shape
+    arrays = len(equation.invars) - len(shape)
+    sizes = equation.params["slice_sizes"] if arrays == 1 else equation.invars[1].aval.shape
+
+    def clamped(*operands: jax.Array) -> Any:
+        starts = [
+            jnp.clip(start, 0, min(length - size, jnp.iinfo(start.dtype).max))
+            for start, length, size in zip(operands[arrays:], shape, sizes, strict=True)
+        ]
+        return equation.primitive.bind(*operands[:arrays], *starts, **equation.params)
+
+    return as_call(clamped, equation)
 
 
 def _even(layout: Layout, equation: Any) -> Any:
-    if equation.primitive.name == "shard_map":
-        return equation
-    if not equation.primitive.name.startswith("scatter"):
-        return None
     numbers, (_, indices, updates) = equation.params["dimension_numbers"], equation.invars
     axes = _axes(layout, indices.aval.shape[:-1], numbers.scatter_indices_batching_dims)
     if all(each is _FREE for each in axes):
