@@ -5,6 +5,7 @@ is still whole. It goes by operations and shapes, so it serves every kind of mod
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,7 @@ import jax
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native import library
 from oarlock.backend.patterns.closures import has_closed_rule
-from oarlock.backend.patterns.evaluation import bind, evaluate, evaluate_on_mesh, run_graph
+from oarlock.backend.patterns.evaluation import PATTERNS, bind, evaluate, run_graph
 from oarlock.backend.patterns.graph import Graph
 from oarlock.backend.patterns.meshes import patterns_for
 from oarlock.backend.patterns.updates import LARGE, guarded_updates
@@ -26,14 +27,10 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
     `arrays` is a pytree of what it reads, which shows whether it is traced, and for what devices.
     """
     mesh = _mesh_for_kernels(jax.tree.leaves(arrays))
-    if mesh is None or not (mesh.empty or patterns_for(mesh)):
+    if mesh is None or not (patterns := PATTERNS if mesh.empty else patterns_for(mesh)):
         return function()
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    if has_closed_rule(traced):
-        return function()
-    results = evaluate(traced, []) if mesh.empty else evaluate_on_mesh(traced, patterns_for(mesh))
-    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    return result
+    traced, as_result = _traced(function)
+    return function() if has_closed_rule(traced) else as_result(evaluate(traced, (), patterns))
 
 
 def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
@@ -41,11 +38,15 @@ def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
     large = [each for each in jax.tree.leaves(weights) if each.size >= LARGE]
     if (mesh := _mesh_for_kernels(large)) is None or not mesh.empty:
         return step()
-    traced, shapes = jax.make_jaxpr(step, return_shape=True)()
-    graph = Graph(traced, [])
-    results = run_graph(graph, guarded_updates(graph), bind)
-    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    return result
+    traced, as_result = _traced(step)
+    graph = Graph(traced)
+    return as_result(run_graph(graph, guarded_updates(graph), bind))
+
+
+def _traced(function: Callable[[], T]) -> tuple[Any, Callable[[list[Any]], T]]:
+    """Its jaxpr, and what makes its result of that jaxpr's outputs."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return traced, partial(jax.tree.unflatten, jax.tree.structure(shapes))
 
 
 def _mesh_for_kernels(leaves: list[Any]) -> Any:

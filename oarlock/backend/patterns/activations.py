@@ -15,11 +15,11 @@ from oarlock.backend.rewrite import equations
 
 def activation(equation: Any) -> Callable[[Any], Any] | None:
     """Which it is. A user's may share its name, or wrap it to give it another gradient."""
-    if equation.primitive.name != "custom_jvp_call" or moves_axes(equation):
+    if equation.primitive.name != "custom_jvp_call":
         return None
     function, rule = _activations().get(origin(equation), (None, None))
     is_float = function and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)
-    return function if is_float and _rule(equation) == rule else None
+    return function if is_float and not moves_axes(equation) and _rule(equation) == rule else None
 
 
 def moves_axes(equation: Any) -> bool:

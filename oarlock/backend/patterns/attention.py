@@ -148,6 +148,10 @@ def _match(result: View, scores: _Scores, weights: Factor, values: Factor) -> Ma
         scale *= factor
     places = dict(zip([*values.batch, *values.summed], [*weights.batch, key_axis], strict=True))
     operands.append(operand(values.view, places, sizes[0], key_axis))
+    # Keys that many groups of queries share, as a codebook is, would be copied for each group.
+    most = max(weights.view.size, math.prod(operands[0].lengths))
+    if any(math.prod(it.lengths) > max(most, math.prod(it.view.value.shape)) for it in operands):
+        return None
     per_score = [*(mask for mask, _ in scores.masks), *scores.biases, *scores.factors]
     operands += [Operand(it, [samples, heads, [query_axis], [key_axis]], 3) for it in per_score]
 

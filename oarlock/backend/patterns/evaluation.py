@@ -1,6 +1,7 @@
 """Running a traced function, with a kernel in place of each pattern that is found in it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,27 +20,24 @@ from oarlock.backend.patterns.views import whole
 from oarlock.backend.rewrite import opened
 
 # The first that fits is taken.
-_PATTERNS = (attention, normalization, gelu, convolution, pooling, product)
-
+PATTERNS = (attention, normalization, gelu, convolution, pooling, product)
 
 Bind = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
 
-def evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
-    """The outputs of a jaxpr for these arguments."""
-    graph = Graph(traced, arguments)
-    return run_graph(graph, _matches(graph), _bind_with_kernels)
+def evaluate(
+    traced: Any, arguments: Sequence[Any] = (), patterns: Sequence[Pattern] = PATTERNS
+) -> list[Any]:
+    """The outputs of a jaxpr. With other `patterns` than all, the bodies in it stay as they are."""
+    graph = Graph(traced)
+    binding = _bind_with_kernels if patterns is PATTERNS else bind
+    return run_graph(graph, _matches(graph, patterns), binding, *arguments)
 
 
-def evaluate_on_mesh(traced: Any, patterns: Sequence[Pattern]) -> list[Any]:
-    """The outputs of a jaxpr with no arguments, with these patterns alone."""
-    graph = Graph(traced, [])
-    return run_graph(graph, _matches(graph, patterns), bind)
-
-
-def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind) -> list[Any]:
+def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind, *arguments: Any) -> list[Any]:
     """Its outputs. `bind` computes the nodes that have no match."""
     run = _Run(matches, bind)
+    run.keep(graph.inputs, arguments)
     # Kernels come first, so that what they give on the side is not computed again.
     for node in graph.nodes:
         if node in run.matches or node.equation.effects:
@@ -48,7 +46,7 @@ def run_graph(graph: Graph, matches: dict[Node, Match], bind: Bind) -> list[Any]
     return [run.laid(each).plain() for each in graph.outputs]
 
 
-def _matches(graph: Graph, patterns: Sequence[Pattern] = _PATTERNS) -> dict[Node, Match]:
+def _matches(graph: Graph, patterns: Sequence[Pattern]) -> dict[Node, Match]:
     """From the end, so that the longest pattern is found. What it replaces is then not needed."""
     matches, needed = {}, set(graph.outputs)
     for node in reversed(graph.nodes):
@@ -77,7 +75,13 @@ class _Run:
         self.known: dict[Value, Laid] = {}
 
     def laid(self, value: Value) -> Laid:
-        return self.known[value] if value.node else Laid.plainly(value.given, value.shape)
+        return (
+            Laid.plainly(value.given, value.shape) if value.given is not None else self.known[value]
+        )
+
+    def keep(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
+        for value, array in zip(values, arrays, strict=True):
+            self.known[value] = Laid.plainly(array, value.shape)
 
     def compute(self, nodes: list[Node]) -> None:
         """These and all that they still need, in the program's order."""
@@ -105,9 +109,7 @@ class _Run:
             if len(node.outputs) == 1 and (result := in_layout(node, inputs)):
                 self.known[node.outputs[0]] = result
                 return
-            results = self._bind(node, [each.plain() for each in inputs])
-        for value, array in zip(node.outputs, results, strict=True):
-            self.known[value] = Laid.plainly(array, value.shape)
+            self.keep(node.outputs, self._bind(node, [each.plain() for each in inputs]))
 
     def _by_kernel(self, value: Value, match: Match) -> None:
         operands, order = match.operands, match.order
@@ -137,17 +139,24 @@ def _bind_with_kernels(node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
         return evaluate(cell, arrays)
     if node.name == "cond":
         return bind(node, arrays, branches=tuple(map(_rewritten, node.params["branches"])))
-    # A policy chooses by primitive, and would not know a kernel.
-    if node.name == "scan" or (node.name == "remat2" and node.params["policy"] is None):
+    if _has_bodies(node):
         return bind(node, arrays, jaxpr=_rewritten(node.params["jaxpr"]))
     return bind(node, arrays)
 
 
+def _has_bodies(node: Node) -> bool:
+    """Those that may get kernels. A policy chooses by primitive, and would not know a kernel."""
+    return node.name in ("scan", "cond") or (node.name == "remat2" and not node.params["policy"])
+
+
 def _rewritten(body: Any) -> Any:
-    avals = [each.aval for each in opened(body).invars]
-    if body.effects or not _matches(Graph(body, [None] * len(avals))):
+    if body.effects:
         return body
-    traced = jax.make_jaxpr(lambda *arguments: evaluate(body, arguments))(*avals)
+    graph = Graph(body)
+    if not (matches := _matches(graph, PATTERNS)) and not any(map(_has_bodies, graph.nodes)):
+        return body
+    function = partial(run_graph, graph, matches, _bind_with_kernels)
+    traced = jax.make_jaxpr(function)(*(each.aval for each in graph.inputs))
     if traced.consts or traced.out_avals != [each.aval for each in opened(body).outvars]:
         return body
     return opened(traced) if opened(body) is body else traced

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from oarlock.backend.patterns.constants import folded, number_in
 from oarlock.backend.rewrite import opened
 
 _SOFTMAX = f"_softmax at {Path(jax.__file__).parent}/"
@@ -19,16 +20,22 @@ class Value:
     """An array of the program.
 
     Attributes:
-        node: What computes it. An input or a constant has None, and its array in `given`.
+        node: What computes it. An input has None. So has a constant, whose array is `given`.
+        number: The constant that it is filled with, if that is known.
         softmax: Newer versions of JAX keep a softmax whole. This is its result in single steps.
-        uses: How many of the nodes that count read it.
+        readers: The nodes that count and read it. None stands for an output of the graph.
     """
 
     aval: Any
     node: "Node | None" = None
     given: Any = None
+    number: float | None = None
     softmax: "Value | None" = None
-    uses: int = 0
+    readers: "list[Node | None]" = field(default_factory=list)
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.readers) > 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,29 +74,28 @@ class Node:
 class Graph:
     """The equations of `traced` that its outputs or its effects need, with `jit` calls inlined."""
 
-    def __init__(self, traced: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, traced: Any) -> None:
         self._all: list[Node] = []
-        avals = [each.aval for each in opened(traced).invars]
-        inputs = [Value(aval, given=it) for aval, it in zip(avals, arguments, strict=True)]
-        self.outputs = self._add(traced, inputs)
+        self.inputs = [Value(each.aval) for each in opened(traced).invars]
+        self.outputs = self._add(traced, self.inputs)
         for value in self.outputs:
-            value.uses += 1
+            value.readers.append(None)
         self.nodes: list[Node] = []
         for node in reversed(self._all):
-            if node.equation.effects or any(each.uses for each in node.outputs):
+            if node.equation.effects or any(each.readers for each in node.outputs):
                 self.nodes.append(node)
                 for value in node.inputs:
-                    value.uses += 1
+                    value.readers.append(node)
         self.nodes.reverse()
 
     def _add(self, traced: Any, inputs: Sequence[Value], *callers: Any) -> list[Value]:
         jaxpr = opened(traced)
         constants = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
-        values = {variable: Value(variable.aval, given=it) for variable, it in constants}
+        values = {variable: _constant(variable.aval, it) for variable, it in constants}
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Any) -> Value:
-            return Value(atom.aval, given=atom.val) if isinstance(atom, Literal) else values[atom]
+            return _constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
         # A call that XLA is told how to compile stays a call.
         marked = {
@@ -102,6 +108,8 @@ class Graph:
             else:
                 self._all.append(node := Node(equation, len(self._all), operands, [], callers))
                 results = node.outputs = [Value(each.aval, node) for each in equation.outvars]
+                if len(results) == 1:
+                    results[0].number = folded(equation, [each.number for each in operands])
                 if node.name == "custom_jvp_call" and origin(equation).startswith(_SOFTMAX):
                     (results[0].softmax,) = self._add(equation.params["call_jaxpr"], operands)
             values.update(zip(equation.outvars, results, strict=True))
@@ -111,6 +119,10 @@ class Graph:
 def origin(equation: Any) -> str:
     """The name and the place in the source of a function with a custom gradient."""
     return str(opened(equation.params["call_jaxpr"]).debug_info.func_src_info)
+
+
+def _constant(aval: Any, given: Any) -> Value:
+    return Value(aval, given=given, number=number_in(given))
 
 
 def _is_inlined(equation: Any) -> bool:

@@ -12,12 +12,19 @@ from oarlock.backend.kernels.convolution import Convolution, TransposedConvoluti
 from oarlock.backend.kernels.pooling import Pooling
 from oarlock.backend.kernels.product import Product
 from oarlock.backend.native.primitive import Arrays
+from oarlock.backend.patterns.graph import Node, Value
 from oarlock.backend.patterns.match import Match, Operand, is_float32
 from oarlock.backend.patterns.products import widened, with_bias
 from oarlock.backend.patterns.views import View, source
 
 # The library's limit for a stride, a dilation or a padding.
 _LARGEST_SETTING = 1 << 16
+_JUMPS = {"sign", "floor", "ceil"}
+# What may lie between a count and its use.
+_ON_THE_WAY = {
+    *("add", "broadcast_in_dim", "clamp", "convert_element_type", "copy", "max", "min", "mul"),
+    *("reshape", "select_n", "slice", "squeeze", "stop_gradient", "sub", "transpose"),
+}
 
 
 def _two(values: Sequence[Any], missing: Any) -> Any:
@@ -44,9 +51,8 @@ def convolution(view: View) -> Match | None:
         for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
     padding = _two([(int(low), int(high)) for low, high in params["padding"]], (0, 0))
-    kernel = Convolution(
-        stride, padding, dilation, lax.Precision.HIGHEST in (params["precision"] or ())
-    )
+    exact = lax.Precision.HIGHEST in (params["precision"] or ()) or _is_a_count(node.outputs[0])
+    kernel = Convolution(stride, padding, dilation, exact)
     compute = partial(_convolve, kernel)
     if spread != (1, 1):
         # It is the gradient of the convolution that has `spread` for a stride.
@@ -66,6 +72,26 @@ def convolution(view: View) -> Match | None:
         bias and Operand(bias, [channels]),
     ]
     return Match(compute, operands, result.places([output[0], *output[2:], output[1]]))
+
+
+def _is_a_count(value: Value, depth: int = 4) -> bool:
+    """Whether it is used as the sums of a mask are, so that 0 must be 0 and not merely near it.
+
+    It is then a divisor, is tested for equality with a constant, or is used for nothing but tests.
+    """
+    if not depth or not value.readers:
+        return False
+    return all(node and _is_a_test(node) for node in value.readers) or any(
+        node.name in _JUMPS
+        or (node.name == "div" and node.inputs[1] is value)
+        or (node.name in ("eq", "ne") and any(each.number is not None for each in node.inputs))
+        or (node.name in _ON_THE_WAY and _is_a_count(node.outputs[0], depth - 1))
+        for node in filter(None, value.readers)
+    )
+
+
+def _is_a_test(node: Node) -> bool:
+    return [each.dtype for each in node.outputs] == [bool]
 
 
 def _convolve(kernel: Convolution, x: Any, w: Any, bias: Any) -> Arrays:

@@ -49,23 +49,22 @@ class Laid(NamedTuple):
         if moves != sorted(moves):
             stored = lax.reshape(self.array, [self.shape[axis] for axis in self.order])
             return lax.reshape(lax.transpose(stored, moves), shape)
-        is_as_wanted = getattr(self.array, "shape", ()) == shape
-        return self.array if is_as_wanted else lax.reshape(self.array, shape)
+        return _in_shape(self.array, shape)
 
     def plain(self) -> Any:
         return self.as_axes(range(len(self.shape)))
 
     def as_operand(self, operand: Operand) -> Any:
         """For an operand whose view is of this value."""
-        view = operand.view
-        groups = [
-            [] if at < operand.may_repeat and view.varying.isdisjoint(group) else group
-            for at, group in enumerate(operand.groups)
-        ]
-        axes = [axis for group in groups for axis in group]
-        merged = [math.prod(view.shape[axis] for axis in group) for group in groups]
+        view, axes = operand.view, [axis for group in operand.kept for axis in group]
         array = self.as_axes([view.axes[axis] for axis in axes])
-        return jnp.broadcast_to(array, [view.shape[axis] for axis in axes]).reshape(merged)
+        if view.repeated:
+            array = jnp.broadcast_to(array, [view.shape[axis] for axis in axes])
+        return _in_shape(array, tuple(operand.lengths))
+
+
+def _in_shape(array: Any, shape: tuple[int, ...]) -> Any:
+    return array if getattr(array, "shape", ()) == shape else lax.reshape(array, shape)
 
 
 def in_layout(node: Node, inputs: Sequence[Laid]) -> Laid | None:

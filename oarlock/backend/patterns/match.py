@@ -27,8 +27,16 @@ class Operand(NamedTuple):
     may_repeat: int = 0
 
     @property
+    def kept(self) -> list[Sequence[int]]:
+        """The groups, of which those that may repeat and do are empty."""
+        return [
+            [] if at < self.may_repeat and self.view.varying.isdisjoint(group) else group
+            for at, group in enumerate(self.groups)
+        ]
+
+    @property
     def lengths(self) -> list[int]:
-        return [math.prod(self.view.shape[axis] for axis in group) for group in self.groups]
+        return [math.prod(self.view.shape[axis] for axis in group) for group in self.kept]
 
 
 def in_order(view: View, axes: Sequence[int]) -> Operand:

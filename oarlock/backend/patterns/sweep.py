@@ -52,10 +52,9 @@ def as_sweep(function: Callable[[Any], Any], arrays: Any) -> Sweep | None:
         return None
     if traced.effects or len({jax.tree.structure(each) for each in (shapes, arrays)}) > 1:
         return None
-    places = [_Register("array", at) for at in range(len(leaves))]
-    program = _Program(leaves[0].shape)
+    graph = Graph(traced)
+    program = _Program(graph.inputs)
     try:
-        graph = Graph(traced, places)
         for node in graph.nodes:
             program.add(node)
         results = [program.result(each) for each in graph.outputs]
@@ -82,11 +81,11 @@ class _Register(NamedTuple):
 class _Program:
     """A value of the arrays' shape is a register. All else is computed by JAX."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, arrays: Sequence[Value]) -> None:
         self.numbers: list[Any] = [jnp.float32(1)]
         self.steps: list[tuple[int, _Register, _Register]] = []
-        self._shape = shape
-        self._known: dict[Value, Any] = {}
+        self._shape = arrays[0].shape
+        self._known: dict[Value, Any] = {it: _Register("array", at) for at, it in enumerate(arrays)}
 
     def add(self, node: Node) -> None:
         if all(each.shape != self._shape for each in (*node.inputs, *node.outputs)):
@@ -114,7 +113,7 @@ class _Program:
         return found if found.kind == "step" else self._step("mul", [found, _Register("number", 0)])
 
     def _read(self, value: Value) -> Any:
-        return self._known[value] if value.node else value.given
+        return self._known.get(value, value.given)
 
     def _computed(self, node: Node, operands: Sequence[_Register]) -> _Register:
         name, power = node.name, node.params.get("y")

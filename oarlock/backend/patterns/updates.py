@@ -5,11 +5,13 @@ elementwise, one kernel checks it without storing anything, and another makes it
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from oarlock.backend.finite import all_finite
 from oarlock.backend.kernels.update import (
@@ -28,6 +30,11 @@ from oarlock.backend.patterns.views import View, long_axes, source, whole
 LARGE = 1 << 15
 """The kernels serve a model with an array this large. Its small ones then spare XLA a compile."""
 
+_FLOAT32 = jnp.dtype("float32")
+_Step = tuple[int, list[Value]]
+"""A place in OPERATIONS, and the operands."""
+_StepOf = Callable[[Value], _Step | None]
+
 
 class _Choice(NamedTuple):
     """`where(halted, old, new)`."""
@@ -43,19 +50,21 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
     checks = [it for it in graph.nodes if it.name == "jit" and it.params["name"] == "all_finite"]
     if len(checks) != 1:
         return {}
-    (check,), matches = checks, {}
+    (check,), matches, step_of = checks, {}, cache(_step)
     unchecked = dict.fromkeys(source(each).value for each in check.inputs)
-    for group in _groups([each for each in _choices(graph) if each.new in unchecked]):
-        if not (found := _equation(group)):
+    later = (each for each in _choices(graph) if each.node.place > check.place)
+    choices = [each for each in later if each.new in unchecked and step_of(each.new)]
+    for group in _groups(choices, step_of):
+        if not (found := _equation(group, step_of)):
             continue
-        equation, values = found
-        operands = list(map(_as_it_is, values))
-        verdict = Node(check.equation, check.place - 0.5, values)
-        verdict.outputs = [Value(group[0].new.aval.update(shape=(1,)), verdict)]
+        equation, arrays, numbers = found
+        joined, verdict = _before(check, 0.5, len(numbers)), _before(check, 0.25, 1)
+        operands = list(map(_as_it_is, [*arrays, *joined.outputs]))
+        matches[joined] = _joined(numbers)
         matches[verdict] = Match(partial(_call, UpdateCheck(equation)), operands, [])
         matches[group[0].node] = Match(
             partial(_call, Update(equation)),
-            [*operands, _as_it_is(group[0].halted)],
+            [*operands, _raveled(group[0].halted)],
             long_axes(group[0].old.shape),
             [each.node.outputs for each in group[1:]],
         )
@@ -68,15 +77,34 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
     return matches
 
 
+def _before(check: Node, distance: float, length: int) -> Node:
+    """A node that gives a float32 vector, by its match."""
+    node = Node(check.equation, check.place - distance, [])
+    node.outputs = [Value(check.outputs[0].aval.update(shape=(length,), dtype=_FLOAT32), node)]
+    return node
+
+
+def _joined(numbers: Sequence[Value]) -> Match:
+    """As one vector. The constants among them come last."""
+    constants = np.array([it.number for it in numbers if it.number is not None], _FLOAT32)
+    operands = [_raveled(it) for it in numbers if it.number is None]
+    order = long_axes([len(numbers)])
+    return Match(lambda *others: [lax.concatenate([*others, constants], 0)], operands, order)
+
+
 def _call(kernel: Update | UpdateCheck, *operands: Any) -> Arrays:
-    arrays, end = kernel.equation.arrays, kernel.equation.arrays + kernel.equation.numbers
-    shaped = [each.reshape(operands[0].shape) for each in operands[:arrays]]
-    numbers = jnp.concatenate([each.ravel() for each in operands[arrays:end]])
-    return kernel(*shaped, numbers, *(each.astype(jnp.float32).ravel() for each in operands[end:]))
+    count = kernel.equation.arrays
+    arrays = [lax.reshape(each, operands[0].shape) for each in operands[:count]]
+    flags = [each.astype(_FLOAT32) for each in operands[count + 1 :]]
+    return kernel(*arrays, operands[count], *flags)
 
 
 def _as_it_is(value: Value) -> Operand:
     return in_order(whole(value), range(len(value.shape)))
+
+
+def _raveled(value: Value) -> Operand:
+    return Operand(whole(value), [range(len(value.shape))])
 
 
 def _choices(graph: Graph) -> Iterator[_Choice]:
@@ -84,7 +112,7 @@ def _choices(graph: Graph) -> Iterator[_Choice]:
         if node.name == "select_n" and len(node.inputs) == 3 and 0 not in node.outputs[0].shape:
             halted, new, old = map(source, node.inputs)
             is_flag = not halted.varying and halted.value.dtype == bool
-            if is_flag and _is_flat(old) and _is_flat(new) and _step(new.value):
+            if is_flag and _is_flat(old) and _is_flat(new):
                 yield _Choice(node, halted.value, old.value, new.value)
 
 
@@ -95,9 +123,11 @@ def _is_flat(view: View) -> bool:
     )
 
 
-def _step(value: Value) -> tuple[int, list[Value]] | None:
+def _step(value: Value) -> _Step | None:
     """The operation that makes an array, and its operands, if the library has it."""
-    if not (node := value.node) or value.dtype != jnp.float32 or math.prod(value.shape) == 1:
+    if not (node := value.node) or math.prod(value.shape) == 1:
+        return None
+    if any(each.dtype != _FLOAT32 for each in (value, *node.inputs)):
         return None
     name, views = {"add_any": "add"}.get(node.name, node.name), whole(value).operands(node.name)
     if name == "square" or (name == "integer_pow" and node.params["y"] == 2):
@@ -115,22 +145,22 @@ def _step(value: Value) -> tuple[int, list[Value]] | None:
     return OPERATIONS.index(name), operands
 
 
-def _steps(roots: Sequence[Value]) -> dict[Value, tuple[int, list[Value]]]:
+def _steps(roots: Sequence[Value], step_of: _StepOf) -> dict[Value, _Step]:
     """Those that lead to `roots`, in the program's order. It stops once there are too many."""
-    found: dict[Value, tuple[int, list[Value]]] = {}
+    found: dict[Value, _Step] = {}
     waiting = list(roots)
     while waiting and len(found) < MOST_VALUES:
-        if (value := waiting.pop()) not in found and (step := _step(value)):
+        if (value := waiting.pop()) not in found and (step := step_of(value)):
             found[value] = step
             waiting += step[1]
     return dict(sorted(found.items(), key=lambda each: each[0].node.place if each[0].node else 0))
 
 
-def _groups(choices: Sequence[_Choice]) -> list[list[_Choice]]:
+def _groups(choices: Sequence[_Choice], step_of: _StepOf) -> list[list[_Choice]]:
     """Those that share a step, as a weight and its momentum do, are made together."""
     groups: list[tuple[set[Value], list[_Choice]]] = []
     for choice in choices:
-        values, members = set(_steps([choice.new])), [choice]
+        values, members = set(_steps([choice.new], step_of)), [choice]
         for other in [each for each in groups if not values.isdisjoint(each[0])]:
             groups.remove(other)
             values, members = values | other[0], other[1] + members
@@ -138,16 +168,19 @@ def _groups(choices: Sequence[_Choice]) -> list[list[_Choice]]:
     return [members for _, members in groups]
 
 
-def _equation(group: Sequence[_Choice]) -> tuple[Equation, list[Value]] | None:
+def _equation(
+    group: Sequence[_Choice], step_of: _StepOf
+) -> tuple[Equation, list[Value], list[Value]] | None:
     """With its arrays and its single numbers."""
-    steps, olds = _steps([each.new for each in group]), [each.old for each in group]
+    steps, olds = _steps([each.new for each in group], step_of), [each.old for each in group]
     read = dict.fromkeys([*olds, *(each for _, operands in steps.values() for each in operands)])
     numbers = [each for each in read if math.prod(each.shape) == 1]
     arrays = [each for each in read if each not in steps and each not in numbers]
+    numbers.sort(key=lambda each: each.number is not None)
     places = {each: at for at, each in enumerate([*arrays, *numbers, *steps])}
     fits = numbers and len(arrays) <= MOST_ARRAYS and len(places) <= MOST_VALUES
     if not fits or arrays[: len(olds)] != olds or len({each.halted for each in group}) > 1:
         return None
     coded = tuple((name, places[it[0]], places[it[-1]]) for name, it in steps.values())
     results = tuple(places[each.new] for each in group)
-    return Equation(len(arrays), len(numbers), coded, results), [*arrays, *numbers]
+    return Equation(len(arrays), len(numbers), coded, results), arrays, numbers

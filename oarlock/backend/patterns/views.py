@@ -5,26 +5,15 @@ in those axes, however that value is stored, so two are the same numbers if they
 """
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from oarlock.backend.patterns.activations import activation
 from oarlock.backend.patterns.graph import Node, Value
 
 Axes = tuple[int | None, ...]
-
-_FOLDED: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "gt")},
-    "div": np.divide,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "pow": np.power,
-    "convert_element_type": lambda x: x,
-}
 
 
 class View(NamedTuple):
@@ -102,7 +91,7 @@ class View(NamedTuple):
 
     def scalar(self) -> float | None:
         """Its number, if it is a constant."""
-        return None if self.varying else _constant(self.value)
+        return None if self.varying else self.value.number
 
     def is_near(self, number: float) -> bool:
         """Whether it is that constant, up to float32's rounding."""
@@ -111,7 +100,7 @@ class View(NamedTuple):
     def _into(self, operand: Value) -> "View":
         long = long_axes(operand.shape)
         axes = tuple(axis if axis in long else None for axis in self.axes)
-        return _peeled(View(operand, axes, self.shape, operand.uses > 1))
+        return _peeled(View(operand, axes, self.shape, operand.is_shared))
 
 
 def long_axes(shape: Sequence[int]) -> list[int]:
@@ -126,21 +115,21 @@ def whole(value: Value) -> View:
 
 def source(value: Value) -> View:
     """A value in its own axes, as a view of the first value that has its numbers."""
-    return _peeled(whole(value)._replace(is_shared=value.uses > 1))
+    return _peeled(whole(value)._replace(is_shared=value.is_shared))
 
 
 def _peeled(view: View) -> View:
     while (node := view.value.node) and (found := rearrangement(node)):
         inner, by_axis = found
         axes = tuple(None if axis is None else by_axis.get(axis) for axis in view.axes)
-        view = View(inner, axes, view.shape, view.is_shared or inner.uses > 1)
+        view = View(inner, axes, view.shape, view.is_shared or inner.is_shared)
     return view
 
 
 def rearrangement(node: Node) -> tuple[Value, dict[int, int]] | None:
     """For a node that only moves or repeats an input: that, and its axis for each of the result."""
     name, inputs, result = node.name, node.inputs, node.outputs[0]
-    if name == "select_n" and (chosen := source(inputs[0]).scalar()) is not None:
+    if name == "select_n" and (chosen := inputs[0].number) is not None:
         name, inputs = "copy", [inputs[1 + int(chosen)]]
     if name == "convert_element_type" and inputs[0].dtype == result.dtype:
         name = "copy"
@@ -156,19 +145,3 @@ def rearrangement(node: Node) -> tuple[Value, dict[int, int]] | None:
     else:
         return None
     return inputs[0], dict(zip(map(int, places), long_axes(inputs[0].shape), strict=True))
-
-
-def _constant(value: Value, depth: int = 6) -> float | None:
-    if not (node := value.node):
-        is_number = isinstance(value.given, np.ndarray | np.generic | float | int)
-        is_real = is_number and value.shape == () and not np.iscomplexobj(value.given)
-        return float(value.given) if is_real else None
-    # Arithmetic in any other type would round otherwise.
-    if not depth or node.name not in _FOLDED or value.dtype not in (np.float32, np.bool_):
-        return None
-    numbers = [_constant(source(each).value, depth - 1) for each in node.inputs]
-    if None in numbers:
-        return None
-    with np.errstate(all="ignore"):
-        typed = [np.array(n).astype(it.dtype) for n, it in zip(numbers, node.inputs, strict=True)]
-        return float(value.dtype.type(_FOLDED[node.name](*typed)))

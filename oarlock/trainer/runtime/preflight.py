@@ -15,7 +15,7 @@ import numpy as np
 from oarlock.backend import compile_cache
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native.memory import release_scratch
-from oarlock.backend.rewrite import equations
+from oarlock.backend.rewrite import calls_python, equations
 from oarlock.base.collector import collection_paused
 from oarlock.base.errors import OutOfMemoryError
 from oarlock.base.memory import amount, release_free_memory, shortfall
@@ -132,7 +132,7 @@ def _survey(jaxpr: Any) -> _Survey:
         for each in equations(jaxpr)
     ]
     return _Survey(
-        any("callback" in name for name, _ in made),
+        calls_python(jaxpr),
         sum(size for _, size in made),
         max((size for name, size in made if name == "sort"), default=0),
     )

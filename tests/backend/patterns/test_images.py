@@ -56,6 +56,31 @@ def test_the_highest_precision_rules_out_winograd():
         assert kernel.algorithm((8, 16, 16, 16), (3, 3, 16, 16)) == algorithm
 
 
+USES_OF_COUNTS = {
+    "a divisor": lambda n: 1 / (n + 1e-3),
+    "equality": lambda n: jnp.where(lax.stop_gradient(n) == 0, 100, n),
+    "a test alone": lambda n: (n > 0) * 1.0,
+    "a sign": jnp.sign,
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_COUNTS)
+def test_the_sums_of_a_mask_are_exact_as_a_partial_convolution_needs(name):
+    mask = np.float32(np.kron(arrays((4, 1, 4, 4))[0] > 0, np.ones((1, 8, 5, 5))))
+    given = mask, np.ones((8, 8, 3, 3), "f")
+
+    def function(mask, ones):
+        return USES_OF_COUNTS[name](convolve(mask, ones))
+
+    np.testing.assert_array_equal(jax.jit(rewritten(function))(*given), jax.jit(function)(*given))
+
+
+def test_an_activation_that_tests_its_input_leaves_winograd_allowed():
+    given = arrays(IMAGES, (8, 8, 3, 3))
+    (kernel,) = compare(lambda x, w: jax.nn.silu(jax.nn.leaky_relu(convolve(x, w))), *given)
+    assert not kernel.exact
+
+
 @pytest.mark.parametrize(
     "function",
     [

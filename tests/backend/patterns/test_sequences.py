@@ -157,6 +157,20 @@ def test_constants_are_compared_in_their_own_type():
     assert names(compare(function, *arrays((170, 170)))) == ["Product"]
 
 
+def test_a_long_chain_of_choices_between_single_numbers_is_no_burden():
+    """A search from each choice for the constants before it would double with each bisection."""
+
+    def function(x):
+        low, high, square = 0.0, 9.0, (x * x).mean()
+        for _ in range(200):
+            middle = (low + high) / 2
+            is_over = middle * middle > square
+            low, high = jnp.where(is_over, low, middle), jnp.where(is_over, middle, high)
+        return jax.nn.gelu(x / low)
+
+    assert "Gelu" in str(jax.make_jaxpr(rewritten(function))(*arrays(TOKENS)))
+
+
 GELUS = [
     (jax.nn.gelu, True),
     (partial(jax.nn.gelu, approximate=False), False),
@@ -248,6 +262,18 @@ def test_what_only_resembles_attention_keeps_its_numbers(name):
     compare(OTHER_ATTENTIONS[name], *arrays(HEADS, HEADS, HEADS))
 
 
+def test_keys_that_many_groups_of_queries_share_are_not_copied_for_each():
+    def scratch(function):
+        gradient = jax.jit(jax.grad(lambda *given: (function(*given) ** 2).sum(), (0, 1)))
+        compiled = gradient.lower(*arrays((8, 4, 4, 64), (256, 64))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    def quantized(pixels, codebook):
+        return jax.nn.softmax(pixels @ codebook.T) @ codebook
+
+    assert scratch(rewritten(quantized)) < 2 * scratch(quantized)
+
+
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_flaxs_attention_is_found_with_its_mask_and_dropout(broadcast):
     module = nn.MultiHeadAttention(4, dropout_rate=0.2, broadcast_dropout=broadcast)
@@ -260,6 +286,7 @@ def test_the_bodies_of_loops_branches_and_checkpoints_get_kernels():
     def function(x):
         x = jax.lax.scan(lambda x, _: (jax.nn.gelu(x), None), x, length=2)[0]
         x = jax.lax.cond(x.sum() > 0, jax.nn.gelu, jnp.sin, x)
+        x = jax.lax.scan(jax.checkpoint(lambda x, _: (jax.nn.gelu(x), None)), x, length=2)[0]
         return jax.checkpoint(jax.nn.gelu)(x)
 
-    assert names(compare(function, *arrays(TOKENS))) == ["Gelu"] * 3
+    assert names(compare(function, *arrays(TOKENS))) == ["Gelu"] * 4

@@ -126,6 +126,17 @@ def test_a_step_is_the_same_program_every_time():
     assert text() == text() == first
 
 
+def test_a_real_state_may_be_made_of_complex_gradients():
+    def step(square, gradient):
+        new = 0.9 * square + jnp.abs(gradient) ** 2
+        return jnp.where(~jax.jit(all_finite)([new]), square, new)
+
+    gradient = GRADIENTS[0] + 1j * GRADIENTS[1]
+    found = jax.jit(lambda *given: with_updates_in_place(lambda: step(*given), given))
+    expected = 0.9 * START + np.abs(gradient) ** 2
+    np.testing.assert_allclose(found(START, gradient), expected, atol=1e-5)
+
+
 def test_a_state_that_overflows_alone_changes_nothing():
     """Adam's weights stay finite when its squares do not."""
     huge = GRADIENTS[1].copy()
