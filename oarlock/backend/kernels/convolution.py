@@ -55,17 +55,21 @@ class Convolution(Kernel):
         """Natively, for filters of that shape."""
         return self._call("_filter_gradient", x.shape, shape, shape, [x, d_y])
 
-    def algorithm(self, x: Sequence[int], w: Sequence[int]) -> str:
+    def algorithm(self, x: Sequence[int], w: Sequence[int], part: str = "") -> str:
         """The library's name of the quickest, for images and filters of these shapes."""
         samples, *extent, filters = self._result(x, w)
         if w[2] == 1 and x[3] == filters:
             return "depthwise"
-        is_common = (*w[:3], *self.stride, *self.dilation) == (3, 3, x[3], 1, 1, 1, 1)
-        if self.exact or not is_common or min(x[3], filters) < _FEWEST_WINOGRAD_CHANNELS:
+        taps = 5 if w[0] == 5 else 3
+        is_common = (*w[:3], *self.stride, *self.dilation) == (taps, taps, x[3], 1, 1, 1, 1)
+        # Larger filters repay the transforms, however few they are.
+        width = min(x[3], filters) if taps == 3 else x[3]
+        if self.exact or not is_common or width < _FEWEST_WINOGRAD_CHANNELS:
             return "direct"
         # For each channel and filter. Transforming the filters costs as much as 24 tiles do.
-        tiles = samples * math.prod(-(-length // 4) for length in extent)
-        return "winograd" if 48 * (tiles + 24) < 9 * samples * math.prod(extent) else "direct"
+        tiled = x[1:3] if part == "_input_gradient" else extent
+        tiles = samples * math.prod(-(-length // (7 - taps)) for length in tiled)
+        return "winograd" if 48 * (tiles + 24) < taps**2 * samples * math.prod(extent) else "direct"
 
     def _result(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
         axes = zip(x[1:3], w[:2], self.stride, self.dilation, self.padding, strict=True)
@@ -77,7 +81,7 @@ class Convolution(Kernel):
     ) -> Any:
         axes = zip(self.stride, self.dilation, self.padding, strict=True)
         settings = [each for s, d, pads in axes for each in (s, d, pads[0])]
-        return call(self.algorithm(x, w) + part, [result], operands, settings)[0]
+        return call(self.algorithm(x, w, part) + part, [result], operands, settings)[0]
 
 
 @dataclass(frozen=True)

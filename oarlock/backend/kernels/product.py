@@ -33,8 +33,12 @@ class Product(Kernel):
         return [y if bias is None else y + bias[None]]
 
     def forward(self, a: Any, b: Any, bias: Any = None) -> Arrays:
+        return self._call(a, b, bias, gradient=0)
+
+    def _call(self, a: Any, b: Any, bias: Any, gradient: int) -> Arrays:
+        """The rows of zeros are skipped in the factor that is a `gradient`: 1 for a, or 2 for b."""
         shape = a.shape[self.a_transposed], b.shape[not self.b_transposed]
-        settings = self.a_transposed, self.b_transposed, self.rounded
+        settings = self.a_transposed, self.b_transposed, self.rounded, gradient
         if self.is_small:
             return call("small_product", [shape], [a, b, bias], settings[:2])
         return call("product", [shape], [a, b, bias], settings)
@@ -46,7 +50,7 @@ class Product(Kernel):
 
         def times(first: Any, first_turned: bool, second: Any, second_turned: bool) -> Any:
             kernel = Product(first_turned, second_turned, self.rounded, self.is_small)
-            return kernel.forward(first, second)[0]
+            return kernel._call(first, second, None, gradient=1 if first is d_y else 2)[0]
 
         d_a = times(b, b_turned, d_y, True) if a_turned else times(d_y, False, b, not b_turned)
         d_b = times(d_y, True, a, a_turned) if b_turned else times(a, not a_turned, d_y, False)

@@ -72,13 +72,17 @@ def transposed(draw):
     return TransposedConvolution(convolution, x.shape), [draw.array(*shape), w]
 
 
-def winograd(draw):
+def winograd(draw, taps=3, fewest_filters=8):
     kernel = Convolution((1, 1), (draw.pair(0, 3), draw.pair(0, 3)))
     while True:
-        x = draw.array(draw.number(1, 9), *draw.pair(3, 19), draw.number(8, 140))
-        w = draw.array(3, 3, x.shape[3], draw.number(8, 140))
+        x = draw.array(draw.number(1, 9), *draw.pair(taps, 19), draw.number(8, 140))
+        w = draw.array(taps, taps, x.shape[3], draw.number(fewest_filters, 140))
         if kernel.algorithm(x.shape, w.shape) == "winograd":
             return kernel, [x, w, draw.maybe(w.shape[3])]
+
+
+def wide_winograd(draw):
+    return winograd(draw, taps=5, fewest_filters=1)
 
 
 def pooling(draw):
@@ -126,7 +130,7 @@ def attention(draw):
 
 FAMILIES = [
     *(product, direct, depthwise, transposed, winograd, pooling),
-    *(batch_norm, layer_norm, gelu, attention, small_product),
+    *(batch_norm, layer_norm, gelu, attention, small_product, wide_winograd),
 ]
 
 

@@ -126,7 +126,7 @@ void input_gradient(Call& call, const Convolution& c, const float* d_y, const fl
       Left a = {d_y + batch * layout.pixels() * c.filters + group * width, c.filters};
       float* to = sums + layout.run_start(block % layout.runs) + group * c.group_channels;
       multiply_scattered(layout.images_in(batch) * c.outputs(), length, width, a,
-                         packed(filters + block * block_size, length, width), to, windows);
+                         packed(filters + block * block_size, length, width), {to, 1, true}, windows);
     }
     if (!layout.is_padded) return;
     layout.each_row(batch, [&](Index from, Index to, Index n) { copy(d_x + to, sums + from, n); });

@@ -21,11 +21,18 @@ struct Reader {
     return IS_ROUNDED && !PAIRS ? to_bfloat16(found) : found;
   }
 
+  INLINE Index line_start(Index line) const {
+    return (stored.lines ? stored.lines[min(line, lines - 1)] : line) * stored.line_step;
+  }
+  INLINE Index depth_start(Index d) const {
+    return (stored.depths ? stored.depths[min(d, depth - 1)] : d) * stored.depth_step;
+  }
+
   // Rows that lie pages apart are beyond the processor's own prefetcher.
   INLINE void prefetch(Index line, Index k) const {
     UNROLL for (int half = 0; half <= PAIRS; half++) {
       Index d = (PAIRS + 1) * k + half * (stored.depth_step == 1 ? LANES : 1);
-      Index at = d * stored.depth_step + line * stored.line_step;
+      Index at = depth_start(d) + line_start(line);
       __builtin_prefetch((const char*)stored.data + at * (IS_BFLOAT16 ? 2 : 4));
     }
   }
@@ -33,7 +40,7 @@ struct Reader {
   // One line, from packed depth k on.
   INLINE Vec along(Index line, Index k) const {
     if (line >= lines) return Vec{};
-    Index at = line * stored.line_step;
+    Index at = line_start(line);
 #ifdef __AVX512BF16__
     if (PAIRS) {
       Vec high = values(at + 2 * k + LANES, max(0, depth - 2 * k - LANES));
@@ -46,7 +53,7 @@ struct Reader {
   // Packed depth k, from one line on.
   INLINE Vec across(Index line, Index k) const {
     auto at_depth = [&](Index d) INLINED {
-      return d < depth ? values(d * stored.depth_step + line, lines - line) : Vec{};
+      return d < depth ? values(depth_start(d) + line, lines - line) : Vec{};
     };
 #ifdef __AVX512BF16__
     if (PAIRS) {

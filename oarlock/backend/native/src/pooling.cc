@@ -74,7 +74,11 @@ KERNEL(pooling_gradient) {
   Pooling pooling(call, images, results);
   if (!call.require(!pooling.is_maximum || (x && y), "A maximum's gradient needs its images.")) return;
   float *d_x = images, *d_y = results;
-  auto clear = [=, size = pooling.image_size()](Index sample) { fill(d_x + sample * size, 0, size); };
+  // Adding to a pixel waits for the store to the one beside it, if they share a vector's bytes.
+  bool adds = !(pooling.down.tiles() && pooling.across.tiles());
+  auto clear = [=, size = pooling.image_size()](Index sample) {
+    if (adds) fill(d_x + sample * size, 0, size);
+  };
   pooling.each(call, clear, [=](Index at, Index lanes, auto pixels) INLINED {
     Vec left = load(d_y + at, lanes), largest = y ? load(y + at, lanes) : Vec{};
     pixels([&](Index pixel) INLINED {
@@ -83,7 +87,7 @@ KERNEL(pooling_gradient) {
         Ints wins = load(x + pixel, lanes) == largest;
         share = wins ? left : Vec{}, left = wins ? Vec{} : left;
       }
-      store(d_x + pixel, load(d_x + pixel, lanes) + share, lanes);
+      store(d_x + pixel, adds ? load(d_x + pixel, lanes) + share : share, lanes);
     });
   });
 }

@@ -1,5 +1,7 @@
 #include "product.h"
 
+#include "zero_rows.h"
+
 namespace {
 
 // In floats. A block of the right factor stays in a core's own cache while the rows stream by.
@@ -37,11 +39,15 @@ void by_blocks(Call& call, Index rows, Index columns, Index depth, Left ready, S
     } else {
       pack_left((float*)left.data, left.row_step, a.from(top, 0), min(TASK_ROWS, rows - top), depth);
     }
-    Result result = {c.data + top * c.row_step + first, c.row_step, c.adds,
-                     c.bias ? c.bias + first : nullptr};
+    Result result = {c.data + first, c.row_step, c.adds, c.bias ? c.bias + first : nullptr};
+    Right right = packed(call.own(thread), count, height);
+    Index some = min(TASK_ROWS, rows - top);
+    if (a.lines) {
+      return multiply_scattered(some, count, height, left, right, result, a.lines + top, b.is_rounded);
+    }
+    result.data += top * c.row_step;
     auto* by_tiles = b.is_rounded ? multiply_pairs : (decltype(&multiply_pairs))multiply;
-    by_tiles(min(TASK_ROWS, rows - top), count, height, left, packed(call.own(thread), count, height),
-             result);
+    by_tiles(some, count, height, left, right, result);
   });
 }
 
@@ -60,7 +66,8 @@ Left transposed(Call& call, Stored a, Index rows, Index depth) {
 
 void product(Call& call, Index rows, Index columns, Index depth, Stored a, Stored b, Result c) {
   // Stepping through a transposed factor misses the cache, unless it is shallow.
-  bool turns = a.depth_step != 1 && depth > 64, converts = a.is_bfloat16 || a.is_rounded;
+  bool turns = a.depth_step != 1 && depth > 64;
+  bool packs = a.is_bfloat16 || a.is_rounded || a.lines || a.depths;
   Index deepest = DEEPEST / b.packed_depth(2) * 2;
   Index part = round_up(ceil_div(depth, ceil_div(depth, deepest)), 2);
   Index row_step = row_step_for(a.packed_depth(part));
@@ -70,7 +77,7 @@ void product(Call& call, Index rows, Index columns, Index depth, Stored a, Store
     for (Index k = 0; k < depth; k += part) {
       Index count = min(most_rows, rows - top), length = min(part, depth - k);
       Stored some = a.from(top, k);
-      Left ready = {converts ? nullptr : (const float*)some.data, a.line_step, a.depth_step};
+      Left ready = {packs ? nullptr : (const float*)some.data, a.line_step, a.depth_step};
       if (turns) ready = transposed(call, some, count, length);
       Result result = {c.data + top * c.row_step, c.row_step, c.adds || k > 0, c.bias};
       by_blocks(call, count, columns, length, ready, some, b.from(0, k), result);
@@ -78,11 +85,12 @@ void product(Call& call, Index rows, Index columns, Index depth, Stored a, Store
   }
 }
 
-// a @ b + bias. The settings say which factors are stored transposed, and whether they are rounded
-// to bfloat16. Either may be stored in bfloat16.
+// a @ b + bias. The settings say which factors are stored transposed, whether they are rounded to
+// bfloat16, and whether a (1) or b (2) is a gradient. Either may be stored in bfloat16.
 KERNEL(product) {
   constexpr uint64_t TYPES = 1 << XLA_FFI_DataType_F32 | 1 << XLA_FFI_DataType_BF16;
   bool a_turned = call.flag(), b_turned = call.flag(), is_rounded = call.flag();
+  Index gradient = call.setting(0, 2);
   Buffer a = call.next(false, false, TYPES, ANY, ANY);
   Index rows = a.shape[a_turned], depth = a.shape[!a_turned];
   Buffer b = call.next(false, false, TYPES, b_turned ? ANY : depth, b_turned ? depth : ANY);
@@ -94,5 +102,14 @@ KERNEL(product) {
                  a.type == XLA_FFI_DataType_BF16, is_rounded};
   Stored right = {b.data, b_turned ? depth : 1, b_turned ? 1 : columns,
                   b.type == XLA_FFI_DataType_BF16, is_rounded};
-  product(call, rows, columns, depth, left, right, {c, columns, false, bias});
+  NonzeroRows kept;
+  bool may_skip = gradient && !bias && min(min(rows, columns), depth) >= LANES;
+  if (may_skip && gradient == 1 && !a_turned && kept.find(call, a, b, false)) {
+    kept.clear_others(call, c, columns);
+    left.lines = kept.places(), rows = kept.count();
+  } else if (may_skip && a_turned && !b_turned &&
+             (gradient == 1 ? kept.find(call, a, b, true) : kept.find(call, b, a, true))) {
+    left.depths = right.depths = kept.places(), depth = kept.count();
+  }
+  if (call.ok()) product(call, rows, columns, depth, left, right, {c, columns, false, bias});
 }

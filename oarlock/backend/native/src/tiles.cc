@@ -138,8 +138,9 @@ void multiply_pairs(Index rows, Index columns, Index depth, Left a, Right b, Res
   all_strips<HAS_BFLOAT16>(rows, columns, Strided{a, depth}, b, c, EveryRow{c.row_step});
 }
 
-void multiply_scattered(Index rows, Index columns, Index depth, Left a, Right b, float* c,
-                        const Index* places) {
-  auto place = [=](Index m) { return places[m]; };
-  all_strips<false>(rows, columns, Strided{a, depth}, b, {c, 0, true}, place);
+void multiply_scattered(Index rows, Index columns, Index depth, Left a, Right b, Result c,
+                        const Index* places, bool is_in_pairs) {
+  auto place = [places, step = c.row_step](Index m) { return places[m] * step; };
+  if (is_in_pairs) return all_strips<HAS_BFLOAT16>(rows, columns, Strided{a, depth}, b, c, place);
+  all_strips<false>(rows, columns, Strided{a, depth}, b, c, place);
 }

@@ -46,9 +46,9 @@ void multiply(Index rows, Index columns, Index depth, Left a, Right b, Result c)
 void multiply(Index rows, Index columns, const Gathered& a, Right b, Result c);
 // The same where each float of the factors is a pair of bfloat16s. It needs HAS_BFLOAT16.
 void multiply_pairs(Index rows, Index columns, Index depth, Left a, Right b, Result c);
-// Adds row m of the product at `c + places[m]`. Those rows may overlap.
-void multiply_scattered(Index rows, Index columns, Index depth, Left a, Right b, float* c,
-                        const Index* places);
+// Row m of the product is row `places[m]` of `c`. Rows that are added to may overlap.
+void multiply_scattered(Index rows, Index columns, Index depth, Left a, Right b, Result c,
+                        const Index* places, bool is_in_pairs = false);
 
 // A factor as it is stored. Its lines are the left factor's rows, or the right factor's columns.
 struct Stored {
@@ -57,9 +57,13 @@ struct Stored {
   bool is_bfloat16 = false;
   // Its values count as the nearest bfloat16s. With HAS_BFLOAT16 they are packed in pairs.
   bool is_rounded = false;
+  // If given, only these count. Its values adjoin along the other axis.
+  const Index *lines = nullptr, *depths = nullptr;
 
   Stored from(Index line, Index depth) const {
     Stored moved = *this;
+    if (lines) moved.lines += line, line = 0;
+    if (depths) moved.depths += depth, depth = 0;
     moved.data = (const char*)data + (line * line_step + depth * depth_step) * (is_bfloat16 ? 2 : 4);
     return moved;
   }

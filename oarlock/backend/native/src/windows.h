@@ -18,6 +18,8 @@ struct Windows {
     return max(before + length, (count - 1) * stride + (size - 1) * dilation + 1);
   }
   Index pixel(Index window, Index tap) const { return window * stride - before + tap * dilation; }
+  // Whether each pixel is in exactly one window.
+  bool tiles() const { return stride == size && dilation == 1 && pixel(count, 0) >= length; }
   bool holds(Index pixel) const { return pixel >= 0 && pixel < length; }
 };
 

@@ -1,5 +1,5 @@
-// A 3 x 3 convolution of stride 1, in tiles of 4 x 4 results. Transformed, a tile has 36 points,
-// and each point is one matrix product: [tiles, channels] @ [channels, filters].
+// A 3 x 3 or 5 x 5 convolution of stride 1, in tiles of 4 x 4 or 2 x 2 results. Transformed, a tile
+// has 36 points, and each point is one matrix product: [tiles, channels] @ [channels, filters].
 #include "partial_sums.h"
 #include "prefetch.h"
 #include "tiles.h"
@@ -13,9 +13,10 @@ using namespace winograd;
 constexpr Index POINTS = 36;
 
 bool suits(Call& call, const Convolution& c) {
-  auto fits = [](const Windows& w) { return w.size == 3 && w.stride == 1 && w.dilation == 1; };
+  Index taps = c.down.size == 5 ? 5 : 3;
+  auto fits = [=](const Windows& w) { return w.size == taps && w.stride == 1 && w.dilation == 1; };
   return call.require(call.ok() && fits(c.down) && fits(c.across) && c.groups() == 1,
-                      "Winograd's convolution needs one group of 3 x 3 filters, with stride 1.");
+                      "Winograd's method needs one group of 3 x 3 or 5 x 5 filters, with stride 1.");
 }
 
 // Images, and where the first tile starts in them.
@@ -36,16 +37,17 @@ struct Points {
 };
 
 struct Tiling {
-  Index down, across, count;
+  Index side, down, across, count;
 
-  Tiling(Index samples, const Images& results)
-      : down(ceil_div(results.height, 4)),
-        across(ceil_div(results.width, 4)),
+  Tiling(Index side, Index samples, const Images& results)
+      : side(side),
+        down(ceil_div(results.height, side)),
+        across(ceil_div(results.width, side)),
         count(samples * down * across) {}
 
   // The start of a row of pixels, counted from a tile's top.
   const float* line(Index tile, Index below, const Images& images) const {
-    Index y = clamp(tile / across % down * 4 + images.top + below, 0, images.height);
+    Index y = clamp(tile / across % down * side + images.top + below, 0, images.height);
     return images.data + (tile / (down * across) * images.height + y) * images.width * images.channels;
   }
 
@@ -57,7 +59,7 @@ struct Tiling {
     };
     Index sample = first / (down * across), row = first / across % down, column = first % across;
     for (Index tile = 0; tile < tiles; tile++) {
-      Index y = 4 * row + images.top, x = 4 * column + images.left;
+      Index y = side * row + images.top, x = side * column + images.left;
       visit(tile, images.data + ((sample * images.height + y) * images.width + x) * images.channels,
             inside(y, images.height), inside(x, images.width));
       if (++column == across) column = 0, row++;
@@ -124,17 +126,18 @@ void gather(const Tiling& tiling, Index first, Index tiles, const Images images,
 // `transform` writes its results column by column, so that is the order of the points.
 constexpr Index point(int i, int j) { return 6 * j + i; }
 
+template <int SIDE>
 void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, const float* bias,
              Index channel, Index channels, const Images images) {
   float unused[LANES];
-  tiling.each<4>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
-                                           unsigned columns) INLINED {
+  tiling.each<SIDE>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
+                                              unsigned columns) INLINED {
     for (Index k = 0; k < channels; k += LANES) {
-      Square<4> to(images, corner + channel + k, unused, rows, columns, channels - k);
+      Square<SIDE> to(images, corner + channel + k, unused, rows, columns, channels - k);
       Walk points = {from.data + tile * from.row_step + k, from.step};
       Vec shift = bias ? load(bias + channel + k, channels - k) : Vec{};
       // Read in the order of memory, the square is transposed, and so is the result.
-      transform<Results>(
+      transform<Results<SIDE>>(
           [&](int, int) INLINED { return load(points.next()); },
           [&](int j, int i, Vec value) INLINED { store(to.next(i, j), value + shift, to.lanes[j]); });
     }
@@ -142,30 +145,32 @@ void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, 
 }
 
 // With `is_turned`, `w` is rotated by half a turn, and its channels and filters change places.
+template <int TAPS>
 void convolve(Call& call, Index samples, const Images& x, const float* w, bool is_turned,
               const float* bias, const Images& y, Index work) {
-  Tiling tiling(samples, y);
+  constexpr Index SIDE = 7 - TAPS, AREA = TAPS * TAPS;
+  Tiling tiling(SIDE, samples, y);
   Index channels = x.channels, filters = y.channels, panels = ceil_div(filters, PANEL);
   Index block = min(48, round_up(ceil_div(tiling.count, call.threads()), 6));
   Points u(nullptr, channels, panel_width(filters)), v(nullptr, block, channels);
   Points m(nullptr, block, panel_width(filters));
-  if (!call.reserve(panels * u.size(), max(v.size() + m.size(), 9 * LANES * PANEL))) return;
+  if (!call.reserve(panels * u.size(), max(v.size() + m.size(), AREA * LANES * PANEL))) return;
   Index strips = ceil_div(channels, LANES);
   call.parallel(panels * strips, 20 * channels * filters, [&](Index task, Index thread) {
     Index filter = task / strips * PANEL, width = min(PANEL, filters - filter);
     Index channel = task % strips * LANES, height = min(LANES, channels - channel);
-    const float* taps[9];
-    for (Index tap = 0; tap < 9; tap++) {
+    const float* taps[AREA];
+    for (Index tap = 0; tap < AREA; tap++) {
       Stored stored = {w + tap * channels * filters, 1, filters};
-      if (is_turned) stored = {w + (8 - tap) * channels * filters, channels, 1};
+      if (is_turned) stored = {w + (AREA - 1 - tap) * channels * filters, channels, 1};
       float* to = call.own(thread) + tap * LANES * PANEL;
       taps[tap] = pack_right(to, stored.from(filter, channel), width, height).data;
     }
     for (Index row = 0; row < height; row++) {
       for (Index k = 0; k < width; k += LANES) {
         float* to = call.shared() + task / strips * u.size() + (channel + row) * u.row_step + k;
-        transform<Filter>(
-            [&](int i, int j) INLINED { return load(taps[3 * i + j] + row * panel_width(width) + k); },
+        transform<Filter<TAPS>>(
+            [&](int i, int j) INLINED { return load(taps[TAPS * i + j] + row * panel_width(width) + k); },
             [&](int i, int j, Vec value) INLINED { store(to + point(i, j) * u.step, value); });
       }
     }
@@ -183,7 +188,7 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
     for (Index first = start; first < end; first += block) {
       Index tiles = min(block, end - first);
       reading.aim(tiling.line(min(first + 2 * block, end) - 1, 6, x), POINTS * panels);
-      writing.aim(tiling.line(first + tiles - 1, 4, y), POINTS);
+      writing.aim(tiling.line(first + tiles - 1, SIDE, y), POINTS);
       gather<Pixels>(tiling, first, tiles, x, 0, channels, pixels);
       for (Index panel = 0; panel < panels; panel++) {
         Index width = min(PANEL, filters - panel * PANEL);
@@ -193,7 +198,7 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
                    {call.shared() + panel * u.size() + at * u.step, u.row_step},
                    {products.at(at), m.row_step});
         }
-        scatter(tiling, first, tiles, products, bias, panel * PANEL, width, y);
+        scatter<SIDE>(tiling, first, tiles, products, bias, panel * PANEL, width, y);
       }
     }
   });
@@ -209,22 +214,26 @@ Images results(const Convolution& c, const float* data) {
 
 void forward(Call& call, const Convolution& c, const float* x, const float* w, const float* bias,
              float* y) {
-  convolve(call, c.samples, inputs(c, x), w, false, bias, results(c, y), c.work());
+  auto* by_taps = c.down.size == 3 ? convolve<3> : convolve<5>;
+  by_taps(call, c.samples, inputs(c, x), w, false, bias, results(c, y), c.work());
 }
 
 void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w, float* d_x) {
   Images from = results(c, d_y), to = inputs(c, d_x);
-  from.top = c.down.before - 2, from.left = c.across.before - 2, to.top = to.left = 0;
-  convolve(call, c.samples, from, w, true, nullptr, to, c.work());
+  Index reach = c.down.size - 1;
+  from.top = c.down.before - reach, from.left = c.across.before - reach, to.top = to.left = 0;
+  auto* by_taps = c.down.size == 3 ? convolve<3> : convolve<5>;
+  by_taps(call, c.samples, from, w, true, nullptr, to, c.work());
 }
 
 // At each point, [channels, tiles] @ [tiles, filters]. A task has a block of that, for some tiles.
-void filter_gradient(Call& call, const Convolution& c, const float* x, const float* d_y, float* d_w) {
-  constexpr Index SIDE = 64, BLOCK = 32;
+template <int TAPS>
+void correlate(Call& call, const Convolution& c, const float* x, const float* d_y, float* d_w) {
+  constexpr Index SIDE = 64, BLOCK = 32, TILE = 7 - TAPS;
   Images images = inputs(c, x), gradients = results(c, d_y);
-  Tiling tiling(c.samples, gradients);
+  Tiling tiling(TILE, c.samples, gradients);
   Index across = ceil_div(c.filters, SIDE), blocks = ceil_div(c.channels, SIDE) * across;
-  PartialSums sums(9 * c.channels * c.filters, ceil_div(tiling.count, 2 * BLOCK), blocks);
+  PartialSums sums(c.taps() * c.channels * c.filters, ceil_div(tiling.count, 2 * BLOCK), blocks);
   Index most_channels = min(SIDE, c.channels), most_filters = min(SIDE, c.filters);
   Points v(nullptr, BLOCK, most_channels), m(nullptr, BLOCK, most_filters);
   Points u(nullptr, most_channels, most_filters);
@@ -242,12 +251,12 @@ void filter_gradient(Call& call, const Convolution& c, const float* x, const flo
       // With several blocks, a task reads little of each pixel, and computes much.
       if (blocks <= 4) {
         of_x.fetch(tiling.line(first + tiles - 1, 6, images));
-        of_y.fetch(tiling.line(first + tiles - 1, 4, gradients));
+        of_y.fetch(tiling.line(first + tiles - 1, TILE, gradients));
         of_x.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, 6, images), POINTS);
-        of_y.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, 4, gradients), POINTS);
+        of_y.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, TILE, gradients), POINTS);
       }
       gather<Pixels>(tiling, first, tiles, images, channel, height, pixels);
-      gather<ResultsTransposed>(tiling, first, tiles, gradients, filter, width, products);
+      gather<Values<TILE>>(tiling, first, tiles, gradients, filter, width, products);
       for (Index at = 0; at < POINTS; at++) {
         of_x.step(), of_y.step();
         multiply(height, round_up(width, LANES), tiles, {pixels.at(at), 1, v.row_step},
@@ -257,15 +266,19 @@ void filter_gradient(Call& call, const Convolution& c, const float* x, const flo
     float* corner = sums.place(part, d_w, call.shared()) + channel * c.filters + filter;
     for (Index row = 0; row < height; row++) {
       for (Index k = 0; k < width; k += LANES) {
-        transform<FilterTransposed>(
+        transform<FilterTransposed<TAPS>>(
             [&](int i, int j) INLINED { return load(total.at(point(i, j)) + row * u.row_step + k); },
             [&](int i, int j, Vec value) INLINED {
-              store(corner + ((3 * i + j) * c.channels + row) * c.filters + k, value, width - k);
+              store(corner + ((TAPS * i + j) * c.channels + row) * c.filters + k, value, width - k);
             });
       }
     }
   });
   sums.add_up(call, d_w, call.shared());
+}
+
+void filter_gradient(Call& call, const Convolution& c, const float* x, const float* d_y, float* d_w) {
+  (c.down.size == 3 ? correlate<3> : correlate<5>)(call, c, x, d_y, d_w);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Winograd's F(4, 3) along one axis: 4 results of a 3-tap filter from 6 products, where the plain
-// sum takes 12. A filter and 6 pixels are polynomials, which are multiplied by their values at
+// Winograd's F(4, 3) and F(2, 5) along one axis: 4 results of a 3-tap filter, or 2 of a 5-tap one,
+// from 6 products. A filter and 6 pixels are polynomials, which are multiplied by their values at
 // 0, P, -P, Q, -Q and infinity. These points round several times less than 1 and 2 do.
 #pragma once
 
@@ -9,7 +9,8 @@ namespace winograd {
 
 constexpr float P = 0.625f, Q = 1.5f, PP = P * P, QQ = Q * Q;
 // The denominators of Lagrange's polynomials, inverted.
-constexpr float AT_0 = 1 / (PP * QQ), AT_P = 0.5f / (PP * (PP - QQ)), AT_Q = 0.5f / (QQ * (QQ - PP));
+constexpr float AT_P = 0.5f / (PP * (PP - QQ)), AT_Q = 0.5f / (QQ * (QQ - PP));
+constexpr float SCALES[] = {1 / (PP * QQ), AT_P, AT_P, AT_Q, AT_Q, 1};
 
 struct Pixels {
   static constexpr int FROM = 6, TO = 6;
@@ -23,46 +24,54 @@ struct Pixels {
   }
 };
 
-struct Filter {
-  static constexpr int FROM = 3, TO = 6;
+// A polynomial's values at the points. It is the transpose of `Results`.
+template <int N>
+struct Values {
+  static constexpr int FROM = N, TO = 6;
   static INLINE void apply(const Vec* g, Vec* u) {
-    Vec even_p = AT_P * (g[0] + PP * g[2]), even_q = AT_Q * (g[0] + QQ * g[2]);
-    u[0] = AT_0 * g[0], u[5] = g[2];
-    u[1] = even_p + AT_P * P * g[1], u[2] = even_p - AT_P * P * g[1];
-    u[3] = even_q + AT_Q * Q * g[1], u[4] = even_q - AT_Q * Q * g[1];
+    auto every_other = [=](int first, float square) INLINED {
+      int at = first + (N - 1 - first) / 2 * 2;
+      Vec total = g[at];
+      while ((at -= 2) >= 0) total = g[at] + square * total;
+      return total;
+    };
+    Vec even_p = every_other(0, PP), odd_p = every_other(1, PP);
+    Vec even_q = every_other(0, QQ), odd_q = every_other(1, QQ);
+    u[0] = g[0], u[5] = g[N - 1];
+    u[1] = even_p + P * odd_p, u[2] = even_p - P * odd_p;
+    u[3] = even_q + Q * odd_q, u[4] = even_q - Q * odd_q;
   }
 };
 
+template <int N>
 struct Results {
-  static constexpr int FROM = 6, TO = 4;
+  static constexpr int FROM = 6, TO = N;
   static INLINE void apply(const Vec* m, Vec* y) {
-    Vec even_p = m[1] + m[2], odd_p = m[1] - m[2], even_q = m[3] + m[4], odd_q = m[3] - m[4];
-    y[0] = m[0] + even_p + even_q;
-    y[1] = P * odd_p + Q * odd_q;
-    y[2] = PP * even_p + QQ * even_q;
-    y[3] = m[5] + P * PP * odd_p + Q * QQ * odd_q;
+    Vec of_p[] = {m[1] + m[2], m[1] - m[2]}, of_q[] = {m[3] + m[4], m[3] - m[4]};
+    float p = 1, q = 1;
+    UNROLL for (int i = 0; i < N; i++, p *= P, q *= Q) {
+      Vec first = p * of_p[i % 2];
+      y[i] = (i == 0 ? m[0] + first : i == N - 1 ? m[5] + first : first) + q * of_q[i % 2];
+    }
   }
 };
 
-// The transposes of the last two, for the filter's gradient.
-struct ResultsTransposed {
-  static constexpr int FROM = 4, TO = 6;
-  static INLINE void apply(const Vec* y, Vec* m) {
-    Vec even_p = y[0] + PP * y[2], odd_p = y[1] + PP * y[3];
-    Vec even_q = y[0] + QQ * y[2], odd_q = y[1] + QQ * y[3];
-    m[0] = y[0], m[5] = y[3];
-    m[1] = even_p + P * odd_p, m[2] = even_p - P * odd_p;
-    m[3] = even_q + Q * odd_q, m[4] = even_q - Q * odd_q;
+template <int TAPS>
+struct Filter {
+  static constexpr int FROM = TAPS, TO = 6;
+  static INLINE void apply(const Vec* g, Vec* u) {
+    Values<TAPS>::apply(g, u);
+    UNROLL for (int i = 0; i < 5; i++) u[i] *= SCALES[i];
   }
 };
 
+template <int TAPS>
 struct FilterTransposed {
-  static constexpr int FROM = 6, TO = 3;
+  static constexpr int FROM = 6, TO = TAPS;
   static INLINE void apply(const Vec* u, Vec* g) {
-    Vec even_p = AT_P * (u[1] + u[2]), even_q = AT_Q * (u[3] + u[4]);
-    g[0] = AT_0 * u[0] + even_p + even_q;
-    g[1] = AT_P * P * (u[1] - u[2]) + AT_Q * Q * (u[3] - u[4]);
-    g[2] = u[5] + PP * even_p + QQ * even_q;
+    Vec scaled[6];
+    UNROLL for (int i = 0; i < 6; i++) scaled[i] = u[i] * SCALES[i];
+    Results<TAPS>::apply(scaled, g);
   }
 };
 
