@@ -6,13 +6,17 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock import DivergenceError
+from oarlock import DivergenceError, parameters
+from oarlock.backend.native import library
 from oarlock.parameters.pool import store_of
+from oarlock.topology import data_type, layer, parse_network
+from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
+from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import Transfer
 from oarlock.trainer.runtime.executor import Executor
-from oarlock.trainer.runtime.speculation import LONGEST_BURST, Burst
-from tests.trainer.models import W, regression, regression_samples
+from oarlock.trainer.runtime.speculation import LONGEST_BURST, Burst, suits_bursts
+from tests.trainer.models import W, assert_close, regression, regression_samples
 
 
 def test_a_single_step_donates_the_weights_even_after_they_were_read(monkeypatch):
@@ -102,3 +106,30 @@ def test_a_burst_that_is_queued_ahead_changes_no_bit(monkeypatch):
         for at in (79, 80, 81, 82, 90):
             assert run(act, at, 32) == run(act, at, 0)
     assert len(started) > 40
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="bursts are for the CPU alone")
+@pytest.mark.parametrize(("filters", "is_small"), [(4, True), (2000, False)])
+def test_a_small_convolutional_net_runs_in_bursts_with_the_same_result(
+    monkeypatch, filters, is_small
+):
+    image = layer.data("x", data_type.dense_vector(2 * 16 * 16), height=16, width=16)
+    hidden = layer.batch_norm(layer.img_conv(image, 3, filters, bias_attr=False), "relu")
+    output = layer.fc(layer.img_pool(hidden, 7), 1)
+    model = parse_network(
+        layer.square_error_cost(output, layer.data("y", data_type.dense_vector(1)))
+    )
+    batch = HostBatch([np.zeros((8, 512), "f"), np.zeros((8, 1), "f")], 8, 8)
+    assert suits_bursts(Graph(model), batch) == (is_small and library.in_use() != library.PLAIN)
+    with library.using(library.PLAIN):
+        assert not suits_bursts(Graph(model), batch)
+    samples = [(np.cos(np.arange(512) * n), [n % 3]) for n in range(1, 81)]
+
+    def trained(speculates):
+        monkeypatch.setattr(Executor, "speculates", speculates)
+        pool = parameters.create(model)
+        SGDTrainer(optimizer.Momentum(0.01, 0.9)).train(samples, model, pool, 2, batch_size=8)
+        return dict(pool)
+
+    if is_small:
+        assert_close(trained(True), trained(False))

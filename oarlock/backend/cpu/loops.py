@@ -12,11 +12,12 @@ _MOST_WEIGHTS_FOR_ONE_THREAD = 1 << 18
 _small_steps = ContextVar("small_steps", default=False)
 
 
-def compiler_options(weights: int) -> dict[str, str]:
+def compiler_options(weights: int, has_images: bool) -> dict[str, str]:
     """For a loop that trains so many weights. XLA ignores the name of a pass that it lacks."""
     # The first gives products to a library that shares out even tiny ones among threads.
     passes = ["dot-library-rewriter"]
-    passes += ["cpu-parallel-task-assigner"] * (weights <= _MOST_WEIGHTS_FOR_ONE_THREAD)
+    if weights <= _MOST_WEIGHTS_FOR_ONE_THREAD and not has_images:
+        passes.append("cpu-parallel-task-assigner")
     return {"xla_disable_hlo_passes": ",".join(passes)}
 
 

@@ -123,8 +123,11 @@ class Dispatcher:
 
     def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
         """`repeat` for this program, compiled."""
-        weights = sum(each.size for each in self._session.graph.parameters.values())
-        jit = partial(CheckedJit, donates=False, compiler_options=compiler_options(weights))
+        graph = self._session.graph
+        weights = sum(each.size for each in graph.parameters.values())
+        layers = (it.kind for name, it in graph.vertices.items() if name not in graph.inputs)
+        options = compiler_options(weights, any(len(it.output.shape) > 1 for it in layers))
+        jit = partial(CheckedJit, donates=False, compiler_options=options)
         return self._function(program, repeat, jit, batch=3)
 
     def call(

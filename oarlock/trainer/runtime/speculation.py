@@ -6,6 +6,7 @@ is not as predicted, the burst is run again up to that step. The compiled loop i
 number of steps, so the length of a burst never changes a bit of the result.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, takewhile
@@ -16,9 +17,13 @@ from numpy.typing import NDArray
 
 from oarlock.backend.cpu.loops import keep_heap_warm
 from oarlock.backend.device import is_cpu
+from oarlock.backend.native.library import PLAIN, in_use
 from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.inputs.columns import BLOCK_BATCHES, LARGEST_BLOCK_BATCH, aligned_array
 from oarlock.topology.kinds.base import LayerKind, is_built_in
+from oarlock.topology.kinds.image.convolution import Convolution
+from oarlock.topology.kinds.image.normalization import BatchNorm
+from oarlock.topology.kinds.image.pooling import Pool
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Report, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
@@ -33,6 +38,7 @@ LONGEST_BURST = BLOCK_BATCHES
 _MOST_WEIGHTS = 1 << 20
 _MOST_PRODUCTS = 1 << 25
 _LARGEST_TABLE = 1 << 16
+_MOST_IMAGE_PRODUCTS = 1 << 28
 
 
 def suits_bursts(graph: Graph, batch: HostBatch) -> bool:
@@ -47,6 +53,7 @@ def suits_bursts(graph: Graph, batch: HostBatch) -> bool:
         and all(metric.width is not None for metric in graph.metrics.values())
         and sum(array.nbytes for array in batch.arrays) <= LARGEST_BLOCK_BATCH
         and all(map(_is_safe_in_loop, layers))
+        and sum(map(_image_work, layers)) * batch.size <= _MOST_IMAGE_PRODUCTS
     )
     if suits:
         keep_heap_warm(LONGEST_BURST * LARGEST_BLOCK_BATCH)
@@ -58,7 +65,17 @@ def _is_safe_in_loop(kind: LayerKind) -> bool:
     known: bool | None = getattr(kind, "safe_in_loop", None)
     if known is not None:
         return known
+    if type(kind) in (Convolution, Pool, BatchNorm) and len(kind.output.shape) > 1:
+        return in_use() != PLAIN
     return is_built_in(type(kind)) and len(kind.output.shape) < 2 and kind.rowwise
+
+
+def _image_work(kind: LayerKind) -> int:
+    """For one sample, in multiplications. Moving a value takes as long as about 64 of those."""
+    if len(shape := kind.output.shape) < 2:
+        return 0
+    weights = sum(math.prod(each.shape) for each in kind.weights.values())
+    return weights * math.prod(shape[1:]) + 64 * kind.output.size
 
 
 def plans_from(plan: Plan, first: int, length: int, predict: Predict) -> list[Plan | None]:

@@ -36,11 +36,17 @@ struct Indirect {
 
 // The columns from `first` on, in `panels` tiles of VECTORS. The last vector has `last` lanes.
 // A tile that hangs over the last row computes that row again, and does not store it.
-template <int VECTORS, bool PAIRS, class Rows, class Place>
+template <int VECTORS, bool PAIRS, int ROWS = TILE_ROWS<VECTORS>, class Rows, class Place>
 __attribute__((noinline)) void strips(Index rows, Index first, Index panels, Index last,
-                                      const Rows a, const Right b, const Result c, Place place) {
-  constexpr int ROWS = TILE_ROWS<VECTORS>;
-  for (Index top = 0; top < rows; top += ROWS) {
+                                      const Rows a, const Right b, const Result c, Place place,
+                                      Index top = 0) {
+  for (; top < rows; top += ROWS) {
+    // The last rows may waste less in lower tiles.
+    if constexpr (ROWS == 6) {
+      if (Index left = rows - top; left <= 4 || left == 7 || left == 8) {
+        return strips<VECTORS, PAIRS, 4>(rows, first, panels, last, a, b, c, place, top);
+      }
+    }
     const float* row[ROWS];
     UNROLL for (int m = 0; m < ROWS; m++) row[m] = a.row(min(top + m, rows - 1));
     for (Index column = first; column < first + panels * PANEL; column += PANEL) {
