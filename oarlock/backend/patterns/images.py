@@ -19,8 +19,8 @@ from oarlock.backend.patterns.views import View, source
 
 # The library's limit for a stride, a dilation or a padding.
 _LARGEST_SETTING = 1 << 16
-_JUMPS = {"sign", "floor", "ceil"}
-# What may lie between a count and its use.
+_STEEP_AT_ZERO = {"ceil", "floor", "log", "rsqrt", "sign", "sqrt"}
+# What may lie between a convolution and such a use of its result.
 _ON_THE_WAY = {
     *("add", "broadcast_in_dim", "clamp", "convert_element_type", "copy", "max", "min", "mul"),
     *("reshape", "select_n", "slice", "squeeze", "stop_gradient", "sub", "transpose"),
@@ -51,8 +51,8 @@ def convolution(view: View) -> Match | None:
         for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
     padding = _two([(int(low), int(high)) for low, high in params["padding"]], (0, 0))
-    exact = lax.Precision.HIGHEST in (params["precision"] or ()) or _is_a_count(node.outputs[0])
-    kernel = Convolution(stride, padding, dilation, exact)
+    is_highest = lax.Precision.HIGHEST in (params["precision"] or ())
+    kernel = Convolution(stride, padding, dilation, is_highest or _needs_zeros(node.outputs[0]))
     compute = partial(_convolve, kernel)
     if spread != (1, 1):
         # It is the gradient of the convolution that has `spread` for a stride.
@@ -74,24 +74,33 @@ def convolution(view: View) -> Match | None:
     return Match(compute, operands, result.places([output[0], *output[2:], output[1]]))
 
 
-def _is_a_count(value: Value, depth: int = 4) -> bool:
-    """Whether it is used as the sums of a mask are, so that 0 must be 0 and not merely near it.
+def _needs_zeros(value: Value, depth: int = 4) -> bool:
+    """Whether a 0 in it must be 0 and not merely near it, as in the sums of a mask or of squares.
 
-    It is then a divisor, is tested for equality with a constant, or is used for nothing but tests.
+    An activation may test its input too, but then also passes it on, and has no jump.
     """
     if not depth or not value.readers:
         return False
     return all(node and _is_a_test(node) for node in value.readers) or any(
-        node.name in _JUMPS
-        or (node.name == "div" and node.inputs[1] is value)
-        or (node.name in ("eq", "ne") and any(each.number is not None for each in node.inputs))
-        or (node.name in _ON_THE_WAY and _is_a_count(node.outputs[0], depth - 1))
+        _is_steep_at_zero(node, value)
+        or (node.name in _ON_THE_WAY and _needs_zeros(node.outputs[0], depth - 1))
         for node in filter(None, value.readers)
     )
 
 
 def _is_a_test(node: Node) -> bool:
     return [each.dtype for each in node.outputs] == [bool]
+
+
+def _is_steep_at_zero(node: Node, operand: Value) -> bool:
+    if node.name == "div":
+        return node.inputs[1] is operand
+    if node.name in ("eq", "ne"):
+        return any(each.number is not None for each in node.inputs)
+    if node.name in ("pow", "integer_pow"):
+        exponent = node.params.get("y", node.inputs[-1].number)
+        return exponent is None or exponent < 1 or bool(exponent % 1)
+    return node.name in _STEEP_AT_ZERO
 
 
 def _convolve(kernel: Convolution, x: Any, w: Any, bias: Any) -> Arrays:

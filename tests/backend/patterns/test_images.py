@@ -61,6 +61,9 @@ USES_OF_COUNTS = {
     "equality": lambda n: jnp.where(lax.stop_gradient(n) == 0, 100, n),
     "a test alone": lambda n: (n > 0) * 1.0,
     "a sign": jnp.sign,
+    "a root": lambda n: jnp.sqrt(n + 1e-8),
+    "a power": lambda n: n**0.5,
+    "a logarithm": jnp.log,
 }
 
 
