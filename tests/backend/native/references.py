@@ -44,6 +44,11 @@ def product(draw, rounded=False):
     return kernel, [a, b, draw.maybe(columns)]
 
 
+def deep_product(draw):
+    rows, depth, columns = draw.number(1, 170), draw.number(2048, 12000), draw.number(1, 170)
+    return Product(True), [draw.array(depth, rows), draw.array(depth, columns), None]
+
+
 def small_product(draw):
     kernel, operands = product(draw)
     return replace(kernel, is_small=True), operands
@@ -130,7 +135,7 @@ def attention(draw):
 
 FAMILIES = [
     *(product, direct, depthwise, transposed, winograd, pooling),
-    *(batch_norm, layer_norm, gelu, attention, small_product, wide_winograd),
+    *(batch_norm, layer_norm, gelu, attention, small_product, wide_winograd, deep_product),
 ]
 
 

@@ -1,5 +1,6 @@
 #include "product.h"
 
+#include "partial_sums.h"
 #include "zero_rows.h"
 
 namespace {
@@ -62,12 +63,34 @@ Left transposed(Call& call, Stored a, Index rows, Index depth) {
   return {call.shared(), row_step};
 }
 
+// A small result from a long sum, as a narrow layer's weights get. The threads divide the sum, and
+// the transposed left factor is read where it lies.
+void by_parts(Call& call, Index rows, Index columns, Index depth, Stored a, Stored b, float* c) {
+  constexpr Index STEP = 128;
+  PartialSums sums(rows * columns, ceil_div(depth, 4 * STEP));
+  if (!call.reserve(sums.scratch_size(), packed_size(columns, STEP))) return;
+  call.parallel(sums.parts(), rows * depth * ceil_div(columns, LANES), [&](Index part, Index thread) {
+    Index first = 4 * STEP * sums.first_item(part), end = min(depth, 4 * STEP * sums.first_item(part + 1));
+    for (Index k = first; k < end; k += STEP) {
+      Index length = min(STEP, end - k);
+      multiply(rows, columns, length, {(const float*)a.from(0, k).data, 1, a.depth_step},
+               pack_right(call.own(thread), b.from(0, k), columns, length),
+               {sums.place(part, c, call.shared()), columns, k > first});
+    }
+  });
+  sums.add_up(call, c, call.shared());
+}
+
 }  // namespace
 
 void product(Call& call, Index rows, Index columns, Index depth, Stored a, Stored b, Result c) {
   // Stepping through a transposed factor misses the cache, unless it is shallow.
   bool turns = a.depth_step != 1 && depth > 64;
   bool packs = a.is_bfloat16 || a.is_rounded || a.lines || a.depths;
+  bool is_whole = c.row_step == columns && !c.adds && !c.bias;
+  if (turns && !packs && is_whole && rows * columns <= 32768 && depth >= 2048) {
+    return by_parts(call, rows, columns, depth, a, b, c.data);
+  }
   Index deepest = DEEPEST / b.packed_depth(2) * 2;
   Index part = round_up(ceil_div(depth, ceil_div(depth, deepest)), 2);
   Index row_step = row_step_for(a.packed_depth(part));

@@ -137,7 +137,12 @@ struct Walk {
         fill(array + (step * count + each->number) * row_size, 0, row_size);
       }
     }
-    if (!is_by_time) fill(array + taken * row_size, 0, (rows - taken) * row_size);
+    if (is_by_time) return;
+    constexpr Index STEP = 16384;
+    Index size = (rows - taken) * row_size;
+    call.parallel(ceil_div(size, STEP), size, [&](Index task, Index) {
+      fill(array + taken * row_size + task * STEP, 0, min(STEP, size - task * STEP));
+    });
   }
 
   template <class Body>
@@ -334,6 +339,7 @@ KERNEL(recurrence_backward) {
   if (it.gates != gates.data) copy(it.gates, gates, gates.size());
   walk.in_groups([&](Index group, Index thread) { it.along(group, call.own(thread)); });
   walk.clear_padding(it.factors, factors), walk.clear_padding(it.c_before, size);
+  walk.clear_padding(d_x, inputs);
 
   // The weights get their gradients from all the steps at once.
   Index used = walk.used_rows(), shared = walk.cell == LSTM ? width : 2 * size;
@@ -341,7 +347,6 @@ KERNEL(recurrence_backward) {
   if (d_x) {
     product(call, used, inputs, width, {it.gates, 4 * size, 1}, {walk.projection, width, 1},
             {d_x, inputs});
-    fill(d_x + used * inputs, 0, (rows - used) * inputs);
   }
   product(call, factors, shared, used, left, d, {d_weights, width});
   if (walk.cell == LSTM) return;

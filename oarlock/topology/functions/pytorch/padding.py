@@ -23,6 +23,7 @@ from oarlock.topology.functions.topology import Topology, code_of
 
 _ROWS = 4
 _LARGEST_REDRAWN = 1 << 20
+_RUN_ONCE = {"xla_backend_optimization_level": 0}
 
 # Every uniform draw is 1/16, in any shape. So dropout keeps all, however the batch is padded.
 _CONSTANT = define_prng_impl(
@@ -81,7 +82,7 @@ def _check(function: Function, weights: Any, shapes: Any, inputs: Inputs, steps:
 
     def computed(batch: Any) -> Any:
         with jax.default_matmul_precision("highest"):
-            lowered = jax.jit(results).lower(weights, batch)
+            lowered = jax.jit(results, compiler_options=_RUN_ONCE).lower(weights, batch)
             return jax.device_get(compile_cache.compiled(lowered)(weights, batch))
 
     plain, longer = computed(batch), computed(padded)
