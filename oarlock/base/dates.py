@@ -2,6 +2,8 @@
 
 import re
 from contextlib import suppress
+from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 TIMESTAMP = pa.timestamp("us")
+_FEW = 4
 
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
@@ -34,20 +37,28 @@ _FORMS = {
     "Dec 31, 2024": rf"{_NAME} {_D},? {_Y}",
 }
 
+# The usual spellings, in the terms of strptime.
 _PLAIN_FORMS = {
-    _ISO: "{y}-{m}-{d}",
-    "31.12.2024": r"{d}\.{m}\.{y}",
-    _DAY_FIRST: "{d}/{m}/{y}",
-    _MONTH_FIRST: "{m}/{d}/{y}",
+    _ISO: ("%Y-%m-%d", "%Y/%m/%d"),
+    "31.12.2024": ("%d.%m.%Y",),
+    _DAY_FIRST: ("%d/%m/%Y", "%d-%m-%Y"),
+    _MONTH_FIRST: ("%m/%d/%Y", "%m-%d-%Y"),
+    "31 Dec 2024": ("%d %b %Y", "%d-%b-%Y"),
+    "Dec 31, 2024": ("%b %d, %Y", "%b %d %Y"),
 }
+_PLAIN_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _YEAR, _LEAP_YEAR = "[12][0-9]{3}", "(?:[12][0-9](?:0[48]|[2468][048]|[13579][26])|2000)"
 _CALENDAR = (
-    (_YEAR, "(?:0?[1-9]|1[0-2])", "(?:0?[1-9]|1[0-9]|2[0-8])"),
-    (_YEAR, "(?:0?[13-9]|1[0-2])", "(?:29|30)"),
-    (_YEAR, "(?:0?[13578]|1[02])", "31"),
-    (_LEAP_YEAR, "0?2", "29"),
+    (_YEAR, range(1, 13), "(?:0?[1-9]|1[0-9]|2[0-8])"),
+    (_YEAR, (1, *range(3, 13)), "(?:29|30)"),
+    (_YEAR, (1, 3, 5, 7, 8, 10, 12), "31"),
+    (_LEAP_YEAR, (2,), "29"),
 )
-_PLAIN_TIME = r"(?:[T ](?:[01]?[0-9]|2[0-3]):[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?)?Z?)?"
+_MINUTES = r":[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?)?"
+_PLAIN_TIME = (
+    rf"(?:[T ](?:[01]?[0-9]|2[0-3]){_MINUTES}(?:Z|[+-][01][0-9]:?[0-5][0-9])?"
+    rf"| (?:0?[1-9]|1[0-2]){_MINUTES} [AP]M)?"
+)
 
 
 class DayFirst:
@@ -69,12 +80,20 @@ def is_day_first(forms: list[str]) -> bool | None:
     return {(_DAY_FIRST,): True, (_MONTH_FIRST,): False}.get(tuple(forms))  # type: ignore[arg-type]
 
 
-def valid_dates(form: str) -> str | None:
+@cache
+def valid_dates(form: str) -> str:
     """A pattern of the usual spellings of this form, which matches no day that does not exist."""
-    if form not in _PLAIN_FORMS:
-        return None
-    days = "|".join(_PLAIN_FORMS[form].format(y=y, m=m, d=d) for y, m, d in _CALENDAR)
-    return f"(?:{days}){_PLAIN_TIME}"
+    names, days = _MONTHS.title().split(), []
+    for spelling, (year, months, day) in product(_PLAIN_FORMS[form], _CALENDAR):
+        parts = {
+            "%Y": year,
+            "%m": f"(?:{'|'.join('0?' * (each < 10) + str(each) for each in months)})",
+            "%b": f"(?:{'|'.join(names[each - 1][:3] for each in months)})",
+            "%d": day,
+            ".": r"\.",
+        }
+        days.append("".join(parts.get(each, each) for each in re.findall("%?.", spelling)))
+    return f"(?:{'|'.join(days)}){_PLAIN_TIME}"
 
 
 def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:
@@ -86,11 +105,26 @@ def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:
     return [form for form in likely if not read_dates(cells, form).null_count]
 
 
+def _plain_dates(cells: pa.Array, form: str) -> pa.Array | None:
+    """As Arrow reads them, ten times quicker, if they all have one of the usual spellings."""
+    for kind in (TIMESTAMP, pa.timestamp("us", "UTC")) if form == _ISO else ():
+        with suppress(pa.ArrowInvalid):
+            # A cast that fails goes on to the last cell, and makes a message for each.
+            cells[:_FEW].cast(kind)
+            return cells.cast(kind).cast(TIMESTAMP)
+    # strptime would make March 2 of February 30.
+    if not pc.match_substring_regex(cells, f"^(?:{valid_dates(form)})$").false_count:
+        for day, time in product(_PLAIN_FORMS[form], _PLAIN_TIMES):
+            with suppress(pa.ArrowInvalid):
+                pc.strptime(cells[:_FEW], day + time, "us")
+                return pc.strptime(cells, day + time, "us")
+    return None
+
+
 def read_dates(cells: pa.Array, form: str) -> pa.Array:
     """The cells as timestamps, in UTC if they name a zone. One that is no date becomes null."""
-    if form == _ISO:
-        with suppress(pa.ArrowInvalid):
-            return cells.cast(TIMESTAMP)
+    if (dates := _plain_dates(cells, form)) is not None:
+        return dates
     # Arrow's strptime knows no fractions of a second, and no optional parts.
     text = pc.ascii_lower(pc.utf8_trim_whitespace(cells))
     parts = pc.extract_regex(text, f"^{_FORMS[form]}{_TIME}$")

@@ -16,34 +16,40 @@ _UNICODE = (
     *("utf-32", "utf-32-le", "utf-32-be"),
 )
 # One for Latin letters, since a short text fits all of theirs alike, and those of other scripts.
-_LATIN = ("cp1252",)
-_OTHER_SCRIPTS = (
-    *("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"),
+_CODE_PAGES = (
+    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"),
     *("cp932", "euc_jis_2004", "cp949", "gb18030", "big5hkscs"),
 )
-# Any word of those scripts has this. On lone accents and signs, chardet's ranking is chance.
-_TWO_LETTERS = re.compile(rb"[\x80-\xff][@-~]?[\x80-\xff]")
+# chardet ranks by pairs of bytes, so a table's digits would drown the few words of its header.
+# They go in fours, which keeps UTF-16 in step.
+_NUMBERS = re.compile(rb"(?<![\x80-\xff])(?:[\t-?]{4})+")
 _BYTES_BEFORE, _BYTES_SEEN = 1 << 7, 1 << 16
 _REMEDY = "Save it as UTF-8."
 
 
 def decode_text(content: bytes, source: PathLike, *, warn: bool = True) -> str:
-    """Decode a whole file as `decode_stream` does."""
-    return "".join(decode_stream([content], source, warn=warn))
+    """Decode a whole file as `as_utf8` does."""
+    return "".join(map(from_utf8, as_utf8([content], source, warn=warn)))
 
 
-def decode_stream(
+def from_utf8(data: bytes) -> str:
+    """The text of what `as_utf8` gave."""
+    return data.decode(errors="surrogatepass")
+
+
+def as_utf8(
     chunks: Iterable[bytes],
     source: PathLike,
     encoding: str | None = None,
     remedy: str = _REMEDY,
     *,
     warn: bool = True,
-) -> Iterator[str]:
-    """Decode in the given `encoding`, or else in the likeliest, with a warning if not Unicode.
+) -> Iterator[bytes]:
+    """Text in the given `encoding`, or else in the likeliest, with a warning if not Unicode.
 
-    A byte-order mark is dropped and line ends are kept. The text does not depend on where the
-    chunks are cut. `source` names the file in messages, and `remedy` ends them.
+    Each piece is whole characters. A byte-order mark is dropped and line ends are kept. The text
+    does not depend on where the chunks are cut. `source` names the file in messages, and `remedy`
+    ends them.
     """
 
     def guessed(outcome: str) -> None:
@@ -53,20 +59,20 @@ def decode_stream(
     feeds = returns = 0
     started = False
     try:
-        for text in _decoded(chunks, encoding) if encoding else _detected(iter(chunks), guessed):
-            if text:
-                feeds += count_line_feeds(text.encode(errors="replace"))
-                returns += 0 if feeds else text.count("\r")
-                yield text if started else text.removeprefix("\ufeff")
+        for data in _recoded(chunks, encoding) if encoding else _detected(iter(chunks), guessed):
+            if data:
+                feeds += count_byte(data, b"\n")
+                returns += 0 if feeds else count_byte(data, b"\r")
+                yield data if started else data.removeprefix(codecs.BOM_UTF8)
                 started = True
     except _Undecodable as fault:
         line = 1 + (feeds + fault.before.count("\n") or returns + fault.before.count("\r"))
         raise FileFormatError(f"{source}, line {line}: {fault.reason}. {remedy}") from None
 
 
-def count_line_feeds(data: bytes) -> int:
+def count_byte(data: bytes, byte: bytes) -> int:
     """Several times quicker than `data.count`."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(byte)))
 
 
 class _Undecodable(Exception):
@@ -76,11 +82,19 @@ class _Undecodable(Exception):
         self.before, self.reason = before, reason
 
 
-def _decoded(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
+def _recoded(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
+    is_utf8, begun = codecs.lookup(encoding).name == "utf-8", b""
     try:
-        yield from map(decoder.decode, chunks)
-        yield decoder.decode(b"", final=True)
+        for chunk in chunks:
+            text = decoder.decode(chunk)
+            if is_utf8:
+                # Encoding it again would take longer than all else here.
+                data, begun = begun + chunk, decoder.getstate()[0]
+                yield data[: len(data) - len(begun)]
+            else:
+                yield text.encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
     except UnicodeDecodeError as error:
         raise _Undecodable(
             error.object[: error.start].decode(encoding, "replace"),
@@ -90,7 +104,7 @@ def _decoded(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
         raise _Undecodable("", f"this is not {encoding} ({error})") from None
 
 
-def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterator[str]:
+def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterator[bytes]:
     """ASCII is the same in all, so chardet is shown the place where that ends."""
     held = b""
     for chunk in chunks:
@@ -98,11 +112,11 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
             held += chunk
             break
         if len(chunk) >= _BYTES_BEFORE:
-            yield held.decode("ascii")
+            yield held
             held = b""
         held += chunk
     else:
-        yield held.decode("ascii")
+        yield held
         return
     import chardet
 
@@ -111,20 +125,17 @@ def _detected(chunks: Iterator[bytes], guessed: Callable[[str], None]) -> Iterat
     start = max(0, end - _BYTES_BEFORE)
     while len(held) <= start + _BYTES_SEEN and (more := next(chunks, None)) is not None:
         held += more
-    others = _OTHER_SCRIPTS if _TWO_LETTERS.search(held, start, start + _BYTES_SEEN) else ()
+    seen = held[start : start + _BYTES_SEEN]
     encoding = chardet.detect(
-        held[start:],
-        max_bytes=_BYTES_SEEN,
-        include_encodings=_UNICODE + _LATIN + others,
-        compat_names=False,
+        _NUMBERS.sub(b"", seen), include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
     )["encoding"]
     if encoding is None:
         reason = f"found byte 0x{held[end]:02X}, and this is a binary file, not text"
         raise _Undecodable(held[:end].decode("ascii"), reason)
     if encoding not in _UNICODE:
-        seen = held[start : start + _BYTES_SEEN].decode(encoding, "replace")
-        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", seen)
+        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", seen.decode(encoding, "replace"))
         guessed(
             f"is read as {encoding} by a guess" + (f", which gives {word[0]!r}" if word else "")
         )
-    yield from _decoded(chain([held], chunks), "utf-8" if encoding == "ascii" else encoding)
+    encoding = "utf-8" if encoding in ("ascii", "utf-8-sig") else encoding
+    yield from _recoded(chain([held], chunks), encoding)

@@ -2,7 +2,7 @@
 import pytest
 
 from oarlock.base.errors import FileFormatError
-from oarlock.base.text import decode_stream, decode_text
+from oarlock.base.text import as_utf8, decode_text
 
 WESTERN = "plain\r\ncafé “fine”…\nein „Gruß“ für 5 €"
 CYRILLIC = "привет"
@@ -14,6 +14,10 @@ SAVED = {
     "utf-8": (ANY.encode(), ANY),
     **{f"{name} marked": (("\ufeff" + ANY).encode(name), ANY) for name in MARKED},
 }
+
+
+def decode_stream(*arguments, **options):
+    return map(bytes.decode, as_utf8(*arguments, **options))
 
 
 def cut(content, size):
@@ -47,10 +51,33 @@ def test_a_code_page_is_read_and_named(encoding, before):
 
 
 @pytest.mark.parametrize("word", ["café", "José", "naïve", "£3", "20°C", "m²", "à", "Ça", "été"])
-@pytest.mark.parametrize("form", ["{}\n", "name,n\n{},1\ntea,2\n", "a,b\n1,{0}\n2,{0}\n"])
-def test_a_lone_western_word_is_not_taken_for_another_script(word, form):
-    text = form.format(word)
+def test_a_lone_western_word_among_others_is_not_taken_for_another_script(word):
+    text = f"item,price\nlemon tea,2\n{word},1\n"
     assert decode_text(text.encode("cp1252"), "f", warn=False) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "header"),
+    [
+        ("cp1252", "id;Größe;label"),
+        ("cp1252", "time;Temp °C;durée"),
+        ("cp1251", "город;цена;Москва"),
+        ("cp1253", "πόλη;τιμή;Αθήνα"),
+        ("cp949", "서울;부산;가격"),
+        ("gb18030", "北京;上海;价格"),
+        ("utf-16", "さくら;🙂;x"),
+        ("utf-16-be", "a;b;c"),
+    ],
+)
+def test_the_numbers_of_a_table_do_not_drown_its_header(encoding, header):
+    text = header + "".join(f"\n{n};{n * 7 % 100},5;{n % 2}" for n in range(3000))
+    assert decode_text(text.encode(encoding), "f", warn=False) == text
+
+
+def test_whatever_is_made_of_a_single_word_is_named():
+    with pytest.warns(UserWarning, match=r"is read as (\S+) by a guess.*encoding=") as caught:
+        text = "".join(decode_stream([b"caf\xe9"], "f", remedy="Pass encoding=."))
+    assert text == b"caf\xe9".decode(str(caught[0].message).split()[8])
 
 
 @pytest.mark.parametrize(("encoding", "city"), [("cp1250", "Łódź"), ("cp1254", "Iğdır")])

@@ -214,7 +214,7 @@ def test_bad_options_are_refused(read, options, message):
 
 
 def test_it_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 1 << 18)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 1 << 18)
     (tmp_path / "big").write_text("a,b\n" + f"1,{'x' * 2000}\n" * 10_000)
     tracemalloc.start()
     try:
@@ -231,7 +231,7 @@ def test_a_repeated_first_row_of_text_is_named(read):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 50)
     monkeypatch.setattr(csv_file, "_FIRST_CHARACTERS", 50)
     monkeypatch.setattr(lines, "_CHUNK", 37)
 
@@ -351,6 +351,6 @@ def test_the_size_of_blocks_changes_nothing(read, monkeypatch, seed):
             return str(error)
 
     whole = outcome()
-    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 200)
     monkeypatch.setattr(lines, "_CHUNK", 101)
     assert outcome() == whole

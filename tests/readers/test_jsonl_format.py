@@ -88,7 +88,7 @@ def test_a_misspelt_key_cannot_leak_into_a_vector(read):
 
 
 def test_it_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_table, "BLOCK_CHARACTERS", 1 << 18)
+    monkeypatch.setattr(json_table, "BLOCK_BYTES", 1 << 18)
     (tmp_path / "big").write_text(f'{{"a": 1, "b": "{"x" * 2000}"}}\n' * 10_000)
     tracemalloc.start()
     try:
@@ -111,7 +111,7 @@ def test_it_streams(tmp_path, monkeypatch):
     ],
 )
 def test_the_whole_file_decides_keys_and_types(read, monkeypatch, line, options, first, last):
-    monkeypatch.setattr(json_table, "BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(json_table, "BLOCK_BYTES", 5000)
     samples = read(LONG + line, **options)
     assert repr([samples[0], samples[-1]]) == repr([first, last])
 

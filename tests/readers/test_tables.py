@@ -229,7 +229,7 @@ def test_what_is_no_table_is_refused():
 def test_line_breaks_and_spaces_in_cells_need_no_python_for_a_row(
     tmp_path, monkeypatch, cell, text
 ):
-    monkeypatch.setattr(csv_file, "BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(csv_file.CsvFile, "_records", lambda *_: pytest.fail("row by row"))
     rows = "".join(f'{n},{cell},"x\ny"\n' for n in range(8000))
     (file := tmp_path / "t.csv").write_text(f"n,a,b\n{rows}")

@@ -9,7 +9,7 @@ from itertools import chain
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.base.files import PathLike
-from oarlock.base.text import decode_stream
+from oarlock.base.text import as_utf8, from_utf8
 from oarlock.readers.protocol import Reader
 from oarlock.readers.sources.streams import existing_file, open_data
 
@@ -35,16 +35,16 @@ class TextFile:
                     f"{describe(encoding)}."
                 ) from None
 
-    def pieces(self) -> Generator[str, None, None]:
-        """The text as it is written, cut anywhere."""
+    def utf8(self) -> Generator[bytes, None, None]:
+        """The text as it is written, in UTF-8, and cut between any two characters."""
         with open_data(self.path) as stream:
             chunks = iter(partial(stream.read, _CHUNK), b"")
-            yield from decode_stream(chunks, self.path, self._encoding, _REMEDY)
+            yield from as_utf8(chunks, self.path, self._encoding, _REMEDY)
 
     def lines(self) -> Generator[str, None, None]:
         """The lines, without their ends."""
-        with closing(self.pieces()) as pieces:
-            yield from _split(pieces)
+        with closing(self.utf8()) as pieces:
+            yield from split_lines(map(from_utf8, pieces))
 
 
 def text_file(path: PathLike, encoding: str | None = None) -> Reader[str]:
@@ -56,7 +56,8 @@ def text_file(path: PathLike, encoding: str | None = None) -> Reader[str]:
     return TextFile(path, encoding).lines
 
 
-def _split(pieces: Iterator[str]) -> Iterator[str]:
+def split_lines(pieces: Iterator[str]) -> Iterator[str]:
+    """The lines of a text that is cut anywhere."""
     # A stray CR inside a line is data: splitting there would put this file out of step with its
     # labels. So CR ends lines only if the start of the file shows no other line end.
     head = _head(pieces)

@@ -15,7 +15,11 @@ from oarlock.base.errors import DataError, FileFormatError
 from oarlock.base.files import file_errors
 from oarlock.readers.sources.tabular.file_table import FileTable
 from oarlock.readers.sources.tabular.table import Table
-from oarlock.readers.sources.tabular.text_columns import bytes_and_offsets, without_nan
+from oarlock.readers.sources.tabular.text_columns import (
+    bytes_and_offsets,
+    without_empty,
+    without_nan,
+)
 
 BLOCK_CELLS = 1 << 19
 _MOST_ROWS = 1 << 14
@@ -183,8 +187,8 @@ def _plain(batch: pa.RecordBatch, table: Table) -> pa.RecordBatch:
             cells = cells.cast(kind, safe=False)
         if pa.types.is_floating(kind):
             cells = without_nan(cells)
-        elif kind == pa.string() and (is_empty := pc.equal(cells, "")).true_count:
-            cells = pc.if_else(is_empty, None, cells)
+        elif kind == pa.string():
+            cells = without_empty(cells)
         arrays.append(cells)
     return pa.record_batch(arrays, names=batch.schema.names) if arrays else batch
 

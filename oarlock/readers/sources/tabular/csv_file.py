@@ -1,6 +1,6 @@
-"""The cells of a CSV file below its header, as strings, a block of rows at a time."""
+"""The cells of a CSV file below its header, a block of rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import NoReturn
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from oarlock.base.errors import FileFormatError
-from oarlock.base.text import count_line_feeds
+from oarlock.base.text import from_utf8
 from oarlock.readers.sources.lines import TextFile
 from oarlock.readers.sources.tabular.columns import file_error
 from oarlock.readers.sources.tabular.csv_header import (
@@ -21,10 +21,23 @@ from oarlock.readers.sources.tabular.csv_header import (
     first_rows,
     sniff,
 )
-from oarlock.readers.sources.tabular.csv_records import LINE, BadQuote, Dialect, Record, count_lines
-from oarlock.readers.sources.tabular.text_columns import Evidence
+from oarlock.readers.sources.tabular.csv_records import (
+    LINE,
+    BadQuote,
+    Block,
+    Dialect,
+    Record,
+    count_lines,
+    escaped,
+)
+from oarlock.readers.sources.tabular.text_columns import (
+    KNOWN_GAPS,
+    Evidence,
+    is_match,
+    without_empty,
+)
 
-BLOCK_CHARACTERS = 1 << 21
+BLOCK_BYTES = 1 << 22
 _FIRST_CHARACTERS = 1 << 17
 _ENOUGH_CHARACTERS = 1 << 16
 # With more columns, the pattern of a row outgrows the matcher's memory.
@@ -41,13 +54,13 @@ class CsvFile:
     def __init__(self, text: TextFile, layout: Layout) -> None:
         self._text, self._start, self._line = text, 0, 1 + (layout.skip_lines or 0)
         head, wanted = "", _FIRST_CHARACTERS
-        with closing(text.pieces()) as pieces:
-            for piece in chain(pieces, [None]):
+        with closing(text.utf8()) as pieces:
+            for piece in chain(map(from_utf8, pieces), [None]):
                 head += "\n" if piece is None else piece
                 if piece is not None and (len(head) < wanted or head.endswith("\r")):
                     continue
-                self._start, wanted = _after_lines(head, self._line - 1), 2 * len(head)
-                body = head[self._start :]
+                start, wanted = _after_lines(head, self._line - 1), 2 * len(head)
+                body, self._start = head[start:], _size(head[:start])
                 self.dialect = Dialect(layout.delimiter or sniff(body, layout), layout.quote)
                 rows = first_rows(self.dialect, body, self._line)
                 if len(rows) == FIRST_ROWS or (len(rows) > 20 and len(body) > _ENOUGH_CHARACTERS):
@@ -57,18 +70,32 @@ class CsvFile:
                 for _ in self.blocks():
                     pass
         self.header = Header(text.path, rows, layout)
-        self._start += self.header.end
-        self._line = 1 + count_lines(head[: self._start])
+        above = head[: start + self.header.end]
+        self._start, self._line = _size(above), 1 + count_lines(above)
 
-    def blocks(self) -> Iterator[str]:
+    def blocks(self, recognize: Callable[[bytes], Block] = Block) -> Iterator[Block]:
         """The text of the rows."""
         try:
-            yield from self.dialect.blocks(self._pieces(), BLOCK_CHARACTERS)
+            yield from self.dialect.blocks(self._pieces(), BLOCK_BYTES, recognize)
         except BadQuote:
             self._raise_bad_quote()
 
-    def cells(self, block: str) -> tuple[list[pa.Array], list[int]]:
-        """A block's columns, and those of its rows that have too many or too few cells."""
+    def cut(self, sizes: Iterable[int]) -> Iterator[bytes]:
+        """The same again, by the blocks' sizes. It ends early if the file does."""
+        pieces, rest = chain(self._pieces(), [b"\n"]), b""
+        for size in sizes:
+            held, lacking = [], size
+            while len(rest) < lacking:
+                held.append(rest)
+                lacking -= len(rest)
+                if (following := next(pieces, None)) is None:
+                    return
+                rest = following
+            yield b"".join([*held, rest[:lacking]])
+            rest = rest[lacking:]
+
+    def cells(self, block: bytes) -> tuple[list[pa.Array], list[int]]:
+        """A block's columns as strings, and its rows that have too many or too few cells."""
         if (columns := self._parsed(block)) is not None:
             return columns, []
         rows = [row.cells for row in self._records(block, 1)]
@@ -81,29 +108,50 @@ class CsvFile:
             for at in range(len(self.header.names))
         ], ragged
 
-    def known_rows(self, columns: Sequence[Evidence]) -> str | None:
-        """The pattern of a block whose rows are all like those that `columns` have seen."""
-        delimiter, quote = self.dialect.delimiter, self.dialect.quote or "\n"
-        if len(columns) > _MOST_MATCHED or delimiter not in DELIMITERS or not quote.isascii():
-            return None
-        d, q = (f"\\x{ord(each):02x}" for each in (delimiter, quote))
-        quoted = rf"|{q}(?:[^{q}\r\n]|{q}{q})*{q}" if self.dialect.quote else ""
-        cells = [each.known_cells(rf"[^{d}{q}\r\n]*{quoted}") for each in columns]
+    def regular_cells(
+        self, block: bytes, kinds: Mapping[int, pa.DataType], mark: str
+    ) -> list[pa.Array] | None:
+        """Some columns of a regular block, as strings or numbers. None if they are not those."""
+        options = pa.csv.ConvertOptions(
+            check_utf8=False,
+            column_types={str(at): kind for at, kind in kinds.items()},
+            include_columns=list(map(str, kinds)),
+            null_values=list(KNOWN_GAPS),
+            decimal_point=mark,
+        )
+        columns = _read_csv(block, self.dialect, len(self.header.names), options)
+        return columns and [without_empty(it) if it.type == pa.string() else it for it in columns]
+
+    def recognized(self, data: bytes, columns: Sequence[Evidence]) -> Block:
+        """With the number of its rows if they are all like those that `columns` have seen."""
+        dialect = self.dialect
+        if (
+            len(columns) > _MOST_MATCHED
+            or dialect.delimiter not in DELIMITERS
+            or not _is_ascii(dialect)
+        ):
+            return Block(data)
         # A number in every row rules out empty rows, and a repeated header.
-        if None in cells or not any(each.is_numeric and not each.gaps for each in columns):
-            return None
-        if any(delimiter in each.marks for each in columns):
-            return None
-        row = d.join(f"(?:{each})" for each in cells)
-        return rf"\A(?:{row}\r?\n)*\z"
+        if not any(each.is_numeric and not each.gaps for each in columns):
+            return Block(data)
+        for spaces_are, pad in ("quoted", ""), ("anywhere", " *"):
+            text, quote = dialect.text_cell(spaces_are), escaped(dialect.quote or "")
+            if None in (
+                cells := [each.known_cells(text, quote, dialect.delimiter) for each in columns]
+            ):
+                break
+            row = escaped(dialect.delimiter).join(f"{pad}(?:{each}){pad}" for each in cells)
+            if is_match(data, rf"(?:{row}\r?\n)*"):
+                return Block(data, dialect.count_rows(data), is_regular=not pad)
+        return Block(data)
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""
         line = self._line
-        for block in self.blocks():
+        for block, _, _ in self.blocks():
             if row < (count := len(self.cells(block)[0][0])):
                 return list(self._records(block, line))[row]
-            row, line = row - count, line + count_lines(block)
+            row, line = row - count, line + count_lines(from_utf8(block))
         return None
 
     def ragged_error(self, record: Record) -> FileFormatError:
@@ -120,29 +168,26 @@ class CsvFile:
             "delimiter=.",
         )
 
-    def _pieces(self) -> Iterator[str]:
+    def _pieces(self) -> Iterator[bytes]:
         start = self._start
-        with closing(self._text.pieces()) as pieces:
+        with closing(self._text.utf8()) as pieces:
             for piece in pieces:
                 if start < len(piece):
                     yield piece[start:]
                 start = max(0, start - len(piece))
 
-    def _records(self, block: str, line: int) -> Iterator[Record]:
-        return (row for row in self.dialect.records(block, line) if self.header.is_data(row.cells))
+    def _records(self, block: bytes, line: int) -> Iterator[Record]:
+        rows = self.dialect.records(from_utf8(block), line)
+        return (row for row in rows if self.header.is_data(row.cells))
 
-    def _parsed(self, block: str) -> list[pa.Array] | None:
+    def _parsed(self, block: bytes) -> list[pa.Array] | None:
         """The columns as Arrow reads them, or None if that would differ from `_records`."""
-        dialect, header = self.dialect, self.header
+        header = self.header
         needed, width = len(header.names), header.usual_width
-        if header.fenced or any(header.names[width:]) or (needed == 1 and "\r\r" in block):
+        if header.fenced or any(header.names[width:]) or (needed == 1 and b"\r\r" in block):
             return None
-        if (columns := _read_csv(block, dialect, width, keeps_empty_lines=needed == 1)) is None:
+        if not _is_ascii(self.dialect) or (columns := self._trimmed(block, width)) is None:
             return None
-        if any(space in block for space in dialect.spaces):
-            if (trimmed := self._trimmed(block, columns)) is None:
-                return None
-            columns = trimmed
         if any(cells.null_count < len(cells) for cells in columns[needed:]):
             return None
         if len(header.repeated) == width:
@@ -151,25 +196,38 @@ class CsvFile:
                 return None
         return [*columns, *[pa.nulls(len(columns[0]), pa.string())] * (needed - width)][:needed]
 
-    def _trimmed(self, block: str, columns: list[pa.Array]) -> list[pa.Array] | None:
+    def _trimmed(self, block: bytes, width: int) -> list[pa.Array] | None:
         """Without the spaces around cells. None if those within quotes cannot be told from them."""
         dialect = self.dialect
-        has_quotes = dialect.quote and dialect.quote in block
-        if has_quotes and dialect.is_plain(block, spaces_are="quoted"):
+        has_spaces = any(space.encode() in block for space in dialect.spaces)
+        has_quotes = dialect.quote and dialect.quote.encode() in block
+        if has_spaces and has_quotes:
+            has_spaces = not dialect.is_plain(block, spaces_are="quoted")
+            if has_spaces and dialect.delimiter != " " and dialect.is_plain(block):
+                block = dialect.unpadded(block)
+                has_spaces = not dialect.is_plain(block, spaces_are="quoted")
+        options = pa.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(map(str, range(width)), pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        )
+        columns = _read_csv(block, dialect, width, options, len(self.header.names) == 1)
+        if columns is None or not has_spaces:
             return columns
         trimmed = [pc.utf8_trim(cells, dialect.spaces) for cells in columns]
         if all(map(pa.Array.equals, trimmed, columns)):
             return columns
         if has_quotes and not dialect.is_plain(block, spaces_are="bare"):
             return None
-        return [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
+        return list(map(without_empty, trimmed))
 
     def _raise_bad_quote(self) -> NoReturn:
         """Lines are counted only now, in a second reading."""
         line, column = self._line, None
         try:
-            for block in self.dialect.blocks(self._pieces(), BLOCK_CHARACTERS):
-                line += count_lines(block)
+            for block in self.dialect.blocks(self._pieces(), BLOCK_BYTES):
+                line += count_lines(from_utf8(block.data))
         except BadQuote as fault:
             line, column = line + fault.lines, f"column {fault.index + 1}"
         raise file_error(
@@ -181,22 +239,24 @@ class CsvFile:
         ) from None
 
 
-def count_matching(block: str, pattern: str | None) -> int:
-    """The number of rows if `pattern` fits the block, and else 0. It is quicker than parsing."""
-    if pattern is None:
-        return 0
-    found = pc.match_substring_regex(pa.array([data := block.encode()], pa.binary()), pattern)
-    return count_line_feeds(data) if found.true_count else 0
+def _is_ascii(dialect: Dialect) -> bool:
+    return (dialect.delimiter + (dialect.quote or "")).isascii()
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))
 
 
 def _read_csv(
-    block: str, dialect: Dialect, width: int, keeps_empty_lines: bool
+    data: bytes,
+    dialect: Dialect,
+    width: int,
+    options: pa.csv.ConvertOptions,
+    keeps_empty_lines: bool = False,
 ) -> list[pa.Array] | None:
     """None unless every row has `width` cells."""
-    if not (dialect.delimiter + (dialect.quote or "")).isascii():
-        return None
     # As one block of Arrow's, it needs no second search for the ends of its rows.
-    data, names = block.encode(), list(map(str, range(width)))
+    names = list(map(str, range(width)))
     try:
         parsed = pa.csv.read_csv(
             pa.BufferReader(data),
@@ -206,12 +266,7 @@ def _read_csv(
                 quote_char=dialect.quote or False,
                 ignore_empty_lines=not keeps_empty_lines,
             ),
-            pa.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
+            options,
         )
     except pa.ArrowInvalid:
         return None

@@ -5,11 +5,14 @@ numbers, and cannot tell the spaces around a cell from those within its quotes.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.base.text import count_byte, from_utf8
+from oarlock.readers.sources.tabular.text_columns import is_match
 
 _SPACES = " \t\v\f\0\u00a0\u2009\u202f\u3000\ufeff"
 _END = r"(?:\r*\n|\r)"
@@ -22,6 +25,19 @@ class Record(NamedTuple):
     line: int
     cells: list[str]
     end: int
+
+
+class Block(NamedTuple):
+    """Whole rows, in UTF-8.
+
+    Attributes:
+        rows: How many, if they are known to be like earlier ones, and else 0.
+        is_regular: They are, and no spaces stand around their cells.
+    """
+
+    data: bytes
+    rows: int = 0
+    is_regular: bool = False
 
 
 class BadQuote(Exception):
@@ -54,15 +70,12 @@ class Dialect:
         record = rf"[^{q}\r\n]*+{_END}|(?:[^{q}\r\n]*{d}|{cell}{d})*+{cell}{_END}"
         self._records = re.compile(rf"(?:{record})*+")
 
-    def is_plain(self, text: str, *, spaces_are: str = "anywhere") -> bool:
-        """Whether `text` is whole rows, whose quotes all stand at the very ends of cells.
+    def text_cell(self, spaces_are: str) -> str:
+        """RE2's pattern of a cell that has quotes only around it, or doubled within those.
 
-        The spaces at the ends of cells may also be asked to be all "quoted", or all "bare".
+        The spaces at its ends are "quoted", "bare" or "anywhere", which includes before a quote.
         """
-        d, q, s = (
-            "".join(f"\\x{{{ord(it):x}}}" for it in each)
-            for each in (self.delimiter, self.quote or "", self.spaces)
-        )
+        d, q, s = map(escaped, (self.delimiter, self.quote or "", self.spaces))
         inside, bare = f"(?:[^{q}]|{q}{q})*", rf"[^{d}{q}\r\n]*"
         if spaces_are == "quoted":
             end = rf"[^{s}{d}{q}\r\n]"
@@ -70,29 +83,58 @@ class Dialect:
         elif spaces_are == "bare":
             end = f"(?:[^{s}{q}]|{q}{q})"
             inside = f"(?:{end}(?:{inside}{end})?)?"
-        pattern = rf"\A(?:(?:{q}{inside}{q}|{bare})[{d}\r\n])*\z"
-        return bool(pc.match_substring_regex(pa.array([text]), pattern).true_count)
+        pad = " *" if spaces_are == "anywhere" and self.delimiter != " " else ""
+        return f"{pad}{q}{inside}{q}{pad}|{bare}" if q else bare
 
-    def blocks(self, pieces: Iterator[str], size: int) -> Iterator[str]:
-        """The text in blocks of whole rows, of about `size` characters, up to any BadQuote."""
-        held, length, wanted = [""], 0, size
+    def is_plain(self, data: bytes, *, spaces_are: str = "anywhere") -> bool:
+        """Whether `data` is whole rows of cells that are each a `text_cell`."""
+        ends = rf"[{escaped(self.delimiter)}\r\n]"
+        return is_match(data, f"(?:(?:{self.text_cell(spaces_are)}){ends})*")
+
+    def count_rows(self, data: bytes) -> int:
+        """The line feeds outside quotes, in rows that are plain."""
+        if not self.quote or self.quote.encode() not in data:
+            return count_byte(data, b"\n")
+        codes = np.frombuffer(data, np.uint8)
+        return int(self._are_outside(codes, np.flatnonzero(codes == ord("\n"))).sum())
+
+    def unpadded(self, data: bytes) -> bytes:
+        """Rows that are plain, without the ASCII spaces around their cells."""
+        codes = np.frombuffer(data, np.uint8)
+        is_space = codes == ord(" ")
+        starts, ends = np.flatnonzero(np.diff(is_space, prepend=False)).reshape(-1, 2).T
+        is_border = np.isin(np.arange(256), list(f"{self.delimiter}\r\n".encode()))
+        # The last byte ends a line, so it stands in for the one before the first.
+        at_border = is_border[codes[starts - 1]] | is_border[codes[ends]]
+        is_padding = at_border & self._are_outside(codes, starts)
+        is_space[is_space] = np.repeat(is_padding, ends - starts)
+        return codes[~is_space].tobytes()
+
+    def blocks(
+        self, pieces: Iterator[bytes], size: int, recognize: Callable[[bytes], Block] = Block
+    ) -> Iterator[Block]:
+        """The text in blocks of about `size` bytes, up to any BadQuote.
+
+        `recognize` is asked first about each. Rows that it counts need no check of their quotes.
+        """
+        held, length, wanted = [b""], 0, size
         for piece in pieces:
             held.append(piece)
             # A CR at the end may be the first half of a line end.
-            if (length := length + len(piece)) >= wanted and piece[-1:] not in "\r":
-                text = "".join(held)
-                if end := self._whole_rows(text):
-                    yield text[:end]
-                elif lines := text[: _last_line_end(text)]:
-                    self._check_first_row(lines, may_go_on=True)
-                held, length = [text[end:]], len(text) - end
+            if (length := length + len(piece)) >= wanted and piece[-1:] not in b"\r":
+                data = b"".join(held)
+                if end := len((block := self._whole_rows(data, recognize)).data):
+                    yield block
+                elif lines := data[: _last_line_end(data, len(data))]:
+                    self._check_first_row(from_utf8(lines), may_go_on=True)
+                held, length = [data[end:]], len(data) - end
                 wanted = max(size, 2 * length)
-        if text := "".join(held):
-            text += "" if text.endswith(("\n", "\r")) else "\n"
-            if end := self._whole_rows(text):
-                yield text[:end]
-            if end < len(text):
-                self._check_first_row(text[end:], may_go_on=False)
+        if data := b"".join(held):
+            data += b"" if data.endswith((b"\n", b"\r")) else b"\n"
+            if end := len((block := self._whole_rows(data, recognize)).data):
+                yield block
+            if end < len(data):
+                self._check_first_row(from_utf8(data[end:]), may_go_on=False)
 
     def records(self, text: str, line: int = 1) -> Iterator[Record]:
         """The rows of a text that starts on that `line`, up to any that is not whole."""
@@ -108,17 +150,23 @@ class Dialect:
                 yield Record(line, cells, at)
                 line, cells, start = line + count_lines(text[start:at]), [], at
 
-    def _whole_rows(self, text: str) -> int:
-        end = _last_line_end(text)
-        if not self.quote or self.quote not in text:
-            return end
+    def _are_outside(self, codes: NDArray[np.uint8], places: NDArray[np.intp]) -> NDArray[np.bool_]:
+        quotes = np.flatnonzero(codes == ord(self.quote or '"'))
+        return np.asarray(np.searchsorted(quotes, places) & 1 == 0)
+
+    def _whole_rows(self, data: bytes, recognize: Callable[[bytes], Block]) -> Block:
+        end, quote = _last_line_end(data, len(data)), (self.quote or "").encode()
+        if not quote or quote not in data:
+            return recognize(data[:end])
         # In most files, a line end is within a cell if an odd number of quotes comes before it.
-        if text.count(self.quote, 0, end) % 2:
-            end = _last_line_end(text[: text.rfind(self.quote, 0, end)])
-        if end and self.is_plain(text[:end]):
-            return end
-        found = self._records.match(text)
-        return found.end() if found else 0
+        quotes = count_byte(data, quote[-1:]) - data.count(quote, end)
+        while end and quotes % 2:
+            end, later = _last_line_end(data, max(0, data.rfind(quote, 0, end))), end
+            quotes -= data.count(quote, end, later)
+        if end and ((block := recognize(data[:end])).rows or self.is_plain(block.data)):
+            return block
+        found = self._records.match(from_utf8(data))
+        return Block(found[0].encode(errors="surrogatepass") if found else b"")
 
     def _check_first_row(self, text: str, *, may_go_on: bool) -> None:
         at = index = 0
@@ -133,6 +181,11 @@ def count_lines(text: str) -> int:
     return len(re.findall(_END, text)) if "\r" in text else text.count("\n")
 
 
-def _last_line_end(text: str) -> int:
-    feed = text.rfind("\n")
-    return max(feed, text.rfind("\r", feed + 1)) + 1
+def escaped(characters: str) -> str:
+    """As RE2 takes them, within brackets or not."""
+    return "".join(f"\\x{{{ord(each):x}}}" for each in characters)
+
+
+def _last_line_end(data: bytes, before: int) -> int:
+    feed = data.rfind(b"\n", 0, before)
+    return max(feed, data.rfind(b"\r", feed + 1, before)) + 1

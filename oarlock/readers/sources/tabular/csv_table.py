@@ -4,7 +4,8 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from functools import reduce
+from functools import partial, reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,20 +16,30 @@ from numpy.typing import NDArray
 from oarlock.base.cells import BadCell, readings
 from oarlock.base.errors import FileFormatError, OarlockError
 from oarlock.readers.sources.lines import TextFile
-from oarlock.readers.sources.tabular.csv_file import CsvFile, count_matching
+from oarlock.readers.sources.tabular.csv_file import CsvFile
 from oarlock.readers.sources.tabular.csv_header import Layout, tidy
 from oarlock.readers.sources.tabular.csv_records import Record
 from oarlock.readers.sources.tabular.file_table import FileTable
 from oarlock.readers.sources.tabular.parallel import in_parallel
+from oarlock.readers.sources.tabular.table import Kinds
 from oarlock.readers.sources.tabular.text_columns import Evidence, Notation, read_numbers
 
 _TOTAL = re.compile(r"(grand )?(total[es]?|totaal|sum|summe|somme|gesamt|average|mean):?", re.I)
+
+
+class _Extent(NamedTuple):
+    """What the first reading has found of a block."""
+
+    size: int
+    rows: int
+    is_regular: bool
 
 
 class _Survey(NamedTuple):
     num_rows: int
     columns: list[Evidence]
     has_empty_rows: bool
+    extents: list[_Extent]
 
 
 class _Scan:
@@ -37,6 +48,7 @@ class _Scan:
     Attributes:
         taken: How many rows have been shown, and so are data.
         filled: How many of those read are not empty.
+        extents: Those of the blocks read.
     """
 
     def __init__(self, csv: CsvFile, columns: list[Evidence], footer: int) -> None:
@@ -45,21 +57,23 @@ class _Scan:
         self._held: deque[pa.RecordBatch] = deque()
         self._last_filled = np.zeros(0, np.int64)
         self._ragged: list[int] = []
+        self.extents: list[_Extent] = []
 
     def read_all(self) -> None:
         """Take the rows up to the last with values above the footer."""
         # A block that shows nothing new need not be parsed, unless it may hold the footer.
-        known, count = "", 0
-        tasks = ((block, self._csv.known_rows(self._columns)) for block in self._csv.blocks())
-        for block, found in in_parallel(lambda task: (task[0], count_matching(*task)), tasks):
-            if found > self._footer:
+        known, count = b"", 0
+        for block in self._csv.blocks(partial(self._csv.recognized, columns=self._columns)):
+            data, rows = block.data, block.rows
+            if rows > self._footer:
                 self.take(self._read)
                 self.taken = self._read = self._read + count
-                self.filled, known, count = self.filled + count, block, found
-                continue
-            for each in filter(None, (known, block)):
-                self._parse(each)
-            known, count = "", 0
+                self.filled, known, count = self.filled + count, data, rows
+            else:
+                if known:
+                    self._parse(known)
+                known, count, rows = b"", 0, self._parse(data)
+            self.extents.append(_Extent(len(data), rows, block.is_regular))
         if known:
             self._parse(known)
         if self.filled > self._footer:
@@ -82,7 +96,8 @@ class _Scan:
         last = pa.Table.from_batches(self._held).slice(row - self.taken, 1)
         return row, [each[0].as_py() or "" for each in last.columns]
 
-    def _parse(self, block: str) -> None:
+    def _parse(self, block: bytes) -> int:
+        """Gives the number of its rows."""
         cells, ragged = self._csv.cells(block)
         self._ragged += [self._read + at for at in ragged[:1]]
         filled = self._read + np.flatnonzero(~empty_rows(cells))
@@ -91,6 +106,7 @@ class _Scan:
         self._held.append(pa.record_batch(cells, names=self._csv.header.names))
         self._last_filled = np.append(self._last_filled, filled)[-self._footer - 1 :]
         self._read, self.filled = self._read + len(cells[0]), self.filled + len(filled)
+        return len(cells[0])
 
 
 class CsvTable(FileTable):
@@ -119,7 +135,20 @@ class CsvTable(FileTable):
         return self._survey.has_empty_rows
 
     def stored(self, indices: Sequence[int], start: int = 0) -> Iterator[pa.RecordBatch]:
-        return self._rows(indices, start, self.num_rows)
+        return self._rows(self._survey.extents, indices, range(start, self.num_rows))
+
+    def parsed(
+        self, indices: Sequence[int], start: int, kinds: Kinds, notation: Notation
+    ) -> Iterator[pa.RecordBatch]:
+        survey = self._survey
+        numbers = {
+            at: kind
+            for at, kind in kinds.items()
+            if kind in (pa.int64(), pa.float64()) and survey.columns[at].is_numeric
+            if not notation.doubtful or survey.columns[at].is_whole
+        }
+        rows = range(start, survey.num_rows)
+        return self._rows(survey.extents, indices, rows, numbers, notation.mark or ".")
 
     def stored_type(self, at: int) -> pa.DataType:
         return pa.string()
@@ -166,15 +195,41 @@ class CsvTable(FileTable):
             raise self._changed()
         return record
 
-    def _rows(self, indices: Sequence[int], start: int, end: int) -> Iterator[pa.RecordBatch]:
-        csv, first = self._csv, 0
-        for cells, _ in in_parallel(csv.cells, csv.blocks()):
-            batch = pa.record_batch(cells, names=csv.header.names)
-            if len(part := batch[max(0, start - first) : end - first]):
-                yield part.select(indices)
-            if (first := first + len(batch)) >= end:
-                return
-        raise self._changed()
+    def _rows(
+        self,
+        extents: list[_Extent],
+        indices: Sequence[int],
+        rows: range,
+        numbers: Kinds | None = None,
+        mark: str = ".",
+    ) -> Iterator[pa.RecordBatch]:
+        """Arrow reads `numbers` as such in the regular blocks. All else is strings."""
+        csv, own = self._csv, list(dict.fromkeys(indices)) or [0]
+        kinds = {at: (numbers or {}).get(at, pa.string()) for at in own}
+        names, places = [csv.header.names[at] for at in own], list(map(own.index, indices))
+
+        def parse(task: tuple[bytes, _Extent, int]) -> pa.RecordBatch:
+            data, extent, end = task
+            columns = csv.regular_cells(data, kinds, mark) if extent.is_regular else None
+            columns = columns or list(map(csv.cells(data)[0].__getitem__, own))
+            if len(columns[0]) != extent.rows:
+                raise self._changed()
+            first = end - extent.rows
+            batch = pa.record_batch(columns, names=names).select(places)
+            return batch[max(0, rows.start - first) : rows.stop - first]
+
+        blocks, ends = csv.cut(it.size for it in extents), accumulate(it.rows for it in extents)
+        tasks = (
+            (data, extent, end)
+            for data, extent, end in zip(blocks, extents, ends, strict=False)
+            if max(rows.start, end - extent.rows) < min(rows.stop, end)
+        )
+        count = 0
+        for batch in in_parallel(parse, tasks):
+            count += len(batch)
+            yield batch
+        if count < len(rows):
+            raise self._changed()
 
     def _surveyed(self) -> _Survey:
         csv, skip_footer = self._csv, self._layout.skip_footer
@@ -184,12 +239,12 @@ class CsvTable(FileTable):
         scan.read_all()
         if skip_footer is None and scan.filled:
             row, cells = scan.last_row()
-            if not self._is_total(cells, row, scan.taken, columns):
+            if not self._is_total(cells, row, scan, columns):
                 scan.take(row + 1)
                 footer = 0
         if not scan.taken:
             raise FileFormatError(f"{self.name} has a header, but no rows below it.")
-        return _Survey(scan.taken, columns, scan.filled - footer < scan.taken)
+        return _Survey(scan.taken, columns, scan.filled - footer < scan.taken, scan.extents)
 
     def _notation(self, columns: list[Evidence], forced: Mapping[int, pa.DataType]) -> Notation:
         if self._layout.decimal:
@@ -201,13 +256,13 @@ class CsvTable(FileTable):
         )
         return Notation.of(numeric, expects_point=self._csv.dialect.delimiter == ",")
 
-    def _is_total(self, cells: list[str], row: int, above: int, columns: list[Evidence]) -> bool:
-        """Whether the last row sums up those `above`. If it only says so, that is an error."""
+    def _is_total(self, cells: list[str], row: int, scan: _Scan, columns: list[Evidence]) -> bool:
+        """Whether the last row sums up those taken. If it only says so, that is an error."""
         totals = {at: cell for at, cell in enumerate(tidy(cells)) if cell}
         word = totals.pop(index := min(totals, default=0), "")
         if not (_TOTAL.fullmatch(word) and totals and all(map(readings, totals.values()))):
             return False
-        if above > 1 and self._adds_up(totals, above, self._notation(columns, {})):
+        if scan.taken > 1 and self._adds_up(totals, scan, self._notation(columns, {})):
             return True
         raise self._csv.header.error(
             self._record(row),
@@ -216,11 +271,11 @@ class CsvTable(FileTable):
             "to leave it out, or skip_footer=0 if it is a sample.",
         )
 
-    def _adds_up(self, totals: dict[int, str], rows: int, notation: Notation) -> bool:
+    def _adds_up(self, totals: dict[int, str], scan: _Scan, notation: Notation) -> bool:
         """Whether each is the sum of its column, to the digits that it shows."""
         sums = np.zeros(len(totals))
         try:
-            for batch in self._rows(list(totals), 0, rows):
+            for batch in self._rows(scan.extents, list(totals), range(scan.taken)):
                 numbers = (read_numbers(each, notation, pa.float64(), "") for each in batch.columns)
                 sums += [pc.sum(each, min_count=0).as_py() for each in numbers]
         except BadCell:

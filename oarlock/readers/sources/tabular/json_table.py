@@ -1,33 +1,55 @@
-"""A JSON Lines file as a table. One reading finds its keys and their types."""
+"""A JSON Lines file as a table. One reading finds its keys and their types.
+
+Arrow parses the blocks whose lines are flat objects with one type under each key. It has no way to
+mix types, and no line numbers, so Python parses the others.
+"""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
-from itertools import islice
+from contextlib import closing, suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
 from oarlock.base.cells import BadCell, is_blank
 from oarlock.base.checks import describe
 from oarlock.base.errors import FileFormatError
 from oarlock.base.names import find_name
-from oarlock.readers.sources.lines import TextFile
+from oarlock.base.text import count_byte, from_utf8
+from oarlock.readers.sources.lines import TextFile, split_lines
 from oarlock.readers.sources.tabular.columns import file_error
 from oarlock.readers.sources.tabular.csv_header import is_fence
 from oarlock.readers.sources.tabular.file_table import FileTable
+from oarlock.readers.sources.tabular.parallel import in_parallel
+from oarlock.readers.sources.tabular.text_columns import (
+    is_match,
+    without_blanks,
+    without_empty,
+    without_nan,
+)
 
-BLOCK_CHARACTERS = 1 << 20
+BLOCK_BYTES = 1 << 22
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
+_PYTHON_TYPES = {pa.string(): str, pa.int64(): int, pa.float64(): float, pa.bool_(): bool}
+# Not half a surrogate pair, nor a whole number beyond 64 bits, which Arrow would round.
+_STRING = r'"(?:[^"\\\n]|\\[^u]|\\u(?i:[^d]|d[0-7]|d[89ab]..\\ud[c-f]))*"'
+_NUMBER = r"-?[0-9]{1,18}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_VALUE = rf"{_STRING}|{_NUMBER}|true|false|null|NaN|\[ *(?:{_NUMBER}(?: *, *{_NUMBER})* *)?\]"
+_PAIR = f" *{_STRING} *: *(?:{_VALUE}) *"
+_FLAT_LINES = rf"(?:(?: *\{{{_PAIR}(?:,{_PAIR})*\}})?[ \r]*\n)*"
 
 
-class _Record(NamedTuple):
+class _Block(NamedTuple):
+    """Whole lines in UTF-8, and the number of the first."""
+
     line: int
-    characters: int
-    values: dict[str, Any]
+    data: bytes
 
 
 class _Key:
@@ -56,17 +78,34 @@ class _Key:
     def add(self, values: list[Any]) -> None:
         values = [each for each in values if not _is_absent(each)]
         real = [each for each in values if type(each) is not str or not is_blank(each.strip())]
-        self.count, self._blanks = self.count + len(real), self._blanks + len(values) - len(real)
-        self._kinds |= set(map(type, real))
-        if len(self._kinds) > 1 and self._kinds != {int, float}:
-            self._type = None
+        self._count(set(map(type, real)), len(real), len(values) - len(real))
         if self._type is not None:
             try:
-                found = pa.string() if str in self._kinds else pa.array(real).type
-                both = [pa.schema({"": kind}) for kind in (self._type, found)]
-                self._type = pa.unify_schemas(both, promote_options="permissive").field(0).type
+                self._unify(pa.string() if str in self._kinds else pa.array(real).type)
             except _UNFIT:
                 self._type = None
+
+    def add_array(self, values: pa.Array) -> None:
+        """The same for what Arrow has parsed, which takes some strings for dates."""
+        kind = pa.string() if pa.types.is_timestamp(values.type) else values.type
+        real = without_blanks(values) if values.type == pa.string() else values
+        count, python = len(real) - real.null_count, _PYTHON_TYPES.get(kind, list)
+        self._count({python} if count else set(), count, real.null_count - values.null_count)
+        if count and self._type is not None:
+            self._unify(kind)
+
+    def _count(self, kinds: set[Any], real: int, blanks: int) -> None:
+        self.count, self._blanks = self.count + real, self._blanks + blanks
+        self._kinds |= kinds
+        if len(self._kinds) > 1 and self._kinds != {int, float}:
+            self._type = None
+
+    def _unify(self, found: pa.DataType) -> None:
+        both = [pa.schema({"": kind}) for kind in (self._type, found)]
+        try:
+            self._type = pa.unify_schemas(both, promote_options="permissive").field(0).type
+        except _UNFIT:
+            self._type = None
 
 
 class JsonTable(FileTable):
@@ -94,17 +133,26 @@ class JsonTable(FileTable):
     ) -> Iterator[pa.RecordBatch]:
         """As `stored`, with the JSON text of every value in the columns `as_json`."""
         names, kinds = self.names, [self.stored_type(at) for at in indices]
-        for rows in self._blocks(start):
-            arrays = []
+        labels = [names[at] for at in indices]
+        schema = pa.schema(dict(zip(labels, kinds, strict=True)))
+
+        def parse(block: _Block) -> pa.RecordBatch:
+            if labels and not as_json and (found := _flat(block.data, schema)) is not None:
+                return found.select(labels)
+            rows, arrays = [values for _, values in self._records(block)], []
             for at, kind in zip(indices, kinds, strict=True):
                 values = [row.get(names[at]) for row in rows]
                 if at in as_json:
                     values = [None if each is None else json.dumps(each) for each in values]
                 arrays.append(self._array(values, pa.string() if at in as_json else kind))
             # The extra column carries the number of rows, should no other be asked for.
-            labels = [names[at] for at in indices]
             batch = pa.record_batch([*arrays, pa.nulls(len(rows))], names=[*labels, ""])
-            yield batch.select(range(len(arrays)))
+            return batch.select(range(len(arrays)))
+
+        for batch in in_parallel(parse, self._blocks()):
+            if start < len(batch):
+                yield batch[start:]
+            start = max(0, start - len(batch))
 
     def stored_type(self, at: int) -> pa.DataType:
         return list(self._keys.values())[at].type
@@ -117,11 +165,12 @@ class JsonTable(FileTable):
         return list(self._keys.values())[at].count < self.num_rows
 
     def place(self, row: int, at: int | None) -> str:
-        with closing(self._records()) as records:
-            if (record := next(islice(records, row, None), None)) is None:
-                raise self._changed()
         key = "" if at is None else f", key {self.names[at]!r}"
-        return f"{self.name}, line {record.line}{key}"
+        with closing(self._blocks()) as blocks:
+            for number, (line, _) in enumerate(chain.from_iterable(map(self._records, blocks))):
+                if number == row:
+                    return f"{self.name}, line {line}{key}"
+        raise self._changed()
 
     @property
     def _keys(self) -> dict[str, _Key]:
@@ -129,8 +178,13 @@ class JsonTable(FileTable):
 
     def _surveyed(self) -> tuple[int, dict[str, _Key]]:
         count, keys = 0, dict[str, _Key]()
-        for rows in self._blocks(0):
-            count += len(rows)
+        for block, found in in_parallel(lambda it: (it, _flat(it.data, None)), self._blocks()):
+            if found is not None:
+                count += len(found)
+                for name, values in zip(found.schema.names, found.columns, strict=True):
+                    keys.setdefault(name, _Key()).add_array(values)
+                continue
+            count += len(rows := [values for _, values in self._records(block)])
             for name in dict.fromkeys(name for row in rows for name in row):
                 keys.setdefault(name, _Key()).add([row.get(name) for row in rows])
         if not count:
@@ -153,38 +207,74 @@ class JsonTable(FileTable):
         except _UNFIT:
             raise self._changed() from None
 
-    def _blocks(self, start: int) -> Iterator[list[dict[str, Any]]]:
-        rows, characters = [], 0
-        with closing(self._records()) as records:
-            for record in islice(records, start, None):
-                rows.append(record.values)
-                if (characters := characters + record.characters) >= BLOCK_CHARACTERS:
-                    yield rows
-                    rows, characters = [], 0
-        if rows:
-            yield rows
+    def _blocks(self) -> Generator[_Block, None, None]:
+        line, held, size = 1, list[bytes](), 0
+        with closing(self._text.utf8()) as pieces:
+            for piece in pieces:
+                held.append(piece)
+                if (size := size + len(piece)) < BLOCK_BYTES:
+                    continue
+                # As in any text file, CR ends lines only where LF does not.
+                is_old = b"\r" in piece[:-1] and not any(b"\n" in each for each in held)
+                end = b"\r" if is_old else b"\n"
+                held[-1], found, rest = piece.rpartition(end)
+                if not found:
+                    held[-1] = piece
+                    continue
+                yield _Block(line, data := b"".join([*held, end]))
+                line, held, size = line + count_byte(data, end), [rest], len(rest)
+        if size:
+            yield _Block(line, b"".join([*held, b"\n"]))
 
-    def _records(self) -> Generator[_Record, None, None]:
+    def _records(self, block: _Block) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each object, after the number of its line."""
         decode = json.JSONDecoder(object_pairs_hook=_object, strict=False).decode
         file, advice = self.file, "Each line must be one whole JSON object."
-        with closing(self._text.lines()) as lines:
-            for number, line in enumerate(lines, 1):
-                if not line.strip() or is_fence([line.strip()]):
-                    continue
-                try:
-                    values = decode(line)
-                except json.JSONDecodeError as error:
-                    reason = f"this is not JSON ({error.msg.removesuffix(' at')}). {advice}"
-                    raise file_error(file, number, f"column {error.colno}", reason) from None
-                except BadCell as fault:
-                    raise file_error(file, number, None, fault) from None
-                except (RecursionError, ValueError):
-                    reason = "this is nested too deeply, or has a number of thousands of digits."
-                    raise file_error(file, number, None, reason) from None
-                if not isinstance(values, dict):
-                    reason = f"found {describe(values)}. {advice}"
-                    raise file_error(file, number, "column 1", reason)
-                yield _Record(number, len(line), values)
+        for number, line in enumerate(split_lines(iter([from_utf8(block.data)])), block.line):
+            if not line.strip() or is_fence([line.strip()]):
+                continue
+            try:
+                values = decode(line)
+            except json.JSONDecodeError as error:
+                reason = f"this is not JSON ({error.msg.removesuffix(' at')}). {advice}"
+                raise file_error(file, number, f"column {error.colno}", reason) from None
+            except BadCell as fault:
+                raise file_error(file, number, None, fault) from None
+            except (RecursionError, ValueError):
+                reason = "this is nested too deeply, or has a number of thousands of digits."
+                raise file_error(file, number, None, reason) from None
+            if not isinstance(values, dict):
+                raise file_error(file, number, "column 1", f"found {describe(values)}. {advice}")
+            yield number, values
+
+
+def _flat(data: bytes, schema: pa.Schema | None) -> pa.RecordBatch | None:
+    """The keys of `schema` or else all, as Arrow parses them. None if Python's might differ."""
+    if not is_match(data, _FLAT_LINES):
+        return None
+    others = "infer" if schema is None else "ignore"
+    with suppress(pa.ArrowException):
+        table = pa.json.read_json(
+            pa.BufferReader(data),
+            pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
+        )
+        arrays = []
+        for values in (each.combine_chunks() for each in table.columns):
+            if values.type == pa.float64():
+                numbers = without_nan(values)
+                # A NaN makes floats of whole numbers.
+                if schema is None and numbers is not values and not _has_fraction(numbers):
+                    return None
+                values = numbers
+            is_text = schema is not None and values.type == pa.string()
+            arrays.append(without_empty(values) if is_text else values)
+        return pa.record_batch(arrays, names=table.column_names)
+    return None
+
+
+def _has_fraction(numbers: pa.Array) -> bool:
+    return bool(pc.not_equal(pc.floor(numbers), numbers).true_count)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -101,7 +101,13 @@ class _Reading:
         if isinstance(table, JsonTable):
             batches = table.with_json(indices, row, self._as_json)
         else:
-            batches = table.stored(indices, row)
+            # A gap that is refused is shown as it is written.
+            kinds = {
+                at: kind
+                for at, kind in self._kinds.items()
+                if at in self._fills or not (self._strict and table.has_gaps(at))
+            }
+            batches = table.parsed(indices, row, kinds, self._notation)
 
         def block_of(part: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:
             at, batch = part

@@ -39,10 +39,11 @@ from oarlock.readers.sources.tabular.text_columns import (
     without_blanks,
 )
 
-__all__ = ["ARROW_TYPES", "Forced", "Table", "find_name", "is_frame"]
+__all__ = ["ARROW_TYPES", "Forced", "Kinds", "Table", "find_name", "is_frame"]
 
 T = TypeVar("T")
 Forced: TypeAlias = Mapping[str, type]
+Kinds: TypeAlias = Mapping[int, pa.DataType]
 
 ARROW_TYPES: dict[type, pa.DataType] = {
     str: pa.string(),
@@ -88,6 +89,12 @@ class Table(ABC):
     @abstractmethod
     def stored_type(self, at: int) -> pa.DataType:
         """The type that `stored` gives the column in that position."""
+
+    def parsed(
+        self, indices: Sequence[int], start: int, kinds: Kinds, notation: Notation
+    ) -> Iterator[pa.RecordBatch]:
+        """As `stored`, but any batch may have columns in their `kinds` already, as `converted`."""
+        return self.stored(indices, start)
 
     @property
     def schema(self) -> pa.Schema:
@@ -136,7 +143,8 @@ class Table(ABC):
             ]
             return pa.record_batch(arrays, names=names) if arrays else batch
 
-        yield from in_parallel(typed, numbered(self.stored(indices, start), start))
+        parsed = self.parsed(indices, start, dict(zip(indices, kinds, strict=True)), notation)
+        yield from in_parallel(typed, numbered(parsed, start))
 
     def read(
         self, columns: Sequence[str] | None = None, *, types: Forced | None = None

@@ -29,6 +29,7 @@ _TRUTHS = pa.array(["false", "true"])
 _INFINITE = r"(?i:[+-]?inf(inity)?)"
 _INT64_LIMIT = 2.0**63
 _FEW = 32
+KNOWN_GAPS = ("", "NA", "NaN", "nan")
 
 
 class Evidence:
@@ -57,6 +58,11 @@ class Evidence:
         is_code = self._padded or (self._long and not self._fraction_under)
         return self._numbers and not (self._words or self._truths or is_code)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether no number has a fraction, whichever the decimal mark is."""
+        return not self._fraction_under
+
     def type(self, mark: str | None) -> pa.DataType:
         """The column's type, in a file with this decimal mark."""
         if self.is_numeric:
@@ -68,21 +74,33 @@ class Evidence:
             return TIMESTAMP
         return pa.string() if self._cells else pa.null()
 
-    def known_cells(self, text: str) -> str | None:
+    def known_cells(self, text: str, quote: str, delimiter: str) -> str | None:
         """A pattern of cells that would show nothing new, given that of any `text`."""
-        whole, mark = "-?(?:0|[1-9][0-9]{0,17})", "".join(self.marks)
-        if self._words and len(self.date_forms) == 1:
-            dates = valid_dates(self.date_forms[0])
-            return f"{dates}|NA|" if dates and self.gaps else dates
+        if self._words and not self.date_forms:
+            return text
+        if (values := self._known_values()) is None:
+            return None
+        # A decimal comma, or that of a date, may need the quotes.
+        if delimiter in "".join(self.date_forms if self._words else self.marks):
+            return f"{quote}(?:{values}){quote}{'|' * self.gaps}" if quote else None
+        return f"{values}|{quote}(?:{values}){quote}"
+
+    def _known_values(self) -> str | None:
+        """Arrow reads such numbers as we do, and none is too large for it."""
+        number, mark = "-?(?:0|[1-9][0-9]{0,17})", "".join(self.marks)
         if self._words:
-            return None if self.date_forms else text
+            dates = valid_dates(self.date_forms[0]) if len(self.date_forms) == 1 else None
+            return f"{dates}|NA|" if dates and self.gaps else dates
+        if self._truths:
+            truths = "(?i:true|false)" + "|NA|" * self.gaps
+            return None if self._numbers else truths
         if not self._numbers:
-            return None if self._cells else ""
+            return None if self._cells else "(?:)"
         if self._fraction_under:
             if len(mark) != 1 or mark not in self._fraction_under:
                 return None
-            whole = rf"-?(?:0|[1-9][0-9]*)(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9]+)?"
-        return f"{whole}|NA|NaN|nan|" if self.gaps else whole
+            number += rf"(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9][0-9]?)?"
+        return "|".join([number, *KNOWN_GAPS]) if self.gaps else number
 
     def add(self, cells: pa.Array) -> None:
         """Look at more of the column."""
@@ -171,6 +189,19 @@ def without_blanks(cells: pa.Array) -> pa.Array:
     """With null for NA and the like, and no spaces around the others."""
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), _BLANKS), None, cells)
+
+
+def without_empty(cells: pa.Array) -> pa.Array:
+    """With null for an empty string."""
+    is_empty = pc.equal(cells, "")
+    return pc.if_else(is_empty, None, cells) if is_empty.true_count else cells
+
+
+def is_match(data: bytes, pattern: str) -> bool:
+    """Whether RE2's `pattern` fits the whole of some UTF-8. That is quicker than any parsing."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    text = pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(text, rf"\A(?:{pattern})\z").true_count)
 
 
 def is_word(cells: pa.Array) -> Any:
