@@ -34,6 +34,14 @@ SYNTAX = {mark: _syntax(mark) for mark in GROUPING}
 _TO_PYTHON = {mark: str.maketrans(mark, ".", others) for mark, others in GROUPING.items()}
 
 
+_UNIT_IN_NAME = re.compile(r"[ _(\[]([^\W\d_]{1,7}[23]?|°[CF]?|[%$€£¥])[)\]]?$")
+_SIGNS = {"pct": "%", "percent": "%", "usd": "$", "eur": "€", "gbp": "£", "jpy": "¥", "cny": "¥"}
+
+
+class CommaNumber:
+    """The type that a model asks of a table for numbers, if it reads text with a decimal comma."""
+
+
 class NumberOrWord:
     """The type that a model asks of a table for numbers among which a word counts as empty."""
 
@@ -53,6 +61,23 @@ class BadCell(Exception):
 def is_blank(cell: str) -> bool:
     """Whether `cell` is one of the usual ways to write that a number is missing."""
     return cell.lower() in BLANKS
+
+
+def unit_pattern(name: str) -> str | None:
+    """That of a number with the unit that ends a column's name: `5 kg` under `weight (kg)`.
+
+    Its groups, joined, are the number alone.
+    """
+    if not (found := _UNIT_IN_NAME.search(name.translate(SPELLING))):
+        return None
+    unit = found[1]
+    # A header in capitals says nothing of the unit's letter case, but mW is not MW.
+    spellings = {unit, unit.lower() if unit.isupper() or unit.istitle() else unit}
+    if unit.lower() in _SIGNS:
+        spellings |= {_SIGNS[unit.lower()], unit.upper()}
+    units = "|".join(each.replace("$", "[$]") for each in sorted(spellings))
+    space = "[ \u00a0\u202f]?"
+    return rf"^([+-]?)(?:{units}){space}([+-]?[0-9].*)$|^(.*[0-9]){space}(?:{units})$"
 
 
 def is_padded(cell: str) -> bool:

@@ -43,7 +43,8 @@ def run(options: argparse.Namespace) -> None:
 
     picture = options.plot and output_path(options.plot, options.model, options.data)
     trained = open_model(options.model, options.weights)
-    report = score(trained, options.data, given, whole_number("--batch-size", options.batch_size))
+    batch_size = whole_number("--batch-size", options.batch_size)
+    report = score(trained, options.data, given, batch_size, tells=True)
     print(report, flush=True)
     if picture:
         report.plot(picture)

@@ -1486,6 +1486,7 @@ class ColumnsConfig(google.protobuf.message.Message):
     BY_COLUMN_FIELD_NUMBER: builtins.int
     IMAGE_SHAPE_FIELD_NUMBER: builtins.int
     DAY_FIRST_FIELD_NUMBER: builtins.int
+    DECIMAL_COMMA_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"numbers", "date" or "text" for a dense layer; "class" or "category" for an integer one;
     "list" for a sequence or a sparse vector that a cell holds as it is; or "image".
@@ -1500,6 +1501,8 @@ class ColumnsConfig(google.protobuf.message.Message):
     """An ONNX file has an input for each column, or for a label an output of the class names."""
     day_first: builtins.bool
     """Whether a date such as 01/02/2024 is in February. If unset, such a date is an error."""
+    decimal_comma: builtins.bool
+    """The training file wrote 2,5 for 2.5. Text such as that is then a number, and 1.234 an error."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Found in any letter case. Only "numbers" may have several."""
@@ -1534,8 +1537,9 @@ class ColumnsConfig(google.protobuf.message.Message):
         by_column: builtins.bool | None = ...,
         image_shape: collections.abc.Iterable[builtins.int] | None = ...,
         day_first: builtins.bool | None = ...,
+        decimal_comma: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "day_first", b"day_first", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "day_first", b"day_first", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
 
 global___ColumnsConfig = ColumnsConfig

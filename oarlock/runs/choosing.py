@@ -8,10 +8,12 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from oarlock.base.cells import is_blank, readings
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
+from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.runs.feeds import Feed, columns_in, listed
 from oarlock.runs.fitting import class_conf, number_feed, without_empty_spellings
 from oarlock.runs.flags import Settings
@@ -31,7 +33,11 @@ _IDENTIFIER = re.compile(
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
 _GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\s[0-9]{3})*)")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
+_AMOUNT = re.compile(
+    r"-?([$€£¥])\s?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\s?([^\W\d_]{1,3}|°[CF]?|[%$€£¥])"
+)
 _YEAR = 365.2425
+_MOST_IN_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def label_of(source: TableSource, settings: Settings) -> ColumnsConfig:
@@ -60,6 +66,8 @@ def label_of(source: TableSource, settings: Settings) -> ColumnsConfig:
     if conf.value_type in ("int", "float"):
         are_codes = conf.value_type == "int" and different <= min(_FEW, total / 3)
         return conf if are_codes else numbers
+    if different > _FEW and _are_measurements(counts):
+        return numbers
     if different > _FEW and (stray := source.stray(column)):
         raise DataError(
             f"{stray} among numbers. Correct it, or to predict classes pass --task classes."
@@ -142,6 +150,9 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
         return "category"
     if _are_measurements(counts):
         return "numbers"
+    units = {found and "".join(found.groups("")) for found in map(_AMOUNT.fullmatch, values[:1000])}
+    if len(units) == 1 and (unit := units.pop()) and is_mostly_single:
+        return f"has a unit, as in {values[0]!r}. To read numbers, end its name with ({unit})"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
@@ -157,8 +168,8 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
 
 def _are_measurements(values: Collection[str]) -> bool:
     """Numbers that a frame holds as strings, as for a "?" among them. Whole ones may be codes."""
-    is_telling = any("." in each or is_blank(each) for each in values if each)
-    return is_telling and all(_PLAIN_NUMBER.fullmatch(each) or is_blank(each) for each in values)
+    are_numbers = all(_PLAIN_NUMBER.fullmatch(each) or is_blank(each) for each in values)
+    return are_numbers and any("." in each or is_blank(each) for each in values if each)
 
 
 def _add_category(found: Inputs, column: str, counts: Counter[str], kind: pa.DataType) -> None:
@@ -213,19 +224,26 @@ def _add_date(found: Inputs, source: TableSource, column: str, rows: Rows) -> No
 
 def moments_of(source: TableSource, columns: Sequence[str], rows: Rows) -> Moments:
     """Those of columns of numbers, in which a word counts as an empty cell."""
-    moments = Moments(len(columns))
-    for numbers, arrays in source.read(columns, rows):
+
+    def of_part(part: tuple[NDArray[np.intp], list[pa.Array]]) -> Moments:
+        numbers, arrays = part
         try:
-            values = np.column_stack([numbers_of(it, words_are_empty=True)[:, 0] for it in arrays])
+            values = np.stack([numbers_of(it, words_are_empty=True)[:, 0] for it in arrays]).T
         except Unfit as problem:
             raise DataError(f"{source.where(numbers[problem.row])} {problem}") from None
-        if (huge := abs(values) > np.finfo(np.float32).max).any():
-            row, at = np.argwhere(huge)[0]
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = Moments.of(values)
+        if (np.fmax(found.most, -found.least) > _MOST_IN_FLOAT32).any():
+            row, at = np.argwhere(abs(values) > _MOST_IN_FLOAT32)[0]
             raise DataError(
                 f"{source.where(numbers[row])} has {values[row, at]} in {columns[at]!r}, which is "
                 "not finite in float32. Correct it, or leave the column out with --drop."
             )
-        moments.add(values)
+        return found
+
+    moments = Moments(len(columns))
+    for each in in_parallel(of_part, source.read(columns, rows)):
+        moments.merge(each)
     return moments
 
 

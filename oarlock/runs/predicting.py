@@ -13,6 +13,7 @@ from typing import Any
 from oarlock.base.errors import ArgumentError, ConfigError
 from oarlock.base.files import atomic_path
 from oarlock.base.names import find_name
+from oarlock.base.tables import printable
 from oarlock.runs.feeds import columns_in, listed, targets_of
 from oarlock.runs.fitting import matched
 from oarlock.runs.flags import Settings
@@ -98,12 +99,19 @@ def predict(options: argparse.Namespace, settings: Settings) -> None:
     result = (cells + row for row, cells in zip(made, copied, strict=False))
     # An error in the first samples then leaves no header behind.
     _write(target, names, chain([next(result)], result))
+    tell_unseen(source)
     if not kept and isinstance(source, TableSource) and rows is not None:
         warnings.warn(
             f"{source.where(int(rows.argmin()))} is an empty row, which gets no prediction, so the "
             "later rows do not line up with it. Match them by a column, with --keep.",
             stacklevel=1,
         )
+
+
+def tell_unseen(source: Source) -> None:
+    """A misspelt category looks like a new one, so the commands show the first of each column."""
+    for note in source.notes() if isinstance(source, TableSource) else ():
+        print(f"oarlock: note: {printable(note)}", file=sys.stderr)
 
 
 def _rows_to_predict(

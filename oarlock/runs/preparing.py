@@ -73,6 +73,7 @@ def prepared(
             settings |= {name: value for name, value in defaults.items() if name not in given}
         if isinstance(source, TableSource):
             _keep_date_order(source, config, settings)
+            _keep_decimal_mark(source, config)
         graph, feeds = Graph(config), feeds_in(config)
 
     def samples(source: Source, rows: Rows) -> AnySamples:
@@ -114,6 +115,17 @@ def _keep_date_order(source: TableSource, config: ModelConfig, settings: Setting
         own = source.day_first(conf.columns[:1])
         if (order := settings["day_first"] if own is None else own) is not None:
             conf.day_first = order
+
+
+def _keep_decimal_mark(source: TableSource, config: ModelConfig) -> None:
+    """Dicts and frames show none, so their numbers that are text follow the training file."""
+    for conf in (each.columns_conf for each in config.layers):
+        if source.has_decimal_comma and (
+            conf.kind == "numbers" or conf.value_type in ("int", "float")
+        ):
+            conf.decimal_comma = True
+        elif conf.decimal_comma:
+            conf.ClearField("decimal_comma")
 
 
 def _refuse(names: Any, given: Settings, what: str) -> None:

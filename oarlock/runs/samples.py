@@ -174,9 +174,11 @@ def _row_bytes(data: Data) -> int:
     return _BYTES_OF_A_LIST if is_list else 4 * data.output.size
 
 
-def _content(values: Any) -> bytes:
+def _content(values: Any) -> bytes | memoryview:
     if isinstance(values, np.ndarray):
         # NaN has many forms.
         is_real = values.dtype.kind == "f"
-        return (np.where(np.isnan(values), np.inf, values) if is_real else values).tobytes()
+        has_nan = is_real and np.isnan(values).any()
+        plain = np.where(np.isnan(values), np.inf, values) if has_nan else values
+        return np.ascontiguousarray(plain).data
     return "".join(f"{each};" for each in values.to_pylist()).encode()

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.runs.feeds import is_class, is_dense, targets_of
 from oarlock.runs.flags import Settings
 from oarlock.runs.folder import Trained
-from oarlock.runs.predicting import inferred, with_source
+from oarlock.runs.predicting import inferred, tell_unseen, with_source
 from oarlock.runs.predictions import not_finite
 from oarlock.runs.report import ClassReport, NumberReport, Report
 from oarlock.runs.samples import Samples, labelled_rows
@@ -22,8 +22,13 @@ from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.inference import predictions
 
 
-def score(trained: Trained, data: Any, settings: Settings, batch_size: int = 128) -> Report:
-    """A classifier's or a regression's report, or for any other model its cost and metrics."""
+def score(
+    trained: Trained, data: Any, settings: Settings, batch_size: int = 128, *, tells: bool = False
+) -> Report:
+    """A classifier's or a regression's report, or for any other model its cost and metrics.
+
+    With `tells`, unknown categories are noted on standard error.
+    """
     graph = Graph(trained.config)
     require_cost(graph)
     trained, source, layers = with_source(trained, data, list(graph.vertices), settings)
@@ -53,6 +58,8 @@ def score(trained: Trained, data: Any, settings: Settings, batch_size: int = 128
     parts = inferred(trained, source, layers, blocks(), outputs, batch_size)
     values = np.concatenate([each[output].reshape(len(each[output]), -1) for each in parts])
     truth = np.concatenate(truths)
+    if tells:
+        tell_unseen(source)
     if not (finite := np.isfinite(values).all(axis=1)).all():
         raise not_finite(output, int(finite.argmin()) + 1)
     if not classes:

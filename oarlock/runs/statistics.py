@@ -23,18 +23,39 @@ class Moments:
         self.count, self.mean, self._squares, self._rounding = np.zeros((4, size))
         self.least, self.most = np.full(size, np.inf), np.full(size, -np.inf)
 
+    @classmethod
+    def of(cls, values: NDArray[np.float64]) -> "Moments":
+        """Those of one matrix."""
+        moments, gaps = cls(values.shape[1]), np.isnan(values)
+        has_gaps = gaps.any()
+        moments.rows = len(values)
+        moments.count += len(values) - (gaps.sum(axis=0) if has_gaps else 0)
+        sums = (np.where(gaps, 0, values) if has_gaps else values).sum(axis=0)
+        moments.mean = sums / np.maximum(moments.count, 1)
+        centred = values - moments.mean
+        if has_gaps:
+            centred[gaps] = 0
+        moments._squares = np.einsum("ij,ij->j", centred, centred)
+        moments.least, moments.most = np.fmin.reduce(values), np.fmax.reduce(values)
+        moments._rounding = np.fmax.reduce(_rounding(values))
+        return moments
+
     def add(self, values: NDArray[np.float64]) -> None:
+        """Count more rows."""
+        self.merge(Moments.of(values))
+
+    def merge(self, other: "Moments") -> None:
         """Chan's update, which loses nothing to a large offset."""
-        count = (~np.isnan(values)).sum(axis=0)
-        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
-        change, share = mean - self.mean, count / np.maximum(self.count + count, 1)
-        self._squares += np.nansum((values - mean) ** 2, axis=0) + change**2 * self.count * share
+        change, share = (
+            other.mean - self.mean,
+            other.count / np.maximum(self.count + other.count, 1),
+        )
+        self._squares += other._squares + change**2 * self.count * share
         self.mean += change * share
-        self.count += count
-        self.rows += len(values)
-        self.least = np.fmin(self.least, np.fmin.reduce(values))
-        self.most = np.fmax(self.most, np.fmax.reduce(values))
-        self._rounding = np.fmax(self._rounding, np.fmax.reduce(_rounding(values)))
+        self.count += other.count
+        self.rows += other.rows
+        self.least, self.most = np.fmin(self.least, other.least), np.fmax(self.most, other.most)
+        self._rounding = np.fmax(self._rounding, other._rounding)
 
     @property
     def varies(self) -> NDArray[np.bool_]:

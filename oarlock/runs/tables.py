@@ -1,6 +1,7 @@
 """A table, in a file or a frame, as the source of a model's samples."""
 
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -12,11 +13,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from oarlock.base.cells import is_blank
+from oarlock.base.checks import describe
 from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import ArgumentError, DataError, FileFormatError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.readers.sources.streams import existing_file
 from oarlock.readers.sources.tabular.opening import open_table
+from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.topology.inputs.batching import stack_fields
@@ -60,6 +63,7 @@ class TableSource:
         name: For messages.
         names: Those of the columns that have one.
         count: The number of rows.
+        has_decimal_comma: Whether it writes 2,5 for 2.5.
     """
 
     def __init__(self, source: Any, settings: Settings) -> None:
@@ -73,18 +77,23 @@ class TableSource:
         if layout.get("delimiter") == r"\t":
             layout["delimiter"] = "\t"
         self._held: list[pa.RecordBatch] = []
+        self._unseen: dict[str, tuple[int, Any]] = {}
+        self._lock = threading.Lock()
         self._missing = settings.get("missing")
         with _in_flags():
             self._table = table = open_table(source, **layout)
             self.name = str(source) if isinstance(source, Path) else table.name
             self.names = list(filter(None, table.names))
             self._schema, self.count = table.schema, table.num_rows
+            self._amounts = dict.fromkeys(table.amounts(), float)
+            self.has_decimal_comma = table.notation({}).mark == ","
         if not self.count:
             raise FileFormatError(f"{self.name} has no rows.")
 
     def type_of(self, column: str) -> pa.DataType:
         """That of the whole column."""
-        return self._schema.field(self._table.find(column)).type
+        name = self._table.find(column)
+        return pa.float64() if name in self._amounts else self._schema.field(name).type
 
     def has_codes(self, column: str) -> bool:
         """Whether a frame declares a column of numbers to be categorical."""
@@ -131,7 +140,7 @@ class TableSource:
         batches, size = [], 0
         if 8 * self.count * len(columns) <= _HELD_BYTES:
             with _in_flags():
-                for batch in self._table.batches(columns):
+                for batch in self._read(columns, {}):
                     if (size := size + batch.nbytes) > _HELD_BYTES:
                         return
                     batches.append(batch)
@@ -142,7 +151,11 @@ class TableSource:
         is_held = self._held and set(own) <= set(self._held[0].schema.names)
         if is_held and all(self.type_of(name) == ARROW_TYPES[it] for name, it in types.items()):
             return (batch.select(own) for batch in self._held)
-        return self._table.batches(columns, types=types)
+        return self._read(columns, types)
+
+    def _read(self, columns: Sequence[str], types: Mapping[str, type]) -> Iterator[pa.RecordBatch]:
+        amounts = {name: float for name in columns if self._table.find(name) in self._amounts}
+        return self._table.batches(columns, types={**amounts, **types})
 
     def cells(self, columns: Sequence[str], rows: Rows | None = None) -> Iterator[list[Any]]:
         """Each row's values in these columns: as they are written, or as the source has them."""
@@ -211,14 +224,35 @@ class TableSource:
         for name, field in fields.items():
             types |= self._types(field, columns[name])
         every = [column for each in columns.values() for column in each]
-        for numbers, arrays in self.read(every, rows, types):
+
+        def encoded(part: tuple[NDArray[np.intp], list[pa.Array]]) -> Block:
+            numbers, arrays = part
             block, cells = {}, dict(zip(every, arrays, strict=True))
             for name, field in fields.items():
                 try:
                     block[name] = self._encoded(field, [cells[it] for it in columns[name]], exact)
                 except Unfit as problem:
                     raise self._unfit(problem, numbers[problem.row], columns[name]) from None
-            yield block
+                if layers[name].conf.columns_conf.kind == "category":
+                    self._note_unseen(block[name], numbers, columns[name][0], cells)
+            return block
+
+        yield from in_parallel(encoded, self.read(every, rows, types))
+
+    def _note_unseen(self, ids: Any, rows: Any, column: str, cells: dict[str, pa.Array]) -> None:
+        unknown = np.flatnonzero((ids < 0) & cells[column].is_valid().to_numpy(False))
+        if len(unknown):
+            found = int(rows[unknown[0]]), cells[column][unknown[0]].as_py()
+            with self._lock:
+                self._unseen[column] = min(self._unseen.get(column, found), found)
+
+    def notes(self) -> list[str]:
+        """On the first value of each column that `blocks` did not find among its categories."""
+        return [
+            f"{self._table.where(row, column)} has {describe(value)}, which the model does not "
+            "know. Such a value counts as none of its categories."
+            for column, (row, value) in self._unseen.items()
+        ]
 
     def ready(self, field: Field, held: Any) -> Any:
         """One batch of what `blocks` gave, as the trainer takes it."""

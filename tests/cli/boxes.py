@@ -59,7 +59,7 @@ def _run(line):
 def oarlock(line):
     """What a command prints, which must succeed."""
     status, out, error = _run(line)
-    assert (status, error) == (0, "")
+    assert (status, re.sub("oarlock: note: .*\n", "", error)) == (0, "")
     return out
 
 

@@ -354,3 +354,40 @@ def test_the_size_of_blocks_changes_nothing(read, monkeypatch, seed):
     monkeypatch.setattr(csv_file, "BLOCK_BYTES", 200)
     monkeypatch.setattr(lines, "_CHUNK", 101)
     assert outcome() == whole
+
+
+ODD_CELLS = ["", "NA", "nan", "7", "007", "-0", "1e999", "1e-3", "1.5", "1,5", "1.234", "x", " 2 "]
+ODD_CELLS += ['"3"', '" x"', '"a\nb"', '5"', "true", "9" * 19, "Feb 30, 2024", "Feb 3, 2024"]
+
+
+@pytest.mark.parametrize("seed", range(63))
+def test_regular_blocks_give_what_python_makes_of_each_row(tmp_path, monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    delimiter, real = [(",", "0.25"), (";", "0,25"), (", ", '"0,25"')][seed // len(ODD_CELLS)]
+    rows = [[str(n), real, '"u,\r\n""é"""', '"Jan 13, 2024"', "TRUE"] for n in range(90)]
+    rows[20][1] = random.choice([real, "NA"])
+    rows[random.integers(50, 80)][random.integers(5)] = ODD_CELLS[seed % len(ODD_CELLS)]
+    text = "\r\n".join(map(delimiter.join, [list("abcde"), *rows]))
+    (path := tmp_path / "t.csv").write_bytes(text.encode())
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 250)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+
+    def outcome(reader):
+        try:
+            return repr(list(reader(path).starting_at(seed % 2 * 33)))
+        except FileFormatError as error:
+            return str(error)
+
+    quick = outcome(readers.table), outcome(readers.csv)
+    monkeypatch.setattr(csv_file.CsvFile, "row_patterns", lambda *_: [])
+    monkeypatch.setattr(csv_file.CsvFile, "_parsed", lambda *_: None)
+    assert quick == (outcome(readers.table), outcome(readers.csv))
+
+
+def test_a_file_that_is_cut_during_a_pass_is_no_shorter_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 1 << 16)
+    (path := tmp_path / "t.csv").write_text("a,b\n" + f"1,{'x' * 5000}\n" * 1000)
+    next(samples := readers.csv(path)())
+    path.write_text("a,b\n")
+    with pytest.raises(FileFormatError, match="has changed while it was being read|no rows"):
+        list(samples)

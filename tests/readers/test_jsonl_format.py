@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from oarlock import ArgumentError, FileFormatError, readers
+from oarlock.readers.sources import lines
 from oarlock.readers.sources.tabular import json_table
 
 CLEAN = (
@@ -129,3 +130,67 @@ def test_a_vector_has_one_length(read):
 
 def test_half_a_surrogate_pair_is_replaced(read):
     assert read('{"a": "cut \\ud83d"}') == [{"a": "cut \ufffd"}]
+
+
+FLAT = {
+    "n": "1",
+    "x": "0.5",
+    "s": '"\\ud83d\\ude42 é"',
+    "day": '"2024-01-02"',
+    "b": "true",
+    "v": "[1, 2]",
+}
+ODD = [
+    "null",
+    "NaN",
+    "2",
+    "2.0",
+    "-1e3",
+    "9" * 19,
+    '""',
+    '" NA "',
+    '"x"',
+    "false",
+    "[]",
+    "[0.5, 1]",
+]
+ODD += ['"\\udc00"', "{}", '1, "n": 2', '1, "new": 2', "01"]
+
+
+def flat_line(values):
+    return "{" + ", ".join(f'"{key}": {value}' for key, value in values.items()) + "}\n"
+
+
+def test_flat_lines_need_no_python_for_a_row(read, monkeypatch):
+    monkeypatch.setattr(json_table.JsonTable, "_records", lambda *_: pytest.fail("row by row"))
+    assert read((flat_line(FLAT) + "\r\n") * 9) == [json.loads(flat_line(FLAT))] * 9
+
+
+@pytest.mark.parametrize("key", FLAT)
+def test_arrow_gives_what_python_makes_of_each_line(tmp_path, monkeypatch, key):
+    monkeypatch.setattr(json_table, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+    path = tmp_path / "t.jsonl"
+
+    def outcome():
+        try:
+            return repr(list(readers.table(path)()))
+        except FileFormatError as error:
+            return str(error)
+
+    for odd in ODD:
+        path.write_bytes(
+            (flat_line(FLAT) * 6 + flat_line(FLAT | {key: odd}) + flat_line(FLAT)).encode()
+        )
+        quick = outcome()
+        with monkeypatch.context() as patch:
+            patch.setattr(json_table, "_flat", lambda *_: None)
+            assert quick == outcome()
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_late_line_has_its_number(read, monkeypatch, end):
+    monkeypatch.setattr(json_table, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+    with pytest.raises(FileFormatError, match="line 201, column 1"):
+        read(f'{{"a": 1}}{end}' * 200 + f"no{end}" * 2)

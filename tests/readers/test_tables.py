@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from oarlock import ArgumentError, DataError, FileFormatError, readers
-from oarlock.base.dates import valid_dates
+from oarlock.base.dates import read_dates, valid_dates
 from oarlock.readers.sources.tabular import arrow_tables, csv_file
 from oarlock.readers.sources.tabular.opening import is_table_file, open_table
 
@@ -224,7 +224,14 @@ def test_what_is_no_table_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("cell", "text"), [('" a\nb "', " a\nb "), ('"a\n""b"""', 'a\n"b"'), (" c ", "c")]
+    ("cell", "text"),
+    [
+        ('" a\nb "', " a\nb "),
+        ('"a\n""b"""', 'a\n"b"'),
+        (" c ", "c"),
+        (' "a"', "a"),
+        ('  " a , b " ', " a , b "),
+    ],
 )
 def test_line_breaks_and_spaces_in_cells_need_no_python_for_a_row(
     tmp_path, monkeypatch, cell, text
@@ -243,10 +250,37 @@ def test_line_breaks_and_spaces_in_cells_need_no_python_for_a_row(
         ("31.12.2024", "{d:02}.{m:02}.{y}"),
         ("31/12/2024", "{d}/{m}/{y} 7:05"),
         ("12/31/2024", "{m:02}/{d:02}/{y}"),
+        ("2024-12-31", "{y}/{m}/{d} 07:05+02:00"),
+        ("31 Dec 2024", "{d} {name} {y}"),
+        ("Dec 31, 2024", "{name} {d:02}, {y} 7:05 PM"),
     ],
 )
 def test_the_quick_check_of_dates_knows_the_calendar(form, spelling):
     pattern = re.compile(valid_dates(form))
     for y, m, d in product((1900, 1996, 2000, 2023, 2024), range(14), range(33)):
         exists = 1 <= m <= 12 and 1 <= d <= calendar.monthrange(y, m)[1]
-        assert bool(pattern.fullmatch(spelling.format(y=y, m=m, d=d))) == exists
+        cell = spelling.format(y=y, m=m, d=d, name=calendar.month_abbr[m % 13])
+        assert bool(pattern.fullmatch(cell)) == exists
+
+
+@pytest.mark.parametrize(
+    ("form", "spelling"),
+    [
+        ("2024-12-31", "%Y-%m-%dT%H:%M:%S-0330"),
+        ("2024-12-31", "%Y/%m/%d %H:%M"),
+        ("31.12.2024", "%d.%m.%Y %H:%M:%S.%f"),
+        ("31/12/2024", "%d-%m-%Y %H:%M:%S"),
+        ("31/12/2024", "%d/%m/%Y %H:%M-0330"),
+        ("12/31/2024", "%m/%d/%Y %I:%M %p"),
+        ("31 Dec 2024", "%d-%b-%Y"),
+        ("Dec 31, 2024", "%b %d, %Y %I:%M:%S %p"),
+    ],
+)
+def test_dates_are_read_as_the_standard_library_reads_them(form, spelling):
+    seconds = np.random.default_rng(0).uniform(-(10**9), 10**9, 300)
+    cells = [(datetime(1990, 1, 1) + timedelta(seconds=it)).strftime(spelling) for it in seconds]
+    shift = timedelta(minutes=210 * spelling.endswith("-0330"))
+    expected = [datetime.strptime(cell, spelling) + shift for cell in cells]
+    assert read_dates(pa.array([*cells, None]), form).to_pylist() == [*expected, None]
+    no_day = datetime(1996, 2, 29).strftime(spelling).replace("1996", "1997")
+    assert read_dates(pa.array([*cells, no_day]), form).to_pylist() == [*expected, None]

@@ -48,7 +48,8 @@ def declared(b: Builder, data: Data) -> Tensor:
     b.scope, cells = data.conf.name, [Tensor(name, dtype) for name in input_names(data)]
     if spec.classes:
         numbers = {value: at for at, value in enumerate(values_of(conf))}
-        return _looked_up(b, cells[0], numbers if dtype == INT64 else category_ids(conf.vocabulary))
+        ids = numbers if dtype == INT64 else category_ids(conf)
+        return _looked_up(b, cells[0], ids)
     if conf.kind == "text":
         return _bags(b, cells[0], conf.vocabulary, spec.size)
     if not is_whole:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.base.cells import BLANKS, NumberOrWord, is_blank, readings
+from oarlock.base.cells import BLANKS, CommaNumber, NumberOrWord, is_blank, readings, unit_pattern
 from oarlock.base.checks import describe
 from oarlock.base.dates import DayFirst, MonthFirst, date_forms, fitting_forms, read_dates
 from oarlock.base.errors import choices
@@ -93,6 +93,21 @@ def _number(cell: Any, words_are_empty: bool) -> float:
     if words_are_empty or text in _NO_NUMBER:
         return math.nan
     raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
+
+
+def _without_unit(cell: Any, unit: str | None) -> Any:
+    return re.sub(unit, r"\1\2\3", cell) if unit and isinstance(cell, str) else cell
+
+
+def _with_point(text: str) -> str:
+    """A number that may have a decimal comma, as Python would write it. Other text is kept."""
+    found = readings(text.strip())
+    if "." in normalize("NFKC", text) and len(set(found.values())) > 1:
+        raise Unfit(
+            f"has {describe(text)}, which is {found[',']} as the training file wrote numbers, and "
+            f"{found['.']} as Python does. Give it as a number, not as text."
+        )
+    return found.get(",", text)
 
 
 def days_of(column: pa.Array, day_first: bool | None = None) -> NDArray[np.float64]:
@@ -180,8 +195,15 @@ class NumberField(_CellField):
         self._offsets[: len(self._conf.offsets)] = self._conf.offsets
         takes_text = self._conf.words_are_empty or len(self.columns) != data.output.size
         self.cell_type = NumberOrWord if takes_text else float
+        if self._conf.decimal_comma:
+            self.cell_type = CommaNumber
+        self._units = list(map(unit_pattern, self.columns))
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
+        if type(value) is Row and str in map(type, value):
+            value = list(map(_without_unit, value, self._units))
+        elif len(self._units) == 1:
+            value = _without_unit(value, self._units[0])
         values = self._cell(value)
         if len(values) != self._spec.size:
             raise Unfit(f"has {len(values)} value(s), but its data layer needs {self._spec.size}.")
@@ -194,15 +216,30 @@ class NumberField(_CellField):
             if set(map(type, cell)) <= {int, float}:
                 return np.array(cell, np.float64)
             return np.concatenate([self._cell(each) for each in cell])
-        return np.array([_number(cell, self._conf.words_are_empty)])
+        return np.array([self._number(cell)])
+
+    def _number(self, cell: Any) -> float:
+        if self._conf.decimal_comma and isinstance(cell, str):
+            cell = _with_point(cell)
+        return _number(cell, self._conf.words_are_empty)
+
+    def _column(self, cells: pa.Array, unit: str | None) -> NDArray[np.float64]:
+        if not pa.types.is_string(cells.type):
+            return numbers_of(cells, self._conf.words_are_empty)
+        if unit:
+            cells = pc.replace_substring_regex(cells, unit, r"\1\2\3")
+        if self._conf.decimal_comma:
+            return by_distinct_value(cells, self._number, np.float64)[:, None]
+        return numbers_of(cells, self._conf.words_are_empty)
 
     def encode(self, columns: Sequence[pa.Array]) -> NDArray[Any]:
         return self.from_numbers(self.numbers(columns))
 
     def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
         """The values in full precision, and before the offsets."""
-        parts = [numbers_of(each, self._conf.words_are_empty) for each in columns]
-        values, size = np.concatenate(parts, axis=1), self._spec.size
+        units = self._units if len(columns) == len(self._units) else [None] * len(columns)
+        parts = list(map(self._column, columns, units))
+        values, size = np.concatenate([each.T for each in parts]).T, self._spec.size
         if values.shape[1] == size:
             return values
         if np.isnan(values).all():
@@ -212,7 +249,9 @@ class NumberField(_CellField):
     def from_numbers(self, values: NDArray[np.float64]) -> NDArray[Any]:
         """The checked batch, for what `numbers` gave."""
         with np.errstate(over="ignore"):
-            rounded = (values - self._offsets).astype(np.float32)
+            rounded = (values - self._offsets if self._conf.offsets else values).astype(
+                np.float32, order="C"
+            )
         unfit = np.isinf(rounded) if self._conf.takes_empty else ~np.isfinite(rounded)
         if unfit.any():
             row, at = np.argwhere(unfit)[0].tolist()
@@ -247,7 +286,8 @@ class ClassField(_CellField):
     def __init__(self, data: Data) -> None:
         super().__init__(data)
         vocabulary = list(self._conf.vocabulary)
-        self._ids, self._own_ids = category_ids(vocabulary), IntegerField(data.output.classes or 0)
+        self._ids = category_ids(self._conf)
+        self._own_ids = IntegerField(data.output.classes or 0)
         self._meanings = {meaning_of(each): at for at, each in enumerate(vocabulary)}
         self._has_numerals = not all(isinstance(each, str) for each in self._meanings)
         # A reader makes floats of whole numbers with a gap among them, which would merge long ids.
@@ -259,6 +299,8 @@ class ClassField(_CellField):
     def _cell(self, cell: Any) -> int:
         cell = self._single(cell)
         cell = cell.class_name if isinstance(cell, NamedLabel) else cell
+        if self._conf.decimal_comma and isinstance(cell, str):
+            cell = _with_point(cell)
         text = text_of(cell)
         found = self._ids.get(text, self._meanings.get(meaning_of(text)))
         if found is not None:

@@ -4,6 +4,7 @@ Every spelling that is found is listed, so that an exported file can look up the
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock.proto.model_config_pb2 import ColumnsConfig
+
 # pandas makes these NaN, where a file's reader keeps them. Both must give the same category.
 EMPTY_SPELLINGS = (
     *("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan", "NaT"),
@@ -24,6 +27,7 @@ EMPTY_SPELLINGS = (
 _SPACELESS, _BETWEEN = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}", r"\pP\pS\pZ\pC"
 WORD = f"[^{_BETWEEN}{_SPACELESS}]+|[{_SPACELESS}]"
 EXACT_IN_FLOAT = 2**53
+_IN_FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 _NUMERAL = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?")
 _MOMENT = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:")
 
@@ -52,13 +56,21 @@ def meaning_of(text: str) -> object:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
-    """The id for each spelling of a category."""
+def category_ids(conf: ColumnsConfig) -> dict[str, int]:
+    """The id for each spelling of a category. A label in another letter case may be a new class."""
+    vocabulary = list(conf.vocabulary)
     ids: dict[str, int] = {}
+    alike = Counter(map(str.casefold, vocabulary))
     for at, entry in enumerate(vocabulary):
         spellings = [f" {entry}", f"{entry} ", *(() if entry else EMPTY_SPELLINGS)]
         spellings += _unicode_forms(entry)
+        if conf.kind == "category" and alike[entry.casefold()] == 1:
+            cases = entry.lower(), entry.upper(), entry.capitalize(), entry.title()
+            typed = *cases, entry.translate(_IN_FULL_WIDTH)
+            spellings += [each for each in typed if each not in EMPTY_SPELLINGS]
         meaning = meaning_of(entry)
+        if conf.decimal_comma and isinstance(meaning, Decimal):
+            spellings.append(entry.replace(".", ","))
         if isinstance(meaning, Decimal) and abs(meaning) <= EXACT_IN_FLOAT:
             spellings += [text_of(float(meaning)), repr(float(meaning))]
             if "." in text_of(float(meaning)):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.base.checks import describe
+from oarlock.base.names import find_name
 from oarlock.topology.inputs.column_fields import Cells, Encoded, Row
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.kinds.data import Data
@@ -33,7 +34,7 @@ class ByColumn:
             if isinstance(own := sample.get(key), Encoded):
                 values.append(own.array if is_plain else own)
                 continue
-            found = [_key_of(name, sample) for name in columns]
+            found = [find_name(name, sample) for name in columns]
             if found and None not in found:
                 cells = [sample[each] for each in found]
                 values.append(cells[0] if is_plain else (Cells if is_batch else Row)(cells))
@@ -43,13 +44,6 @@ class ByColumn:
                 lacking = f"column {columns[found.index(None)]!r}" if found else f"field {key!r}"
                 raise Unfit(f"has no {lacking}. It has {describe(list(sample))}.")
         return values
-
-
-def _key_of(name: str, sample: Mapping[Any, Any]) -> Any:
-    if name in sample:
-        return name
-    alike = [key for key in sample if str(key).strip().casefold() == name.casefold()]
-    return alike[0] if len(alike) == 1 else None
 
 
 def _is_wide(value: Any) -> bool:

@@ -26,6 +26,7 @@ from oarlock.readers.sources.tabular.csv_records import (
     BadQuote,
     Block,
     Dialect,
+    Patterns,
     Record,
     count_lines,
     escaped,
@@ -33,7 +34,6 @@ from oarlock.readers.sources.tabular.csv_records import (
 from oarlock.readers.sources.tabular.text_columns import (
     KNOWN_GAPS,
     Evidence,
-    is_match,
     without_empty,
 )
 
@@ -73,10 +73,10 @@ class CsvFile:
         above = head[: start + self.header.end]
         self._start, self._line = _size(above), 1 + count_lines(above)
 
-    def blocks(self, recognize: Callable[[bytes], Block] = Block) -> Iterator[Block]:
+    def blocks(self, patterns: Callable[[], Patterns] = list) -> Iterator[Block]:
         """The text of the rows."""
         try:
-            yield from self.dialect.blocks(self._pieces(), BLOCK_BYTES, recognize)
+            yield from self.dialect.blocks(self._pieces(), BLOCK_BYTES, patterns)
         except BadQuote:
             self._raise_bad_quote()
 
@@ -122,28 +122,20 @@ class CsvFile:
         columns = _read_csv(block, self.dialect, len(self.header.names), options)
         return columns and [without_empty(it) if it.type == pa.string() else it for it in columns]
 
-    def recognized(self, data: bytes, columns: Sequence[Evidence]) -> Block:
-        """With the number of its rows if they are all like those that `columns` have seen."""
-        dialect = self.dialect
-        if (
-            len(columns) > _MOST_MATCHED
-            or dialect.delimiter not in DELIMITERS
-            or not _is_ascii(dialect)
-        ):
-            return Block(data)
+    def row_patterns(self, columns: Sequence[Evidence]) -> Patterns:
+        """Those of blocks whose rows are all like the ones that `columns` have seen."""
+        dialect, patterns = self.dialect, list[tuple[str, bool]]()
+        is_usual = dialect.delimiter in DELIMITERS and _is_ascii(dialect)
         # A number in every row rules out empty rows, and a repeated header.
-        if not any(each.is_numeric and not each.gaps for each in columns):
-            return Block(data)
-        for spaces_are, pad in ("quoted", ""), ("anywhere", " *"):
-            text, quote = dialect.text_cell(spaces_are), escaped(dialect.quote or "")
-            if None in (
-                cells := [each.known_cells(text, quote, dialect.delimiter) for each in columns]
-            ):
-                break
-            row = escaped(dialect.delimiter).join(f"{pad}(?:{each}){pad}" for each in cells)
-            if is_match(data, rf"(?:{row}\r?\n)*"):
-                return Block(data, dialect.count_rows(data), is_regular=not pad)
-        return Block(data)
+        has_number = any(each.is_numeric and not each.gaps for each in columns)
+        if is_usual and has_number and len(columns) <= _MOST_MATCHED:
+            for spaces_are, pad in ("quoted", ""), ("anywhere", " *"):
+                text, quote = dialect.text_cell(spaces_are), escaped(dialect.quote or "")
+                cells = [each.known_cells(text, quote, dialect.delimiter) for each in columns]
+                if None not in cells:
+                    row = escaped(dialect.delimiter).join(f"{pad}(?:{it}){pad}" for it in cells)
+                    patterns.append((rf"(?:{row}\r?\n)*", not pad))
+        return patterns
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""

@@ -250,11 +250,25 @@ def _title_rows(rows: list[Record], width: int) -> int:
     first = lone.index(False) if False in lone else 0
     for at in range(first, len(rows)):
         if len(rows[at].cells) >= width and 2 * len(filled[at]) > len(used):
+            if at == first and _names_groups(rows[at:], used):
+                return at + 1
             # Rows of several cells may be a faulty header, so pass over them only for a sure one.
             names = tidy(rows[at].cells)
             sure = at > first and not any(map(readings, names))
             return at if sure and _names_numbers(names, rows[at + 1 :]) else first
     return first
+
+
+def _names_groups(rows: Sequence[Record], used: set[int]) -> bool:
+    """Whether the first row has merged cells, above a row that names every column."""
+    if len(rows) < 5 or max(used) >= min(len(rows[0].cells), len(rows[1].cells)):
+        return False
+    groups, names = tidy(rows[0].cells), tidy(rows[1].cells)
+    if all(groups[at] for at in used - {min(used)}) or any(map(readings, groups + names)):
+        return False
+    if len({names[at] for at in used} - {""}) < len(used) or _are_units(names, rows[2:]):
+        return False
+    return sum(_is_above_numbers(name, at, rows[2:]) for at, name in enumerate(names)) > 1
 
 
 def _is_title(row: Record, header: Record, names: list[str], rows: Sequence[Record]) -> bool:

@@ -6,17 +6,21 @@ numbers, and cannot tell the spaces around a cell from those within its quotes.
 
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock.base.text import count_byte, from_utf8
+from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.text_columns import is_match
 
 _SPACES = " \t\v\f\0\u00a0\u2009\u202f\u3000\ufeff"
 _END = r"(?:\r*\n|\r)"
 LINE = re.compile(rf"[^\r\n]*{_END}")
+
+Patterns: TypeAlias = list[tuple[str, bool]]
+"""RE2's patterns of blocks, each with whether a block that fits it is regular."""
 
 
 class Record(NamedTuple):
@@ -91,13 +95,6 @@ class Dialect:
         ends = rf"[{escaped(self.delimiter)}\r\n]"
         return is_match(data, f"(?:(?:{self.text_cell(spaces_are)}){ends})*")
 
-    def count_rows(self, data: bytes) -> int:
-        """The line feeds outside quotes, in rows that are plain."""
-        if not self.quote or self.quote.encode() not in data:
-            return count_byte(data, b"\n")
-        codes = np.frombuffer(data, np.uint8)
-        return int(self._are_outside(codes, np.flatnonzero(codes == ord("\n"))).sum())
-
     def unpadded(self, data: bytes) -> bytes:
         """Rows that are plain, without the ASCII spaces around their cells."""
         codes = np.frombuffer(data, np.uint8)
@@ -106,35 +103,27 @@ class Dialect:
         is_border = np.isin(np.arange(256), list(f"{self.delimiter}\r\n".encode()))
         # The last byte ends a line, so it stands in for the one before the first.
         at_border = is_border[codes[starts - 1]] | is_border[codes[ends]]
-        is_padding = at_border & self._are_outside(codes, starts)
+        quotes = np.flatnonzero(codes == ord(self.quote or '"'))
+        is_padding = at_border & (np.searchsorted(quotes, starts) & 1 == 0)
         is_space[is_space] = np.repeat(is_padding, ends - starts)
         return codes[~is_space].tobytes()
 
     def blocks(
-        self, pieces: Iterator[bytes], size: int, recognize: Callable[[bytes], Block] = Block
+        self, pieces: Iterator[bytes], size: int, patterns: Callable[[], Patterns] = list
     ) -> Iterator[Block]:
         """The text in blocks of about `size` bytes, up to any BadQuote.
 
-        `recognize` is asked first about each. Rows that it counts need no check of their quotes.
+        Args:
+            patterns: Gives those of the blocks that hold nothing new, as far as is known by then.
         """
-        held, length, wanted = [b""], 0, size
-        for piece in pieces:
-            held.append(piece)
-            # A CR at the end may be the first half of a line end.
-            if (length := length + len(piece)) >= wanted and piece[-1:] not in b"\r":
-                data = b"".join(held)
-                if end := len((block := self._whole_rows(data, recognize)).data):
-                    yield block
-                elif lines := data[: _last_line_end(data, len(data))]:
-                    self._check_first_row(from_utf8(lines), may_go_on=True)
-                held, length = [data[end:]], len(data) - end
-                wanted = max(size, 2 * length)
-        if data := b"".join(held):
-            data += b"" if data.endswith((b"\n", b"\r")) else b"\n"
-            if end := len((block := self._whole_rows(data, recognize)).data):
-                yield block
-            if end < len(data):
-                self._check_first_row(from_utf8(data[end:]), may_go_on=False)
+        tasks = ((data, patterns()) for data in self._cut_by_quotes(pieces, size))
+        checked = in_parallel(lambda task: (task[0], self._checked(*task)), tasks)
+        for data, block in checked:
+            if block is None:
+                rest = chain([data], (each for each, _ in checked))
+                yield from map(Block, self._cut_by_grammar(rest, size))
+                return
+            yield block
 
     def records(self, text: str, line: int = 1) -> Iterator[Record]:
         """The rows of a text that starts on that `line`, up to any that is not whole."""
@@ -150,23 +139,71 @@ class Dialect:
                 yield Record(line, cells, at)
                 line, cells, start = line + count_lines(text[start:at]), [], at
 
-    def _are_outside(self, codes: NDArray[np.uint8], places: NDArray[np.intp]) -> NDArray[np.bool_]:
-        quotes = np.flatnonzero(codes == ord(self.quote or '"'))
-        return np.asarray(np.searchsorted(quotes, places) & 1 == 0)
+    def _count_rows(self, data: bytes) -> int:
+        """The line feeds outside quotes, in rows that are plain."""
+        if not self.quote or self.quote.encode() not in data:
+            return count_byte(data, b"\n")
+        codes = np.frombuffer(data, np.uint8)
+        # One search for both, which have lower codes than digits, letters and commas.
+        marks = codes[np.flatnonzero(codes <= max(ord(self.quote), ord("\n")))]
+        is_inside = np.logical_xor.accumulate(marks == ord(self.quote))
+        return int(np.count_nonzero((marks == ord("\n")) & ~is_inside))
 
-    def _whole_rows(self, data: bytes, recognize: Callable[[bytes], Block]) -> Block:
+    def _cut_by_quotes(self, pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
+        """All the text, cut where rows end if it is plain."""
+        # The first blocks are small, since nothing is known until they have been parsed.
+        held, length, wanted = [b""], 0, size // 64
+        for piece in pieces:
+            held.append(piece)
+            # A CR at the end may be the first half of a line end.
+            if (length := length + len(piece)) >= wanted and piece[-1:] not in b"\r":
+                end = self._likely_end(data := b"".join(held))
+                if end or length > size:
+                    yield data[: (end := end or length)]
+                held, length, wanted = [data[end:]], length - end, min(size, 3 * wanted // 2 + 1)
+        if data := b"".join(held):
+            yield data if data.endswith((b"\n", b"\r")) else data + b"\n"
+
+    def _likely_end(self, data: bytes) -> int:
+        """In most files, a line end is within a cell if an odd number of quotes comes before it."""
         end, quote = _last_line_end(data, len(data)), (self.quote or "").encode()
-        if not quote or quote not in data:
-            return recognize(data[:end])
-        # In most files, a line end is within a cell if an odd number of quotes comes before it.
-        quotes = count_byte(data, quote[-1:]) - data.count(quote, end)
-        while end and quotes % 2:
-            end, later = _last_line_end(data, max(0, data.rfind(quote, 0, end))), end
-            quotes -= data.count(quote, end, later)
-        if end and ((block := recognize(data[:end])).rows or self.is_plain(block.data)):
-            return block
+        if quote and quote in data:
+            quotes = count_byte(data, quote[-1:]) - data.count(quote, end)
+            while end and quotes % 2:
+                end, later = _last_line_end(data, max(0, data.rfind(quote, 0, end))), end
+                quotes -= data.count(quote, end, later)
+        return end
+
+    def _checked(self, data: bytes, patterns: Patterns) -> Block | None:
+        """None unless `data` is sure to be whole rows."""
+        for pattern, is_regular in patterns:
+            if is_match(data, pattern):
+                return Block(data, self._count_rows(data), is_regular)
+        if self.quote and self.quote.encode() in data:
+            return Block(data) if self.is_plain(data) else None
+        return Block(data) if data.endswith((b"\n", b"\r")) else None
+
+    def _cut_by_grammar(self, pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
+        """The same for a text with stray quotes, or with a row that is longer than a block."""
+        data, wanted = b"", size
+        for piece in pieces:
+            if len(data := data + piece) >= wanted:
+                if end := self._whole_rows(data):
+                    yield data[:end]
+                elif lines := data[: _last_line_end(data, len(data))]:
+                    self._check_first_row(from_utf8(lines), may_go_on=True)
+                data, wanted = data[end:], max(size, 2 * (len(data) - end))
+        data += b"\n" * (data[-1:] not in b"\r\n")
+        if end := self._whole_rows(data):
+            yield data[:end]
+        if end < len(data):
+            self._check_first_row(from_utf8(data[end:]), may_go_on=False)
+
+    def _whole_rows(self, data: bytes) -> int:
+        if (end := self._likely_end(data)) and self._checked(data[:end], []):
+            return end
         found = self._records.match(from_utf8(data))
-        return Block(found[0].encode(errors="surrogatepass") if found else b"")
+        return len(found[0].encode(errors="surrogatepass")) if found else 0
 
     def _check_first_row(self, text: str, *, may_go_on: bool) -> None:
         at = index = 0

@@ -63,7 +63,7 @@ class _Scan:
         """Take the rows up to the last with values above the footer."""
         # A block that shows nothing new need not be parsed, unless it may hold the footer.
         known, count = b"", 0
-        for block in self._csv.blocks(partial(self._csv.recognized, columns=self._columns)):
+        for block in self._csv.blocks(partial(self._csv.row_patterns, self._columns)):
             data, rows = block.data, block.rows
             if rows > self._footer:
                 self.take(self._read)
@@ -111,6 +111,8 @@ class _Scan:
 
 class CsvTable(FileTable):
     """The rows below the header, less empty lines, the footer, and empty rows at the end."""
+
+    has_notation = True
 
     def __init__(self, text: TextFile, layout: Layout, day_first: bool | None = None) -> None:
         super().__init__(text.path, day_first)

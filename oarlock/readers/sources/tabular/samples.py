@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.base.cells import BadCell, NumberOrWord
+from oarlock.base.cells import BadCell, CommaNumber, NumberOrWord
 from oarlock.base.checks import describe
 from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import choices
@@ -35,7 +35,8 @@ def table_reader(table: Table, columns: Columns, *, strict: bool) -> BlockReader
     """
 
     def blocks(first: int, wanted: Wanted) -> Blocks:
-        heeded = {name: it for name, it in wanted.items() if not strict or it is NumberOrWord}
+        in_doubt = (NumberOrWord, CommaNumber)
+        heeded = {name: it for name, it in wanted.items() if not strict or it in in_doubt}
         yield from _Reading(table, columns, strict, table.types_for(heeded)).blocks(first)
 
     def explain(field: str) -> str:

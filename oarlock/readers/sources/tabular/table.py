@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.base.cells import BadCell, NumberOrWord
+from oarlock.base.cells import BadCell, CommaNumber, NumberOrWord, unit_pattern
 from oarlock.base.dates import (
     TIMESTAMP,
     DayFirst,
@@ -37,6 +38,7 @@ from oarlock.readers.sources.tabular.text_columns import (
     read_truths,
     refuse,
     without_blanks,
+    without_unit,
 )
 
 __all__ = ["ARROW_TYPES", "Forced", "Kinds", "Table", "find_name", "is_frame"]
@@ -60,9 +62,11 @@ class Table(ABC):
     Attributes:
         name: What messages call it.
         day_first: Whether 01/02/2024 is in February. None leaves it to the column's other dates.
+        has_notation: Whether it shows its decimal mark, as a table of text alone does.
     """
 
     error_type: type[OarlockError] = FileFormatError
+    has_notation = False
 
     def __init__(self, name: str, day_first: bool | None) -> None:
         self.name, self.day_first = name, day_first
@@ -179,6 +183,25 @@ class Table(ABC):
                 return None
         return found
 
+    def amounts(self) -> list[str]:
+        """The columns of text that are all numbers, with the unit that their names state."""
+        names, notation = self.names, self.notation({})
+        indices = [
+            at
+            for at, name in enumerate(names)
+            if unit_pattern(name) and self.type_at(at, notation) == pa.string()
+        ]
+        possible, with_unit = set(indices), set()
+        for batch in self.stored(indices) if indices else ():
+            for at, cells in zip(indices, batch.columns, strict=True):
+                if at not in possible or is_word(bare := without_unit(cells, names[at])).any():
+                    possible.discard(at)
+                elif bare != cells:
+                    with_unit.add(at)
+            if not possible:
+                break
+        return [names[at] for at in sorted(possible & with_unit)]
+
     def is_day_first(self, column: str) -> bool | None:
         """True for a column of dates like 31/12/2024, False for 12/31/2024, and else None."""
         at = self.index(column)
@@ -194,6 +217,9 @@ class Table(ABC):
             if kind is NumberOrWord:
                 # Only the table can tell 1.234 from 1234, and it refuses words.
                 if self.type_at(at, self.notation({})) == pa.string() and self._may_group(at):
+                    types[name] = float
+            elif kind is CommaNumber:
+                if self.has_notation:
                     types[name] = float
             elif kind in (DayFirst, MonthFirst):
                 is_open = self.day_first is None and self.stored_type(at) == pa.string()
@@ -242,7 +268,9 @@ class Table(ABC):
             if kind == TIMESTAMP:
                 return self._dates(cells, at)
             way_out = f"leave the column out, as with drop=[{self.names[at]!r}]"
-            return read_numbers(cells, notation, kind, way_out)
+            with suppress(BadCell):
+                return read_numbers(cells, notation, kind, way_out)
+            return read_numbers(without_unit(cells, self.names[at]), notation, kind, way_out)
         except BadCell as fault:
             raise self.error(first + fault.row, at, fault) from None
 

@@ -20,6 +20,7 @@ from oarlock.base.cells import (
     SYNTAX,
     BadCell,
     readings,
+    unit_pattern,
 )
 from oarlock.base.checks import describe
 from oarlock.base.dates import TIMESTAMP, date_forms, fitting_forms, valid_dates
@@ -195,6 +196,12 @@ def without_empty(cells: pa.Array) -> pa.Array:
     """With null for an empty string."""
     is_empty = pc.equal(cells, "")
     return pc.if_else(is_empty, None, cells) if is_empty.true_count else cells
+
+
+def without_unit(cells: pa.Array, column: str) -> pa.Array:
+    """Numbers without the unit that their column's name states."""
+    pattern = unit_pattern(column)
+    return pc.replace_substring_regex(cells, pattern, r"\1\2\3") if pattern else cells
 
 
 def is_match(data: bytes, pattern: str) -> bool:
