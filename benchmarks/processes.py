@@ -11,16 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache, partial
 from itertools import pairwise
+from operator import truediv
 
-# Each has its layers' sizes, the batch size, and the number of steps that are timed in a round.
+# Each has its layers' sizes, the batch size, the steps that are timed in a round, and the rounds.
+# Batches are read 16 or 10 at a time, so the timed steps read just as many as they train on.
 WORKLOADS = {
-    "tiny": ((16, 16, 10), 32, 96),
-    "mlp": ((784, 128, 64, 10), 32, 96),
-    "wide": ((784, 1024, 1024, 10), 1024, 16),
+    "tiny": ((16, 16, 10), 32, 32, 30),
+    "mlp": ((784, 128, 64, 10), 32, 32, 30),
+    "wide": ((784, 1024, 1024, 10), 1024, 20, 9),
 }
 # Processes exchange less once they have been undisturbed for a while.
-WARM_UP, ROUNDS = 17, 3
+WARM_UP = 17
 RATE, MOMENTUM = 0.001, 0.9
 LARGE = (2048,) * 25
 
@@ -69,10 +72,28 @@ def with_oarlock(sizes, batch_size, steps, *, sharded):
     return times, costs[-1]
 
 
+@cache
+def step_by_hand(whole):
+    import jax
+    import jax.numpy as jnp
+
+    def loss(layers, x, labels):
+        for weights, bias in layers[:-1]:
+            x = jax.nn.relu(x @ weights + bias)
+        logs = jax.nn.log_softmax(x @ layers[-1][0] + layers[-1][1])
+        return -jnp.take_along_axis(logs, labels[:, None], axis=1).mean()
+
+    def step(state, x, labels):
+        cost, gradients = jax.value_and_grad(loss)(state[0], x, labels)
+        velocities = jax.tree.map(lambda v, g: MOMENTUM * v + g, state[1], gradients)
+        return (jax.tree.map(lambda w, v: w - RATE * v, state[0], velocities), velocities), cost
+
+    return jax.jit(step, donate_argnums=0, out_shardings=whole)
+
+
 def by_hand(sizes, batch_size, steps):
     """The same in plain JAX. Each process stacks its own samples, and reads every cost."""
     import jax
-    import jax.numpy as jnp
     import numpy as np
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -87,18 +108,7 @@ def by_hand(sizes, batch_size, steps):
         (layers, jax.tree.map(np.zeros_like, layers)),
     )
 
-    def loss(layers, x, labels):
-        for weights, bias in layers[:-1]:
-            x = jax.nn.relu(x @ weights + bias)
-        logs = jax.nn.log_softmax(x @ layers[-1][0] + layers[-1][1])
-        return -jnp.take_along_axis(logs, labels[:, None], axis=1).mean()
-
-    def step(state, x, labels):
-        cost, gradients = jax.value_and_grad(loss)(state[0], x, labels)
-        velocities = jax.tree.map(lambda v, g: MOMENTUM * v + g, state[1], gradients)
-        return (jax.tree.map(lambda w, v: w - RATE * v, state[0], velocities), velocities), cost
-
-    step, times = jax.jit(step, donate_argnums=0, out_shardings=whole), []
+    step, times = step_by_hand(whole), []
     samples = list(zip(*batch_for(sizes, batch_size), strict=True))
     own = samples[jax.process_index() :: jax.process_count()]
     for _ in range(steps):
@@ -111,19 +121,20 @@ def by_hand(sizes, batch_size, steps):
 
 
 def measure_steps():
-    """For each way, the median over the rounds of a step's mean time. The ways take turns."""
+    """For each way, a step's mean time in each round, and the last cost. The ways take turns."""
     from oarlock.distributed import world_size
 
-    ways = [lambda *given: with_oarlock(*given, sharded=False)]
+    ways = {"plain": partial(with_oarlock, sharded=False)}
     if world_size() > 1:
-        ways += [lambda *given: with_oarlock(*given, sharded=True), by_hand]
+        ways |= {"by hand": by_hand, "shard": partial(with_oarlock, sharded=True)}
     results = {}
-    for name, (sizes, batch_size, steps) in WORKLOADS.items():
-        rounds = [[way(sizes, batch_size, WARM_UP + steps) for way in ways] for _ in range(ROUNDS)]
-        results[name] = [
-            (statistics.median((it[-1] - it[-1 - steps]) / steps for it, _ in runs), runs[0][1])
-            for runs in zip(*rounds, strict=True)
-        ]
+    for name, (sizes, batch_size, steps, rounds) in WORKLOADS.items():
+        seconds, costs = {way: [] for way in ways}, {}
+        for turn in range(rounds if world_size() > 1 else 3):
+            for way in reversed(ways) if turn % 2 else ways:
+                ends, costs[way] = ways[way](sizes, batch_size, WARM_UP + steps)
+                seconds[way].append((ends[-1] - ends[-1 - steps]) / steps)
+        results[name] = seconds, list(costs.values())
     return results
 
 
@@ -151,13 +162,20 @@ def print_steps():
     one, two = launched(1, "measure_steps"), launched(2, "measure_steps")
     print("| Layers | Batch | One process | Two, by hand | Two | Two, with `shard` |")
     print("|---" * 6 + "|")
-    for name, (sizes, batch_size, _) in WORKLOADS.items():
-        (alone, *ours, theirs), costs = zip(*one[name], *two[name], strict=True)
+
+    def shown(seconds):
+        return f"{1e3 * statistics.median(seconds):.2f} ms"
+
+    for name, (sizes, batch_size, *_) in WORKLOADS.items():
+        (alone, own_cost), (seconds, costs) = one[name], two[name]
+        costs += own_cost
         if max(costs) - min(costs) > 0.01 * max(costs):
             sys.exit(f"The runs of {name} ended with different costs: {costs}")
         cells = [", ".join(map(str, sizes)), f"{batch_size:,}"]
-        cells += [f"{1e3 * each:.2f} ms" for each in (alone, theirs)]
-        cells += [f"{1e3 * each:.2f} ms, {each / theirs:.2f} times" for each in ours]
+        cells += [shown(alone["plain"]), shown(seconds["by hand"])]
+        for way in ("plain", "shard"):
+            ratio = statistics.median(map(truediv, seconds[way], seconds["by hand"]))
+            cells.append(f"{shown(seconds[way])}, {ratio:.2f} times")
         print(f"| {' | '.join(cells)} |")
 
 

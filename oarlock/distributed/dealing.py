@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -14,15 +14,28 @@ from oarlock.distributed.arrays import narrowed
 from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.mesh import Layout
 
+# Sending this many bytes takes as long as one more exchange.
+_MOST_PADDING = 1 << 20
+
 
 class Dealt(list[jax.Array]):
     """A batch's arrays, each device holding its rows.
 
-    Attributes:
-        checksum: The CRC of the whole arrays, one after another.
+    Args:
+        crcs, widths: For each array, the CRC of each row, and a row's bytes.
     """
 
-    checksum: int
+    def __init__(self, arrays: Sequence[jax.Array], crcs: Any, widths: Sequence[int]) -> None:
+        super().__init__(arrays)
+        self._crcs, self._widths = crcs, widths
+
+    @cached_property
+    def checksum(self) -> int:
+        """The CRC of the whole arrays, one after another."""
+        total = 0
+        for width, crcs in zip(self._widths, self._crcs, strict=True):
+            total = _continued(total, crcs.ravel().tolist(), width)
+        return total
 
 
 class Dealer:
@@ -50,24 +63,25 @@ class Dealer:
     def deal(
         self, rounds: Sequence[Sequence[NDArray[Any]]], sums: Sequence[Sequence[bytes]]
     ) -> list[Dealt]:
-        """The batches of some rounds of equal size, in one exchange.
+        """The batches of some rounds of equal size, in one exchange or a few.
 
         Args:
             rounds: For each, this process's array for each field.
             sums: For each, the `row_sums` of all processes.
         """
         # Each number of rounds is a compile, so they are powers of two.
-        padded = [*rounds, *[rounds[-1]] * ((1 << (len(rounds) - 1).bit_length()) - len(rounds))]
+        count = 1 << (len(rounds) - 1).bit_length()
+        if (count - len(rounds)) * sum(each.nbytes for each in rounds[0]) > _MOST_PADDING:
+            half = count // 2
+            return self.deal(rounds[:half], sums[:half]) + self.deal(rounds[half:], sums[half:])
+        padded = [*rounds, *[rounds[-1]] * (count - len(rounds))]
         fields = [self._joined(each) for each in zip(*padded, strict=True)]
         dealt, batches = iter(self._layout.run(self._deal, fields)), []
         widths = [narrowed(each[:1]).nbytes for each in rounds[0]]
         for each in sums:
             table = np.frombuffer(b"".join(each), np.uint32).reshape(len(each), len(widths), -1)
             for rows in [table.transpose(1, 2, 0)] if self._mixed else table:
-                batches.append(batch := Dealt(next(dealt)))
-                batch.checksum = 0
-                for width, crcs in zip(widths, rows, strict=True):
-                    batch.checksum = _continued(batch.checksum, crcs.ravel().tolist(), width)
+                batches.append(Dealt(next(dealt), rows, widths))
         return batches
 
     def _joined(self, rounds: Sequence[NDArray[Any]]) -> Any:

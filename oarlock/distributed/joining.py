@@ -61,6 +61,8 @@ def connect(member: Membership) -> None:
     """Start JAX's distributed runtime, with every setting given so that it detects nothing."""
     import jax
 
+    from oarlock.distributed.processes import WORLD
+
     host = addresses.resolve(member.host)
     address = addresses.with_port(host, member.port)
     if member.rank == 0:
@@ -93,6 +95,7 @@ def connect(member: Membership) -> None:
             ) from None
         raise ProcessError(f"Cannot join the other processes at {address}: {error}") from None
     _enter(member.rank, member.size)
+    WORLD.watch_users_collectives()
 
 
 def give_up(error: BaseException, status: int) -> None:

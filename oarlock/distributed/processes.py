@@ -3,8 +3,8 @@
 Each of XLA's collectives follows such an all-gather directly, with no code of the user's between
 them. So whatever a process does next, even if it fails or ends, is another all-gather, and never
 leaves the others inside a collective that it does not join. Only a training step may go without,
-and `before_next_exchange` then has a process join that step first. Once that can happen, or weights
-are spread, the user's own collectives follow an all-gather too.
+and `before_next_exchange` then has a process join that step first. The user's own collectives
+follow an all-gather too.
 """
 
 import json
@@ -57,7 +57,7 @@ class World(ProcessGroup):
     def __init__(self) -> None:
         self._signal = self._agreed_signal = 0
         self._exchange: Exchange | None = None
-        self._broken = self._parted = False
+        self._broken = self._parted = self._watches = False
         self._first: Callable[[bool], None] | None = None
         self._holders = Holders()
         # The thread that is in a `together` block, and one that ends an abandoned exchange.
@@ -182,9 +182,15 @@ class World(ProcessGroup):
         with self._connection():
             return request, gathered(array)
 
+    def watch_users_collectives(self) -> None:
+        """Have an all-gather precede each. All processes must call this before the same one."""
+        if not self._watches:
+            self._watches = True
+            user_collectives.watch(self._before_users_collective, self._before_users_array)
+
     def _before_users_collective(self) -> None:
-        serving = threading.main_thread() if self._holders.next_number else None
-        if threading.current_thread() is (self._training or serving) and not self._parted:
+        own = self._training or threading.main_thread()
+        if threading.current_thread() is own and not self._parted:
             self.all_gather(_USERS_COLLECTIVE)
 
     def _before_users_array(self) -> None:
@@ -266,7 +272,7 @@ class World(ProcessGroup):
         try:
             if self._exchange is None:
                 self._exchange = Exchange()
-                user_collectives.watch(self._before_users_collective, self._before_users_array)
+                self.watch_users_collectives()
             yield self._exchange
         except BaseException as error:
             self._broken = True

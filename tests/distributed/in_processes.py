@@ -1,6 +1,7 @@
 """Scenarios that every process of a launch plays. Each must return the same in all of them."""
 
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
 from oarlock import (
     ArgumentError,
@@ -24,7 +26,7 @@ from oarlock import (
     parameters,
     readers,
 )
-from oarlock.distributed import ProcessError, initialize, is_root, rank, world_size
+from oarlock.distributed import ProcessError, dealing, initialize, is_root, rank, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.trainer import (
@@ -102,6 +104,34 @@ for number, (name, case) in enumerate(CASES.items()):
 
 
 @scenario
+def a_step_sums_its_gradients_its_metrics_and_the_vote_in_one_all_reduce():
+    texts, compiled = [], preflight.compile_cache.compiled
+
+    def noting(lowered):
+        texts.append((result := compiled(lowered)).as_text())
+        return result
+
+    # The batch is as long as the features are, and as the hidden layer is wide.
+    even = cases.Case(partial(cases.dense, width=16), VECTORS[:16] * 2, 16, tested=False)
+    with mock.patch.object(preflight.compile_cache, "compiled", noting):
+        found = cases.trained(even, devices="all")
+    assert re.findall(r"= (.*?)\{0\} all-reduce\(", *texts) == ["f32[340]"]
+    assert texts[0].count(" all-") == 1
+    normalized = even._replace(topology=partial(cases.dense, normalized=True, width=8))
+    other = cases.trained(normalized, devices="all")
+    assert_same_run(
+        *[(found, other)[IS_LAST], cases.trained((even, normalized)[IS_LAST], devices=1)]
+    )
+
+
+@scenario
+def the_root_tests_alone_while_the_others_are_at_a_barrier():
+    if is_root():
+        assert TRAINER.test(SAMPLES, *models.regression()).num_samples == len(SAMPLES)
+    multihost_utils.sync_global_devices("tested")
+
+
+@scenario
 def only_loopback_listens():
     train()
     own = listening_addresses()
@@ -176,6 +206,10 @@ def even_shards_are_dealt_out_and_resume_in_one_process():
             topology, pool = models.regression()
             alone.train(reader, topology, pool, batch_size=size, checkpoint=name)
             models.assert_close(pool, by_numpy(samples, batch_size=size))
+    with mock.patch.object(dealing, "_MOST_PADDING", 0):
+        many = models.regression_samples(8 * size)
+        found = train(readers.shard(many), batch_size=size)
+    models.assert_close(found, by_numpy(many, batch_size=size))
     samples[1]["x"] = np.full(4, np.nan, "f")
     with pytest.raises(DivergenceError, match="field 'x'"):
         train(readers.shard(samples), batch_size=size)
@@ -353,7 +387,8 @@ def a_signal_to_one_process_stops_all():
     received = []
     before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
     send = at_step(3, lambda _: IS_LAST and os.kill(os.getpid(), signal.SIGTERM))
-    assert stopped_and_resumed("signal", send) == 3
+    # The others are quiet, and have begun the next batch by then.
+    assert stopped_and_resumed("signal", send) == 4
     assert received == [signal.SIGTERM]
 
     def stalling():

@@ -2,12 +2,16 @@
 
 import gc
 from collections import Counter
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from oarlock import ArgumentError, DivergenceError, infer, parameters
+from oarlock.distributed import buckets
+from oarlock.distributed.mesh import Layout, choose_mesh
 from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, from_function
 from oarlock.trainer import CompleteTrainOneBatch, EndPass, SGDTrainer, StopTraining, optimizer
@@ -126,6 +130,37 @@ def a_divergence_keeps_the_last_good_weights():
     with pytest.raises(DivergenceError, match="step 2.*field 'x'"):
         SGDTrainer(optimizer.Momentum(0.1), devices=4).train(samples, topology, pool, batch_size=4)
     models.assert_close(pool, expected)
+
+
+@scenario
+def sums_in_one_bucket_are_numpys():
+    layout, random = Layout(choose_mesh("all")), np.random.default_rng(0)
+    x, w = random.normal(size=(8, 8, 8)).astype("f"), random.normal(size=(8, 8)).astype("f")
+
+    def sums(numpy, x):
+        centred = x - x.sum(axis=0) / 8
+        hidden = numpy.einsum("fg,btf->gtb", w, centred)
+        outer = numpy.einsum("btf,gtb->fg", x, hidden)
+        rows = x.reshape(64, 8)
+        return [
+            outer.transpose(1, 0) * 2,
+            [each := rows.T @ rows, each.T],
+            numpy.einsum("btf,btg->tfg", x, centred),
+            hidden.sum(axis=(0, 2)),
+            (x > 0).sum(axis=0),
+            (x > 2).reshape(64, 8).T @ (x > 0).reshape(64, 8),
+            x * abs(centred).sum(),
+            # This only looks as if its first axis were the samples'.
+            numpy.tensordot(w, w + x[0], 1).sum(axis=0),
+        ]
+
+    for largest in 1 << 18, 8:
+        with mock.patch.object(buckets, "_LARGEST", largest):
+            run = jax.jit(lambda x: buckets.in_one_bucket(layout, lambda it: sums(jnp, it), x))
+            found = run(jax.device_put(x, layout.sample_sharding))
+        for ours, wanted in zip(*map(jax.tree.leaves, (found, sums(np, x))), strict=True):
+            assert ours.dtype.kind == wanted.dtype.kind
+            np.testing.assert_allclose(ours, wanted, 1e-4, 1e-4)
 
 
 @scenario

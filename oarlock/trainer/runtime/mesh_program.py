@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from oarlock.backend.device import is_cpu
 from oarlock.backend.rewrite import calls_python
+from oarlock.distributed.buckets import in_one_bucket
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.group import ProcessGroup
@@ -98,12 +99,20 @@ class MeshProgram:
         self._by_batch: dict[Hashable, CheckedJit] = {}
         self._facts: dict[CheckedJit, tuple[int, bool]] = {}
         function = _voted_on(function) if self._vote else function
+        is_data_parallel = layout.parts == layout.mesh.size and weights.are_whole
+        has_bucket = self._vote and is_data_parallel and is_cpu()
 
         @jax.jit
         def sharded(*arguments: Any) -> Any:
             given = list(arguments)
             given[batch] = jax.tree.map(layout.by_sample, given[batch])
-            return safely_partitioned(layout, lambda: function(*given))
+
+            def with_rows(rows: Any) -> Any:
+                given[batch], given[-1] = rows
+                return safely_partitioned(layout, lambda: function(*given))
+
+            rows = given[batch], given[-1]
+            return in_one_bucket(layout, with_rows, rows) if has_bucket else with_rows(rows)
 
         self._function: Any = sharded
 

@@ -89,6 +89,7 @@ class WeightSharding:
     def __init__(self, mesh: Mesh, specs: Specs) -> None:
         self._mesh, self._shards_all = mesh, specs is True
         self._specs = {} if isinstance(specs, bool) else {it[0]: (it[1], it[2]) for it in specs}
+        self.are_whole = not specs
         self._known: dict[tuple[str, Shape], NamedSharding] = {}
 
     def of_weight(self, name: str, shape: Shape) -> NamedSharding:
