@@ -48,3 +48,19 @@ def test_zero_times_infinity_stays_nan_in_a_gradient():
         _, d_a, d_b = references.natively(Product(), [a, b, None], d_y, each)
         np.testing.assert_array_equal(np.isnan(d_a), np.arange(20)[None].repeat(40, 0) == 3)
         np.testing.assert_array_equal(np.isnan(d_b), np.arange(20)[:, None].repeat(30, 1) == 19)
+
+
+@pytest.mark.parametrize("family", [references.winograd, references.wide_winograd])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_window_of_zeros_gives_exactly_the_bias(family, seed):
+    kernel, (x, w, bias) = family(draw := references.Draw(seed))
+    x *= draw.random.random((*x.shape[:3], 1)) < 0.05
+    x[..., :-1] *= draw.random.random((*x.shape[:3], 1)) < 0.5
+    (expected,) = kernel.plain(x, w, bias)
+    is_blank = np.asarray(kernel.plain(abs(x), abs(w))[0] == 0)
+    assert 0.05 < is_blank.mean() < 1
+    for each in library.available():
+        with library.using(each):
+            (found,) = kernel(x, w, bias)
+        np.testing.assert_array_equal(found[is_blank], expected[is_blank])
+        references.assert_close([found], [expected])

@@ -137,6 +137,20 @@ INLINE void fill(float* to, float value, Index count) {
   for (Index i = 0; i < count; i += LANES) store(to + i, splat(value), count - i);
 }
 
+INLINE bool is_zero(const float* from, Index count) {
+  for (Index i = 0; i < count; i += LANES) {
+    Ints others = load(from + i, count - i) != 0;
+#if defined(__AVX512F__)
+    if (_mm512_test_epi32_mask((__m512i)others, (__m512i)others)) return false;
+#elif defined(__AVX2__)
+    if (_mm256_movemask_ps((__m256)others)) return false;
+#else
+    if (others[0] | others[1] | others[2] | others[3]) return false;
+#endif
+  }
+  return true;
+}
+
 // A NaN in either gives a NaN.
 INLINE Vec maximum(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
 

@@ -144,6 +144,40 @@ void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, 
   });
 }
 
+// A window of zeros gives exactly the bias. Rounding noise there would decide a ReLU's gradient.
+template <int TAPS>
+void clear_blanks(const Tiling& tiling, Index first, Index tiles, const Images& x, const float* bias,
+                  const Images& y) {
+  constexpr int SIDE = 7 - TAPS;
+  tiling.each<6>(first, tiles, x, [&](Index tile, float* corner, unsigned rows,
+                                      unsigned columns) INLINED {
+    auto is_used = [&](int i, int j) INLINED {
+      bool exists = rows >> i & columns >> j & 1;
+      return exists && !is_zero(corner + (i * x.width + j) * x.channels, x.channels);
+    };
+    // Every window has one of these pixels.
+    if (is_used(2, 2) && (TAPS == 5 || (is_used(2, 3) && is_used(3, 2) && is_used(3, 3)))) return;
+    uint64_t used = 0, window = 0;
+    for (int at = 0; at < POINTS; at++) {
+      used |= uint64_t(is_used(at / 6, at % 6)) << at;
+      window |= uint64_t(at / 6 < TAPS && at % 6 < TAPS) << at;
+    }
+    tiling.each<SIDE>(first + tile, 1, y, [&](Index, float* to, unsigned down, unsigned across) {
+      for (int i = 0; i < SIDE; i++) {
+        for (int j = 0; j < SIDE; j++) {
+          if (!(down >> i & across >> j & 1) || used & window << (6 * i + j)) continue;
+          float* pixel = to + (i * y.width + j) * y.channels;
+          for (Index k = 0; k < y.channels; k += LANES) {
+            // A weight that is not finite still shows.
+            Vec shift = bias ? load(bias + k, y.channels - k) : Vec{};
+            store(pixel + k, shift + 0 * load(pixel + k, y.channels - k), y.channels - k);
+          }
+        }
+      }
+    });
+  });
+}
+
 // With `is_turned`, `w` is rotated by half a turn, and its channels and filters change places.
 template <int TAPS>
 void convolve(Call& call, Index samples, const Images& x, const float* w, bool is_turned,
@@ -200,6 +234,7 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
         }
         scatter<SIDE>(tiling, first, tiles, products, bias, panel * PANEL, width, y);
       }
+      clear_blanks<TAPS>(tiling, first, tiles, x, bias, y);
     }
   });
 }

@@ -57,13 +57,6 @@ class NonzeroRows {
     });
   }
 
-  static bool is_zero(const float* row, Index width) {
-    if (row[0] != 0) return false;
-    Vec found = {};
-    for (Index at = 0; at < width; at += LANES) found = load(row + at, width - at) == 0 ? found : splat(1);
-    return sum(found) == 0;
-  }
-
   static bool is_finite(const Buffer& matrix, Index row) {
     Vec found = {};
     for (Index width = matrix.shape[1], at = row * width, end = at + width; at < end; at += LANES) {
