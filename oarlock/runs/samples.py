@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -101,6 +102,23 @@ def _joined(blocks: Sequence[Block]) -> Block:
     return blocks[0] if len(blocks) == 1 else {n: join([b[n] for b in blocks]) for n in blocks[0]}
 
 
+def _collected(blocks: Iterable[Block], count: int) -> Block:
+    """As `_joined` for `count` rows in all, without holding NumPy's arrays twice."""
+    arrays, lists, end = dict[str, Any](), dict[str, list[pa.Array]](), 0
+    for block in blocks:
+        start, end = end, end + size_of(block)
+        for name, values in block.items():
+            if not isinstance(values, np.ndarray):
+                arrays[name] = None
+                lists.setdefault(name, []).append(values)
+                continue
+            if not start:
+                arrays[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            arrays[name][start:end] = values
+    assert end == count
+    return arrays | {name: pa.concat_arrays(parts) for name, parts in lists.items()}
+
+
 def _part(block: Block, rows: Any) -> Block:
     return {
         name: held[rows] if isinstance(rows, slice) or type(held) is np.ndarray else held.take(rows)
@@ -121,19 +139,25 @@ class Samples:
         self._source, self._layers, self._rows = source, layers, rows
         self.count = int(rows.sum())
         self.window = min(self.count, max(1, HELD_BYTES // sum(map(_row_bytes, layers.values()))))
-        digests, held = {name: hashlib.sha256() for name in layers}, []
+        digests = {name: hashlib.sha256() for name in layers}
         if isinstance(source, ImageSource):
             source.decodes_late = False
-        for block in source.blocks(layers, rows):
-            for name, values in block.items():
-                digests[name].update(_content(values))
-            if self.window == self.count:
-                held.append(block)
+
+        def digested() -> Iterator[Block]:
+            for block in source.blocks(layers, rows):
+                for name, values in block.items():
+                    digests[name].update(_content(values))
+                yield block
+
+        self._held = None
+        if self.window == self.count:
+            self._held = _collected(digested(), self.count)
+        else:
+            deque(digested(), 0)
         self.digest = hashlib.sha256(b"".join(it.digest() for it in digests.values())).hexdigest()
-        if isinstance(source, ImageSource) and not held:
+        if isinstance(source, ImageSource) and not self._held:
             source.decodes_late, self.window = True, self.count
-            held = list(source.blocks(layers, rows))
-        self._held = _joined(held) if held else None
+            self._held = _joined(list(source.blocks(layers, rows)))
 
     def in_order(self, batch_size: int) -> Reader[Batch]:
         """A reader of batches."""
