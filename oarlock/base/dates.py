@@ -105,7 +105,7 @@ def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:
     return [form for form in likely if not read_dates(cells, form).null_count]
 
 
-def _plain_dates(cells: pa.Array, form: str) -> pa.Array | None:
+def plain_dates(cells: pa.Array, form: str) -> pa.Array | None:
     """As Arrow reads them, ten times quicker, if they all have one of the usual spellings."""
     for kind in (TIMESTAMP, pa.timestamp("us", "UTC")) if form == _ISO else ():
         with suppress(pa.ArrowInvalid):
@@ -123,7 +123,7 @@ def _plain_dates(cells: pa.Array, form: str) -> pa.Array | None:
 
 def read_dates(cells: pa.Array, form: str) -> pa.Array:
     """The cells as timestamps, in UTC if they name a zone. One that is no date becomes null."""
-    if (dates := _plain_dates(cells, form)) is not None:
+    if (dates := plain_dates(cells, form)) is not None:
         return dates
     # Arrow's strptime knows no fractions of a second, and no optional parts.
     text = pc.ascii_lower(pc.utf8_trim_whitespace(cells))

@@ -391,3 +391,11 @@ def test_a_file_that_is_cut_during_a_pass_is_no_shorter_file(tmp_path, monkeypat
     path.write_text("a,b\n")
     with pytest.raises(FileFormatError, match="has changed while it was being read|no rows"):
         list(samples)
+
+
+@pytest.mark.parametrize("length", [1, 2, 20, 21, 80])
+def test_a_row_may_be_longer_than_a_block(read, small_blocks, length):
+    names = [f"c{at}" for at in range(60)]
+    row = ",".join(['"' + "x" * length + '"', *"1" * 59])
+    samples = read("\n".join([",".join(names), row, row]))
+    assert samples == [dict.fromkeys(names, 1) | {"c0": "x" * length}] * 2

@@ -179,9 +179,9 @@ class Dialect:
         for pattern, is_regular in patterns:
             if is_match(data, pattern):
                 return Block(data, self._count_rows(data), is_regular)
-        if self.quote and self.quote.encode() in data:
-            return Block(data) if self.is_plain(data) else None
-        return Block(data) if data.endswith((b"\n", b"\r")) else None
+        has_quotes = self.quote and self.quote.encode() in data
+        is_whole = data.endswith((b"\n", b"\r")) and (not has_quotes or self.is_plain(data))
+        return Block(data) if is_whole else None
 
     def _cut_by_grammar(self, pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
         """The same for a text with stray quotes, or with a row that is longer than a block."""

@@ -18,6 +18,7 @@ from oarlock.base.dates import (
     date_forms,
     fitting_forms,
     is_day_first,
+    plain_dates,
     read_dates,
 )
 from oarlock.base.errors import (
@@ -275,8 +276,11 @@ class Table(ABC):
             raise self.error(first + fault.row, at, fault) from None
 
     def _dates(self, cells: pa.Array, at: int) -> pa.Array:
+        forms = self._date_forms(at)
+        if len(forms) == 1 and (dates := plain_dates(cells, forms[0])) is not None:
+            return dates
         values, known = without_blanks(cells), date_forms(self.day_first)
-        if len(forms := self._date_forms(at)) > 1:
+        if len(forms) > 1:
             way_out = "pass day_first=True or day_first=False"
             refuse(cells, values.is_valid(), "{}, whose day and month can be swapped", way_out)
         if not forms:
