@@ -106,7 +106,7 @@ class Dialect:
         quotes = np.flatnonzero(codes == ord(self.quote or '"'))
         is_padding = at_border & (np.searchsorted(quotes, starts) & 1 == 0)
         is_space[is_space] = np.repeat(is_padding, ends - starts)
-        return codes[~is_space].tobytes()
+        return bytes(codes[~is_space].data)
 
     def blocks(
         self, pieces: Iterator[bytes], size: int, patterns: Callable[[], Patterns] = list
