@@ -89,7 +89,7 @@ def _run(contender: str, path: str) -> dict[str, float]:
     if contender == "pandas":
         read = {
             ".csv": partial(pd.read_csv, parse_dates=others[:1]),
-            ".jsonl": partial(pd.read_json, lines=True, convert_dates=others[:1]),
+            ".jsonl": lambda path: pd.read_json(path, lines=True).astype({"day": "datetime64[us]"}),
             ".parquet": pd.read_parquet,
         }
         rows, ready = len(read[Path(path).suffix](path)), time.perf_counter()

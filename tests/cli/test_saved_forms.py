@@ -18,7 +18,7 @@ from oarlock.cli import main
 NAMES = ["kind", "weight_kg", "share (%)", "cost_usd", "dose", "bodyMass"]
 ROWS = [
     [
-        ["red", "dark blue"][n % 2],
+        ["red", "Zoë's blue"][n % 2],
         1000 + 37 * n,
         n + 0.5,
         25.25 * n - 99,
@@ -56,6 +56,8 @@ FORMS = {
     "a sign before the currency": saved(WITH_UNITS).replace("$-", "-$"),
     "capitals": saved(respelt(kind=str.upper)),
     "full-width letters": saved().replace("red", "ｒｅｄ"),
+    "no-break spaces": saved().replace("s blue", "s\u00a0blue"),
+    "a curly apostrophe": saved().replace("'", "’"),
     "decimal commas": saved(GERMAN_ROWS, delimiter=";"),
 }
 

@@ -384,6 +384,19 @@ def test_regular_blocks_give_what_python_makes_of_each_row(tmp_path, monkeypatch
     assert quick == (outcome(readers.table), outcome(readers.csv))
 
 
+def test_hundreds_of_columns_of_dates(read):
+    names = [f"c{at}" for at in range(900)]
+    samples = read(f"n,{','.join(names)}\n" + ("1" + ",2024-01-13" * 900 + "\n") * 60)
+    assert samples == [{"n": 1} | dict.fromkeys(names, "2024-01-13")] * 60
+
+
+def test_a_quote_that_is_text_hides_no_spaces(read, small_blocks):
+    assert (
+        read("a, b, c\n" + '5", x y , 1\n' * 99, quote=None)
+        == [{"a": '5"', "b": "x y", "c": 1}] * 99
+    )
+
+
 def test_a_file_that_is_cut_during_a_pass_is_no_shorter_file(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_file, "BLOCK_BYTES", 1 << 16)
     (path := tmp_path / "t.csv").write_text("a,b\n" + f"1,{'x' * 5000}\n" * 1000)

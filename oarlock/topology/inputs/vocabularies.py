@@ -66,7 +66,8 @@ def category_ids(conf: ColumnsConfig) -> dict[str, int]:
         spellings += _unicode_forms(entry)
         if conf.kind == "category" and alike[entry.casefold()] == 1:
             cases = entry.lower(), entry.upper(), entry.capitalize(), entry.title()
-            typed = *cases, entry.translate(_IN_FULL_WIDTH)
+            curly = entry.replace("'", "\u2019").replace(" - ", " \u2013 ")
+            typed = *cases, curly, entry.replace(" ", "\u00a0"), entry.translate(_IN_FULL_WIDTH)
             spellings += [each for each in typed if each not in EMPTY_SPELLINGS]
         meaning = meaning_of(entry)
         if conf.decimal_comma and isinstance(meaning, Decimal):

@@ -40,8 +40,8 @@ from oarlock.readers.sources.tabular.text_columns import (
 BLOCK_BYTES = 1 << 22
 _FIRST_CHARACTERS = 1 << 17
 _ENOUGH_CHARACTERS = 1 << 16
-# With more columns, the pattern of a row outgrows the matcher's memory.
-_MOST_MATCHED = 1000
+# With more columns or characters, the pattern of a row outgrows the matcher's memory.
+_MOST_MATCHED, _LONGEST_PATTERN = 1000, 200_000
 
 
 class CsvFile:
@@ -124,18 +124,22 @@ class CsvFile:
 
     def row_patterns(self, columns: Sequence[Evidence]) -> Patterns:
         """Those of blocks whose rows are all like the ones that `columns` have seen."""
-        dialect, patterns = self.dialect, list[tuple[str, bool]]()
+        dialect = self.dialect
         is_usual = dialect.delimiter in DELIMITERS and _is_ascii(dialect)
         # A number in every row rules out empty rows, and a repeated header.
         has_number = any(each.is_numeric and not each.gaps for each in columns)
-        if is_usual and has_number and len(columns) <= _MOST_MATCHED:
-            for spaces_are, pad in ("quoted", ""), ("anywhere", " *"):
-                text, quote = dialect.text_cell(spaces_are), escaped(dialect.quote or "")
-                cells = [each.known_cells(text, quote, dialect.delimiter) for each in columns]
-                if None not in cells:
-                    row = escaped(dialect.delimiter).join(f"{pad}(?:{it}){pad}" for it in cells)
-                    patterns.append((rf"(?:{row}\r?\n)*", not pad))
-        return patterns
+        if not (is_usual and has_number and len(columns) <= _MOST_MATCHED):
+            return []
+        text, quote = dialect.text_cell("quoted"), escaped(dialect.quote or "")
+        cells = [each.known_cells(text, quote, dialect.delimiter) for each in columns]
+        if None in cells or sum(len(each or "") for each in cells) > _LONGEST_PATTERN:
+            return []
+
+        def rows(pad: str) -> str:
+            row = escaped(dialect.delimiter).join(f"{pad}(?:{each}){pad}" for each in cells)
+            return rf"(?:{row}\r?\n)*"
+
+        return [(rows(""), False), (rows(" *"), True)]
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""

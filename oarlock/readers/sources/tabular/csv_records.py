@@ -20,7 +20,7 @@ _END = r"(?:\r*\n|\r)"
 LINE = re.compile(rf"[^\r\n]*{_END}")
 
 Patterns: TypeAlias = list[tuple[str, bool]]
-"""RE2's patterns of blocks, each with whether a block that fits it is regular."""
+"""RE2's patterns of blocks, each with whether it allows spaces around cells."""
 
 
 class Record(NamedTuple):
@@ -35,13 +35,13 @@ class Block(NamedTuple):
     """Whole rows, in UTF-8.
 
     Attributes:
-        rows: How many, if they are known to be like earlier ones, and else 0.
-        is_regular: They are, and no spaces stand around their cells.
+        rows: How many, if the block is regular: all its rows are like earlier ones. Else 0.
+        is_padded: It is regular, with ASCII spaces around cells.
     """
 
     data: bytes
     rows: int = 0
-    is_regular: bool = False
+    is_padded: bool = False
 
 
 class BadQuote(Exception):
@@ -102,9 +102,10 @@ class Dialect:
         starts, ends = np.flatnonzero(np.diff(is_space, prepend=False)).reshape(-1, 2).T
         is_border = np.isin(np.arange(256), list(f"{self.delimiter}\r\n".encode()))
         # The last byte ends a line, so it stands in for the one before the first.
-        at_border = is_border[codes[starts - 1]] | is_border[codes[ends]]
-        quotes = np.flatnonzero(codes == ord(self.quote or '"'))
-        is_padding = at_border & (np.searchsorted(quotes, starts) & 1 == 0)
+        is_padding = is_border[codes[starts - 1]] | is_border[codes[ends]]
+        if self.quote:
+            quotes = np.flatnonzero(codes == ord(self.quote))
+            is_padding &= np.searchsorted(quotes, starts) & 1 == 0
         is_space[is_space] = np.repeat(is_padding, ends - starts)
         return bytes(codes[~is_space].data)
 
@@ -176,9 +177,9 @@ class Dialect:
 
     def _checked(self, data: bytes, patterns: Patterns) -> Block | None:
         """None unless `data` is sure to be whole rows."""
-        for pattern, is_regular in patterns:
+        for pattern, is_padded in patterns:
             if is_match(data, pattern):
-                return Block(data, self._count_rows(data), is_regular)
+                return Block(data, self._count_rows(data), is_padded)
         has_quotes = self.quote and self.quote.encode() in data
         is_whole = data.endswith((b"\n", b"\r")) and (not has_quotes or self.is_plain(data))
         return Block(data) if is_whole else None

@@ -33,6 +33,7 @@ class _Extent(NamedTuple):
     size: int
     rows: int
     is_regular: bool
+    is_padded: bool
 
 
 class _Survey(NamedTuple):
@@ -73,7 +74,7 @@ class _Scan:
                 if known:
                     self._parse(known)
                 known, count, rows = b"", 0, self._parse(data)
-            self.extents.append(_Extent(len(data), rows, block.is_regular))
+            self.extents.append(_Extent(len(data), rows, block.rows > 0, block.is_padded))
         if known:
             self._parse(known)
         if self.filled > self._footer:
@@ -212,6 +213,7 @@ class CsvTable(FileTable):
 
         def parse(task: tuple[bytes, _Extent, int]) -> pa.RecordBatch:
             data, extent, end = task
+            data = csv.dialect.unpadded(data) if extent.is_padded else data
             columns = csv.regular_cells(data, kinds, mark) if extent.is_regular else None
             columns = columns or list(map(csv.cells(data)[0].__getitem__, own))
             if len(columns[0]) != extent.rows:
