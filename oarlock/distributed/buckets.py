@@ -41,6 +41,7 @@ def in_one_bucket(layout: Layout, function: Callable[[Any], Any], rows: Any) -> 
     """`function(rows)`, where all devices share the first axis of each array of that pytree."""
     from jax.extend.core import jaxpr_as_fun
 
+    traced: Any
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(rows)
     jaxpr = opened(traced)
     # The order of callbacks must stay.

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
 from oarlock.backend.rewrite import as_call, with_equations_changed
@@ -41,7 +42,7 @@ def _in_bounds(equation: Any) -> Any:
 
     def clamped(*operands: jax.Array) -> Any:
         starts = [
-            jnp.clip(start, 0, min(length - size, jnp.iinfo(start.dtype).max))
+            jnp.clip(start, 0, min(length - size, np.iinfo(start.dtype).max))
             for start, length, size in zip(operands[arrays:], shape, sizes, strict=True)
         ]
         return equation.primitive.bind(*operands[:arrays], *starts, **equation.params)
