@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import TracebackType
 
 from oarlock.base.ranks import take_place, world_size
-from oarlock.distributed import addresses
+from oarlock.distributed import addresses, user_collectives
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.membership import Membership, from_environment, own_gpus
 
@@ -61,8 +61,6 @@ def connect(member: Membership) -> None:
     """Start JAX's distributed runtime, with every setting given so that it detects nothing."""
     import jax
 
-    from oarlock.distributed.processes import WORLD
-
     host = addresses.resolve(member.host)
     address = addresses.with_port(host, member.port)
     if member.rank == 0:
@@ -95,7 +93,7 @@ def connect(member: Membership) -> None:
             ) from None
         raise ProcessError(f"Cannot join the other processes at {address}: {error}") from None
     _enter(member.rank, member.size)
-    WORLD.watch_users_collectives()
+    user_collectives.watch()
 
 
 def give_up(error: BaseException, status: int) -> None:

@@ -57,7 +57,7 @@ class World(ProcessGroup):
     def __init__(self) -> None:
         self._signal = self._agreed_signal = 0
         self._exchange: Exchange | None = None
-        self._broken = self._parted = self._watches = False
+        self._broken = self._parted = False
         self._first: Callable[[bool], None] | None = None
         self._holders = Holders()
         # The thread that is in a `together` block, and one that ends an abandoned exchange.
@@ -182,18 +182,14 @@ class World(ProcessGroup):
         with self._connection():
             return request, gathered(array)
 
-    def watch_users_collectives(self) -> None:
-        """Have an all-gather precede each. All processes must call this before the same one."""
-        if not self._watches:
-            self._watches = True
-            user_collectives.watch(self._before_users_collective, self._before_users_array)
-
-    def _before_users_collective(self) -> None:
+    def before_users_collective(self) -> None:
+        """Wait for all to come to it, and meanwhile serve those that do something alone."""
         own = self._training or threading.main_thread()
         if threading.current_thread() is own and not self._parted:
             self.all_gather(_USERS_COLLECTIVE)
 
-    def _before_users_array(self) -> None:
+    def before_users_array(self) -> None:
+        """End any quiet, since a global array is made for a program of all processes."""
         if threading.current_thread() is self._training:
             self._catch_up(is_failing=False)
 
@@ -272,7 +268,7 @@ class World(ProcessGroup):
         try:
             if self._exchange is None:
                 self._exchange = Exchange()
-                self.watch_users_collectives()
+                user_collectives.watch()
             yield self._exchange
         except BaseException as error:
             self._broken = True

@@ -6,22 +6,39 @@ names, since a script may have imported those already.
 """
 
 from collections.abc import Callable
+from functools import cache
 from types import FunctionType
 from typing import Any
 
-import jax
-from jax.experimental import multihost_utils
 
+@cache
+def watch() -> None:
+    """From now on. All processes must call this before the same collective.
 
-def watch(before_collective: Callable[[], None], before_array: Callable[[], None]) -> None:
-    """From now on, call these first. A global array is made only for a program of all processes."""
+    Under the launcher it runs inside JAX's first import, when other modules may be half loaded.
+    """
+    import jax
+    from jax.experimental import multihost_utils
+
     # `sync_global_devices`, `assert_equal` and `jax.device_put` use the first.
-    _precede(multihost_utils.process_allgather, before_collective)
-    _precede(multihost_utils.broadcast_one_to_all, before_collective)
-    _precede(multihost_utils.host_local_array_to_global_array, before_array)
-    _precede(jax.make_array_from_process_local_data, before_array)
-    _precede(jax.make_array_from_callback, before_array)
-    _precede(jax.make_array_from_single_device_arrays, before_array)
+    _precede(multihost_utils.process_allgather, _before_collective)
+    _precede(multihost_utils.broadcast_one_to_all, _before_collective)
+    _precede(multihost_utils.host_local_array_to_global_array, _before_array)
+    _precede(jax.make_array_from_process_local_data, _before_array)
+    _precede(jax.make_array_from_callback, _before_array)
+    _precede(jax.make_array_from_single_device_arrays, _before_array)
+
+
+def _before_collective() -> None:
+    from oarlock.distributed.processes import WORLD
+
+    WORLD.before_users_collective()
+
+
+def _before_array() -> None:
+    from oarlock.distributed.processes import WORLD
+
+    WORLD.before_users_array()
 
 
 def _precede(function: Any, callback: Callable[[], None]) -> None:

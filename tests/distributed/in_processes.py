@@ -1,5 +1,6 @@
 """Scenarios that every process of a launch plays. Each must return the same in all of them."""
 
+import gc
 import os
 import re
 import signal
@@ -297,6 +298,7 @@ def the_root_alone_reads_tests_and_infers_with_sharded_weights():
         models.assert_identical(pool, seen[0][0])
         models.assert_identical(trainer.averaged(topology, pool), seen[0][1])
         assert trainer.test(VECTORS[:12], topology, pool).num_samples == 12
+    gc.collect()
     # The weight, its average and Adam's two moments.
     moments = [
         each for each in jax.live_arrays() if not each.is_fully_addressable and each.size == 16 * 24

@@ -137,6 +137,7 @@ snapshot_prefix: "snap" random_seed: 1
 
 COMMANDS = """
 import os
+import oarlock.distributed.processes  # The processes join while it imports JAX.
 from oarlock import cli, distributed
 os.mkdir(folder := f"process-{distributed.rank()}")
 os.chdir(folder)
