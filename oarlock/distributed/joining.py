@@ -107,8 +107,13 @@ def give_up(error: BaseException, status: int) -> None:
 
 
 def _enter(rank: int, size: int) -> None:
+    import jax
+
     global _connected
     _connected = True
+    # With jax 0.12, a collective hangs if its program was compiled from another stack of calls in
+    # another process. The stack is part of the program's fingerprint, which must be the same.
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # type: ignore[no-untyped-call]
     take_place(rank, size)
     os.environ[_JOINED_VARIABLE] = str(os.getpid())
     show = sys.excepthook

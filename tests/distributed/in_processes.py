@@ -106,7 +106,7 @@ for number, (name, case) in enumerate(CASES.items()):
 
 @scenario
 def a_step_sums_its_gradients_its_metrics_and_the_vote_in_one_all_reduce():
-    texts, compiled = [], preflight.compile_cache.compiled
+    texts, compiled = [], jax.stages.Lowered.compile
 
     def noting(lowered):
         texts.append((result := compiled(lowered)).as_text())
@@ -114,7 +114,7 @@ def a_step_sums_its_gradients_its_metrics_and_the_vote_in_one_all_reduce():
 
     # The batch is as long as the features are, and as the hidden layer is wide.
     even = cases.Case(partial(cases.dense, width=16), VECTORS[:16] * 2, 16, tested=False)
-    with mock.patch.object(preflight.compile_cache, "compiled", noting):
+    with mock.patch.object(jax.stages.Lowered, "compile", noting):
         found = cases.trained(even, devices="all")
     assert re.findall(r"= (.*?)\{0\} all-reduce\(", *texts) == ["f32[340]"]
     assert texts[0].count(" all-") == 1
@@ -130,6 +130,15 @@ def the_root_tests_alone_while_the_others_are_at_a_barrier():
     if is_root():
         assert TRAINER.test(SAMPLES, *models.regression()).num_samples == len(SAMPLES)
     multihost_utils.sync_global_devices("tested")
+
+
+@scenario
+def a_step_may_be_compiled_from_another_stack_of_calls_in_each_process():
+    def run():
+        return cases.trained(case, devices="all")
+
+    case = cases.Case(partial(cases.dense, width=5), VECTORS[:4], 4, tested=False)
+    return (lambda: run())() if is_root() else run()
 
 
 @scenario

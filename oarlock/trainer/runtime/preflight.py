@@ -114,7 +114,10 @@ class CheckedJit:
         # With jax 0.12, compiling a sort of 2**32 values or more ends the process.
         if is_cpu() and (least := survey.largest_sort) >= 2**32 and shortfall(least):
             return _Compiled(function, least)
-        if (memory := compile_cache.compiled(traced.lower()).memory_analysis()) is None:
+        # Processes must have the very same executable, and only some might find one in the cache.
+        lowered = traced.lower()
+        executable = lowered.compile() if self._group.size > 1 else compile_cache.compiled(lowered)
+        if (memory := executable.memory_analysis()) is None:
             return _Compiled(function, 0)
         needs = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         if is_cpu():
