@@ -23,6 +23,8 @@ from oarlock.distributed.group import SOLO, ProcessGroup
 
 # A process that cannot find this much cannot run Python either.
 _TOO_SMALL_TO_CHECK = 1 << 24
+# On the CPU, a queued step gets its memory before the one ahead has freed its own, and so faults it in.
+_TOO_LARGE_TO_QUEUE = 1 << 25
 _WAIT_SECONDS, _MOST_WAITS = 0.25, 40
 # A state is kept if a step computes this many times its bytes.
 _WORK_BESIDE_A_KEPT_STATE = 512
@@ -99,6 +101,8 @@ class CheckedJit:
                 # A new shape is the likeliest to fail, which then shows in its own step.
                 return self._waiting
         elif checks and compiled.needs >= _TOO_SMALL_TO_CHECK:
+            if compiled.needs >= _TOO_LARGE_TO_QUEUE and is_cpu():
+                _computed(arguments[0])
             _refuse(_lack(compiled.needs, arguments[0], is_first=False))
         return compiled.function
 

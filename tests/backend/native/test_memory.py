@@ -11,6 +11,7 @@ import pytest
 from oarlock.backend.native import library
 from oarlock.backend.native.memory import keep_scratch, release_scratch
 from oarlock.base.memory import _figure
+from oarlock.trainer.runtime.preflight import CheckedJit
 
 pytestmark = pytest.mark.skipif(
     library.in_use() == library.PLAIN or platform.libc_ver()[0] != "glibc",
@@ -57,3 +58,10 @@ def test_an_idle_block_is_given_back():
     while held - resident() < 0.9 * SIZE and time.monotonic() < deadline:
         time.sleep(0.5)
     assert held - resident() > 0.9 * SIZE
+
+
+def test_a_large_step_is_not_queued_behind_another():
+    checked = CheckedJit(lambda state, _: step(state).astype(int), batch=1, donates=False)
+    state = checked(jnp.asarray(2), ())
+    checked.ready(state, ())
+    assert state.is_ready()

@@ -1,8 +1,8 @@
 // A 3 x 3 or 5 x 5 convolution of stride 1, in tiles of 4 x 4 or 2 x 2 results. Transformed, a tile
 // has 36 points, and each point is one matrix product: [tiles, channels] @ [channels, filters].
+#include "narrow_tiles.h"
 #include "partial_sums.h"
 #include "prefetch.h"
-#include "tiles.h"
 #include "windows.h"
 #include "winograd_transforms.h"
 
@@ -31,7 +31,9 @@ struct Points {
   Index row_step, step;
 
   Points(float* data, Index rows, Index columns)
-      : data(data), row_step(round_up(columns, LANES)), step(round_up(rows * row_step, 32) + 16) {}
+      : data(data),
+        row_step(round_up(columns, LANES)),
+        step(round_up(rows, NARROW_ROWS) * row_step + 16) {}
   Index size() const { return POINTS * step; }
   float* at(Index point) const { return data + point * step; }
 };
@@ -106,19 +108,31 @@ struct Square {
   }
 };
 
+alignas(64) const float ZEROS[LANES] = {};
+
+// A function of its own has all the registers.
+template <class Transform, bool IS_WHOLE>
+__attribute__((noinline)) void gather_vector(const Images& images, float* corner, unsigned rows,
+                                             unsigned columns, Index count, Walk points) {
+  constexpr int SIZE = Transform::FROM;
+  if (IS_WHOLE) rows = columns = ~0;
+  Square<SIZE> from(images, corner, (float*)ZEROS, rows, columns, min(count, LANES));
+  transform<Transform>([&](int i, int j) INLINED { return load(from.next(i, j), from.lanes[j]); },
+                       [&](int, int, Vec value) INLINED { store(points.next(), value); });
+}
+
 // Transforms some channels of some tiles. What lies outside the image is 0.
 template <class Transform>
 void gather(const Tiling& tiling, Index first, Index tiles, const Images images, Index channel,
             Index channels, const Points to) {
   constexpr int SIZE = Transform::FROM;
-  float zeros[LANES] = {};
   tiling.each<SIZE>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
                                               unsigned columns) INLINED {
     for (Index k = 0; k < channels; k += LANES) {
-      Square<SIZE> from(images, corner + channel + k, zeros, rows, columns, channels - k);
-      Walk points = {to.data + tile * to.row_step + k, to.step};
-      transform<Transform>([&](int i, int j) INLINED { return load(from.next(i, j), from.lanes[j]); },
-                           [&](int, int, Vec value) INLINED { store(points.next(), value); });
+      bool is_whole = (rows & columns) == (1 << SIZE) - 1;
+      (is_whole ? gather_vector<Transform, true> : gather_vector<Transform, false>)(
+          images, corner + channel + k, rows, columns, channels - k,
+          {to.data + tile * to.row_step + k, to.step});
     }
   });
 }
@@ -126,20 +140,29 @@ void gather(const Tiling& tiling, Index first, Index tiles, const Images images,
 // `transform` writes its results column by column, so that is the order of the points.
 constexpr Index point(int i, int j) { return 6 * j + i; }
 
+template <int SIDE, bool IS_WHOLE>
+__attribute__((noinline)) void scatter_vector(const Images& images, float* corner, unsigned rows,
+                                              unsigned columns, Index count, Walk points, Vec bias) {
+  float unused[LANES];
+  if (IS_WHOLE) rows = columns = ~0;
+  Square<SIDE> to(images, corner, unused, rows, columns, min(count, LANES));
+  // Read in the order of memory, the square is transposed, and so is the result.
+  transform<Results<SIDE>>(
+      [&](int, int) INLINED { return load(points.next()); },
+      [&](int j, int i, Vec value) INLINED { store(to.next(i, j), value + bias, to.lanes[j]); });
+}
+
 template <int SIDE>
 void scatter(const Tiling& tiling, Index first, Index tiles, const Points from, const float* bias,
              Index channel, Index channels, const Images images) {
-  float unused[LANES];
   tiling.each<SIDE>(first, tiles, images, [&](Index tile, float* corner, unsigned rows,
                                               unsigned columns) INLINED {
     for (Index k = 0; k < channels; k += LANES) {
-      Square<SIDE> to(images, corner + channel + k, unused, rows, columns, channels - k);
-      Walk points = {from.data + tile * from.row_step + k, from.step};
-      Vec shift = bias ? load(bias + channel + k, channels - k) : Vec{};
-      // Read in the order of memory, the square is transposed, and so is the result.
-      transform<Results<SIDE>>(
-          [&](int, int) INLINED { return load(points.next()); },
-          [&](int j, int i, Vec value) INLINED { store(to.next(i, j), value + shift, to.lanes[j]); });
+      bool is_whole = (rows & columns) == (1 << SIDE) - 1;
+      (is_whole ? scatter_vector<SIDE, true> : scatter_vector<SIDE, false>)(
+          images, corner + channel + k, rows, columns, channels - k,
+          {from.data + tile * from.row_step + k, from.step},
+          bias ? load(bias + channel + k, channels - k) : Vec{});
     }
   });
 }
@@ -221,16 +244,16 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
     reading.fetch(tiling.line(min(start + block, end) - 1, 6, x));
     for (Index first = start; first < end; first += block) {
       Index tiles = min(block, end - first);
-      reading.aim(tiling.line(min(first + 2 * block, end) - 1, 6, x), POINTS * panels);
+      reading.aim(tiling.line(min(first + 2 * block, tiling.count) - 1, 6, x), POINTS * panels);
       writing.aim(tiling.line(first + tiles - 1, SIDE, y), POINTS);
       gather<Pixels>(tiling, first, tiles, x, 0, channels, pixels);
       for (Index panel = 0; panel < panels; panel++) {
         Index width = min(PANEL, filters - panel * PANEL);
         for (Index at = 0; at < POINTS; at++) {
           reading.step(), writing.step();
-          multiply(tiles, round_up(width, LANES), channels, {pixels.at(at), v.row_step},
-                   {call.shared() + panel * u.size() + at * u.step, u.row_step},
-                   {products.at(at), m.row_step});
+          multiply_whole(tiles, round_up(width, LANES), channels, {pixels.at(at), v.row_step},
+                         {call.shared() + panel * u.size() + at * u.step, u.row_step},
+                         {products.at(at), m.row_step});
         }
         scatter<SIDE>(tiling, first, tiles, products, bias, panel * PANEL, width, y);
       }
@@ -264,11 +287,11 @@ void input_gradient(Call& call, const Convolution& c, const float* d_y, const fl
 // At each point, [channels, tiles] @ [tiles, filters]. A task has a block of that, for some tiles.
 template <int TAPS>
 void correlate(Call& call, const Convolution& c, const float* x, const float* d_y, float* d_w) {
-  constexpr Index SIDE = 64, BLOCK = 32, TILE = 7 - TAPS;
+  constexpr Index SIDE = 64, BLOCK = 64, TILE = 7 - TAPS;
   Images images = inputs(c, x), gradients = results(c, d_y);
   Tiling tiling(TILE, c.samples, gradients);
   Index across = ceil_div(c.filters, SIDE), blocks = ceil_div(c.channels, SIDE) * across;
-  PartialSums sums(c.taps() * c.channels * c.filters, ceil_div(tiling.count, 2 * BLOCK), blocks);
+  PartialSums sums(c.taps() * c.channels * c.filters, ceil_div(tiling.count, BLOCK), blocks);
   Index most_channels = min(SIDE, c.channels), most_filters = min(SIDE, c.filters);
   Points v(nullptr, BLOCK, most_channels), m(nullptr, BLOCK, most_filters);
   Points u(nullptr, most_channels, most_filters);
@@ -278,8 +301,8 @@ void correlate(Call& call, const Convolution& c, const float* x, const float* d_
     Index height = min(SIDE, c.channels - channel), width = min(SIDE, c.filters - filter);
     Points pixels = v, products = m, total = u;
     pixels.data = call.own(thread), products.data = pixels.at(POINTS), total.data = products.at(POINTS);
-    Index start = 2 * BLOCK * sums.first_item(part);
-    Index end = min(2 * BLOCK * sums.first_item(part + 1), tiling.count);
+    Index start = BLOCK * sums.first_item(part);
+    Index end = min(BLOCK * sums.first_item(part + 1), tiling.count);
     Prefetcher of_x(tiling.line(start, 0, images)), of_y(tiling.line(start, 0, gradients));
     for (Index first = start; first < end; first += BLOCK) {
       Index tiles = min(BLOCK, end - first);
@@ -287,15 +310,15 @@ void correlate(Call& call, const Convolution& c, const float* x, const float* d_
       if (blocks <= 4) {
         of_x.fetch(tiling.line(first + tiles - 1, 6, images));
         of_y.fetch(tiling.line(first + tiles - 1, TILE, gradients));
-        of_x.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, 6, images), POINTS);
-        of_y.aim(tiling.line(min(first + 2 * BLOCK, end) - 1, TILE, gradients), POINTS);
+        of_x.aim(tiling.line(min(first + 2 * BLOCK, tiling.count) - 1, 6, images), POINTS);
+        of_y.aim(tiling.line(min(first + 2 * BLOCK, tiling.count) - 1, TILE, gradients), POINTS);
       }
       gather<Pixels>(tiling, first, tiles, images, channel, height, pixels);
       gather<Values<TILE>>(tiling, first, tiles, gradients, filter, width, products);
       for (Index at = 0; at < POINTS; at++) {
         of_x.step(), of_y.step();
-        multiply(height, round_up(width, LANES), tiles, {pixels.at(at), 1, v.row_step},
-                 {products.at(at), m.row_step}, {total.at(at), u.row_step, first > start});
+        multiply_whole(height, round_up(width, LANES), tiles, {pixels.at(at), 1, v.row_step},
+                       {products.at(at), m.row_step}, {total.at(at), u.row_step, first > start});
       }
     }
     float* corner = sums.place(part, d_w, call.shared()) + channel * c.filters + filter;
