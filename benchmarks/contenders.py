@@ -27,7 +27,7 @@ NO_PAGE_FAULTS = ":".join(
 )
 _SMALL = ("mlp", "lenet", "lstm", "bag")
 _BUILT = (*_SMALL, "resnet")
-_ALL = (*_BUILT, "inception", "gpt", "encoder")
+_ALL = (*_BUILT, "inception", "vgg", "gpt", "encoder")
 
 
 class Contender(NamedTuple):
@@ -70,7 +70,7 @@ CONTENDERS = {
         "torch.compile, oneDNN products",
         "torch",
         "torch",
-        ("mlp", "lenet", "resnet", "inception", "gpt", "encoder"),
+        ("mlp", "lenet", "resnet", "inception", "vgg", "gpt", "encoder"),
         {**_ONEDNN, "compiled": True},
     ),
     "ignite": Contender("Ignite", "ignite", "pytorch-ignite", _BUILT),

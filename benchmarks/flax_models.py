@@ -11,6 +11,7 @@ from benchmarks.workloads import (
     gpt_layers,
     inception_stages,
     resnet_blocks,
+    vgg_stages,
     weights_for_channels_last,
 )
 from oarlock.topology import data_type, from_linen
@@ -49,6 +50,20 @@ def inception(shapes):
             return nn.Dense(shapes["out"][1], name="out")(x.mean(axis=(1, 2)))
 
     return Inception()
+
+
+def vgg(shapes):
+    class Vgg(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            for stage in vgg_stages(shapes):
+                for name in stage:
+                    x = nn.Conv(shapes[name][0], (3, 3), use_bias=False, name=name)(x)
+                    x = nn.relu(nn.BatchNorm(not train, momentum=0.9, epsilon=EPSILON)(x))
+                x = nn.max_pool(x, (2, 2), (2, 2))
+            return nn.Dense(shapes["out"][1], name="out")(x.mean(axis=(1, 2)))
+
+    return Vgg()
 
 
 def transformer(shapes, heads):
@@ -124,7 +139,7 @@ def topology_of(workload):
         inputs = dict.fromkeys(("x", "label"), data_type.array(length, "int32"))
     else:
         shape = (*workload.image[1:], workload.image[0])
-        module = (resnet if workload.model == "resnet" else inception)(workload.shapes)
+        module = {"resnet": resnet, "inception": inception, "vgg": vgg}[workload.model](workload.shapes)
         example = np.zeros((1, *shape), np.float32)
         classes = workload.shapes["out"][1]
         inputs = {"x": data_type.array(shape), "label": data_type.integer_value(classes)}

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.workloads import gpt_layers, inception_stages, resnet_blocks
+from benchmarks.workloads import gpt_layers, inception_stages, resnet_blocks, vgg_stages
 
 # Enough independent sums, each in the widest register, to keep every multiplier busy.
 _MULTIPLY_ADDS = """
@@ -101,4 +101,8 @@ def _uses_in_an_image(workload):
         for at in inception_stages(workload.shapes):
             names = [f"mix{at}", *(f"branch{at}_{size}" for size in (1, 3, 5))]
             uses, sides = uses | dict.fromkeys(names, sides.prod()), (sides - 1) // 2
+    elif workload.model == "vgg":
+        sides = np.array(workload.image[1:])
+        for names in vgg_stages(workload.shapes):
+            uses, sides = uses | dict.fromkeys(names, sides.prod()), sides // 2
     return uses

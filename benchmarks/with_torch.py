@@ -16,6 +16,7 @@ from benchmarks.workloads import (
     repeated,
     resnet_blocks,
     trimmed,
+    vgg_stages,
 )
 
 # XLA does so too. A velocity that decays in an unused row would otherwise become very slow.
@@ -135,6 +136,15 @@ def inception(weights):
     )
 
 
+def vgg(weights):
+    layers = []
+    for stage in vgg_stages(weights):
+        for name in stage:
+            layers += [unit(weights[name]), nn.ReLU(inplace=True)]
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear(weights["out"]))
+
+
 class StockBlock(nn.TransformerEncoderLayer):
     def __init__(self, weights, at, heads):
         width, inner = weights[f"up{at}"].shape
@@ -191,6 +201,7 @@ NETWORKS = {
     "bag": Bag,
     "resnet": resnet,
     "inception": inception,
+    "vgg": vgg,
 }
 
 

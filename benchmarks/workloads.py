@@ -92,6 +92,19 @@ def inception_stages(shapes):
     return range(sum(name.startswith("mix") for name in shapes))
 
 
+def vgg_shapes(widths=(36, 56, 88)):
+    """Each stage has two 3 x 3 convolutions, and pools by 2 x 2."""
+    shapes, before = {}, 3
+    for at, width in enumerate(widths):
+        shapes |= {f"first{at}": (width, before, 3, 3), f"second{at}": (width, width, 3, 3)}
+        before = width
+    return shapes | {"out": (before, 10)}
+
+
+def vgg_stages(shapes):
+    return [(name, name.replace("first", "second")) for name in shapes if name.startswith("first")]
+
+
 def gpt_shapes(layers=4, width=256, length=128, vocabulary=256):
     shapes = {"table": (vocabulary, width), "positions": (length, width)}
     for at in range(layers):
@@ -122,13 +135,22 @@ WORKLOADS = {
     "lenet": Workload("lenet", _LENET, (1, 28, 28), 64, checked=12, fused=4, peers=_TORCH, aim=1.5),
     "mlp": Workload("mlp", _MLP, (1, 28, 28), 32, checked=320, fused=32, peers=("fused",), aim=1.3),
     "embedding": Workload("bag", _BAG, None, 256, 4, 2, ("torch", "single"), 1.7, momentum=0.0),
-    # These two were written after the kernels were tuned, to show what carries over.
     "inception": replace(
         _RESNET,
         model="inception",
         shapes=inception_shapes(),
         image=(3, 45, 37),
         batch_size=30,
+        aim=1.7,
+        flax=True,
+    ),
+    # No kernel was tuned on these two, which show what carries over.
+    "vgg": replace(
+        _RESNET,
+        model="vgg",
+        shapes=vgg_shapes(),
+        image=(3, 35, 51),
+        batch_size=28,
         aim=1.7,
         flax=True,
     ),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.rewrite import is_safe_in_loop, used_inputs
 from oarlock.base.checks import describe
+from oarlock.base.collector import collection_paused
 from oarlock.base.errors import ArgumentError, ConfigError, OarlockError
 from oarlock.proto.shapes import Shape
 from oarlock.topology.functions.parts import Parts
@@ -228,7 +229,9 @@ class Function:
         """Trace it on the shapes `inputs`, which computes nothing."""
         arguments = self.arguments(inputs)
         try:
-            traced, result = jax.make_jaxpr(partial(self, training), return_shape=True)(*arguments)
+            with collection_paused():
+                trace = jax.make_jaxpr(partial(self, training), return_shape=True)
+                traced, result = trace(*arguments)
         except Exception as error:
             if not isinstance(error, OarlockError):
                 error.add_note(
