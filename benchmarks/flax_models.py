@@ -139,7 +139,8 @@ def topology_of(workload):
         inputs = dict.fromkeys(("x", "label"), data_type.array(length, "int32"))
     else:
         shape = (*workload.image[1:], workload.image[0])
-        module = {"resnet": resnet, "inception": inception, "vgg": vgg}[workload.model](workload.shapes)
+        networks = {each.__name__: each for each in (resnet, inception, vgg)}
+        module = networks[workload.model](workload.shapes)
         example = np.zeros((1, *shape), np.float32)
         classes = workload.shapes["out"][1]
         inputs = {"x": data_type.array(shape), "label": data_type.integer_value(classes)}

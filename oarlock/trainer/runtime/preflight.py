@@ -23,7 +23,7 @@ from oarlock.distributed.group import SOLO, ProcessGroup
 
 # A process that cannot find this much cannot run Python either.
 _TOO_SMALL_TO_CHECK = 1 << 24
-# On the CPU, a queued step gets its memory before the one ahead has freed its own, and so faults it in.
+# On the CPU, a queued step allocates before the one ahead has freed, so both blocks would be held.
 _TOO_LARGE_TO_QUEUE = 1 << 25
 _WAIT_SECONDS, _MOST_WAITS = 0.25, 40
 # A state is kept if a step computes this many times its bytes.
