@@ -412,3 +412,13 @@ def test_a_row_may_be_longer_than_a_block(read, small_blocks, length):
     row = ",".join(['"' + "x" * length + '"', *"1" * 59])
     samples = read("\n".join([",".join(names), row, row]))
     assert samples == [dict.fromkeys(names, 1) | {"c0": "x" * length}] * 2
+
+
+@pytest.mark.parametrize("size", [200, 1 << 22])
+@pytest.mark.parametrize("places", [[0], [30], [59], [5, 30], [5, 30, 58]])
+def test_inch_marks_are_text_as_they_are_to_python(read, monkeypatch, size, places):
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", size)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+    items = ['24" monitor' if n in places else ["pen", '"ink,\nred"'][n % 2] for n in range(60)]
+    text = "n,item\n" + "".join(f"{n},{item}\n" for n, item in enumerate(items))
+    assert read(text, types={"n": str}) == list(csv.DictReader(io.StringIO(text)))

@@ -195,12 +195,14 @@ class Dialect:
                     self._check_first_row(from_utf8(lines), may_go_on=True)
                 data, wanted = data[end:], max(size, 2 * (len(data) - end))
         data += b"\n" * (data[-1:] not in b"\r\n")
-        if end := self._whole_rows(data):
+        while end := self._whole_rows(data):
             yield data[:end]
-        if end < len(data):
-            self._check_first_row(from_utf8(data[end:]), may_go_on=False)
+            data = data[end:]
+        if data:
+            self._check_first_row(from_utf8(data), may_go_on=False)
 
     def _whole_rows(self, data: bytes) -> int:
+        """The size of some at the start, which need not be all. 0 only if there is none."""
         if (end := self._likely_end(data)) and self._checked(data[:end], []):
             return end
         found = self._records.match(from_utf8(data))
