@@ -194,3 +194,9 @@ def test_a_late_line_has_its_number(read, monkeypatch, end):
     monkeypatch.setattr(lines, "_CHUNK", 101)
     with pytest.raises(FileFormatError, match="line 201, column 1"):
         read(f'{{"a": 1}}{end}' * 200 + f"no{end}" * 2)
+
+
+@pytest.mark.parametrize("other", ["null", "{}"])
+def test_a_long_whole_number_among_fractions_is_a_number(read, other):
+    samples = read(f'{{"a": 0.5, "b": {other}}}\n{{"a": {10**17 + 1}}}\n', keep="a")
+    assert samples == [{"a": 0.5}, {"a": 1e17}]

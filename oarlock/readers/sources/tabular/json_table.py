@@ -80,6 +80,9 @@ class _Key:
         real = [each for each in values if type(each) is not str or not is_blank(each.strip())]
         self._count(set(map(type, real)), len(real), len(values) - len(real))
         if self._type is not None:
+            if self._kinds == {int, float}:
+                # Arrow would refuse a long whole number beside a fraction, but only in one block.
+                real = [0.5 if type(it) is int and abs(it) < 2**63 else it for it in real]
             try:
                 self._unify(pa.string() if str in self._kinds else pa.array(real).type)
             except _UNFIT:
