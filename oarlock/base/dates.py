@@ -20,12 +20,13 @@ _MONTH_NUMBERS = {
     for number, name in enumerate(_MONTHS.split(), 1)
     for spelling in (name, name[:3], str(number), f"{number:02}")
 } | {"sept": 9}
-_Y, _M, _D = r"(?P<year>[12]\d{3})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
+# Databases write the first and the last year for "always" and "never".
+_Y, _M, _D = r"(?P<year>[12]\d{3}|0001|9999)", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
 _NAME = r"(?P<month>[a-z]{3,9})\.?"
 _TIME = (
-    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
+    r"(?:(?:t|,? +)(?P<hour>\d\d?)(?::(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,6})\d*)?)?(?: ?(?P<half>[ap])m)?"
-    r"(?: ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?))?)?"
+    r"(?: ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?))?)?)?"
 )
 _ISO, _DAY_FIRST, _MONTH_FIRST = "2024-12-31", "31/12/2024", "12/31/2024"
 _FORMS = {
@@ -111,7 +112,10 @@ def plain_dates(cells: pa.Array, form: str) -> pa.Array | None:
         with suppress(pa.ArrowInvalid):
             # A cast that fails goes on to the last cell, and makes a message for each.
             cells[:_FEW].cast(kind)
-            return cells.cast(kind).cast(TIMESTAMP)
+            # It takes any four digits for a year.
+            ends = pc.min_max(cells).as_py().values()
+            if all(each is None or each.startswith(("1", "2")) for each in ends):
+                return cells.cast(kind).cast(TIMESTAMP)
     # strptime would make March 2 of February 30.
     if not pc.match_substring_regex(cells, f"^(?:{valid_dates(form)})$").false_count:
         for day, time in product(_PLAIN_FORMS[form], _PLAIN_TIMES):

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=[\w(\[])|(?<=[a-z])(?=[A-Z])")
+_MINUS = re.compile(r"(?<=[\s_])-(?=\d)")
 
 
 def find_name(name: str, names: Collection[object]) -> str | None:
@@ -23,6 +25,15 @@ def find_name(name: str, names: Collection[object]) -> str | None:
     return None
 
 
+def find_names(wanted: Iterable[str], names: Collection[object]) -> dict[str, str | None]:
+    """`find_name` for each. Two never share one: `T` is not found as `t` if `t` is wanted too."""
+    found = {name: find_name(name, names) for name in wanted}
+    if len(set(found.values())) == len(found):
+        return found
+    uses = Counter(found.values())
+    return {name: own if own == name or uses[own] == 1 else None for name, own in found.items()}
+
+
 def _folded(name: str) -> str:
     # macOS stores an accent as a character of its own.
     return unicodedata.normalize("NFC", name.strip()).casefold()
@@ -30,4 +41,5 @@ def _folded(name: str) -> str:
 
 @lru_cache(4096)
 def _as_words(name: str) -> str:
-    return _folded(_BETWEEN_WORDS.sub(" ", name.translate(_FULL_WIDTH)))
+    # `lag_-1` is not `lag_1`.
+    return _folded(_BETWEEN_WORDS.sub(" ", _MINUS.sub("minus ", name.translate(_FULL_WIDTH))))

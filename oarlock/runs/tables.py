@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from oarlock.base.cells import is_blank
 from oarlock.base.checks import describe
 from oarlock.base.dates import TIMESTAMP
-from oarlock.base.errors import ArgumentError, DataError, FileFormatError
+from oarlock.base.errors import ArgumentError, DataError, FileFormatError, UnknownNameError
+from oarlock.base.names import find_names
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.readers.sources.streams import existing_file
 from oarlock.readers.sources.tabular.opening import open_table
@@ -224,6 +225,12 @@ class TableSource:
         for name, field in fields.items():
             types |= self._types(field, columns[name])
         every = [column for each in columns.values() for column in each]
+        for column, own in find_names(every, self._table.names).items():
+            if own is None:
+                raise UnknownNameError(
+                    f"{self.name} has no column {column!r}. The model reads "
+                    f"{self._table.find(column)!r} as another column."
+                )
 
         def encoded(part: tuple[NDArray[np.intp], list[pa.Array]]) -> Block:
             numbers, arrays = part

@@ -11,9 +11,10 @@ import onnxruntime
 import pyarrow as pa
 import pytest
 
-from oarlock import DataError, FileFormatError, auto, infer, readers
+from oarlock import DataError, FileFormatError, OarlockError, auto, infer, readers
 from oarlock.base.cells import unit_pattern
 from oarlock.cli import main
+from oarlock.readers.sources.tabular.opening import open_table
 
 NAMES = ["kind", "weight_kg", "share (%)", "cost_usd", "dose", "bodyMass"]
 ROWS = [
@@ -160,3 +161,26 @@ def test_text_follows_the_decimal_comma_of_the_training_file(expected, folder):
     feeds["dose"] = np.array([row["dose"] for row in rows], object)
     (found,) = onnxruntime.InferenceSession(folder / "german.onnx").run(None, feeds)
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-4)
+
+
+def test_only_a_currency_or_a_percent_sign_comes_before_its_number():
+    forms = {"Tumor Stage": "Stage {}", "target_class": "class{}", "Quarter (Q)": "Q{}"}
+    forms |= {"price (CHF)": "CHF {}", "pay_usd": "${}", "oran (%)": "%{}", "ram_gb": "{}gb"}
+    table = pa.table({name: [form.format(n) for n in (1, 2)] for name, form in forms.items()})
+    assert open_table(table).amounts() == list(forms)[3:]
+
+
+def test_a_column_that_is_lacking_is_not_taken_from_one_of_a_like_name(tmp_path):
+    rows = [{"t": n / 2, "T": n % 7 + 0.5, "a_b": n % 5 / 2, "a-b": n % 3 / 2} for n in range(40)]
+    table = pa.Table.from_pylist(rows)
+    model = auto.train(table.append_column("y", [np.arange(40) / 4]), "y", passes=1, verbose=False)
+    capitals = table.rename_columns(["t", "T", "A_B", "A-B"])
+    np.testing.assert_allclose(model.predict(capitals), model.predict(rows), atol=1e-5)
+    for lacking in "T", "a_b":
+        fewer = table.drop_columns(lacking)
+        (path := tmp_path / "t.csv").write_text(fewer.to_pandas().to_csv(index=False))
+        for each in fewer, fewer.to_pylist(), path:
+            with pytest.raises(OarlockError, match=f"no column '{lacking}'"):
+                model.predict(each)
+            with pytest.raises(OarlockError, match=f"no column '{lacking}'"):
+                infer(model.topology, model.parameters, each)

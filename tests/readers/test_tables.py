@@ -284,3 +284,26 @@ def test_dates_are_read_as_the_standard_library_reads_them(form, spelling):
     assert read_dates(pa.array([*cells, None]), form).to_pylist() == [*expected, None]
     no_day = datetime(1996, 2, 29).strftime(spelling).replace("1996", "1997")
     assert read_dates(pa.array([*cells, no_day]), form).to_pylist() == [*expected, None]
+
+
+@pytest.mark.parametrize("at", [0, 9, 40])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("9999-12-31", datetime(9999, 12, 31)),
+        ("0001-01-01", datetime(1, 1, 1)),
+        ("2024-01-13T10", datetime(2024, 1, 13, 10)),
+        ("0224-01-13", "0224-01-13"),
+        ("3024-01-13", "3024-01-13"),
+    ],
+)
+def test_a_date_is_one_wherever_it_stands(cell, value, at):
+    cells = [cell if n == at else "2024-01-13" for n in range(50)]
+    for source in pa.table({"day": cells}), written("\n".join(["day", *cells])):
+        assert open_table(source).read()["day"][at].as_py() == value
+
+
+def test_a_sign_in_a_name_is_no_gap_between_words():
+    table = open_table(pa.table({"lag_-1": [1], "age 18-25": [2]}))
+    assert not table.has("lag_1")
+    assert [table.find("Lag -1"), table.find("age_18_25")] == table.names

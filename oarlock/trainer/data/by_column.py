@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.base.checks import describe
-from oarlock.base.names import find_name
+from oarlock.base.names import find_names
 from oarlock.topology.inputs.column_fields import Cells, Encoded, Row
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.kinds.data import Data
@@ -24,17 +24,19 @@ class ByColumn:
             list(conf.columns) if key == each.conf.name else []
             for each, conf, key in zip(layers, self._confs, keys, strict=True)
         ]
+        self._every = [name for columns in self._columns for name in columns]
         self.applies = any(conf.kind for conf in self._confs)
 
     def values(self, sample: Mapping[Any, Any], is_batch: bool) -> list[Any]:
         """The value for each layer."""
-        values = []
+        values, spelt = [], dict[str, str | None]()
         for key, conf, columns in zip(self._keys, self._confs, self._columns, strict=True):
             is_plain = conf.kind in ("", "list", "image")
             if isinstance(own := sample.get(key), Encoded):
                 values.append(own.array if is_plain else own)
                 continue
-            found = [find_name(name, sample) for name in columns]
+            spelt = spelt or find_names(self._every, sample)
+            found = [spelt[name] for name in columns]
             if found and None not in found:
                 cells = [sample[each] for each in found]
                 values.append(cells[0] if is_plain else (Cells if is_batch else Row)(cells))
