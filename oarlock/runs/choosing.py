@@ -104,7 +104,7 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
         if column in named["text"]:
             texts.append(column)
         elif column in named["categories"] or pa.types.is_string(kind):
-            counts = value_counts(source.texts(column, rows))
+            counts, kind = source.categories(column, rows)
             holds = (
                 "category" if column in named["categories"] else _held_by(source, column, counts)
             )

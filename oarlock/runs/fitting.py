@@ -26,7 +26,7 @@ from oarlock.runs.statistics import Moments, value_counts
 from oarlock.runs.tables import Rows, TableSource
 from oarlock.runs.whole import readers_of, scalable_targets
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, meaning_of
+from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, EXACT_IN_FLOAT, meaning_of
 from oarlock.topology.kinds.data import Data
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -162,6 +162,11 @@ def class_conf(values: Collection[str], columns: list[str], kind: pa.DataType) -
     conf.vocabulary[:] = sorted(values, key=int if is_whole else float if is_number else str)
     if is_number:
         conf.value_type = "int" if is_whole else "float"
+    elif pa.types.is_floating(kind) or (
+        pa.types.is_integer(kind) and all(abs(int(it)) <= EXACT_IN_FLOAT for it in values if it)
+    ):
+        # Numbers with a gap. As text, a file's 2,5 and 1,000 would not be found among them.
+        conf.value_type = "float"
     elif pa.types.is_boolean(kind) and "" not in values:
         conf.value_type = "bool"
     return conf
@@ -181,7 +186,11 @@ def _classes(
         values, kind = set(source.classes()), pa.string()
         where = f"The list of sub-folders of {source.name}"
     else:
-        values, kind = set(value_counts(source.texts(columns[0], rows))), source.type_of(columns[0])
+        if is_target:
+            counts, kind = value_counts(source.texts(columns[0], rows)), source.type_of(columns[0])
+        else:
+            counts, kind = source.categories(columns[0], rows)
+        values = set(counts)
         where = f"Column {columns[0]!r} of {source.name}"
     values = values if is_target else without_empty_spellings(values)
     conf = class_conf(values, columns, kind)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -23,6 +24,7 @@ from oarlock.readers.sources.tabular.opening import open_table
 from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
+from oarlock.runs.statistics import value_counts
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.cells import DateField, NumberField, TextField, by_distinct_value
 from oarlock.topology.inputs.column_fields import ColumnField
@@ -198,6 +200,17 @@ class TableSource:
         return (
             each for _, (each,) in self.read([column], rows, {} if is_number else {column: str})
         )
+
+    def categories(self, column: str, rows: Rows) -> tuple[Counter[str], pa.DataType]:
+        """How often each comes, and their type. `8 GB` stays text, as does 1.10 beside 1.1."""
+        counts, kind = value_counts(self.texts(column, rows)), self.type_of(column)
+        is_written = self._table.stored_type(self._table.index(column)) == pa.string()
+        if is_written and pa.types.is_floating(kind):
+            written = value_counts(it for _, (it,) in self.read([column], rows, {column: str}))
+            are_more = sum(not is_blank(each) for each in written) > len(counts.keys() - {""})
+            if are_more or self._table.find(column) in self._amounts:
+                return written, pa.string()
+        return counts, kind
 
     def groups(self, conf: ColumnsConfig, rows: Rows) -> NDArray[np.int32]:
         """For each of the `rows`, a number that it shares with those of its class."""

@@ -200,3 +200,19 @@ def test_a_late_line_has_its_number(read, monkeypatch, end):
 def test_a_long_whole_number_among_fractions_is_a_number(read, other):
     samples = read(f'{{"a": 0.5, "b": {other}}}\n{{"a": {10**17 + 1}}}\n', keep="a")
     assert samples == [{"a": 0.5}, {"a": 1e17}]
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1000])
+@pytest.mark.parametrize("other", ["null", "{}"])
+def test_so_is_one_in_a_list(read, monkeypatch, other, block_bytes):
+    monkeypatch.setattr(json_table, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(lines, "_CHUNK", 7)
+    text = "".join(f'{{"a": [{a}, {10**17 + 1}], "b": {other}}}\n' for a in (0.5, 2))
+    samples = read(text, gather={"x": ["a"]}, drop="b", dtype="float64")
+    assert [each["x"].tolist() for each in samples] == [[0.5, 1e17], [2, 1e17]]
+
+
+@pytest.mark.parametrize("other", ["null", "{}"])
+def test_the_sign_of_zero_does_not_depend_on_other_keys(read, other):
+    samples = read(f'{{"a": -0.0, "b": {other}}}\n{{"a": -0}}\n', keep="a")
+    assert [str(each["a"]) for each in samples] == ["-0.0", "0.0"]

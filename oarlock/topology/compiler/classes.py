@@ -30,8 +30,9 @@ def labels_of(graph: Graph, layer: str) -> list[Data]:
 
 
 def values_of(conf: ColumnsConfig) -> list[Any]:
-    """A vocabulary's entries, in the type that they had in the table."""
-    return [_VALUE_TYPES.get(conf.value_type, str)(each) for each in conf.vocabulary]
+    """A vocabulary's entries, in the type that they had in the table. With "", all are text."""
+    kind = str if "" in conf.vocabulary else _VALUE_TYPES.get(conf.value_type, str)
+    return list(map(kind, conf.vocabulary))
 
 
 def classes_of(graph: Graph, layer: str) -> list[Any]:

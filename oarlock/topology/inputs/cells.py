@@ -8,7 +8,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 from unicodedata import normalize
 
@@ -78,6 +78,8 @@ def numbers_of(column: pa.Array, words_are_empty: bool = False) -> NDArray[np.fl
 
 
 def _number(cell: Any, words_are_empty: bool) -> float:
+    if isinstance(cell, timedelta | np.timedelta64):
+        return float(np.timedelta64(cell) / np.timedelta64(1, "s"))
     text = text_of(cell).lower()
     if text in ("true", "false"):
         return float(text == "true")
@@ -290,6 +292,9 @@ class ClassField(_CellField):
         self._own_ids = IntegerField(data.output.classes or 0)
         self._meanings = {meaning_of(each): at for at, each in enumerate(vocabulary)}
         self._has_numerals = not all(isinstance(each, str) for each in self._meanings)
+        if self._conf.kind == "category" and self._conf.value_type == "str":
+            # Among codes, 1.10 is not 1.1. What a frame makes of each is in `_ids`.
+            self._meanings = {it: at for it, at in self._meanings.items() if type(it) is str}
         # A reader makes floats of whole numbers with a gap among them, which would merge long ids.
         is_long = self._conf.value_type == "int" and any(
             abs(int(each)) > EXACT_IN_FLOAT for each in vocabulary
@@ -301,6 +306,8 @@ class ClassField(_CellField):
         cell = cell.class_name if isinstance(cell, NamedLabel) else cell
         if self._conf.decimal_comma and isinstance(cell, str):
             cell = _with_point(cell)
+        elif self._conf.value_type in ("int", "float") and isinstance(cell, str):
+            cell = readings(cell.strip()).get(".", cell)
         text = text_of(cell)
         found = self._ids.get(text, self._meanings.get(meaning_of(text)))
         if found is not None:
@@ -336,8 +343,8 @@ class TextField(_CellField):
         self._ids = word_ids(self._conf.vocabulary)
 
     def _batch_of_one(self, value: Any) -> NDArray[np.float32]:
-        text = text_of(self._single(value)).encode(errors="replace").decode()
-        return self.encode([pa.array([text])])
+        text = cell if isinstance(cell := self._single(value), str) else text_of(cell)
+        return self.encode([pa.array([text.encode(errors="replace").decode()])])
 
     def encode(self, columns: Sequence[pa.Array]) -> NDArray[np.float32]:
         return self.from_ids(self.ids(columns[0]))

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock.base.cells import BLANKS
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 
 # pandas makes these NaN, where a file's reader keeps them. Both must give the same category.
@@ -70,8 +71,13 @@ def category_ids(conf: ColumnsConfig) -> dict[str, int]:
             typed = *cases, curly, entry.replace(" ", "\u00a0"), entry.translate(_IN_FULL_WIDTH)
             spellings += [each for each in typed if each not in EMPTY_SPELLINGS]
         meaning = meaning_of(entry)
-        if conf.decimal_comma and isinstance(meaning, Decimal):
-            spellings.append(entry.replace(".", ","))
+        if conf.value_type != "str" and isinstance(meaning, Decimal):
+            groups, mark = ([""], ",") if conf.decimal_comma else (["", ","], ".")
+            fixed = (f"{meaning:{group}.{digits}f}" for group in groups for digits in range(7))
+            written = [it for it in fixed if Decimal(it.replace(",", "")) == meaning]
+            spellings += [each.replace(".", mark) for each in (entry, *written)]
+        elif conf.value_type != "str" and not entry:
+            spellings += [case(each) for each in sorted(BLANKS) for case in (str, str.upper)]
         if isinstance(meaning, Decimal) and abs(meaning) <= EXACT_IN_FLOAT:
             spellings += [text_of(float(meaning)), repr(float(meaning))]
             if "." in text_of(float(meaning)):

@@ -183,6 +183,9 @@ def _plain(batch: pa.RecordBatch, table: Table) -> pa.RecordBatch:
                 f"Column {name!r} of {table.name} has numbers beyond the range of int64. Make it "
                 f"text or float, or pass drop=[{name!r}]."
             )
+        if pa.types.is_time(cells.type):
+            # As Python and a CSV file write it.
+            cells = pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+$", "")
         if cells.type != (kind := _plain_type(cells.type)):
             cells = cells.cast(kind, safe=False)
         if pa.types.is_floating(kind):

@@ -7,7 +7,7 @@ mix types, and no line numbers, so Python parses the others.
 import json
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -37,9 +37,9 @@ BLOCK_BYTES = 1 << 22
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 _PYTHON_TYPES = {pa.string(): str, pa.int64(): int, pa.float64(): float, pa.bool_(): bool}
-# Not half a surrogate pair, nor a whole number beyond 64 bits, which Arrow would round.
+# Not half a surrogate pair, nor a whole number beyond 64 bits, which Arrow would round, nor -0.
 _STRING = r'"(?:[^"\\\n]|\\[^u]|\\u(?i:[^d]|d[0-7]|d[89ab]..\\ud[c-f]))*"'
-_NUMBER = r"-?[0-9]{1,18}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_NUMBER = r"(?:0|-?[1-9][0-9]{0,17}|-0\.[0-9]+)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _VALUE = rf"{_STRING}|{_NUMBER}|true|false|null|NaN|\[ *(?:{_NUMBER}(?: *, *{_NUMBER})* *)?\]"
 _PAIR = f" *{_STRING} *: *(?:{_VALUE}) *"
 _FLAT_LINES = rf"(?:(?: *\{{{_PAIR}(?:,{_PAIR})*\}})?[ \r]*\n)*"
@@ -80,11 +80,8 @@ class _Key:
         real = [each for each in values if type(each) is not str or not is_blank(each.strip())]
         self._count(set(map(type, real)), len(real), len(values) - len(real))
         if self._type is not None:
-            if self._kinds == {int, float}:
-                # Arrow would refuse a long whole number beside a fraction, but only in one block.
-                real = [0.5 if type(it) is int and abs(it) < 2**63 else it for it in real]
             try:
-                self._unify(pa.string() if str in self._kinds else pa.array(real).type)
+                self._unify(pa.string() if str in self._kinds else _type_of(real))
             except _UNFIT:
                 self._type = None
 
@@ -167,6 +164,18 @@ class JsonTable(FileTable):
     def has_gaps(self, at: int) -> bool:
         return list(self._keys.values())[at].count < self.num_rows
 
+    def types_for(self, wanted: Mapping[str, type]) -> dict[str, type]:
+        # The lines with the other spelling would count as empty, but not so as dicts.
+        for name in map(self.find, filter(self.has, wanted)):
+            unfilled = self.num_rows - self._keys[name].count
+            others = [it for it, key in self._keys.items() if 0 < key.count <= unfilled]
+            if other := next((it for it in others if it != name and find_name(name, [it])), None):
+                raise FileFormatError(
+                    f"{self.name} has the key {name!r} in some lines and {other!r} in others. "
+                    "Spell them alike, or rename one if they differ."
+                )
+        return super().types_for(wanted)
+
     def place(self, row: int, at: int | None) -> str:
         key = "" if at is None else f", key {self.names[at]!r}"
         with closing(self._blocks()) as blocks:
@@ -199,8 +208,13 @@ class JsonTable(FileTable):
             values = [_text(each) for each in values]
         else:
             values = [None if _is_absent(each) or type(each) is str else each for each in values]
-        if kind == pa.float64():
-            values = [each and float(each) for each in values]
+        item = kind
+        while pa.types.is_list(item):
+            item = item.value_type
+        if item == pa.float64():
+            with suppress(*_UNFIT):
+                return pa.array(values, kind)
+            values = _with_ints_as(float, values)
         try:
             return pa.array(values, kind)
         except UnicodeEncodeError:
@@ -274,6 +288,19 @@ def _flat(data: bytes, schema: pa.Schema | None) -> pa.RecordBatch | None:
             arrays.append(without_empty(values) if is_text else values)
         return pa.record_batch(arrays, names=table.column_names)
     return None
+
+
+def _type_of(values: list[Any]) -> pa.DataType:
+    with suppress(*_UNFIT):
+        return pa.array(values).type
+    # Arrow refuses a long whole number beside a fraction, but only in one block.
+    return pa.array(_with_ints_as(lambda it: 0 if abs(it) < 2**63 else it, values)).type
+
+
+def _with_ints_as(change: Callable[[int], object], value: Any) -> Any:
+    if type(value) is list:
+        return [_with_ints_as(change, each) for each in value]
+    return change(value) if type(value) is int else value
 
 
 def _has_fraction(numbers: pa.Array) -> bool:

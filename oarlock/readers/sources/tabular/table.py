@@ -220,8 +220,8 @@ class Table(ABC):
                 if self.type_at(at, self.notation({})) == pa.string() and self._may_group(at):
                     types[name] = float
             elif kind is CommaNumber:
-                if self.has_notation:
-                    types[name] = float
+                if self.stored_type(at) == pa.string():
+                    types[name] = float if self.has_notation else str
             elif kind in (DayFirst, MonthFirst):
                 is_open = self.day_first is None and self.stored_type(at) == pa.string()
                 agrees = is_open and self.is_day_first(name) in (None, kind is DayFirst)

@@ -1,0 +1,107 @@
+"""A raw row gets one prediction, whatever holds it and whichever rows are beside it."""
+
+import csv
+import json
+from datetime import time, timedelta
+from unicodedata import normalize
+
+import numpy as np
+import onnxruntime
+import pyarrow as pa
+import pytest
+
+from oarlock import DataError, FileFormatError, auto, infer
+
+
+def rows_of(**columns):
+    return [{name: it[n % len(it)] for name, it in columns.items()} for n in range(60)]
+
+
+def saved(path, rows, delimiter=","):
+    with path.open("w", newline="", encoding="utf-8") as stream:
+        writer = csv.DictWriter(stream, list(rows[0]), delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def trained(data, **settings):
+    return auto.train(data, "y", task="numbers", passes=1, verbose=False, **settings)
+
+
+def assert_alike(model, rows, *others):
+    expected = model.predict(rows)
+    for each in pa.Table.from_pylist(rows), *others:
+        np.testing.assert_allclose(model.predict(each), expected, atol=1e-4)
+        found = infer(model.topology, model.parameters, each)[:, 0]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    return expected
+
+
+CODES = {
+    "ram_gb": ["8 gb", "16 gb", ""],
+    "version": ["1.1", "1.10", "1.2"],
+    "release": ["2.1", "beta"],
+    "seats": ["1,000", "2,500", "40", ""],
+    "dose": ["0.50", "1.00", "2.25"],
+}
+
+
+@pytest.fixture(scope="module")
+def coded(tmp_path_factory):
+    rows = rows_of(**CODES, note=["これが 良い", "ごみ です"], y=range(7))
+    path = saved(tmp_path_factory.mktemp("codes") / "t.csv", rows)
+    model = trained(path, categories=list(CODES), text="note")
+    model.export(path.with_suffix(".onnx"))
+    return model, rows[2], onnxruntime.InferenceSession(path.with_suffix(".onnx"))
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("ram_gb", [*CODES["ram_gb"], "other"]),
+        ("version", [*CODES["version"], "other"]),
+        ("release", ["2.1", "2.10"]),
+        ("seats", ["1,000", "?", "7"]),
+        ("seats", [*CODES["seats"], "other"]),
+        ("dose", [*CODES["dose"], "other"]),
+        ("note", [normalize("NFD", "これが"), "ごみ"]),
+    ],
+)
+def test_values_that_differ_stay_apart_everywhere(coded, tmp_path, column, values):
+    model, row, session = coded
+    rows = [row | {column: each} for each in values]
+    expected = assert_alike(model, rows, saved(tmp_path / "t.csv", rows))
+    assert len(set(expected)) == len(values)
+    feeds = {it.name: np.array([r[it.name] for r in rows], object) for it in session.get_inputs()}
+    np.testing.assert_allclose(session.run(None, feeds)[0][:, 0], expected, atol=1e-4)
+
+
+def test_a_key_that_json_lines_spell_in_two_ways_is_refused(coded, tmp_path):
+    model, row, _ = coded
+    rows = [row, {name.replace("note", "Note"): cell for name, cell in row.items()}]
+    (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for predict in model.predict, lambda it: infer(model.topology, model.parameters, it):
+        with pytest.raises(FileFormatError, match="'note' in some lines and 'Note' in others"):
+            predict(path)
+
+
+def test_decimal_commas_with_units_and_in_categories_with_gaps(tmp_path):
+    rows = rows_of(load_kg=["1,5 kg", "20 kg"], dose=["0,5", "1,5", ""], y=["1,5", "2", "3", "7"])
+    model = trained(path := saved(tmp_path / "t.csv", rows, ";"), categories="dose")
+    expected = assert_alike(model, rows, path)
+    np.testing.assert_allclose(model.predict([{"load_kg": 1.5, "dose": 0.5}]), expected[:1], 1e-4)
+    assert len(set(expected[:6])) == 6
+    with pytest.raises(DataError, match="Give it as a number"):
+        model.predict(pa.table({"load_kg": ["1.234 kg"], "dose": [0.5]}))
+
+
+def test_times_of_day_and_durations(tmp_path):
+    rows = rows_of(
+        slot=[time(9), time(10, 30)],
+        wait=[timedelta(seconds=n) for n in (50, 600, 7000)],
+        size=["?", *(str(n / 4) for n in range(40))],
+        y=range(7),
+    )
+    in_seconds = [row | {"wait": row["wait"].total_seconds()} for row in rows]
+    assert_alike(trained(pa.Table.from_pylist(rows)), rows, saved(tmp_path / "t.csv", in_seconds))
