@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from itertools import permutations
 
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=[\w(\[])|(?<=[a-z])(?=[A-Z])")
@@ -32,6 +33,19 @@ def find_names(wanted: Iterable[str], names: Collection[object]) -> dict[str, st
         return found
     uses = Counter(found.values())
     return {name: own if own == name or uses[own] == 1 else None for name, own in found.items()}
+
+
+def namesakes(names: Collection[str]) -> dict[str, list[str]]:
+    """For each name, the others that `find_name` would take for it."""
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        for spelling in enumerate([_folded(name), _as_words(name)]):
+            groups.setdefault(spelling, []).append(name)
+    found: dict[str, list[str]] = {name: [] for name in names}
+    for group in groups.values():
+        for name, other in permutations(group, 2):
+            found[name].append(other)
+    return found
 
 
 def _folded(name: str) -> str:

@@ -53,7 +53,10 @@ def label_of(source: TableSource, settings: Settings) -> ColumnsConfig:
     if len(columns) != 1 or task == "numbers":
         return numbers
     (column,), rows = columns, labelled_rows(source, [ColumnsConfig(kind="class", columns=columns)])
-    counts, kind = value_counts(source.texts(column, rows)), source.type_of(column)
+    if task == "classes":
+        counts, kind = source.categories(column, rows)
+    else:
+        counts, kind = value_counts(source.texts(column, rows)), source.type_of(column)
     conf = class_conf(counts, columns, kind)
     conf.by_column, different, total = True, len(conf.vocabulary), int(rows.sum())
     if different == 1:

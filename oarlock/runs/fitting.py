@@ -22,7 +22,7 @@ from oarlock.runs.feeds import (
 from oarlock.runs.flags import Settings
 from oarlock.runs.images import ImageSource
 from oarlock.runs.samples import Source
-from oarlock.runs.statistics import Moments, value_counts
+from oarlock.runs.statistics import Moments
 from oarlock.runs.tables import Rows, TableSource
 from oarlock.runs.whole import readers_of, scalable_targets
 from oarlock.topology.compiler.graph import Graph
@@ -186,10 +186,7 @@ def _classes(
         values, kind = set(source.classes()), pa.string()
         where = f"The list of sub-folders of {source.name}"
     else:
-        if is_target:
-            counts, kind = value_counts(source.texts(columns[0], rows)), source.type_of(columns[0])
-        else:
-            counts, kind = source.categories(columns[0], rows)
+        counts, kind = source.categories(columns[0], rows)
         values = set(counts)
         where = f"Column {columns[0]!r} of {source.name}"
     values = values if is_target else without_empty_spellings(values)

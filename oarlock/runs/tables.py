@@ -208,7 +208,8 @@ class TableSource:
         if is_written and pa.types.is_floating(kind):
             written = value_counts(it for _, (it,) in self.read([column], rows, {column: str}))
             are_more = sum(not is_blank(each) for each in written) > len(counts.keys() - {""})
-            if are_more or self._table.find(column) in self._amounts:
+            has_fractions = any("." in each for each in counts)
+            if (are_more and has_fractions) or self._table.find(column) in self._amounts:
                 return written, pa.string()
         return counts, kind
 

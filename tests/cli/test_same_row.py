@@ -96,6 +96,15 @@ def test_decimal_commas_with_units_and_in_categories_with_gaps(tmp_path):
         model.predict(pa.table({"load_kg": ["1.234 kg"], "dose": [0.5]}))
 
 
+@pytest.mark.parametrize("classes", [["1.1", "1.10", "1.2"], ["16 gb", "8 gb"]])
+def test_classes_that_are_asked_for_stay_as_written(tmp_path, classes):
+    rows = rows_of(cost_usd=["$1200.50", "$3.25", "$700"], ram_gb=classes)
+    path = saved(tmp_path / "t.csv", rows)
+    model = auto.train(path, "ram_gb", task="classes", passes=1, verbose=False)
+    assert model.classes == classes
+    np.testing.assert_allclose(model.probabilities(rows), model.probabilities(path), atol=1e-5)
+
+
 def test_times_of_day_and_durations(tmp_path):
     rows = rows_of(
         slot=[time(9), time(10, 30)],

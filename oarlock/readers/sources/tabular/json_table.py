@@ -19,7 +19,7 @@ import pyarrow.json
 from oarlock.base.cells import BadCell, is_blank
 from oarlock.base.checks import describe
 from oarlock.base.errors import FileFormatError
-from oarlock.base.names import find_name
+from oarlock.base.names import find_name, namesakes
 from oarlock.base.text import count_byte, from_utf8
 from oarlock.readers.sources.lines import TextFile, split_lines
 from oarlock.readers.sources.tabular.columns import file_error
@@ -166,14 +166,14 @@ class JsonTable(FileTable):
 
     def types_for(self, wanted: Mapping[str, type]) -> dict[str, type]:
         # The lines with the other spelling would count as empty, but not so as dicts.
+        keys, others = self._keys, self._once("namesakes", lambda: namesakes(self.names))
         for name in map(self.find, filter(self.has, wanted)):
-            unfilled = self.num_rows - self._keys[name].count
-            others = [it for it, key in self._keys.items() if 0 < key.count <= unfilled]
-            if other := next((it for it in others if it != name and find_name(name, [it])), None):
-                raise FileFormatError(
-                    f"{self.name} has the key {name!r} in some lines and {other!r} in others. "
-                    "Spell them alike, or rename one if they differ."
-                )
+            for other in others[name]:
+                if 0 < keys[other].count <= self.num_rows - keys[name].count:
+                    raise FileFormatError(
+                        f"{self.name} has the key {name!r} in some lines and {other!r} in others. "
+                        "Spell them alike, or rename one if they differ."
+                    )
         return super().types_for(wanted)
 
     def place(self, row: int, at: int | None) -> str:
