@@ -20,7 +20,7 @@ from oarlock.runs.flags import Settings
 from oarlock.runs.samples import labelled_rows
 from oarlock.runs.statistics import Moments, value_counts
 from oarlock.runs.tables import Rows, TableSource
-from oarlock.topology.inputs.cells import THOUSANDS, days_of, numbers_of
+from oarlock.topology.inputs.cells import AMOUNT, THOUSANDS, days_of, numbers_of
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, words_of
 
@@ -33,9 +33,6 @@ _IDENTIFIER = re.compile(
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
 _GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\s[0-9]{3})*)")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
-_AMOUNT = re.compile(
-    r"-?([$€£¥])\s?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\s?([^\W\d_]{1,3}|°[CF]?|[%$€£¥])"
-)
 _YEAR = 365.2425
 _MOST_IN_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -153,7 +150,7 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
         return "category"
     if _are_measurements(counts):
         return "numbers"
-    units = {found and "".join(found.groups("")) for found in map(_AMOUNT.fullmatch, values[:1000])}
+    units = {found and "".join(found.groups("")) for found in map(AMOUNT.fullmatch, values[:1000])}
     if len(units) == 1 and (unit := units.pop()) and is_mostly_single:
         return f"has a unit, as in {values[0]!r}. To read numbers, end its name with ({unit})"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from datetime import time, timedelta
 from unicodedata import normalize
 
@@ -114,3 +115,14 @@ def test_times_of_day_and_durations(tmp_path):
     )
     in_seconds = [row | {"wait": row["wait"].total_seconds()} for row in rows]
     assert_alike(trained(pa.Table.from_pylist(rows)), rows, saved(tmp_path / "t.csv", in_seconds))
+
+
+@pytest.mark.parametrize("amount", ["$5", "5%", "5 kg"])
+def test_a_stray_amount_is_not_taken_for_an_empty_cell(amount, tmp_path):
+    rows = rows_of(x=[*np.arange(29) / 2, "unknown"], z=range(9), y=range(7))
+    model = trained(saved(tmp_path / "t.csv", rows))
+    assert model.predict([{"x": "unknown", "z": 1}]) == model.predict([{"x": None, "z": 1}])
+    later = [{"x": "1.5", "z": "1"}, {"x": "2.5", "z": amount}]
+    for each in later, pa.Table.from_pylist(later), saved(tmp_path / "new.csv", later):
+        with pytest.raises((DataError, FileFormatError), match=re.escape(repr(amount))):
+            model.predict(each)
