@@ -117,7 +117,7 @@ def test_times_of_day_and_durations(tmp_path):
     assert_alike(trained(pa.Table.from_pylist(rows)), rows, saved(tmp_path / "t.csv", in_seconds))
 
 
-@pytest.mark.parametrize("amount", ["$5", "5%", "5 kg"])
+@pytest.mark.parametrize("amount", ["$5", "5%", "5 kg", "5m"])
 def test_a_stray_amount_is_not_taken_for_an_empty_cell(amount, tmp_path):
     rows = rows_of(x=[*np.arange(29) / 2, "unknown"], z=range(9), y=range(7))
     model = trained(saved(tmp_path / "t.csv", rows))

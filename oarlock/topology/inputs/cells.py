@@ -40,6 +40,7 @@ THOUSANDS = re.compile(r"(?<=[0-9])\s(?=[0-9]{3}(?![0-9]))")
 AMOUNT = re.compile(
     r"-?([$€£¥])\s?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\s?([^\W\d_]{1,3}|°[CF]?|[%$€£¥])"
 )
+_MISTYPED_DIGIT = re.compile(r"[0-9][oil]$")
 _NO_NUMBER = {each.lower() for each in (*EMPTY_SPELLINGS, "?", "-", "--", ".", "n.a.")}
 _WITH_COMMA = re.compile(r"[+-]?[0-9][0-9. ]*,[0-9][0-9.,]*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -95,7 +96,7 @@ def _number(cell: Any, words_are_empty: bool) -> float:
         raise Unfit(
             f"has {describe(cell)} among words, so its decimal mark is unclear. Correct those."
         )
-    if words_are_empty and AMOUNT.fullmatch(text):
+    if words_are_empty and AMOUNT.fullmatch(text) and not _MISTYPED_DIGIT.search(text):
         raise Unfit(f"has {describe(cell)} among plain numbers. Leave out its unit.")
     if words_are_empty or text in _NO_NUMBER:
         return math.nan
