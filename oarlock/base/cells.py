@@ -7,7 +7,8 @@ import re
 
 BLANKS = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "?", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "\\n"}
-    | {"nan", "nat", "null", "none", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+    | {"#na", "nan", "-nan", "nat", "null", "none"}
+    | {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 )
 SPELLING = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\u00a0": " ", "\u2009": " ", "\u202f": " "}
@@ -82,7 +83,7 @@ def unit_pattern(name: str) -> str | None:
     units = "|".join(each.replace("$", "[$]") for each in sorted(spellings))
     space = "[ \u00a0\u202f]?"
     before = units if _BEFORE_NUMBER.fullmatch(unit.lower()) else r"[^\s\S]"
-    return rf"^([+-]?)(?:{before}){space}([+-]?[0-9].*)$|^(.*[0-9]){space}(?:{units})$"
+    return rf"^ *([+-]?)(?:{before}){space}([+-]?[0-9].*)$|^(.*[0-9]){space}(?:{units}) *$"
 
 
 def is_padded(cell: str) -> bool:

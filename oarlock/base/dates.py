@@ -97,6 +97,11 @@ def valid_dates(form: str) -> str:
     return f"(?:{'|'.join(days)}){_PLAIN_TIME}"
 
 
+def is_year_first(text: str) -> bool:
+    """Whether it is a date like 2024-12-31, with or without a time."""
+    return re.fullmatch(valid_dates(_ISO), text) is not None
+
+
 def fitting_forms(cells: pa.Array, forms: list[str]) -> list[str]:
     """Those of `forms` in which every cell that is not null is a date."""
     if not forms or not len(cells := cells.drop_null()):

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from itertools import permutations
 
-_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+TO_FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
+_FROM_FULL_WIDTH = {wide: code for code, wide in TO_FULL_WIDTH.items()}
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=[\w(\[])|(?<=[a-z])(?=[A-Z])")
 _MINUS = re.compile(r"(?<=[\s_])-(?=\d)")
 
@@ -56,4 +57,5 @@ def _folded(name: str) -> str:
 @lru_cache(4096)
 def _as_words(name: str) -> str:
     # `lag_-1` is not `lag_1`.
-    return _folded(_BETWEEN_WORDS.sub(" ", _MINUS.sub("minus ", name.translate(_FULL_WIDTH))))
+    narrow = name.translate(_FROM_FULL_WIDTH)
+    return _folded(_BETWEEN_WORDS.sub(" ", _MINUS.sub("minus ", narrow)))

@@ -37,6 +37,11 @@ def from_utf8(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
 
 
+def to_utf8(text: str) -> bytes:
+    """The inverse of `from_utf8`."""
+    return text.encode(errors="surrogatepass")
+
+
 def as_utf8(
     chunks: Iterable[bytes],
     source: PathLike,
@@ -93,8 +98,8 @@ def _recoded(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
                 data, begun = begun + chunk, decoder.getstate()[0]
                 yield data[: len(data) - len(begun)]
             else:
-                yield text.encode(errors="surrogatepass")
-        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+                yield to_utf8(text)
+        yield to_utf8(decoder.decode(b"", final=True))
     except UnicodeDecodeError as error:
         raise _Undecodable(
             error.object[: error.start].decode(encoding, "replace"),

@@ -1492,11 +1492,11 @@ class ColumnsConfig(google.protobuf.message.Message):
     "list" for a sequence or a sparse vector that a cell holds as it is; or "image".
     """
     value_type: builtins.str
-    """What the vocabulary's entries were in the table: "str", "int", "float" or "bool"."""
+    """What the vocabulary's entries were in the table: "str", "int", "float", "bool" or "date"."""
     takes_empty: builtins.bool
     """An empty cell is NaN, for a fill_missing layer. Otherwise it is an error."""
     words_are_empty: builtins.bool
-    """A cell that is no number counts as empty."""
+    """A cell that is no number counts as empty, with a warning."""
     by_column: builtins.bool
     """An ONNX file has an input for each column, or for a label an output of the class names."""
     day_first: builtins.bool

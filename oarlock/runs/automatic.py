@@ -68,7 +68,7 @@ def built(
     feeds = {}
     features = []
     for feed, size in inputs.feeds:
-        is_one = feed.conf.kind != "numbers"
+        is_one = feed.conf.kind != "numbers" or feed.conf.words_are_empty
         name = names.of_column(feed.conf.columns[0]) if is_one else names.new("numbers")
         feeds[name] = feed
         features.append(_features(name, feed, size))

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from oarlock.runs.flags import Settings
 from oarlock.runs.samples import labelled_rows
 from oarlock.runs.statistics import Moments, value_counts
 from oarlock.runs.tables import Rows, TableSource
-from oarlock.topology.inputs.cells import AMOUNT, THOUSANDS, days_of, numbers_of
+from oarlock.topology.inputs.cell_values import AMOUNT, days_of, number_of, numbers_of
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, words_of
 
@@ -31,7 +32,7 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.-])?id|index|idx|row[ _.]?(names?|number)?|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)"
 )
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
-_GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\s[0-9]{3})*)")
+_GROUPED = re.compile("-?(0|[1-9][0-9]{0,2}([ \u00a0\u2009\u202f][0-9]{3})*)")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
 _YEAR = 365.2425
 _MOST_IN_FLOAT32 = float(np.finfo(np.float32).max)
@@ -96,7 +97,7 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
         for flag in ("drop", "categories", "text")
     }
     named["categories"] += filter(source.has_codes, source.names)
-    found, numbers, texts = Inputs(), [], []
+    found, numbers, with_words, texts = Inputs(), [], [], []
     for column in source.names:
         kind = source.type_of(column)
         if column in label.columns or column in named["drop"]:
@@ -108,17 +109,18 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
             holds = (
                 "category" if column in named["categories"] else _held_by(source, column, counts)
             )
+            stray = None if column in named["categories"] else source.stray(column)
             if holds == "category":
                 _add_category(found, column, counts, kind)
             elif holds == "numbers":
-                numbers.append(column)
+                (with_words if stray else numbers).append(column)
             elif holds == "text":
                 texts.append(column)
             else:
                 found.left_out[column] = holds
-            if column not in named["categories"] and (stray := source.stray(column)):
-                outcome = "Words count as empty" if holds == "numbers" else "It is read as strings"
-                found.notes.append(f"{stray} among numbers. {outcome}.")
+            if stray:
+                outcome = "numbers" if holds == "numbers" else "strings"
+                found.notes.append(f"{stray} among numbers. The column is read as {outcome}.")
         elif pa.types.is_timestamp(kind):
             _add_date(found, source, column, rows)
         elif pa.types.is_nested(kind) or pa.types.is_binary(kind):
@@ -127,6 +129,9 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
             numbers.append(column)
     for column in texts:
         _add_text(found, source, column, rows, _MOST_WORDS // len(texts))
+    # Each has a layer of its own, so that a word in any other column stays an error.
+    for column in reversed(with_words):
+        _add_numbers(found, source, [column], rows, settings, has_words=True)
     _add_numbers(found, source, numbers, rows, settings)
     if not found.feeds:
         reasons = "".join(f" {name!r} {why}." for name, why in found.left_out.items())
@@ -144,7 +149,9 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     if len(values) > _FEW / 2 and sum(map(bool, map(_DATE.match, values))) > 0.8 * len(values):
         # The table says which cell is no date, or that days and months cannot be told apart.
         deque(source.read([column], None, {column: datetime}), 0)
-    if any(map(THOUSANDS.search, values[:1000])) and all(map(_GROUPED.fullmatch, values)):
+    if any(len(each.split()) > 1 for each in values[:1000]) and all(
+        map(_GROUPED.fullmatch, values)
+    ):
         return "numbers"
     if len(values) <= _FEW and not (is_mostly_single and words >= 3):
         return "category"
@@ -156,7 +163,7 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
-        if any((it := readings(each)) and ("," in each or "." not in it) for each in values):
+        if any("," in (it := readings(each)) and ("," in each or len(it) == 1) for each in values):
             raise DataError(f"{stray} among numbers. Correct it, or leave it out with --drop.")
         return "numbers"
     # The parts of a code, such as 7f3a-c21b or 03/04/2024, are no words.
@@ -224,13 +231,15 @@ def _add_date(found: Inputs, source: TableSource, column: str, rows: Rows) -> No
 
 def moments_of(source: TableSource, columns: Sequence[str], rows: Rows) -> Moments:
     """Those of columns of numbers, in which a word counts as an empty cell."""
+    # The data layer reports the words, once it reads them.
+    number = partial(number_of, on_word=lambda _: None)
 
     def of_part(part: tuple[NDArray[np.intp], list[pa.Array]]) -> Moments:
         numbers, arrays = part
         try:
-            values = np.stack([numbers_of(it, words_are_empty=True)[:, 0] for it in arrays]).T
+            values = np.stack([numbers_of(it, number)[:, 0] for it in arrays]).T
         except Unfit as problem:
-            raise DataError(f"{source.where(numbers[problem.row])} {problem}") from None
+            raise source.error(problem, numbers[problem.row], columns) from None
         with np.errstate(over="ignore", invalid="ignore"):
             found = Moments.of(values)
         if (np.fmax(found.most, -found.least) > _MOST_IN_FLOAT32).any():
@@ -248,7 +257,13 @@ def moments_of(source: TableSource, columns: Sequence[str], rows: Rows) -> Momen
 
 
 def _add_numbers(
-    found: Inputs, source: TableSource, columns: list[str], rows: Rows, settings: Settings
+    found: Inputs,
+    source: TableSource,
+    columns: list[str],
+    rows: Rows,
+    settings: Settings,
+    *,
+    has_words: bool = False,
 ) -> None:
     moments, kept = moments_of(source, columns, rows), []
     gaps = moments.count < moments.rows
@@ -263,7 +278,7 @@ def _add_numbers(
     if kept:
         conf = ColumnsConfig(kind="numbers", columns=[columns[at] for at in kept])
         conf.takes_empty = conf.by_column = True
-        if any(pa.types.is_string(source.type_of(each)) for each in conf.columns):
+        if has_words:
             conf.words_are_empty = True
         feed = number_feed(conf, moments, settings, at=kept)
         if settings["missing"] is None:

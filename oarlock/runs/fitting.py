@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from oarlock.base.dates import is_year_first
 from oarlock.base.errors import DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.runs.feeds import (
@@ -169,6 +170,8 @@ def class_conf(values: Collection[str], columns: list[str], kind: pa.DataType) -
         conf.value_type = "float"
     elif pa.types.is_boolean(kind) and "" not in values:
         conf.value_type = "bool"
+    elif pa.types.is_timestamp(kind) and all(map(is_year_first, filter(None, values))):
+        conf.value_type = "date"
     return conf
 
 

@@ -26,7 +26,8 @@ from oarlock.readers.sources.tabular.table import ARROW_TYPES
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.runs.statistics import value_counts
 from oarlock.topology.inputs.batching import stack_fields
-from oarlock.topology.inputs.cells import DateField, NumberField, TextField, by_distinct_value
+from oarlock.topology.inputs.cell_values import by_distinct_value
+from oarlock.topology.inputs.cells import DateField, NumberField, TextField
 from oarlock.topology.inputs.column_fields import ColumnField
 from oarlock.topology.inputs.factory import field_for
 from oarlock.topology.inputs.fields import BATCHES_HINT, Field, Unfit
@@ -253,7 +254,7 @@ class TableSource:
                 try:
                     block[name] = self._encoded(field, [cells[it] for it in columns[name]], exact)
                 except Unfit as problem:
-                    raise self._unfit(problem, numbers[problem.row], columns[name]) from None
+                    raise self.error(problem, numbers[problem.row], columns[name]) from None
                 if layers[name].conf.columns_conf.kind == "category":
                     self._note_unseen(block[name], numbers, columns[name][0], cells)
             return block
@@ -313,7 +314,8 @@ class TableSource:
         stack_fields([field], [field.take_all(arrays[0].to_pylist())], short=True)
         return arrays[0]
 
-    def _unfit(self, problem: Unfit, row: int, columns: Sequence[str]) -> DataError:
+    def error(self, problem: Unfit, row: int, columns: Sequence[str]) -> DataError:
+        """For what a data layer of these columns has found in a row."""
         text = str(problem).removesuffix(BATCHES_HINT)
         advice = " Fill it in, or pass --missing NUMBER." * text.startswith("has an empty cell")
         where = self._table.where(int(row), columns[0] if len(columns) == 1 else None)

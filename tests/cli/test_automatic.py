@@ -266,17 +266,18 @@ def test_the_order_of_day_and_month_is_kept_for_later_files():
 
 
 def test_columns_that_need_a_second_look():
-    rows = [f"{n / 4 if n != 50 else '12o'},u-{n:x}-z,{n % 3},,{n % 2}" for n in range(60)]
-    job = chosen(
-        "\n".join(["x,key,zip,none,y", *rows]), label="y", categories=["ZIP"], validation=0
-    )
+    rows = [f"{n / 4 if n != 50 else 'tbd'},u-{n:x}-z,{n % 3},,{n % 2}" for n in range(60)]
+    with pytest.warns(UserWarning, match="'tbd' among numbers, which counts as an empty cell"):
+        job = chosen(
+            "\n".join(["x,key,zip,none,y", *rows]), label="y", categories=["ZIP"], validation=0
+        )
     assert {name: it.conf.kind for name, it in feeds_in(job.config).items()} == {
-        "numbers": "numbers",
+        "x": "numbers",
         "zip": "category",
         "y": "class",
     }
     notes = "\n".join(job.notes)
-    assert "line 52, column 1 ('x') has '12o' among numbers" in notes
+    assert "line 52, column 1 ('x') has 'tbd' among numbers" in notes
     assert (
         "'key', which has another value in most rows" in notes and "'none', which is empty" in notes
     )

@@ -7,6 +7,7 @@ import pytest
 
 from oarlock import DataError, FileFormatError, auto, infer, readers
 
+pytestmark = pytest.mark.filterwarnings("ignore:Column .power. has .unknown. among numbers")
 CODES = [2**60 + 1, 2**60 + 2, 2**60 + 3]
 
 
@@ -14,7 +15,7 @@ CODES = [2**60 + 1, 2**60 + 2, 2**60 + 3]
 def frame():
     return pd.DataFrame(
         {
-            "power": ["?" if n == 4 else str(50 + n) for n in range(60)],
+            "power": [{4: "?", 7: "unknown"}.get(n, str(50 + n)) for n in range(60)],
             "charges": [" " if n == 9 else str(n * 1.25) for n in range(60)],
             "zip": [str(10_000 + n % 30) for n in range(60)],
             "store": pd.Categorical([10, 30, 20, 20] * 15),
@@ -60,8 +61,8 @@ def test_long_ids_stay_apart_beside_an_empty_cell():
 
 
 def test_a_number_with_a_comma_is_never_an_empty_cell(model, frame):
-    rows = frame[:2].assign(power=["1,234.5", "unknown"])
-    with pytest.raises(DataError, match=r"1,234\.5"):
+    rows = frame[:2].assign(power=["1,234", "unknown"])
+    with pytest.raises(DataError, match="1,234"):
         model.predict(rows)
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from datetime import time, timedelta
+from functools import partial
 from unicodedata import normalize
 
 import numpy as np
@@ -75,6 +76,9 @@ def test_values_that_differ_stay_apart_everywhere(coded, tmp_path, column, value
     expected = assert_alike(model, rows, saved(tmp_path / "t.csv", rows))
     assert len(set(expected)) == len(values)
     feeds = {it.name: np.array([r[it.name] for r in rows], object) for it in session.get_inputs()}
+    for name in "seats", "dose":
+        cells = (each.replace(",", "").replace("other", "9").strip("?") for each in feeds[name])
+        feeds[name] = np.array([float(each or "nan") for each in cells])
     np.testing.assert_allclose(session.run(None, feeds)[0][:, 0], expected, atol=1e-4)
 
 
@@ -99,7 +103,7 @@ def test_decimal_commas_with_units_and_in_categories_with_gaps(tmp_path):
 
 @pytest.mark.parametrize("classes", [["1.1", "1.10", "1.2"], ["16 gb", "8 gb"]])
 def test_classes_that_are_asked_for_stay_as_written(tmp_path, classes):
-    rows = rows_of(cost_usd=["$1200.50", "$3.25", "$700"], ram_gb=classes)
+    rows = rows_of(cost_usd=["$1,200.50", "$3.25", "$700"], ram_gb=classes)
     path = saved(tmp_path / "t.csv", rows)
     model = auto.train(path, "ram_gb", task="classes", passes=1, verbose=False)
     assert model.classes == classes
@@ -117,12 +121,40 @@ def test_times_of_day_and_durations(tmp_path):
     assert_alike(trained(pa.Table.from_pylist(rows)), rows, saved(tmp_path / "t.csv", in_seconds))
 
 
-@pytest.mark.parametrize("amount", ["$5", "5%", "5 kg", "5m"])
-def test_a_stray_amount_is_not_taken_for_an_empty_cell(amount, tmp_path):
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
     rows = rows_of(x=[*np.arange(29) / 2, "unknown"], z=range(9), y=range(7))
-    model = trained(saved(tmp_path / "t.csv", rows))
-    assert model.predict([{"x": "unknown", "z": 1}]) == model.predict([{"x": None, "z": 1}])
-    later = [{"x": "1.5", "z": "1"}, {"x": "2.5", "z": amount}]
-    for each in later, pa.Table.from_pylist(later), saved(tmp_path / "new.csv", later):
-        with pytest.raises((DataError, FileFormatError), match=re.escape(repr(amount))):
-            model.predict(each)
+    with pytest.warns(UserWarning, match="Column 'x' has 'unknown' among numbers"):
+        return trained(saved(tmp_path_factory.mktemp("wordy") / "t.csv", rows))
+
+
+def routes(model, rows, path):
+    for each in rows, pa.Table.from_pylist(rows), saved(path, rows):
+        yield partial(model.predict, each)
+        yield lambda each=each: infer(model.topology, model.parameters, each)[:, 0]
+
+
+def test_every_word_that_counts_as_empty_is_reported(wordy, tmp_path):
+    words = ["unknown", "<5", "five"]
+    rows = [{"x": each, "z": "1"} for each in [*words, "NA", "?", *words]]
+    for route in routes(wordy, rows, tmp_path / "t.csv"):
+        with pytest.warns(UserWarning, match="counts as an empty cell") as told:
+            assert route() == pytest.approx(wordy.predict([{"x": None, "z": 1}] * len(rows)))
+        assert [str(each.message).split("'")[3] for each in told] == words
+
+
+def test_many_words_are_reported_in_a_few_lines(wordy):
+    with pytest.warns(UserWarning, match="counts as an empty cell") as told:
+        wordy.predict([{"x": f"word {n}", "z": 1} for n in range(50)])
+    assert len(told) == 10 and str(told[-1].message).endswith("So do any further words.")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [*(("x", each) for each in ["$5", "5%", "5 kg", "5m", "5l"]), ("z", "$5"), ("z", "unknown")],
+)
+def test_an_amount_or_a_word_where_training_had_none_is_refused(wordy, tmp_path, column, cell):
+    rows = [{"x": "1.5", "z": "1"}, {"x": "2.5", "z": "2", column: cell}]
+    for route in routes(wordy, rows, tmp_path / "t.csv"):
+        with pytest.raises((DataError, FileFormatError), match=re.escape(repr(cell))):
+            route()

@@ -158,7 +158,7 @@ def test_text_follows_the_decimal_comma_of_the_training_file(expected, folder):
     model.export(folder / "german.onnx")
     feeds = {name: np.float32([row[at] for row in ROWS]) for at, name in enumerate(NAMES[1:4], 1)}
     feeds["kind"] = np.array([row["kind"].upper() for row in rows], object)
-    feeds["dose"] = np.array([row["dose"] for row in rows], object)
+    feeds["dose"] = np.array([float(row["dose"].replace(",", ".")) for row in rows])
     (found,) = onnxruntime.InferenceSession(folder / "german.onnx").run(None, feeds)
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-4)
 

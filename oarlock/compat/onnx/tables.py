@@ -3,16 +3,27 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from oarlock.compat.onnx.builder import FLOAT32, INT64, Builder, DType, Tensor
+from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.topology.compiler.classes import classes_of, labels_of, values_of
 from oarlock.topology.compiler.graph import Graph
-from oarlock.topology.inputs.cells import SECONDS_A_DAY, waves_of
-from oarlock.topology.inputs.vocabularies import WORD, category_ids, word_ids
+from oarlock.topology.inputs.cell_values import SECONDS_A_DAY, day_of, waves_of
+from oarlock.topology.inputs.cells import value_ids
+from oarlock.topology.inputs.vocabularies import (
+    BETWEEN_WORDS,
+    PADDING,
+    SPACELESS,
+    category_ids,
+    word_ids,
+)
 from oarlock.topology.kinds.data import Data
 
 STRING, _FLOAT64 = np.dtype(object), np.dtype("float64")
@@ -36,7 +47,7 @@ def _dtype(data: Data) -> DType:
     conf = data.conf.columns_conf
     if conf.kind in ("numbers", "date"):
         return _FLOAT64 if conf.offsets or conf.kind == "date" else FLOAT32
-    return INT64 if conf.value_type == "int" else STRING
+    return {"int": INT64, "float": _FLOAT64, "date": _FLOAT64}.get(conf.value_type, STRING)
 
 
 def declared(b: Builder, data: Data) -> Tensor:
@@ -47,9 +58,7 @@ def declared(b: Builder, data: Data) -> Tensor:
     b.main.inputs += [Tensor(name, dtype, shape) for name in input_names(data)]
     b.scope, cells = data.conf.name, [Tensor(name, dtype) for name in input_names(data)]
     if spec.classes:
-        numbers = {value: at for at, value in enumerate(values_of(conf))}
-        ids = numbers if dtype == INT64 else category_ids(conf)
-        return _looked_up(b, cells[0], ids)
+        return _category(b, cells[0], conf)
     if conf.kind == "text":
         return _bags(b, cells[0], conf.vocabulary, spec.size)
     if not is_whole:
@@ -77,12 +86,45 @@ def _looked_up(b: Builder, x: Tensor, ids: Mapping[Any, int]) -> Tensor:
     return b.node("LabelEncoder", [x], [INT64], settings)[0]
 
 
-def _bags(b: Builder, texts: Tensor, vocabulary: Sequence[str], size: int) -> Tensor:
-    settings = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": WORD}
-    # The Tokenizer fails on a batch with no words at all, so a row of one is added for it.
+def _category(b: Builder, x: Tensor, conf: ColumnsConfig) -> Tensor:
+    if x.dtype == STRING:
+        end = "[^" + "".join(rf"\x{{{ord(each):x}}}" for each in PADDING) + "]"
+        return b.op("Squeeze", _token_ids(b, x, f"(?s){end}(.*{end})?", category_ids(conf)), [1])
+    ids = value_ids(conf)
+    empty = ids.pop("", -1)
+    if x.dtype == INT64:
+        return _looked_up(b, x, {int(value): at for value, at in ids.items()})
+    if conf.value_type == "date":
+        x = b.op("Round", b.op("Mul", x, 1000))
+    # LabelEncoder takes no float64 before opset 20.
+    is_key = b.op("Equal", b.op("Unsqueeze", x, [1]), b.constant([np.nan, *ids], _FLOAT64))
+    place = b.op("ArgMax", b.cast(is_key, FLOAT32), axis=1, keepdims=0)
+    found = b.op("Gather", b.constant([-1, *ids.values()], INT64), place)
+    return b.op("Where", b.op("IsNaN", x), empty, found)
+
+
+def _token_ids(b: Builder, texts: Tensor, pattern: str, ids: Mapping[str, int]) -> Tensor:
+    """[batch, tokens], for what `pattern` finds in each text. The padding has the id of ""."""
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": pattern}
+    # The Tokenizer fails on a batch with no tokens at all, so a row of one is added for it.
     padded = b.op("Concat", texts, b.constant(["a"], STRING), axis=0)
-    (words,) = b.node("Tokenizer", [padded], [STRING], settings)
-    ids = b.op("Slice", _looked_up(b, words, word_ids(vocabulary)), [0], [-1], [0])
+    (tokens,) = b.node("Tokenizer", [padded], [STRING], settings)
+    return b.op("Slice", _looked_up(b, tokens, ids), [0], [-1], [0])
+
+
+@cache
+def _spelled_out(characters: str) -> str:
+    """A class of RE2's as ranges, since a runtime and Arrow may differ in their Unicode version."""
+    every = np.r_[:0xD800, 0xE000:0x110000].astype("<u4").tobytes().decode("utf-32-le")
+    members = pc.replace_substring_regex(pa.scalar(every), f"[^{characters}]+", "").as_py()
+    codes = np.frombuffer(members.encode("utf-32-le"), "<u4")
+    runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
+    return "".join(rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in runs)
+
+
+def _bags(b: Builder, texts: Tensor, vocabulary: Sequence[str], size: int) -> Tensor:
+    between, spaceless = map(_spelled_out, (BETWEEN_WORDS, SPACELESS))
+    ids = _token_ids(b, texts, f"[^{between}{spaceless}]+|[{spaceless}]", word_ids(vocabulary))
     zero, one = (b.constant(each, FLOAT32) for each in (0, 1))
     # An unknown word's -1 marks a last, spare column.
     zeros = b.op("Expand", zero, b.op("Concat", b.op("Shape", texts), [size + 1], axis=0))
@@ -132,4 +174,9 @@ def made_up(
     cells = [known[at] for at in random.integers(len(known), size=count)]
     if conf.kind == "text":
         cells = [f"{each.upper()}, {known[0]}!" for each in cells]
-    return cells, {names[0]: np.array(cells, _dtype(data))}
+    fed = cells
+    if conf.value_type == "date":
+        fed = [day_of(each) * SECONDS_A_DAY for each in cells]
+    elif conf.value_type == "float":
+        fed = [float(each or "nan") for each in cells]
+    return cells, {names[0]: np.array(fed, _dtype(data))}

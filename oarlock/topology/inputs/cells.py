@@ -3,31 +3,42 @@
 Each takes one row's Python values, or whole Arrow columns, and gives the same either way.
 """
 
-import math
 import re
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.base.cells import BLANKS, CommaNumber, NumberOrWord, is_blank, readings, unit_pattern
+from oarlock.base.cells import CommaNumber, NumberOrWord, is_blank, readings, unit_pattern
 from oarlock.base.checks import describe
-from oarlock.base.dates import DayFirst, MonthFirst, date_forms, fitting_forms, read_dates
+from oarlock.base.dates import DayFirst, MonthFirst
 from oarlock.base.errors import choices
 from oarlock.base.labels import NamedLabel
+from oarlock.proto.model_config_pb2 import ColumnsConfig
+from oarlock.topology.inputs.cell_values import (
+    SECONDS_A_DAY,
+    by_distinct_value,
+    calendar,
+    day_of,
+    days_of,
+    number_of,
+    numbers_of,
+    with_point,
+)
 from oarlock.topology.inputs.column_fields import ColumnField, Row
 from oarlock.topology.inputs.fields import ArrayField, IntegerField, Unfit
 from oarlock.topology.inputs.vocabularies import (
-    EMPTY_SPELLINGS,
     EXACT_IN_FLOAT,
+    PADDING,
     category_ids,
+    float_forms,
     meaning_of,
     text_of,
     word_ids,
@@ -35,134 +46,10 @@ from oarlock.topology.inputs.vocabularies import (
 )
 from oarlock.topology.kinds.data import Data
 
-SECONDS_A_DAY = 86_400
-THOUSANDS = re.compile(r"(?<=[0-9])\s(?=[0-9]{3}(?![0-9]))")
-AMOUNT = re.compile(
-    r"-?([$€£¥])\s?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\s?([^\W\d_]{1,3}|°[CF]?|[%$€£¥])"
-)
-_MISTYPED_DIGIT = re.compile(r"[0-9][oil]$")
-_NO_NUMBER = {each.lower() for each in (*EMPTY_SPELLINGS, "?", "-", "--", ".", "n.a.")}
-_WITH_COMMA = re.compile(r"[+-]?[0-9][0-9. ]*,[0-9][0-9.,]*")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+BY_VALUE = ("int", "float", "date")
+"""The types of a vocabulary whose entries are found by their value, and not by their spelling."""
 
-
-def by_distinct_value(column: pa.Array, convert: Callable[[Any], Any], dtype: Any) -> NDArray[Any]:
-    """`convert` of each cell, which is called once for each different value."""
-    if pa.types.is_nested(column.type):
-        raise Unfit(f"holds {column.type}, but its data layer needs single values.")
-    if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
-        column = column.cast(getattr(column.type, "value_type", pa.string()))
-    encoded = column.dictionary_encode(null_encoding="encode")
-    places, converted = encoded.indices.to_numpy(), []
-    for at, value in enumerate(encoded.dictionary.to_pylist()):
-        try:
-            converted.append(convert(value))
-        except Unfit as problem:
-            raise Unfit(str(problem), int((places == at).argmax())) from None
-    return np.asarray(np.array(converted, dtype)[places])
-
-
-def numbers_of(column: pa.Array, words_are_empty: bool = False) -> NDArray[np.float64]:
-    """[rows, width], with NaN for an empty cell. Only a column of lists is wider than 1."""
-    rows, kind = len(column), column.type
-    if hasattr(column, "values") and pa.types.is_nested(kind):
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        width, filled = lengths.max(initial=0), column.is_valid().to_numpy(False)
-        if (uneven := filled & (lengths != width)).any():
-            row = int(uneven.argmax())
-            raise Unfit(f"has {lengths[row]} value(s), where other rows have {width}.", row)
-        inner = numbers_of(column.flatten())
-        numbers = np.full((rows, width * inner.shape[1]), np.nan)
-        numbers[filled] = inner.reshape(filled.sum(), numbers.shape[1])
-        return numbers
-    if not pa.types.is_temporal(kind):
-        with suppress(pa.ArrowException):
-            return np.array(column.cast(pa.float64(), safe=False).to_numpy(False))[:, None]
-    return by_distinct_value(column, lambda it: _number(it, words_are_empty), np.float64)[:, None]
-
-
-def _number(cell: Any, words_are_empty: bool) -> float:
-    if isinstance(cell, timedelta | np.timedelta64):
-        return float(np.timedelta64(cell) / np.timedelta64(1, "s"))
-    text = text_of(cell).lower()
-    if text in ("true", "false"):
-        return float(text == "true")
-    with suppress(ValueError):
-        return float(THOUSANDS.sub("", text))
-    found = readings(text)
-    if "." in found and "," not in normalize("NFKC", text):
-        return float(found["."])
-    if words_are_empty and (found or _WITH_COMMA.fullmatch(text)):
-        raise Unfit(
-            f"has {describe(cell)} among words, so its decimal mark is unclear. Correct those."
-        )
-    if words_are_empty and AMOUNT.fullmatch(text) and not _MISTYPED_DIGIT.search(text):
-        raise Unfit(f"has {describe(cell)} among plain numbers. Leave out its unit.")
-    if words_are_empty or text in _NO_NUMBER:
-        return math.nan
-    raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
-
-
-def _without_unit(cell: Any, unit: str | None) -> Any:
-    return re.sub(unit, r"\1\2\3", cell) if unit and isinstance(cell, str) else cell
-
-
-def _with_point(text: str) -> str:
-    """A number that may have a decimal comma, as Python would write it. Other text is kept."""
-    found = readings(text.strip())
-    if "." in normalize("NFKC", text) and len(set(found.values())) > 1:
-        raise Unfit(
-            f"has {describe(text)}, which is {found[',']} as the training file wrote numbers, and "
-            f"{found['.']} as Python does. Give it as a number, not as text."
-        )
-    return found.get(",", text)
-
-
-def days_of(column: pa.Array, day_first: bool | None = None) -> NDArray[np.float64]:
-    """Since 1970, with NaN for an empty cell."""
-    if pa.types.is_string(column.type):
-        is_empty = pc.is_in(pc.ascii_lower(column), pa.array(sorted(BLANKS)))
-        texts = pc.if_else(is_empty, None, column)
-        if len(forms := fitting_forms(texts, date_forms(day_first))) == 1:
-            column = read_dates(texts, forms[0])
-    if pa.types.is_timestamp(column.type):
-        ticks = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
-        return numbers_of(ticks)[:, 0] / 1e6 / SECONDS_A_DAY
-    return by_distinct_value(column, lambda it: _days(it, day_first), np.float64)
-
-
-def _days(cell: Any, day_first: bool | None) -> float:
-    text = text_of(cell)
-    if text.lower() in _NO_NUMBER or is_blank(text):
-        return math.nan
-    if isinstance(cell, str | date | np.datetime64):
-        with suppress(ValueError):
-            moment = datetime.fromisoformat(text)
-            moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-            return (moment - _EPOCH).total_seconds() / SECONDS_A_DAY
-    texts = pa.array([text.encode(errors="replace").decode()])
-    if len(forms := fitting_forms(texts, date_forms(day_first))) == 1:
-        return float(days_of(read_dates(texts, forms[0]))[0])
-    if forms:
-        raise Unfit(
-            f"is {describe(cell)}, whose day and month can be swapped. Write it like '2024-12-31'."
-        )
-    if day_first is not None and fitting_forms(texts, date_forms(not day_first)):
-        order = "day" if day_first else "month"
-        raise Unfit(f"is {describe(cell)}, but the model was trained with the {order} first.")
-    raise Unfit(f"is {describe(cell)}, but its data layer needs a date, such as '2024-12-31'.")
-
-
-def waves_of(periods: Sequence[float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The frequencies and phases with which one sine gives a date's sines and cosines."""
-    frequencies = 2 * np.pi / np.array(periods, np.float64)
-    return np.tile(frequencies, 2), np.repeat([0, np.pi / 2], len(periods))
-
-
-def calendar(days: NDArray[np.float64], periods: Sequence[float]) -> NDArray[np.float64]:
-    """[rows, 1 + 2 * periods]: the days, and where they are in each period."""
-    frequencies, phases = waves_of(periods)
-    return np.column_stack([days, np.sin(days[:, None] * frequencies + phases)])
+_MOST_WORDS_TOLD = 10
 
 
 class _CellField(ColumnField):
@@ -206,39 +93,49 @@ class NumberField(_CellField):
         if self._conf.decimal_comma:
             self.cell_type = CommaNumber
         self._units = list(map(unit_pattern, self.columns))
+        self._words: set[str] = set()
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
         if type(value) is Row and str in map(type, value):
-            value = list(map(_without_unit, value, self._units))
-        elif len(self._units) == 1:
-            value = _without_unit(value, self._units[0])
-        values = self._cell(value)
+            values = np.concatenate(list(map(self._cell, value, self._units)))
+        else:
+            values = self._cell(value, self._units[0] if len(self._units) == 1 else None)
         if len(values) != self._spec.size:
             raise Unfit(f"has {len(values)} value(s), but its data layer needs {self._spec.size}.")
         return self.from_numbers(values[None])
 
-    def _cell(self, cell: Any) -> NDArray[np.float64]:
+    def _cell(self, cell: Any, unit: str | None) -> NDArray[np.float64]:
         if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":
             return np.ravel(np.ma.filled(cell.astype(np.float64), np.nan))
         if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
             if set(map(type, cell)) <= {int, float}:
                 return np.array(cell, np.float64)
-            return np.concatenate([self._cell(each) for each in cell])
-        return np.array([self._number(cell)])
+            return np.concatenate([self._cell(each, unit) for each in cell])
+        return np.array([self._number(cell, unit)])
 
-    def _number(self, cell: Any) -> float:
+    def _number(self, cell: Any, unit: str | None) -> float:
+        if unit and isinstance(cell, str):
+            cell = re.sub(unit, r"\1\2\3", cell.strip(PADDING))
         if self._conf.decimal_comma and isinstance(cell, str):
-            cell = _with_point(cell)
-        return _number(cell, self._conf.words_are_empty)
+            cell = with_point(cell)
+        return number_of(cell, self._tell if self._conf.words_are_empty else None)
+
+    def _tell(self, word: Any) -> None:
+        if (found := describe(word)) not in self._words and len(self._words) < _MOST_WORDS_TOLD:
+            self._words.add(found)
+            warnings.warn(
+                f"Column {' or '.join(map(repr, self.columns))} has {found} among numbers, which "
+                "counts as an empty cell."
+                + " So do any further words."
+                * (len(self._words) == _MOST_WORDS_TOLD),
+                stacklevel=1,
+            )
 
     def _column(self, cells: pa.Array, unit: str | None) -> NDArray[np.float64]:
-        if not pa.types.is_string(cells.type):
-            return numbers_of(cells, self._conf.words_are_empty)
-        if unit:
-            cells = pc.replace_substring_regex(cells, unit, r"\1\2\3")
-        if self._conf.decimal_comma:
-            return by_distinct_value(cells, self._number, np.float64)[:, None]
-        return numbers_of(cells, self._conf.words_are_empty)
+        number = partial(self._number, unit=unit)
+        if self._conf.decimal_comma and pa.types.is_string(cells.type):
+            return by_distinct_value(cells, number, np.float64)[:, None]
+        return numbers_of(cells, number)
 
     def encode(self, columns: Sequence[pa.Array]) -> NDArray[Any]:
         return self.from_numbers(self.numbers(columns))
@@ -281,11 +178,32 @@ class DateField(NumberField):
         self.cell_type = {None: datetime, True: DayFirst, False: MonthFirst}[self._day_first]
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
-        days = np.array([_days(self._single(value), self._day_first)])
+        days = np.array([day_of(self._single(value), self._day_first)])
         return self.from_numbers(calendar(days, self._conf.periods))
 
     def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
         return calendar(days_of(columns[0], self._day_first), self._conf.periods)
+
+
+def _value_of(cell: Any, conf: ColumnsConfig) -> Any:
+    """A number, or a date in milliseconds. An empty cell is "", and a word is None."""
+    if is_blank(text := text_of(cell)):
+        return ""
+    if conf.value_type == "date":
+        return round(day_of(cell) * SECONDS_A_DAY * 1000)
+    found = readings(with_point(text) if conf.decimal_comma and isinstance(cell, str) else text)
+    if (spelt := found.get(".", found.get(","))) is None:
+        return None
+    is_long = conf.value_type == "int" and EXACT_IN_FLOAT <= abs(float(spelt)) < 2**64
+    return Decimal(spelt) if is_long else float(spelt)
+
+
+def value_ids(conf: ColumnsConfig) -> dict[Any, int]:
+    """The id for each value of a vocabulary `BY_VALUE`: a number, a date in milliseconds, or ""."""
+    as_listed = ColumnsConfig(value_type=conf.value_type)
+    ids = {_value_of(entry, as_listed): at for at, entry in enumerate(conf.vocabulary)}
+    ids.pop(None, None)
+    return {form: ids[it] for it in ids if type(it) is float for form in float_forms(it)} | ids
 
 
 class ClassField(_CellField):
@@ -294,28 +212,22 @@ class ClassField(_CellField):
     def __init__(self, data: Data) -> None:
         super().__init__(data)
         vocabulary = list(self._conf.vocabulary)
-        self._ids = category_ids(self._conf)
+        self._is_by_value = self._conf.value_type in BY_VALUE
+        self._ids = (value_ids if self._is_by_value else category_ids)(self._conf)
         self._own_ids = IntegerField(data.output.classes or 0)
         self._meanings = {meaning_of(each): at for at, each in enumerate(vocabulary)}
         self._has_numerals = not all(isinstance(each, str) for each in self._meanings)
-        if self._conf.kind == "category" and self._conf.value_type == "str":
-            # Among codes, 1.10 is not 1.1. What a frame makes of each is in `_ids`.
-            self._meanings = {it: at for it, at in self._meanings.items() if type(it) is str}
         # A reader makes floats of whole numbers with a gap among them, which would merge long ids.
-        is_long = self._conf.value_type == "int" and any(
-            abs(int(each)) > EXACT_IN_FLOAT for each in vocabulary
-        )
-        self.cell_type = str if is_long or (vocabulary and self._conf.value_type == "str") else None
+        is_long = any(type(each) is Decimal for each in self._ids)
+        self.cell_type = str if is_long or (vocabulary and not self._is_by_value) else None
 
     def _cell(self, cell: Any) -> int:
         cell = self._single(cell)
         cell = cell.class_name if isinstance(cell, NamedLabel) else cell
-        if self._conf.decimal_comma and isinstance(cell, str):
-            cell = _with_point(cell)
-        elif self._conf.value_type in ("int", "float") and isinstance(cell, str):
-            cell = readings(cell.strip()).get(".", cell)
-        text = text_of(cell)
-        found = self._ids.get(text, self._meanings.get(meaning_of(text)))
+        text = cell.strip(PADDING) if isinstance(cell, str) else text_of(cell)
+        found = self._ids.get(_value_of(cell, self._conf) if self._is_by_value else text)
+        if found is None and self._conf.kind == "class":
+            found = self._meanings.get(meaning_of(text))
         if found is not None:
             return found
         is_id = isinstance(cell, int | np.integer) and not self._has_numerals
@@ -326,7 +238,7 @@ class ClassField(_CellField):
         if not text:
             raise Unfit("is empty, but its data layer needs a class.")
         if is_id or not self._ids:
-            return self._own_ids.take(np.float64(_number(cell, words_are_empty=False)))
+            return self._own_ids.take(np.float64(number_of(cell)))
         raise Unfit(
             f"is {text!r}, which is not one of the classes that the model was trained on. "
             f"{choices(text, list(self._conf.vocabulary))}"

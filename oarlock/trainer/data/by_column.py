@@ -25,6 +25,7 @@ class ByColumn:
             for each, conf, key in zip(layers, self._confs, keys, strict=True)
         ]
         self._every = [name for columns in self._columns for name in columns]
+        self._last: tuple[list[Any], dict[str, str | None]] = [], dict.fromkeys(self._every)
         self.applies = any(conf.kind for conf in self._confs)
 
     def values(self, sample: Mapping[Any, Any], is_batch: bool) -> list[Any]:
@@ -35,7 +36,7 @@ class ByColumn:
             if isinstance(own := sample.get(key), Encoded):
                 values.append(own.array if is_plain else own)
                 continue
-            spelt = spelt or find_names(self._every, sample)
+            spelt = spelt or self._spellings(list(sample))
             found = [spelt[name] for name in columns]
             if found and None not in found:
                 cells = [sample[each] for each in found]
@@ -46,6 +47,12 @@ class ByColumn:
                 lacking = f"column {columns[found.index(None)]!r}" if found else f"field {key!r}"
                 raise Unfit(f"has no {lacking}. It has {describe(list(sample))}.")
         return values
+
+    def _spellings(self, names: list[Any]) -> dict[str, str | None]:
+        """Most samples have the keys of the one before."""
+        if names != (last := self._last)[0]:
+            self._last = last = names, find_names(self._every, dict.fromkeys(names))
+        return last[1]
 
 
 def _is_wide(value: Any) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from oarlock.base.errors import FileFormatError
-from oarlock.base.text import from_utf8
+from oarlock.base.text import from_utf8, to_utf8
 from oarlock.readers.sources.lines import TextFile
 from oarlock.readers.sources.tabular.columns import file_error
 from oarlock.readers.sources.tabular.csv_header import (
@@ -60,7 +60,7 @@ class CsvFile:
                 if piece is not None and (len(head) < wanted or head.endswith("\r")):
                     continue
                 start, wanted = _after_lines(head, self._line - 1), 2 * len(head)
-                body, self._start = head[start:], _size(head[:start])
+                body, self._start = head[start:], len(to_utf8(head[:start]))
                 self.dialect = Dialect(layout.delimiter or sniff(body, layout), layout.quote)
                 rows = first_rows(self.dialect, body, self._line)
                 if len(rows) == FIRST_ROWS or (len(rows) > 20 and len(body) > _ENOUGH_CHARACTERS):
@@ -71,7 +71,7 @@ class CsvFile:
                     pass
         self.header = Header(text.path, rows, layout)
         above = head[: start + self.header.end]
-        self._start, self._line = _size(above), 1 + count_lines(above)
+        self._start, self._line = len(to_utf8(above)), 1 + count_lines(above)
 
     def blocks(self, patterns: Callable[[], Patterns] = list) -> Iterator[Block]:
         """The text of the rows."""
@@ -237,10 +237,6 @@ class CsvFile:
 
 def _is_ascii(dialect: Dialect) -> bool:
     return (dialect.delimiter + (dialect.quote or "")).isascii()
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="surrogatepass"))
 
 
 def _read_csv(

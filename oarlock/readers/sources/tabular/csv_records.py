@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from oarlock.base.text import count_byte, from_utf8
+from oarlock.base.text import count_byte, from_utf8, to_utf8
 from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.text_columns import is_match
 
@@ -206,7 +206,7 @@ class Dialect:
         if (end := self._likely_end(data)) and self._checked(data[:end], []):
             return end
         found = self._records.match(from_utf8(data))
-        return len(found[0].encode(errors="surrogatepass")) if found else 0
+        return len(to_utf8(found[0])) if found else 0
 
     def _check_first_row(self, text: str, *, may_go_on: bool) -> None:
         at = index = 0
