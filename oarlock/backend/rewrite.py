@@ -71,8 +71,15 @@ def with_equations_changed(
     change: Callable[[Any], Any], function: Callable[..., Any], *arguments: Any
 ) -> Any:
     """Call `function`, with what `change` gives for each equation. With None it looks inside."""
+    return with_jaxpr_changed(partial(_changed, change=change), function, *arguments)
+
+
+def with_jaxpr_changed(
+    change: Callable[[Any], Any], function: Callable[..., Any], *arguments: Any
+) -> Any:
+    """Call `function`, as the jaxpr that `change` gives for its own."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = _core().jaxpr_as_fun(_changed(traced, change))(*jax.tree.leaves(arguments))
+    results = _core().jaxpr_as_fun(_inside(traced, change))(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -90,10 +97,17 @@ def _changed(part: Any, change: Callable[[Any], Any]) -> Any:
     if not hasattr(part, "eqns"):
         return part
     if opened(part) is not part:
-        inner = _changed(part.jaxpr, change)
-        return part if inner is part.jaxpr else part.replace(jaxpr=inner)
+        return _inside(part, partial(_changed, change=change))
     found = [change(each) or _changed_inside(each, change) for each in part.eqns]
     return part if all(map(is_, found, part.eqns)) else part.replace(eqns=found)
+
+
+def _inside(traced: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` of a jaxpr, in the wrapper that it has with older versions of JAX."""
+    changed = change(jaxpr := opened(traced))
+    if changed is jaxpr:
+        return traced
+    return changed if jaxpr is traced else traced.replace(jaxpr=changed)
 
 
 def _changed_inside(equation: Any, change: Callable[[Any], Any]) -> Any:

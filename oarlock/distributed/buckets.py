@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock.backend.rewrite import as_call, opened
+from oarlock.backend.rewrite import as_call, with_jaxpr_changed
 from oarlock.distributed.exchange import spec_of
 from oarlock.distributed.mesh import Layout
 
@@ -39,17 +39,14 @@ class _Sum(NamedTuple):
 
 def in_one_bucket(layout: Layout, function: Callable[[Any], Any], rows: Any) -> Any:
     """`function(rows)`, where all devices share the first axis of each array of that pytree."""
-    from jax.extend.core import jaxpr_as_fun
 
-    traced: Any
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(rows)
-    jaxpr = opened(traced)
-    # The order of callbacks must stay.
-    if not jaxpr.effects and (sums := _last_sums(jaxpr, layout.parts)):
-        changed = jaxpr.replace(eqns=_reordered(jaxpr.eqns, sums, layout))
-        traced = changed if jaxpr is traced else traced.replace(jaxpr=changed)
-    results = jaxpr_as_fun(traced)(*jax.tree.leaves(rows))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    def bucketed(jaxpr: Any) -> Any:
+        # The order of callbacks must stay.
+        if jaxpr.effects or not (sums := _last_sums(jaxpr, layout.parts)):
+            return jaxpr
+        return jaxpr.replace(eqns=_reordered(jaxpr.eqns, sums, layout))
+
+    return with_jaxpr_changed(bucketed, function, rows)
 
 
 def _last_sums(jaxpr: Any, parts: int) -> list[_Sum]:
