@@ -11,6 +11,9 @@ from typing import Any
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.membership import LOOPBACK
 
+# The address that Gloo was given, in place of that of the machine's name.
+_chosen: str | None = None
+
 
 def resolve(host: str) -> str:
     """The IP address of a host, of version 4 if it has one."""
@@ -45,6 +48,15 @@ def check_can_listen(address: str, port: int) -> None:
         ) from None
 
 
+def listening_socket() -> socket.socket:
+    """One on a free port of the address that Gloo listens on."""
+    address = _chosen or resolve(socket.gethostname())
+    try:
+        return socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise ProcessError(f"Cannot listen on {address} for other processes: {error}.") from None
+
+
 def bypass_proxies(address: str) -> None:
     """gRPC would send even loopback traffic to a web proxy."""
     if any(name in os.environ for name in ("grpc_proxy", "https_proxy", "http_proxy")):
@@ -58,13 +70,14 @@ def place_collectives(coordinator: str, port: int) -> None:
     Gloo takes the address of the machine's name, and JAX has no setting for another. So where
     that address is of the wrong kind, and only there, this gives one to jaxlib's own function.
     """
+    global _chosen
     local = ip_address(coordinator).is_loopback
     if local:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with suppress(ProcessError):
         if ip_address(resolve(socket.gethostname())).is_loopback == local:
             return
-    address = coordinator if local else _own_address_towards(coordinator, port)
+    _chosen = address = coordinator if local else _own_address_towards(coordinator, port)
     try:
         bindings: Any = import_module("jaxlib._jax")
         make = bindings.make_gloo_tcp_collectives

@@ -57,6 +57,9 @@ class ProcessGroup:
     def before_next_exchange(self, callback: Callable[[bool], None] | None) -> None:
         """Have the next collective call this first, with whether this process is failing."""
 
+    def note_change(self) -> None:
+        """Say that the pool has the results of a step or a resume, for others to read."""
+
     def share_signal(self, number: int | None) -> None:
         """Have the next collective tell all of a signal. None forgets every signal."""
 

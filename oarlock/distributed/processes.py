@@ -10,25 +10,28 @@ follow an all-gather too.
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
 from oarlock.base.ranks import rank, world_size
+from oarlock.base.shards import Box, LazyArray
 from oarlock.distributed import user_collectives
 from oarlock.distributed.errors import PeerError, ProcessError, lost_peer, summary
-from oarlock.distributed.exchange import Exchange
+from oarlock.distributed.exchange import Exchange, spec_of
 from oarlock.distributed.group import ProcessGroup
-from oarlock.distributed.serving import Finder, Holders, gathered
+from oarlock.distributed.peers import Peers, unreadable
+from oarlock.distributed.serving import Finder
 
 # How long a process that has failed waits to tell the others, before it ends all the same.
 _PATIENCE_SECONDS = 15
-# Outside training, how long a read of a spread array waits for the others to finish what they do.
-_READ_PATIENCE_SECONDS = 10
+_SHARDING = "the sharding of the weights"
 _USERS_COLLECTIVE = "a collective of your own"
 
 
@@ -36,10 +39,8 @@ class _Status(IntEnum):
     WAITING = 0
     OPTIONAL = 1
     """It goes on alone, unless all the others are at the same tag."""
-    ASKING = 2
-    """It wants the whole of a spread array."""
-    LEAVING = 3
-    ENDING = 4
+    LEAVING = 2
+    ENDING = 3
 
 
 class _Message(NamedTuple):
@@ -59,10 +60,9 @@ class World(ProcessGroup):
         self._exchange: Exchange | None = None
         self._broken = self._parted = False
         self._first: Callable[[bool], None] | None = None
-        self._holders = Holders()
-        # The thread that is in a `together` block, and one that ends an abandoned exchange.
+        self.peers = Peers()
+        # The thread that is in a `together` block.
         self._training: threading.Thread | None = None
-        self._left_behind: threading.Thread | None = None
 
     @property
     def rank(self) -> int:
@@ -114,76 +114,43 @@ class World(ProcessGroup):
     def before_next_exchange(self, callback: Callable[[bool], None] | None) -> None:
         self._first = callback
 
-    def share(self, finder: Finder, *, is_pool: bool) -> Callable[[str], NDArray[Any]]:
-        """Offer spread arrays to all. Every process must, and any may then read them by name."""
-        number = max(self.all_gather("the sharding of the weights", self._holders.next_number))
-        self._holders.add(number, finder, is_pool=is_pool)
-        return partial(self._fetch, number)
+    def note_change(self) -> None:
+        self.peers.holders.unpin()
+        self.peers.progress.note_change()
+
+    def open_side_channel(self) -> None:
+        """Every process must, before any reads weights alone."""
+        self.peers.addresses = self.all_gather(_SHARDING, self.peers.own_address())
+
+    def share(self, finder: Finder, *, is_pool: bool) -> Callable[[str, Any], LazyArray]:
+        """Offer spread arrays to all. Every process must, and any may then read them alone.
+
+        The result takes the name of such an array, and this process's side of it.
+        """
+        holders = self.peers.holders
+        number = max(self.all_gather(_SHARDING, holders.next_number))
+        holders.add(number, finder, is_pool=is_pool)
+        self.all_gather(_SHARDING)
+        return partial(self._whole, number)
 
     def gather(self, tag: str, array: Any) -> NDArray[Any]:
         """The whole of a spread array, for which every process must ask."""
         self.all_gather(tag)
         with self._connection():
-            return gathered(array)
+            return np.array(_gathering(array.sharding.mesh)(array).addressable_data(0))
 
-    def _fetch(self, number: int, name: str) -> NDArray[Any]:
-        if self._training not in (None, threading.current_thread()):
-            raise _unreadable(name, "only the thread that trains can ask them for it meanwhile")
-        self._catch_up(is_failing=False)
-        while True:
-            messages = self._ask([number, name])
-            if messages is None:
-                raise _unreadable(name, "the others are busy with code of their own")
-            request, whole = self._serve(messages)
-            if request == [number, name] and whole is not None:
-                if whole is False:
-                    raise _unreadable(name, "another process no longer has its pool or its trainer")
-                return whole  # type: ignore[no-any-return]
+    def _whole(self, number: int, name: str, array: Any) -> LazyArray:
+        whole = self.peers.whole(number, name, array, partial(self._catch_up, is_failing=False))
 
-    def _ask(self, request: list[Any]) -> list[_Message] | None:
-        """None if the others do not come. Outside training, they need not ever."""
-        if self._training:
-            return self._exchange_once(_Status.ASKING, "", request)[0]
-        if self._left_behind:
-            self._left_behind.join(_READ_PATIENCE_SECONDS)
-            if self._left_behind.is_alive():
-                return None
-        answer: Future[list[_Message]] = Future()
+        def read(box: Box) -> NDArray[Any]:
+            if self._training not in (None, threading.current_thread()):
+                raise unreadable(name, "only the thread that trains can ask them for it meanwhile")
+            return whole.read(box)
 
-        def ask() -> None:
-            with suppress(PeerError, InvalidStateError):
-                try:
-                    messages = self._exchange_once(_Status.ASKING, "", request)[0]
-                except PeerError as error:
-                    answer.set_exception(error)
-                    return
-                if answer.set_running_or_notify_cancel():
-                    answer.set_result(messages)
-                else:
-                    self._serve(messages, is_late=True)
-
-        # A collective cannot be called off, so one that is given up is ended by this thread.
-        thread = threading.Thread(target=ask, name="oarlock-asking", daemon=True)
-        thread.start()
-        try:
-            thread.join(_READ_PATIENCE_SECONDS)
-        finally:
-            self._left_behind = thread if answer.cancel() else None
-        return None if self._left_behind else answer.result()
-
-    def _serve(self, messages: Sequence[_Message], *, is_late: bool = False) -> tuple[Any, Any]:
-        """The first request, and its array. That is False if it is gone, and None to ask again."""
-        request = next(each.value for each in messages if each.status == _Status.ASKING)
-        array: Any = None if is_late else self._holders.find(*request)
-        heard, _ = self._exchange_once(_Status.WAITING, "", None if is_late else array is not None)
-        answers = [each.value for each in heard]
-        if not all(answers):
-            return request, None if None in answers else False
-        with self._connection():
-            return request, gathered(array)
+        return LazyArray(whole.shape, whole.dtype, read)
 
     def before_users_collective(self) -> None:
-        """Wait for all to come to it, and meanwhile serve those that do something alone."""
+        """Wait for all to come to it, since one may first need the others for a write or a test."""
         own = self._training or threading.main_thread()
         if threading.current_thread() is own and not self._parted:
             self.all_gather(_USERS_COLLECTIVE)
@@ -243,20 +210,11 @@ class World(ProcessGroup):
         self, status: _Status, tag: str, value: Any, payload: bytes = b""
     ) -> tuple[list[_Message], list[bytes]]:
         self._catch_up(is_failing=False)
-        while True:
-            messages, payloads = self._exchange_once(status, tag, value, payload)
-            if all(each.status != _Status.ASKING for each in messages):
-                return messages, payloads
-            self._serve(messages)
-
-    def _exchange_once(
-        self, status: _Status, tag: str, value: Any, payload: bytes = b""
-    ) -> tuple[list[_Message], list[bytes]]:
-        if self._left_behind and self._left_behind is not threading.current_thread():
-            self._left_behind.join()
         text = json.dumps([status, tag, self._signal, value]).encode()
         with self._connection() as exchange:
             heard = [each.partition(b"\n") for each in exchange.gather(text + b"\n" + payload)]
+        self.peers.holders.unpin()
+        self.peers.progress.note_exchange()
         messages = [_Message(*json.loads(each[0])) for each in heard]
         self._agreed_signal = max(message.signal for message in messages)
         return messages, [each[2] for each in heard]
@@ -284,11 +242,9 @@ def blamed(error: BaseException) -> str:
     return f"Process {rank()} failed with {summary(error)}"
 
 
-def _unreadable(name: str, reason: str) -> ProcessError:
-    return ProcessError(
-        f"Parameter {name!r} is sharded across processes, and {reason}. Read it in a handler, or "
-        "in every process at the same place, or from the checkpoint with parameters.load(folder)."
-    )
+@cache
+def _gathering(mesh: Any) -> Any:
+    return jax.jit(lambda each: each, out_shardings=NamedSharding(mesh, spec_of()))
 
 
 def _raise_if_failed(messages: Sequence[_Message]) -> None:

@@ -1,22 +1,15 @@
-"""Reading an array that is spread over processes, whether one of them wants it or all do.
-
-A process that waits at any all-gather also sends its shards to another that asks for them.
-"""
+"""What this process offers of the arrays that are spread over processes."""
 
 import weakref
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-import jax
-import numpy as np
-from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
-from oarlock.distributed.exchange import spec_of
+from oarlock.base.shards import Box, box_of, is_spread, part_of
 
-Finder = Callable[[str], Any]
-"""A method that gives the spread array of a name, or None."""
+Finder = Callable[[str], list[Any]]
+"""A method that gives the arrays of a name, the newest first. It must not wait for any lock."""
 
 
 class Holders:
@@ -27,6 +20,7 @@ class Holders:
         self._finders: dict[int, weakref.WeakMethod[Finder]] = {}
         # Others may read a pool after the function that made it here has returned.
         self._latest: list[Finder] = []
+        self._pinned: dict[tuple[int, str], list[Any]] = {}
 
     def add(self, number: int, finder: Finder, *, is_pool: bool) -> None:
         """The latest pool stays alive, with whatever is added after it."""
@@ -34,19 +28,25 @@ class Holders:
         self._finders[number], self.next_number = weakref.WeakMethod(finder), number + 1
         self._latest = [finder] if is_pool else [*self._latest, finder]
 
-    def find(self, number: int, name: str) -> Any:
-        """None if it is gone."""
-        finder = self._finders[number]() if number in self._finders else None
-        array = finder and finder(name)
-        return None if array is None or array.is_deleted() else array
+    def pin(self, number: int, name: str) -> None:
+        """Keep an array that this process reads. Slower ones may read it after this has let go."""
+        if arrays := list(filter(is_spread, self._find(number, name))):
+            self._pinned[number, name] = arrays
 
+    def unpin(self) -> None:
+        """Once all have met again, or the arrays have been replaced in all."""
+        self._pinned = {}
 
-def gathered(array: jax.Array) -> NDArray[Any]:
-    """The whole of it. Every process must call this, directly after an all-gather."""
-    sharding: Any = array.sharding
-    return np.array(_gathering(sharding.mesh)(array).addressable_data(0))
+    def part(self, number: int, name: str, dtype: str, shard: Box, box: Box) -> NDArray[Any] | None:
+        """A copy of the values in a `box` of one of this process's shards. None if it is gone."""
+        for array in self._find(number, name) + self._pinned.get((number, name), []):
+            if is_spread(array) and not array.is_deleted() and array.dtype.name == dtype:
+                for each in array.addressable_shards:
+                    if box_of(each.index, array.shape) == shard:
+                        return part_of(each.data, box)
+        return None
 
-
-@cache
-def _gathering(mesh: Any) -> Any:
-    return jax.jit(lambda each: each, out_shardings=NamedSharding(mesh, spec_of()))
+    def _find(self, number: int, name: str) -> list[Any]:
+        reference = self._finders.get(number)
+        finder = reference() if reference else None
+        return finder(name) if finder else []

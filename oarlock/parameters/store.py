@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
-from oarlock.base.shards import LazyArray, held_here, index_of, is_global, is_spread
+from oarlock.base.shards import LazyArray, held_here, is_global, is_spread
 from oarlock.parameters.loans import LentArray, lock, unlock
 from oarlock.parameters.placing import lies_as, placed
 from oarlock.parameters.writing import require_writable
@@ -119,7 +119,7 @@ class DeviceStore:
     An array that was lent for editing is the parameter's true value until it is donated.
 
     Attributes:
-        gather: Gives the whole of a parameter that is spread over processes.
+        gather: From the name and the array of a spread parameter, gives the whole of it.
         before_write: Is called before any values are written, lent, freed or donated.
     """
 
@@ -138,7 +138,7 @@ class DeviceStore:
             for name, each in arrays.items()
             if isinstance(each, np.ndarray) and not each.flags.writeable
         }
-        self.gather: Callable[[str], NDArray[Any]] | None = None
+        self.gather: Callable[[str, jax.Array], LazyArray] | None = None
         self.before_write: Callable[[], None] | None = None
         # Until the next step: shards that were replaced here, which another process may yet ask
         # for, and the whole arrays that were made of shards for use on one device.
@@ -174,16 +174,15 @@ class DeviceStore:
                 f"Parameter {name!r} is sharded across processes, and can be read only once a "
                 "trainer with those devices has had the pool."
             )
-        return LazyArray(value.shape, value.dtype, lambda box: gather(name)[index_of(box)])
+        return gather(name, value)
 
     def is_spread(self, name: str) -> bool:
         """Whether some process holds only a part of it."""
         return is_spread(self._find(name))
 
-    def spread_array(self, name: str) -> jax.Array | None:
-        """The parameter as it was last spread over the processes."""
-        with self.lock:
-            return self._values[name] if self.is_spread(name) else self._retired.get(name)
+    def offered(self, name: str) -> list[Any]:
+        """The arrays whose shards another process may ask for. It takes no lock."""
+        return [self._values.get(name), self._retired.get(name)]
 
     def version(self, name: str) -> object:
         with self.lock:
@@ -358,7 +357,7 @@ class DeviceStore:
         if place is not None:
             sharding = place(name, value.shape)
             if is_spread(value) and not lies_as(value, sharding):
-                self._retired[name], value = value, self.read(name)
+                self._retired[name], value = value, self.peek(name)
             home[name] = placed(value, sharding)
         elif is_global(value):
             if name not in self._whole:

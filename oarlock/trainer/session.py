@@ -144,6 +144,13 @@ class Session:
             weights if isinstance(store, DeviceStore) else self.options.placement.readable(weights)
         )
 
+    def offer(self, state: TrainState) -> None:
+        """Let other processes read the shards of a step's result, before it is checked in."""
+        if isinstance(store := self.store, DeviceStore) and store.gather:
+            store.put(state.params | state.buffers)
+        self._state = self._state._replace(averages=state.averages)
+        self.options.placement.group.note_change()
+
     def lose_state(self) -> None:
         """The device has destroyed what was checked out. New weights get a new state."""
         if isinstance(store := self.store, DeviceStore):
@@ -171,7 +178,7 @@ class Session:
         if not whole:
             return averages
         return {
-            name: self._gather_average(name) if is_spread(each) else np.array(held_here(each))
+            name: np.array(self._gather_average(name, each) if is_spread(each) else held_here(each))
             for name, each in averages.items()
         }
 
@@ -196,8 +203,8 @@ class Session:
         """The trained weights as the first step will get them. The pool stays as it is."""
         return self._converted(self.trained)
 
-    def _average(self, name: str) -> Any:
-        return self.get_state().averages.get(name)
+    def _average(self, name: str) -> list[Any]:
+        return [self._state.averages.get(name)]
 
     def _converted(self, names: tuple[str, ...]) -> Arrays:
         return {name: self._conversions[name](each) for name, each in self._get(names).items()}

@@ -145,7 +145,7 @@ def a_step_may_be_compiled_from_another_stack_of_calls_in_each_process():
 def only_loopback_listens():
     train()
     own = listening_addresses()
-    assert len(own) == 1 + is_root(), "Gloo listens in each process, and the coordinator in one."
+    assert len(own) == 2 + is_root(), "Gloo and the side channel, and in one the coordinator."
     assert all(each.is_loopback for each in own), own
 
 

@@ -16,7 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 from oarlock import DivergenceError, infer, parameters, readers
 from oarlock.base.shards import LazyArray
-from oarlock.distributed import ProcessError, is_root, processes, rank
+from oarlock.distributed import is_root, rank
+from oarlock.distributed.peers import Peers
 from oarlock.distributed.processes import WORLD
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.parameters.pool import store_of
@@ -74,7 +75,7 @@ def initial_values_are_made_in_shards_and_are_those_of_one_process():
         whole = parameters.create(TOPOLOGY)
     models.assert_identical(pool, whole)
     SGDTrainer(optimizer.Adam(), **ON_THE_MESH).train(VECTORS, TOPOLOGY, pool, 0)
-    assert store_of(pool).spread_array(W).addressable_data(0).shape == (16, 2048)
+    assert store_of(pool).offered(W)[0].addressable_data(0).shape == (16, 2048)
     models.assert_identical(pool, whole)
 
 
@@ -83,7 +84,10 @@ def a_checkpoint_moves_between_meshes_and_opens_in_one_process():
     if is_root():
         alone(stop=1, checkpoint="moving")
     train(ON_THE_MESH, stop=2, checkpoint="moving")
-    with mock.patch.object(processes, "gathered", side_effect=AssertionError):
+    with (
+        mock.patch.object(WORLD, "gather", side_effect=AssertionError),
+        mock.patch.object(Peers, "_fetch", side_effect=AssertionError),
+    ):
         train(EVERYWHERE, stop=4, checkpoint="moving")
     assert format_of("moving") == 3
     WORLD.all_gather("both have looked")
@@ -136,23 +140,6 @@ def the_root_reads_while_the_other_is_at_a_barrier():
     look(train(ON_THE_MESH, lambda event: event.step == 4 and look(event.parameters))[0])
     if is_root():
         np.testing.assert_allclose(read, [alone(stop=4)[0][W], alone()[0][W]], 1e-4, 1e-5)
-
-
-@scenario
-def a_read_fails_if_the_others_do_not_come_and_works_once_they_do():
-    pool, _ = train(ON_THE_MESH)
-    wanted = pool[W]
-    WORLD.all_gather("both have read")
-    if is_root():
-        with mock.patch.object(processes, "_READ_PATIENCE_SECONDS", 0.2):
-            for _ in range(2):
-                with pytest.raises(ProcessError, match="'_hidden.w0'.*busy.*parameters.load"):
-                    pool[W]
-        Path("failed").touch()
-    while not Path("failed").exists():
-        time.sleep(0.05)
-    WORLD.all_gather("the root has failed")
-    np.testing.assert_array_equal(pool[W], wanted)
 
 
 @scenario

@@ -44,6 +44,14 @@ def test_weights_sharded_across_two_processes(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(("processes", "devices"), [(2, 2), (3, 1)])
+def test_one_process_reads_whatever_the_others_are_doing(processes, devices, tmp_path):
+    script = HERE / "lone_reads.py"
+    done = run(*LAUNCH, "-n", processes, script, "--but", cwd=tmp_path, devices=devices)
+    assert_all_agree(done, tmp_path, processes)
+
+
+@slow
 def test_kills_during_a_sharded_save_lose_nothing(tmp_path):
     for step, place in enumerate(["shards", "manifest", "pruning"], 1):
         done = run(*LAUNCH, "-n", 2, killed.__file__, place, cwd=tmp_path)

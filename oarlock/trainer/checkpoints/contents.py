@@ -126,6 +126,7 @@ def restore_session(session: Session, saved: Saved) -> None:
                 store.write(name, weights if name in configs else np.asarray(weights))
         # Weights that are still in the checkpoint's files must be read before it is pruned.
         store.get(list(configs), placement.place)
+        placement.group.note_change()
         session.drop_window()
         state = session.get_state()
         # A checkpoint may have no average of a buffer, which then starts from the buffer itself.
@@ -135,6 +136,7 @@ def restore_session(session: Session, saved: Saved) -> None:
         stored = {id(leaf): _like(leaf, arrays[name]) for name, leaf in named.items()}
         state = jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), state)
         session.set_state(placement.loaded(state))
+        placement.group.note_change()
         for name, key in _CLOCK.items():
             setattr(session.clock, name, run[key])
     for at, rule in enumerate(session.rules):

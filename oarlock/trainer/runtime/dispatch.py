@@ -100,6 +100,7 @@ class Dispatcher:
         self.real = jax.dtypes.canonicalize_dtype(np.float64)
         self._session = session
         self._placement = session.options.placement
+        self._has_peers = self._placement.group.size > 1
         # By identity, since hashing a program takes as long as a small step.
         self._functions: dict[tuple[int, object], tuple[Program, Any]] = {}
         self._latest: _Call | None = None
@@ -119,6 +120,8 @@ class Dispatcher:
         new, numbers = call.jitted(given, frozen, batch, call.hyper)
         for at, _ in call.idle:
             new = new.with_opt_state(at, state.opt_states[at])
+        if self._has_peers:
+            self._session.offer(new)
         return new, Transfer(numbers, call.norms)
 
     def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:

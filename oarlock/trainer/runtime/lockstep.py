@@ -11,6 +11,9 @@ step's time, and has the effect that it would have had anyway.
 One thing cannot be made up for. Two events lie between two steps, and so a process that has left
 the end of one batch behind also begins the next. Then all do, and only after that event do they
 act on a stop or a signal, so that all have had the same events.
+
+A process that only reads weights has nothing to say, and the others may be in any collective of the
+user's. So it asks them on the side channel, and joins the step only if all are there.
 """
 
 import threading
@@ -21,6 +24,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 
+from oarlock.distributed.processes import WORLD
 from oarlock.parameters.store import DeviceStore
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.data.generators import Watch, differing
@@ -68,13 +72,14 @@ class Lockstep:
         self.has_left_out = False
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
+        self._peers, self._layout = WORLD.peers, placement.layout
         self._thread, self._generators = threading.current_thread(), Watch(()) if saves else None
         self._next: _Next | None = None
         self._left_out: list[Callable[[], object]] = []
         # The latest plan for each turn of the objectives and each shape of batch.
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
-        self._is_delivering = self._has_exchanged = False
+        self._is_delivering = self._has_exchanged = self._has_read = False
         # Some process has gone on from the latest batch's end, and one has asked to stop there.
         self._must_begin = self._owes_stop = False
         self._writes: Writes | None = None
@@ -85,8 +90,7 @@ class Lockstep:
         expected, report = self._next, None
         key = None if expected and plan.program is expected.plan.program else self._key(batch)
         if expected and self._is_as_expected(expected, plan, batch):
-            self._next = None
-            self._group.before_next_exchange(None)
+            self._end_quiet()
             with self._voting(True):
                 report = self._executor.take_if(plan, self._is_carried)
             if report is None:
@@ -119,8 +123,7 @@ class Lockstep:
         """End any quiet, so that an exchange can follow. It may raise what others have asked."""
         if (expected := self._next) is None:
             return
-        self._next = None
-        self._group.before_next_exchange(None)
+        self._end_quiet(is_failing)
         self._before_write(None)
         store = self._store
         marked = store if isinstance(store, DeviceStore) and store.is_marked else None
@@ -173,6 +176,21 @@ class Lockstep:
         if not (self._next or self._must_begin):
             self._guard.check()
 
+    def _end_quiet(self, is_failing: bool = False) -> None:
+        """Come to the step. While another process may still read them, the shards stay."""
+        if self._is_spread():
+            # A collective of the user's that is still queued would keep this process from the step.
+            self._layout.drain()
+            if self._has_read and not is_failing:
+                self._peers.wait_at_step(has_finished=True)
+        self._peers.progress.note_arrival()
+        self._peers.progress.note_donation()
+        self._next, self._has_read = None, False
+        self._group.before_next_exchange(None)
+
+    def _is_spread(self) -> bool:
+        return isinstance(self._store, DeviceStore) and self._store.gather is not None
+
     def _key(self, batch: HostBatch) -> Hashable:
         leaves, structure = jax.tree.flatten(list(batch.arrays))
         return self._executor.planner.turn(), structure, *[leaf.shape for leaf in leaves]
@@ -200,6 +218,7 @@ class Lockstep:
 
     def _leave_out(self, exchange: Callable[[], object]) -> None:
         self._left_out.append(exchange)
+        self._peers.progress.note_left_out()
         self.has_left_out = True
 
     def _make_up(self) -> None:
@@ -258,22 +277,29 @@ class Lockstep:
     def _on_use(self) -> None:
         """Of the pool, during an event. What earlier events have written must be in it by then."""
         self._store.before_next_use(None)
-        if self._next and threading.current_thread() is not self._thread:
+        if self._next:
             self._executor.settle()
+            # This stays for the next use, if this one is another thread's or fails.
             self._store.before_next_use(self._on_use)
-            return
-        if self._can_read_alone():
-            self._executor.settle()
-            self._before_write(self._on_write)
-            return
+            if threading.current_thread() is not self._thread:
+                return
+            reads_alone = self._can_read_alone()
+            self._store.before_next_use(None)
+            if reads_alone:
+                self._has_read = True
+                self._before_write(self._on_write)
+                return
         self.speak_up()
         self._watch_writes()
 
     def _can_read_alone(self) -> bool:
-        """Directly after a step, whole weights are current. The others may be at a barrier."""
-        store = self._store
-        is_whole = isinstance(store, DeviceStore) and store.gather is None
-        return bool(self._next) and not self._left_out and is_whole and store.edits() is not None
+        """Whether the weights are current. If not, all must make up for what they have left out."""
+        if not isinstance(self._store, DeviceStore) or self._store.edits() is None:
+            return False
+        if not self._left_out or self._peers.have_passed():
+            return True
+        self._peers.wait_at_step(has_finished=False)
+        return False
 
     def _on_write(self) -> None:
         if threading.current_thread() is self._thread:

@@ -173,11 +173,11 @@ class MeshPlacement(Placement):
             self._share(graph, store)
 
     def _share(self, graph: Graph, store: Store) -> None:
-        self.group.all_gather("the sharding of the weights")
+        WORLD.open_side_channel()
         self.connect()
         own = store if isinstance(store, DeviceStore) else None
         if own and (self.spreads(graph) or any(map(own.is_spread, own.names()))):
-            own.gather = WORLD.share(own.spread_array, is_pool=True)
+            own.gather = WORLD.share(own.offered, is_pool=True)
 
     def _mark(self, store: Store, name: str) -> int | str:
         """It is the same in all processes only if the weight is."""

@@ -1,0 +1,289 @@
+"""Scenarios in which one process reads weights, whatever the others are doing."""
+
+import faulthandler
+import gc
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.multihost_utils import sync_global_devices
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from oarlock import parameters
+from oarlock.distributed import ProcessError, is_root, peers, rank, side_channel, world_size
+from oarlock.distributed.exchange import Exchange
+from oarlock.distributed.processes import WORLD
+from oarlock.trainer import (
+    BeginIteration,
+    BeginTraining,
+    EndIteration,
+    EndTraining,
+    SGDTrainer,
+    optimizer,
+)
+from oarlock.trainer.runtime.lockstep import Lockstep
+from tests.distributed import cases
+from tests.distributed.cases import VECTORS, assert_same_weights
+from tests.distributed.quiet import at, stop, voted_down
+
+Lockstep.calm_steps_needed = 2
+SCENARIOS, RUN = {}, SimpleNamespace()
+TOPOLOGY, W, SAMPLES = cases.dense(width=48), "_hidden.w0", VECTORS[:24] * 2
+IS_LAST = rank() == world_size() - 1
+# The processes are quiet at the last two of these events, and not at the first two.
+END, BEGIN = (EndIteration, 5), (BeginIteration, 6)
+PLACES = (BeginIteration, 1), (EndIteration, 1), END, BEGIN
+
+
+def scenario(function):
+    def with_deadline():
+        faulthandler.dump_traceback_later(240, exit=True)
+        wanted()
+        function()
+        faulthandler.cancel_dump_traceback_later()
+
+    SCENARIOS[function.__name__] = with_deadline
+
+
+def collective(devices, width=1):
+    """A jitted sum over those devices, of an array from earlier. No hook hears of it."""
+    mesh, row = Mesh(np.array(devices), "all"), np.ones((1, width), "f")
+    shape, sharding = (len(devices), width), NamedSharding(mesh, P("all"))
+    ones = jax.make_array_from_callback(shape, sharding, lambda _: row)
+    total = jax.jit(lambda each: each.sum(0), out_shardings=NamedSharding(mesh, P()))
+    sync_global_devices("compile")
+    return lambda: total(ones)
+
+
+def train(*handlers, samples=SAMPLES, rate=0.1, checkpoint=None, **where):
+    pool, where = parameters.create(TOPOLOGY), {"devices": "all", "shard_weights": True} | where
+    RUN.pool, RUN.trainer = pool, SGDTrainer(optimizer.Momentum(rate, 0.5), ema=0.5, **where)
+
+    def handle(event):
+        for each in handlers:
+            each(event)
+
+    RUN.trainer.train(samples, TOPOLOGY, pool, 1, None, handle, 6, checkpoint=checkpoint)
+    return pool
+
+
+def averaged():
+    return dict(RUN.trainer.averaged(TOPOLOGY, RUN.pool))
+
+
+@cache
+def wanted():
+    """On one device, the weights and their averages after each number of steps."""
+    found = {0: (dict(parameters.create(TOPOLOGY)), None)}
+
+    def note(event):
+        if isinstance(event, EndIteration):
+            found[event.step] = dict(event.parameters), averaged()
+
+    train(note, devices=1, shard_weights=False)
+    return found
+
+
+def read(event):
+    weights, averages = wanted()[event.step - isinstance(event, BeginIteration)]
+    assert_same_weights(dict(event.parameters), weights)
+    if averages:
+        assert_same_weights(averaged(), averages)
+
+
+def assert_sound(pool):
+    assert_same_weights(dict(pool), wanted()[8][0])
+
+
+def wait_for(file):
+    while not Path(file).exists():
+        time.sleep(0.01)
+
+
+def wait_until_begun(other):
+    """Until that process has given its shards to the quiet step."""
+    request = [WORLD.peers.progress.position, "shard", -1, "", "", [], []]
+    while side_channel.ask(WORLD.peers.addresses[other], request) != side_channel.Answer.NO:
+        time.sleep(0.01)
+
+
+@scenario
+def a_read_works_while_the_others_are_in_a_jitted_collective():
+    total = collective(jax.devices())
+
+    def meet(event=None):
+        assert total() == jax.device_count()
+
+    for shards in True, False:
+        for place in PLACES:
+            with voted_down() as votes:
+                pool = train(
+                    at(*place, is_root(), read), at(*place, True, meet), shard_weights=shards
+                )
+            assert votes.call_count == 0
+            if IS_LAST:
+                assert_sound(pool)
+            meet()
+    assert_sound(train(at(*END, IS_LAST, read), at(*BEGIN, True, meet)))
+    train(at(EndTraining, 8, is_root(), read), at(EndTraining, 8, True, meet))
+
+
+@scenario
+def a_read_works_while_the_others_have_only_queued_a_collective():
+    def read_late(event):
+        # By then the others would have begun the next step, did they not wait for their devices.
+        time.sleep(0.5)
+        read(event)
+
+    for devices in jax.devices(), jax.devices()[:: jax.local_device_count()]:
+        total, sums = collective(devices, 100_000), []
+        total().block_until_ready()
+        start = at(*END, True, lambda _, total=total, sums=sums: sums.append(total()))
+        assert_sound(train(at(*END, is_root(), read_late), start))
+        assert (np.asarray(sums[0]) == len(devices)).all()
+
+
+@scenario
+def a_read_works_while_the_others_wait_in_plain_python():
+    def read_and_tell(event):
+        read(event)
+        Path(f"read-{event.step}").touch()
+
+    for place in END, BEGIN:
+        waits = at(*place, not is_root(), lambda event: wait_for(f"read-{event.step}"))
+        pool = train(at(*place, is_root(), read_and_tell), waits)
+    if is_root():
+        assert_sound(pool)
+        Path("read-last").touch()
+    wait_for("read-last")
+
+
+@scenario
+def a_read_joins_the_step_that_the_others_have_begun():
+    for place in END, BEGIN:
+        late = at(*place, is_root(), lambda _: wait_until_begun(1))
+        with voted_down() as votes:
+            assert_sound(train(late, at(*place, is_root(), read)))
+        assert votes.call_count == is_root()
+
+
+@scenario
+def all_read_at_every_event_and_in_the_reader_and_the_schedule():
+    def samples():
+        for sample in SAMPLES:
+            assert not is_root() or np.isfinite(RUN.pool[W]).all()
+            yield sample
+
+    def rate(step):
+        if IS_LAST and step == 6:
+            assert_same_weights(dict(RUN.pool), wanted()[5][0])
+        return 0.1
+
+    assert_sound(train(samples=samples, rate=rate))
+    assert_sound(train(lambda it: isinstance(it, BeginIteration | EndIteration) and read(it)))
+    assert_sound(train(at(*END, True, read), at(*BEGIN, True, read)))
+
+
+@scenario
+def a_read_has_what_a_slower_process_writes_at_the_event_before():
+    def write(event):
+        time.sleep(0.3)
+        event.parameters[W] = np.full((16, 48), 0.25)
+
+    seen = []
+    look = at(*BEGIN, is_root(), lambda event: seen.append(event.parameters[W]))
+    for shards in True, False:
+        train(at(*END, IS_LAST, write), look, shard_weights=shards)
+    assert len(seen) == 2 * is_root() and all((each == 0.25).all() for each in seen)
+
+
+@scenario
+def a_read_waits_for_a_slower_process_to_resume():
+    def slowly(array, sharding):
+        time.sleep(0.05 * IS_LAST)
+        return placed(array, sharding)
+
+    train(at(*END, True, stop), checkpoint="slow")
+    placed = parameters.store.placed
+    with mock.patch.object(parameters.store, "placed", slowly):
+        assert_sound(train(at(BeginTraining, 5, is_root(), read), checkpoint="slow"))
+
+
+@scenario
+def a_read_that_cannot_be_served_fails_and_leaves_the_run_sound():
+    """Process 1 has begun the step, which the last one cannot reach before the read has ended."""
+    if world_size() < 3:
+        return
+
+    def fail(event):
+        wait_until_begun(1)
+        with mock.patch.object(peers, "_GO_AHEAD_SECONDS", 0.2):
+            for _ in range(2):
+                with pytest.raises(ProcessError, match="process 2, which is busy.*sync_global_dev"):
+                    event.parameters[W]
+        Path("failed").touch()
+
+    assert_sound(train(at(*END, is_root(), fail), at(*END, IS_LAST, lambda _: wait_for("failed"))))
+
+
+@scenario
+def other_threads_and_dropped_pools_are_refused():
+    def on_a_thread(event):
+        with ThreadPoolExecutor() as threads, pytest.raises(ProcessError, match="thread that"):
+            threads.submit(event.parameters.__getitem__, W).result()
+        read(event)
+
+    pools = [train(at(*END, is_root(), on_a_thread)), train()]
+    if not is_root():
+        del pools[0]
+        gc.collect()
+    sync_global_devices("dropped")
+    if is_root():
+        with pytest.raises(ProcessError, match="process . no longer has its pool"):
+            pools[0][W]
+    assert_sound(pools[-1])
+
+
+@scenario
+def all_read_though_the_first_has_freed_its_shards_since():
+    pool = train()
+    if not is_root():
+        wait_for("freed")
+    assert_sound(pool)
+    pool.free(list(pool))
+    Path("freed").touch()
+
+
+@scenario
+def undisturbed_steps_on_sharded_weights_ask_nothing():
+    counts = []
+    with (
+        mock.patch.object(Exchange, "_send", autospec=True, side_effect=Exchange._send) as send,
+        mock.patch.object(side_channel, "ask", side_effect=AssertionError),
+    ):
+        train(lambda event: isinstance(event, EndIteration) and counts.append(send.call_count))
+    assert counts[2] == counts[-1] > 0
+
+
+@scenario
+def the_side_channel_answers_only_with_the_token():
+    pool = train()
+    host, port, token = WORLD.peers.addresses[rank()]
+    with pytest.raises(ConnectionError):
+        side_channel.ask((host, port, "0" * len(token)), [[0, 0, 0], "passed"])
+    with socket.create_connection((host, port), 30) as stray:
+        stray.sendall(b"GET / HTTP/1.0\r\n")
+        assert stray.recv(1) == b""
+    assert_sound(pool)
+
+
+if __name__ == "__main__":
+    cases.play(SCENARIOS)
