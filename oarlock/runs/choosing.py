@@ -97,7 +97,7 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
         for flag in ("drop", "categories", "text")
     }
     named["categories"] += filter(source.has_codes, source.names)
-    found, numbers, with_words, texts = Inputs(), [], [], []
+    found, numbers, with_words, texts = Inputs(), list[str](), list[str](), []
     for column in source.names:
         kind = source.type_of(column)
         if column in label.columns or column in named["drop"]:

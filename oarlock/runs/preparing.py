@@ -46,7 +46,7 @@ def prepared(
     before: files.Record | None,
 ) -> Prepared:
     """Fit a new run, or check one that goes on. A new one's `settings` get the rest chosen."""
-    source, notes = source_at(data, settings), list[str]()
+    source, notes = source_at(data, settings, will_hold=not before), list[str]()
     if before and folder:
         graph = Graph(topology.load(folder))
         feeds = files.feeds_of_run(folder, before)

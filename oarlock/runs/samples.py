@@ -32,12 +32,13 @@ _BYTES_OF_A_LIST = 1024
 _MOST_HELD_OUT = 20_000
 
 
-def source_at(data: Any, settings: Settings) -> Source:
+def source_at(data: Any, settings: Settings, *, will_hold: bool = False) -> Source:
     """The source for a table's file, a frame, a folder of images or one image."""
-    if not isinstance(data, str | PathLike):
-        return TableSource(data, settings)
-    path = as_path(data, "--data")
-    return (ImageSource if path.is_dir() or is_image(path) else TableSource)(path, settings)
+    if isinstance(data, str | PathLike):
+        data = as_path(data, "--data")
+        if data.is_dir() or is_image(data):
+            return ImageSource(data, settings)
+    return TableSource(data, settings, will_hold=will_hold)
 
 
 def labelled_rows(source: Source, targets: Sequence[ColumnsConfig]) -> Rows:
@@ -56,11 +57,14 @@ def held_out(
     if share:
         classes = [conf for conf in targets if conf.kind == "class"]
         groups = source.groups(classes[0], rows) if classes else np.zeros(count, np.int32)
-        order = np.lexsort((np.random.default_rng(seed).random(count), groups))
-        sizes = np.bincount(groups)
+        draws, sizes = np.random.default_rng(seed).random(count), np.bincount(groups)
         wanted = np.minimum(np.rint(sizes * min(share, _MOST_HELD_OUT / count)), sizes - 1)
-        ranks = np.arange(count) - np.repeat(sizes.cumsum() - sizes, sizes)
-        chosen[np.flatnonzero(rows)[order[ranks < np.repeat(wanted, sizes)]]] = True
+        # Each class gives its lowest draws, which are all but sure to be under this bound.
+        order = np.flatnonzero(draws < ((2 * wanted + 50) / sizes)[groups])
+        order = order[np.lexsort((draws[order], groups[order]))]
+        sizes = np.bincount(groups[order])
+        ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        chosen[np.flatnonzero(rows)[order[ranks < wanted[groups[order]]]]] = True
     return chosen
 
 
@@ -113,7 +117,9 @@ def _collected(blocks: Iterable[Block], count: int) -> Block:
                 lists.setdefault(name, []).append(values)
                 continue
             if not start:
-                arrays[name] = np.empty((count, *values.shape[1:]), values.dtype)
+                # NumPy would ask for huge pages, which are slow to get in a virtual machine.
+                room = pa.allocate_buffer(count * values[:1].nbytes, pa.system_memory_pool())
+                arrays[name] = np.ndarray((count, *values.shape[1:]), values.dtype, room)
             arrays[name][start:end] = values
     assert end == count
     return arrays | {name: pa.concat_arrays(parts) for name, parts in lists.items()}

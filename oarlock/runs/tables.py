@@ -70,7 +70,8 @@ class TableSource:
         has_decimal_comma: Whether it writes 2,5 for 2.5.
     """
 
-    def __init__(self, source: Any, settings: Settings) -> None:
+    def __init__(self, source: Any, settings: Settings, *, will_hold: bool = False) -> None:
+        """With `will_hold`, what the first reading parses is kept until `hold` is called."""
         if isinstance(source, Path) and not existing_file(source).is_file():
             raise ArgumentError(f"{source} is read more than once, so it must be a plain file.")
         layout = {name: settings[name] for name in LAYOUT if settings.get(name) is not None}
@@ -86,6 +87,8 @@ class TableSource:
         self._missing = settings.get("missing")
         with _in_flags():
             self._table = table = open_table(source, **layout)
+            if will_hold:
+                table.keep(_HELD_BYTES)
             self.name = str(source) if isinstance(source, Path) else table.name
             self.names = list(filter(None, table.names))
             self._schema, self.count = table.schema, table.num_rows
@@ -146,9 +149,11 @@ class TableSource:
             with _in_flags():
                 for batch in self._read(columns, {}):
                     if (size := size + batch.nbytes) > _HELD_BYTES:
-                        return
+                        break
                     batches.append(batch)
-            self._held = batches
+                else:
+                    self._held = batches
+        self._table.keep(0)
 
     def _batches(self, columns: list[str], types: Mapping[str, type]) -> Iterator[pa.RecordBatch]:
         own = list(map(self._table.find, columns))

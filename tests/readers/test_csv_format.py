@@ -9,6 +9,7 @@ import pytest
 from oarlock import ArgumentError, FileFormatError, readers
 from oarlock.readers.sources import lines
 from oarlock.readers.sources.tabular import csv_file
+from oarlock.readers.sources.tabular.opening import open_table
 
 CLEAN = 'id,city,age,height\n007,Zürich,34,1.82\n1e5,"Bonn, ""DE""",1045,-2\nA4,Köln,5,1250.5\n'
 GERMAN = 'id;city;age;height\n007;Zürich;34;1,82\n1e5;Bonn, "DE";1.045;-2\nA4;Köln;5;1.250,5\n'
@@ -379,9 +380,45 @@ def test_regular_blocks_give_what_python_makes_of_each_row(tmp_path, monkeypatch
             return str(error)
 
     quick = outcome(readers.table), outcome(readers.csv)
-    monkeypatch.setattr(csv_file.CsvFile, "row_patterns", lambda *_: [])
+    monkeypatch.setattr(csv_file.CsvFile, "checks", lambda *_: [])
     monkeypatch.setattr(csv_file.CsvFile, "_parsed", lambda *_: None)
     assert quick == (outcome(readers.table), outcome(readers.csv))
+
+
+MORE_CELLS = ["0x1f", "inf", "NAN", "+3", "\t4", "5 ", "x\u00a0", 'a"b', '"a"b', '"', "\n", '"07"']
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "007",
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ODD_CELLS + MORE_CELLS if it != "007"),
+    ],
+)
+@pytest.mark.parametrize(("delimiter", "real"), [(",", "0.25"), (";", "0,25")])
+def test_cells_that_the_first_reading_keeps_are_those_of_a_second(
+    tmp_path, monkeypatch, cell, delimiter, real
+):
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 400)
+    monkeypatch.setattr(lines, "_CHUNK", 101)
+
+    def outcome(room):
+        table = open_table(path, encoding="utf-8")
+        try:
+            table.keep(room)
+            found = [table.read(types=it).to_pydict() for it in ({}, dict.fromkeys("abcde", str))]
+        except FileFormatError as error:
+            return str(error)
+        assert bool(table._survey.kept) == (room > 1000)
+        return found, table.schema, [table.has_gaps(at) for at in range(2)]
+
+    for at in range(5 if delimiter == "," else 2):
+        rows = [[str(n), real, '"u,""é"""', "2024-01-13 09:30", "TRUE"] for n in range(60)]
+        rows[45][at] = cell
+        text = "\r\n".join(map(delimiter.join, [list("abcde"), *rows]))
+        (path := tmp_path / "t.csv").write_bytes(text.encode())
+        assert outcome(10**6) == outcome(0)
+    assert outcome(500) == outcome(0)
 
 
 def test_hundreds_of_columns_of_dates(read):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain
 from typing import NoReturn
 
@@ -25,8 +26,8 @@ from oarlock.readers.sources.tabular.csv_records import (
     LINE,
     BadQuote,
     Block,
+    Checks,
     Dialect,
-    Patterns,
     Record,
     count_lines,
     escaped,
@@ -73,10 +74,10 @@ class CsvFile:
         above = head[: start + self.header.end]
         self._start, self._line = len(to_utf8(above)), 1 + count_lines(above)
 
-    def blocks(self, patterns: Callable[[], Patterns] = list) -> Iterator[Block]:
+    def blocks(self, checks: Callable[[], Checks] = list) -> Iterator[Block]:
         """The text of the rows."""
         try:
-            yield from self.dialect.blocks(self._pieces(), BLOCK_BYTES, patterns)
+            yield from self.dialect.blocks(self._pieces(), BLOCK_BYTES, checks)
         except BadQuote:
             self._raise_bad_quote()
 
@@ -109,7 +110,11 @@ class CsvFile:
         ], ragged
 
     def regular_cells(
-        self, block: bytes, kinds: Mapping[int, pa.DataType], mark: str
+        self,
+        block: bytes,
+        kinds: Mapping[int, pa.DataType],
+        mark: str,
+        pool: pa.MemoryPool | None = None,
     ) -> list[pa.Array] | None:
         """Some columns of a regular block, as strings or numbers. None if they are not those."""
         options = pa.csv.ConvertOptions(
@@ -119,32 +124,60 @@ class CsvFile:
             null_values=list(KNOWN_GAPS),
             decimal_point=mark,
         )
-        columns = _read_csv(block, self.dialect, len(self.header.names), options)
+        columns = _read_csv(block, self.dialect, len(self.header.names), options, pool=pool)
         return columns and [without_empty(it) if it.type == pa.string() else it for it in columns]
 
-    def row_patterns(self, columns: Sequence[Evidence]) -> Patterns:
-        """Those of blocks whose rows are all like the ones that `columns` have seen."""
+    def checks(self, columns: Sequence[Evidence], parses: bool) -> Checks:
+        """Those for blocks whose rows are all like the ones that `columns` have seen.
+
+        Args:
+            parses: The cells are wanted too, so parsing them is the quickest check.
+        """
         dialect = self.dialect
         is_usual = dialect.delimiter in DELIMITERS and _is_ascii(dialect)
         # A number in every row rules out empty rows, and a repeated header.
         has_number = any(each.is_numeric and not each.gaps for each in columns)
         if not (is_usual and has_number and len(columns) <= _MOST_MATCHED):
             return []
+        checks = self._by_parsing(columns) if parses else []
         text, quote = dialect.text_cell("quoted"), escaped(dialect.quote or "")
         cells = [each.known_cells(text, quote, dialect.delimiter) for each in columns]
         if None in cells or sum(len(each or "") for each in cells) > _LONGEST_PATTERN:
-            return []
+            return checks
 
         def rows(pad: str) -> str:
             row = escaped(dialect.delimiter).join(f"{pad}(?:{each}){pad}" for each in cells)
             return rf"(?:{row}\r?\n)*"
 
-        return [(rows(""), False), (rows(" *"), True)]
+        pads = "", " *"
+        return checks + [
+            partial(dialect.matched, pattern=rows(it), is_padded=bool(it)) for it in pads
+        ]
+
+    def _by_parsing(self, columns: Sequence[Evidence]) -> Checks:
+        known = [found for each in columns if (found := each.known_column())]
+        marks = {mark for it in columns if it.is_numeric and not it.is_whole for mark in it.marks}
+        # In a file of one column, an empty line is a row.
+        if not 1 < len(known) == len(columns) or len(marks) > 1 or self.header.fenced:
+            return []
+        kinds, mark = dict(enumerate(kind for kind, _ in known)), min(marks, default=".")
+        # These cells are kept. The default pool's huge pages are slow to get in a virtual machine.
+        dialect, pool = self.dialect, pa.system_memory_pool()
+
+        def check(data: bytes) -> Block | None:
+            cells = self.regular_cells(data, kinds, mark, pool) if dialect.is_bare(data) else None
+            if not cells or not all(knows(it) for (_, knows), it in zip(known, cells, strict=True)):
+                return None
+            texts = (each for each in cells if each.type == pa.string())
+            is_trimmed = all(each == pc.utf8_trim(each, dialect.spaces) for each in texts)
+            return Block(data, len(cells[0]), cells=cells) if is_trimmed else None
+
+        return [check]
 
     def record(self, row: int) -> Record | None:
         """The row of this number, with its line. That takes a reading of all before it."""
         line = self._line
-        for block, _, _ in self.blocks():
+        for block, *_ in self.blocks():
             if row < (count := len(self.cells(block)[0][0])):
                 return list(self._records(block, line))[row]
             row, line = row - count, line + count_lines(from_utf8(block))
@@ -245,6 +278,7 @@ def _read_csv(
     width: int,
     options: pa.csv.ConvertOptions,
     keeps_empty_lines: bool = False,
+    pool: pa.MemoryPool | None = None,
 ) -> list[pa.Array] | None:
     """None unless every row has `width` cells."""
     # As one block of Arrow's, it needs no second search for the ends of its rows.
@@ -259,6 +293,7 @@ def _read_csv(
                 ignore_empty_lines=not keeps_empty_lines,
             ),
             options,
+            pool,
         )
     except pa.ArrowInvalid:
         return None

@@ -5,11 +5,13 @@ numbers, and cannot tell the spaces around a cell from those within its quotes.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from oarlock.base.text import count_byte, from_utf8, to_utf8
 from oarlock.readers.sources.tabular.parallel import in_parallel
@@ -17,10 +19,8 @@ from oarlock.readers.sources.tabular.text_columns import is_match
 
 _SPACES = " \t\v\f\0\u00a0\u2009\u202f\u3000\ufeff"
 _END = r"(?:\r*\n|\r)"
+_PART = 1 << 18
 LINE = re.compile(rf"[^\r\n]*{_END}")
-
-Patterns: TypeAlias = list[tuple[str, bool]]
-"""RE2's patterns of blocks, each with whether it allows spaces around cells."""
 
 
 class Record(NamedTuple):
@@ -37,11 +37,17 @@ class Block(NamedTuple):
     Attributes:
         rows: How many, if the block is regular: all its rows are like earlier ones. Else 0.
         is_padded: It is regular, with ASCII spaces around cells.
+        cells: The columns of a regular block, if it was parsed to find that out.
     """
 
     data: bytes
     rows: int = 0
     is_padded: bool = False
+    cells: Sequence[pa.Array] = ()
+
+
+Checks: TypeAlias = list[Callable[[bytes], Block | None]]
+"""Each gives some text as a regular block, or None if it cannot tell that it is one."""
 
 
 class BadQuote(Exception):
@@ -95,6 +101,37 @@ class Dialect:
         ends = rf"[{escaped(self.delimiter)}\r\n]"
         return is_match(data, f"(?:(?:{self.text_cell(spaces_are)}){ends})*")
 
+    def matched(self, data: bytes, pattern: str, is_padded: bool) -> Block | None:
+        """As a regular block, if RE2's `pattern` of such rows fits."""
+        return Block(data, self._count_rows(data), is_padded) if is_match(data, pattern) else None
+
+    def is_bare(self, data: bytes) -> bool:
+        """Whether it is whole rows in which Arrow's numbers hide nothing of how they are written.
+
+        No cell has ASCII padding or starts like 007 or 0x1, and quotes are only around cells or
+        doubled. That takes a fraction of the time of a pattern.
+        """
+        if not data.endswith((b"\n", b"\r")):
+            return False
+        codes = np.frombuffer(data, np.uint8)
+        borders = [it for it in f"{self.delimiter}\r\n{self.quote or ''}".encode() if it in data]
+        if self.quote and ord(self.quote) in borders:
+            quotes = np.flatnonzero(codes == ord(self.quote))
+            # The last byte ends a line, so it stands in for the one before the first.
+            outside = codes[np.r_[quotes[::2] - 1, quotes[1::2] + 1]]
+            if len(quotes) % 2 or not np.isin(outside, borders).all():
+                return False
+        spaces = [it for it in b" \t" if it in data and it not in borders]
+        # Arrays of a whole block's size would be fetched from the system anew each time.
+        parts = (codes[at : at + _PART + 2] for at in range(0, len(codes), _PART))
+        for part in chain([np.r_[codes[-1:], codes[:2]]], parts):
+            is_border = reduce(np.logical_or, (part == each for each in borders))
+            before, middle, after = is_border[:-2], part[1:-1], is_border[2:]
+            is_padded = before & (middle == ord("0")) & (part[2:] >= ord("0")) & ~after
+            if is_padded.any() or any(((middle == it) & (before | after)).any() for it in spaces):
+                return False
+        return True
+
     def unpadded(self, data: bytes) -> bytes:
         """Rows that are plain, without the ASCII spaces around their cells."""
         codes = np.frombuffer(data, np.uint8)
@@ -110,14 +147,14 @@ class Dialect:
         return bytes(codes[~is_space].data)
 
     def blocks(
-        self, pieces: Iterator[bytes], size: int, patterns: Callable[[], Patterns] = list
+        self, pieces: Iterator[bytes], size: int, checks: Callable[[], Checks] = list
     ) -> Iterator[Block]:
         """The text in blocks of about `size` bytes, up to any BadQuote.
 
         Args:
-            patterns: Gives those of the blocks that hold nothing new, as far as is known by then.
+            checks: Gives those for the blocks that hold nothing new, as far as is known by then.
         """
-        tasks = ((data, patterns()) for data in self._cut_by_quotes(pieces, size))
+        tasks = ((data, checks()) for data in self._cut_by_quotes(pieces, size))
         checked = in_parallel(lambda task: (task[0], self._checked(*task)), tasks)
         for data, block in checked:
             if block is None:
@@ -175,11 +212,11 @@ class Dialect:
                 quotes -= data.count(quote, end, later)
         return end
 
-    def _checked(self, data: bytes, patterns: Patterns) -> Block | None:
+    def _checked(self, data: bytes, checks: Checks) -> Block | None:
         """None unless `data` is sure to be whole rows."""
-        for pattern, is_padded in patterns:
-            if is_match(data, pattern):
-                return Block(data, self._count_rows(data), is_padded)
+        for check in checks:
+            if block := check(data):
+                return block
         has_quotes = self.quote and self.quote.encode() in data
         is_whole = data.endswith((b"\n", b"\r")) and (not has_quotes or self.is_plain(data))
         return Block(data) if is_whole else None

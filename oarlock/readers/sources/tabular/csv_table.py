@@ -4,8 +4,8 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from functools import partial, reduce
-from itertools import accumulate
+from functools import reduce
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ class _Survey(NamedTuple):
     columns: list[Evidence]
     has_empty_rows: bool
     extents: list[_Extent]
+    kept: dict[int, Sequence[pa.Array]]
 
 
 class _Scan:
@@ -50,10 +51,12 @@ class _Scan:
         taken: How many rows have been shown, and so are data.
         filled: How many of those read are not empty.
         extents: Those of the blocks read.
+        kept: The columns of some of them by number, unless those outgrew `room` bytes.
     """
 
-    def __init__(self, csv: CsvFile, columns: list[Evidence], footer: int) -> None:
-        self._csv, self._columns, self._footer = csv, columns, footer
+    def __init__(self, csv: CsvFile, columns: list[Evidence], footer: int, room: int) -> None:
+        self._csv, self._columns, self._footer, self._room = csv, columns, footer, room
+        self.kept: dict[int, Sequence[pa.Array]] = {}
         self.taken = self.filled = self._read = 0
         self._held: deque[pa.RecordBatch] = deque()
         self._last_filled = np.zeros(0, np.int64)
@@ -64,8 +67,13 @@ class _Scan:
         """Take the rows up to the last with values above the footer."""
         # A block that shows nothing new need not be parsed, unless it may hold the footer.
         known, count = b"", 0
-        for block in self._csv.blocks(partial(self._csv.row_patterns, self._columns)):
+        for block in self._csv.blocks(lambda: self._csv.checks(self._columns, self._room > 0)):
             data, rows = block.data, block.rows
+            if block.cells:
+                self.kept[len(self.extents)] = block.cells
+                self._room -= sum(each.nbytes for each in block.cells)
+                if self._room <= 0:
+                    self.kept.clear()
             if rows > self._footer:
                 self.take(self._read)
                 self.taken = self._read = self._read + count
@@ -117,7 +125,7 @@ class CsvTable(FileTable):
 
     def __init__(self, text: TextFile, layout: Layout, day_first: bool | None = None) -> None:
         super().__init__(text.path, day_first)
-        self._text, self._layout = text, layout
+        self._text, self._layout, self._room = text, layout, 0
 
     @property
     def names(self) -> list[str]:
@@ -137,8 +145,13 @@ class CsvTable(FileTable):
         """Whether some row has no value at all."""
         return self._survey.has_empty_rows
 
+    def keep(self, size: int) -> None:
+        self._room = size
+        if not size:
+            self._survey.kept.clear()
+
     def stored(self, indices: Sequence[int], start: int = 0) -> Iterator[pa.RecordBatch]:
-        return self._rows(self._survey.extents, indices, range(start, self.num_rows))
+        return self._rows(self._survey, indices, range(start, self.num_rows))
 
     def parsed(
         self, indices: Sequence[int], start: int, kinds: Kinds, notation: Notation
@@ -151,7 +164,7 @@ class CsvTable(FileTable):
             if not notation.doubtful or survey.columns[at].is_whole
         }
         rows = range(start, survey.num_rows)
-        return self._rows(survey.extents, indices, rows, numbers, notation.mark or ".")
+        return self._rows(survey, indices, rows, numbers, notation.mark or ".")
 
     def stored_type(self, at: int) -> pa.DataType:
         return pa.string()
@@ -200,7 +213,7 @@ class CsvTable(FileTable):
 
     def _rows(
         self,
-        extents: list[_Extent],
+        survey: _Survey | _Scan,
         indices: Sequence[int],
         rows: range,
         numbers: Kinds | None = None,
@@ -211,21 +224,28 @@ class CsvTable(FileTable):
         kinds = {at: (numbers or {}).get(at, pa.string()) for at in own}
         names, places = [csv.header.names[at] for at in own], list(map(own.index, indices))
 
-        def parse(task: tuple[bytes, _Extent, int]) -> pa.RecordBatch:
-            data, extent, end = task
-            data = csv.dialect.unpadded(data) if extent.is_padded else data
-            columns = csv.regular_cells(data, kinds, mark) if extent.is_regular else None
-            columns = columns or list(map(csv.cells(data)[0].__getitem__, own))
+        extents, types = survey.extents, list(kinds.values())
+        kept = {number: [cells[at] for at in own] for number, cells in survey.kept.items()}
+        kept = {number: it for number, it in kept.items() if [one.type for one in it] == types}
+
+        def parse(task: tuple[int, bytes, _Extent, int]) -> pa.RecordBatch:
+            number, data, extent, end = task
+            if (columns := kept.get(number)) is None:
+                data = csv.dialect.unpadded(data) if extent.is_padded else data
+                columns = csv.regular_cells(data, kinds, mark) if extent.is_regular else None
+                columns = columns or list(map(csv.cells(data)[0].__getitem__, own))
             if len(columns[0]) != extent.rows:
                 raise self._changed()
             first = end - extent.rows
             batch = pa.record_batch(columns, names=names).select(places)
             return batch[max(0, rows.start - first) : rows.stop - first]
 
-        blocks, ends = csv.cut(it.size for it in extents), accumulate(it.rows for it in extents)
+        needed = 1 + max(set(range(len(extents))) - kept.keys(), default=-1)
+        blocks = chain(csv.cut(it.size for it in extents[:needed]), repeat(b""))
+        ends = accumulate(it.rows for it in extents)
         tasks = (
-            (data, extent, end)
-            for data, extent, end in zip(blocks, extents, ends, strict=False)
+            (number, data, extent, end)
+            for number, (extent, end, data) in enumerate(zip(extents, ends, blocks, strict=False))
             if max(rows.start, end - extent.rows) < min(rows.stop, end)
         )
         count = 0
@@ -239,7 +259,7 @@ class CsvTable(FileTable):
         csv, skip_footer = self._csv, self._layout.skip_footer
         columns = [Evidence(self._layout.decimal, self.day_first) for _ in csv.header.names]
         footer = 1 if skip_footer is None else skip_footer
-        scan = _Scan(csv, columns, footer)
+        scan = _Scan(csv, columns, footer, self._room)
         scan.read_all()
         if skip_footer is None and scan.filled:
             row, cells = scan.last_row()
@@ -248,7 +268,8 @@ class CsvTable(FileTable):
                 footer = 0
         if not scan.taken:
             raise FileFormatError(f"{self.name} has a header, but no rows below it.")
-        return _Survey(scan.taken, columns, scan.filled - footer < scan.taken, scan.extents)
+        has_empty_rows = scan.filled - footer < scan.taken
+        return _Survey(scan.taken, columns, has_empty_rows, scan.extents, scan.kept)
 
     def _notation(self, columns: list[Evidence], forced: Mapping[int, pa.DataType]) -> Notation:
         if self._layout.decimal:
@@ -279,7 +300,7 @@ class CsvTable(FileTable):
         """Whether each is the sum of its column, to the digits that it shows."""
         sums = np.zeros(len(totals))
         try:
-            for batch in self._rows(scan.extents, list(totals), range(scan.taken)):
+            for batch in self._rows(scan, list(totals), range(scan.taken)):
                 numbers = (read_numbers(each, notation, pa.float64(), "") for each in batch.columns)
                 sums += [pc.sum(each, min_count=0).as_py() for each in numbers]
         except BadCell:

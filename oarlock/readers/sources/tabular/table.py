@@ -101,6 +101,9 @@ class Table(ABC):
         """As `stored`, but any batch may have columns in their `kinds` already, as `converted`."""
         return self.stored(indices, start)
 
+    def keep(self, size: int) -> None:  # noqa: B027
+        """Let the reading that finds the types keep `size` bytes for later ones. 0 frees them."""
+
     @property
     def schema(self) -> pa.Schema:
         """Each column's name and type, which all its values decide."""

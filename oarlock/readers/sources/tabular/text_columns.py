@@ -1,6 +1,7 @@
 """Columns of text: what type their cells have, and their values in that type."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -85,6 +86,22 @@ class Evidence:
         if delimiter in "".join(self.date_forms if self._words else self.marks):
             return f"{quote}(?:{values}){quote}{'|' * self.gaps}" if quote else None
         return f"{values}|{quote}(?:{values}){quote}"
+
+    def known_column(self) -> tuple[pa.DataType, Callable[[pa.Array], bool]] | None:
+        """The type for Arrow to read more cells in, and a test that those show nothing new."""
+        gaps, is_text = self.gaps, self._words and not self.date_forms
+        if is_text:
+            return pa.string(), lambda _: True
+        if (values := self._known_values()) is None:
+            return None
+        if self.is_numeric and not self._long:
+
+            def are_known(numbers: pa.Array) -> bool:
+                total = pc.sum(numbers, min_count=0).as_py()
+                return math.isfinite(total) and (gaps or not numbers.null_count)
+
+            return pa.int64() if self.is_whole else pa.float64(), are_known
+        return pa.string(), lambda cells: bool(_matches(cells.fill_null(""), values).all())
 
     def _known_values(self) -> str | None:
         """Arrow reads such numbers as we do, and none is too large for it."""
