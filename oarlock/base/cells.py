@@ -19,6 +19,8 @@ PADDED = r"0[0-9]+"
 NEGATIVE = r"\(([0-9][0-9.,' ]*)\)|([0-9][0-9.,' ]*)-"
 # 192.168.100.200, 555 123 456 and (1) are numbers only among numbers.
 IDENTIFIER = r"[0-9]{1,3}(?:( [0-9]{3})+|(\.[0-9]{3}){2,}|(,[0-9]{3}){2,})|\(.*\)|.*-"
+# $1,200 is never a dollar and a fifth.
+POINT_CURRENCY = "[$£¥]"
 # For each decimal mark, what may stand between thousands.
 GROUPING = {".": ", '", ",": ". '"}
 
@@ -81,9 +83,9 @@ def unit_pattern(name: str) -> str | None:
     if unit.lower() in _SIGNS:
         spellings |= {_SIGNS[unit.lower()], unit.upper()}
     units = "|".join(each.replace("$", "[$]") for each in sorted(spellings))
-    space = "[ \u00a0\u202f]?"
+    space = "[ \u00a0\u202f]*"
     before = units if _BEFORE_NUMBER.fullmatch(unit.lower()) else r"[^\s\S]"
-    return rf"^ *([+-]?)(?:{before}){space}([+-]?[0-9].*)$|^(.*[0-9]){space}(?:{units}) *$"
+    return rf"^ *([+(-]?)(?:{before}){space}([+(-]?[0-9].*)$|^(.*[0-9]){space}(?:{units}) *$"
 
 
 def is_padded(cell: str) -> bool:

@@ -1487,6 +1487,7 @@ class ColumnsConfig(google.protobuf.message.Message):
     IMAGE_SHAPE_FIELD_NUMBER: builtins.int
     DAY_FIRST_FIELD_NUMBER: builtins.int
     DECIMAL_COMMA_FIELD_NUMBER: builtins.int
+    UNIT_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"numbers", "date" or "text" for a dense layer; "class" or "category" for an integer one;
     "list" for a sequence or a sparse vector that a cell holds as it is; or "image".
@@ -1503,6 +1504,8 @@ class ColumnsConfig(google.protobuf.message.Message):
     """Whether a date such as 01/02/2024 is in February. If unset, such a date is an error."""
     decimal_comma: builtins.bool
     """The training file wrote 2,5 for 2.5. Text such as that is then a number, and 1.234 an error."""
+    unit: builtins.str
+    """The training file wrote it with each number of the one column, as in $1,200. It is dropped."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Found in any letter case. Only "numbers" may have several."""
@@ -1538,8 +1541,9 @@ class ColumnsConfig(google.protobuf.message.Message):
         image_shape: collections.abc.Iterable[builtins.int] | None = ...,
         day_first: builtins.bool | None = ...,
         decimal_comma: builtins.bool | None = ...,
+        unit: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "kind", b"kind", "takes_empty", b"takes_empty", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["by_column", b"by_column", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "kind", b"kind", "takes_empty", b"takes_empty", "unit", b"unit", "value_type", b"value_type", "words_are_empty", b"words_are_empty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_column", b"by_column", "columns", b"columns", "day_first", b"day_first", "decimal_comma", b"decimal_comma", "image_shape", b"image_shape", "kind", b"kind", "offsets", b"offsets", "periods", b"periods", "takes_empty", b"takes_empty", "unit", b"unit", "value_type", b"value_type", "vocabulary", b"vocabulary", "words_are_empty", b"words_are_empty"]) -> None: ...
 
 global___ColumnsConfig = ColumnsConfig

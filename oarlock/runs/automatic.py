@@ -68,7 +68,7 @@ def built(
     feeds = {}
     features = []
     for feed, size in inputs.feeds:
-        is_one = feed.conf.kind != "numbers" or feed.conf.words_are_empty
+        is_one = feed.conf.kind != "numbers" or feed.conf.words_are_empty or feed.conf.unit
         name = names.of_column(feed.conf.columns[0]) if is_one else names.new("numbers")
         feeds[name] = feed
         features.append(_features(name, feed, size))
@@ -91,7 +91,7 @@ def built(
         label = layer.data(name, data_type.integer_value(size))
         config = parse_network(layer.classification_cost(scores, label, name=cost))
     else:
-        moments, size = moments_of(source, target.columns, rows), len(target.columns)
+        moments, size = moments_of(source, target, rows), len(target.columns)
         scaling = {**settings, "standardize": True}
         feeds[name] = feed = number_feed(target, moments, scaling, is_target=True)
         scores = layer.fc([x, hidden], size, None, f"{output}/standardized", param_attr=both)

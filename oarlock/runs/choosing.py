@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.base.cells import is_blank, readings
+from oarlock.base.cells import POINT_CURRENCY, is_blank, readings
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.readers.sources.tabular.parallel import in_parallel
@@ -21,7 +21,7 @@ from oarlock.runs.flags import Settings
 from oarlock.runs.samples import labelled_rows
 from oarlock.runs.statistics import Moments, value_counts
 from oarlock.runs.tables import Rows, TableSource
-from oarlock.topology.inputs.cell_values import AMOUNT, days_of, number_of, numbers_of
+from oarlock.topology.inputs.cell_values import days_of, numbers_in, split_amount, unit_patterns
 from oarlock.topology.inputs.fields import Unfit
 from oarlock.topology.inputs.vocabularies import EMPTY_SPELLINGS, words_of
 
@@ -32,6 +32,7 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.-])?id|index|idx|row[ _.]?(names?|number)?|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)"
 )
 _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T]\d\d?:)")
+_SHORT_DATE = re.compile(r"\d\d?([./-])\w{1,3}\1\d\d($| \d\d?:)")
 _GROUPED = re.compile("-?(0|[1-9][0-9]{0,2}([ \u00a0\u2009\u202f][0-9]{3})*)")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
 _YEAR = 365.2425
@@ -48,13 +49,17 @@ def label_of(source: TableSource, settings: Settings) -> ColumnsConfig:
     if len(columns) != 1 and task == "classes":
         raise ArgumentError("--task classes needs one column in --label.")
     numbers = ColumnsConfig(kind="numbers", columns=columns, by_column=True)
-    if len(columns) != 1 or task == "numbers":
+    if len(columns) != 1 or (task == "numbers" and source.type_of(columns[0]) != pa.string()):
         return numbers
     (column,), rows = columns, labelled_rows(source, [ColumnsConfig(kind="class", columns=columns)])
     if task == "classes":
         counts, kind = source.categories(column, rows)
     else:
         counts, kind = value_counts(source.texts(column, rows)), source.type_of(column)
+    amounts = _amounts(source, counts)
+    if task == "numbers" or (amounts and not task and len(counts) > _FEW):
+        numbers.MergeFrom(amounts or ColumnsConfig())
+        return numbers
     conf = class_conf(counts, columns, kind)
     conf.by_column, different, total = True, len(conf.vocabulary), int(rows.sum())
     if different == 1:
@@ -97,7 +102,9 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
         for flag in ("drop", "categories", "text")
     }
     named["categories"] += filter(source.has_codes, source.names)
-    found, numbers, with_words, texts = Inputs(), list[str](), list[str](), []
+    found, numbers, texts = Inputs(), list[str](), []
+    # These get a layer each, so that a word or a unit in any other column stays an error.
+    apart: dict[str, ColumnsConfig] = {}
     for column in source.names:
         kind = source.type_of(column)
         if column in label.columns or column in named["drop"]:
@@ -106,14 +113,21 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
             texts.append(column)
         elif column in named["categories"] or pa.types.is_string(kind):
             counts, kind = source.categories(column, rows)
-            holds = (
-                "category" if column in named["categories"] else _held_by(source, column, counts)
-            )
-            stray = None if column in named["categories"] else source.stray(column)
+            is_named = column in named["categories"]
+            if not is_named and len(counts) > _FEW and (conf := _amounts(source, counts)):
+                apart[column] = conf
+                cells = value_counts(source.texts(column, None))
+                if not all(is_blank(it) or split_amount(it) or readings(it) for it in cells):
+                    conf.words_are_empty = True
+                continue
+            holds = "category" if is_named else _held_by(source, column, counts)
+            stray = None if is_named else source.stray(column)
             if holds == "category":
                 _add_category(found, column, counts, kind)
+            elif holds == "numbers" and stray:
+                apart[column] = ColumnsConfig(words_are_empty=True)
             elif holds == "numbers":
-                (with_words if stray else numbers).append(column)
+                numbers.append(column)
             elif holds == "text":
                 texts.append(column)
             else:
@@ -129,10 +143,10 @@ def inputs_of(source: TableSource, label: ColumnsConfig, rows: Rows, settings: S
             numbers.append(column)
     for column in texts:
         _add_text(found, source, column, rows, _MOST_WORDS // len(texts))
-    # Each has a layer of its own, so that a word in any other column stays an error.
-    for column in reversed(with_words):
-        _add_numbers(found, source, [column], rows, settings, has_words=True)
-    _add_numbers(found, source, numbers, rows, settings)
+    for column, conf in reversed(apart.items()):
+        conf.columns.append(column)
+        _add_numbers(found, source, conf, rows, settings)
+    _add_numbers(found, source, ColumnsConfig(columns=numbers), rows, settings)
     if not found.feeds:
         reasons = "".join(f" {name!r} {why}." for name, why in found.left_out.items())
         raise DataError(f"{source.name} has no column to predict from.{reasons}")
@@ -157,9 +171,10 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
         return "category"
     if _are_measurements(counts):
         return "numbers"
-    units = {found and "".join(found.groups("")) for found in map(AMOUNT.fullmatch, values[:1000])}
-    if len(units) == 1 and (unit := units.pop()) and is_mostly_single:
-        return f"has a unit, as in {values[0]!r}. To read numbers, end its name with ({unit})"
+    if all(map(_SHORT_DATE.match, values[:1000])) and is_mostly_single:
+        return f"has dates like {values[0]!r}. To read them, write the year in four digits"
+    if all(map(split_amount, values[:1000])) and is_mostly_single:
+        return f"has amounts like {values[0]!r}. To read them, give all one unit and decimal mark"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
@@ -171,6 +186,23 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     if has_words and words >= (1.5 if is_mostly_single else 5):
         return "text"
     return "has another value in most rows" if is_mostly_single else "category"
+
+
+def _amounts(source: TableSource, values: Collection[str]) -> ColumnsConfig | None:
+    """The unit and the decimal mark of a column like `$1,200`, if it leaves no doubt of them."""
+    filled = [each for each in islice(values, 10_000) if not is_blank(each)]
+    amounts = list(filter(None, map(split_amount, filled)))
+    if len(amounts) <= 0.8 * len(filled) or len(units := {unit for _, unit in amounts}) > 1:
+        return None
+    found, conf = [readings(digits) for digits, _ in amounts], ColumnsConfig(unit=units.pop())
+    marks = [mark for mark in ".," if all(mark in each for each in found)]
+    if len(marks) == 2:
+        is_same = all(each["."] == each[","] for each in found)
+        is_point = is_same or conf.unit in POINT_CURRENCY
+        marks = [","] if source.has_decimal_comma else ["."] * is_point
+    if marks == [","]:
+        conf.decimal_comma = True
+    return conf if marks else None
 
 
 def _are_measurements(values: Collection[str]) -> bool:
@@ -229,15 +261,17 @@ def _add_date(found: Inputs, source: TableSource, column: str, rows: Rows) -> No
     found.feeds.append((Feed(conf, zeros, marks, zeros, scale), len(zeros)))
 
 
-def moments_of(source: TableSource, columns: Sequence[str], rows: Rows) -> Moments:
-    """Those of columns of numbers, in which a word counts as an empty cell."""
-    # The data layer reports the words, once it reads them.
-    number = partial(number_of, on_word=lambda _: None)
+def moments_of(source: TableSource, conf: ColumnsConfig, rows: Rows) -> Moments:
+    """Those of a data layer's columns of numbers. The layer reports any words, once it reads."""
+    columns, units = list(conf.columns), unit_patterns(conf)
 
     def of_part(part: tuple[NDArray[np.intp], list[pa.Array]]) -> Moments:
         numbers, arrays = part
         try:
-            values = np.stack([numbers_of(it, number)[:, 0] for it in arrays]).T
+            pairs = zip(arrays, units, strict=True)
+            values = np.stack(
+                [numbers_in(it, conf, unit, lambda _: None)[:, 0] for it, unit in pairs]
+            ).T
         except Unfit as problem:
             raise source.error(problem, numbers[problem.row], columns) from None
         with np.errstate(over="ignore", invalid="ignore"):
@@ -257,15 +291,9 @@ def moments_of(source: TableSource, columns: Sequence[str], rows: Rows) -> Momen
 
 
 def _add_numbers(
-    found: Inputs,
-    source: TableSource,
-    columns: list[str],
-    rows: Rows,
-    settings: Settings,
-    *,
-    has_words: bool = False,
+    found: Inputs, source: TableSource, conf: ColumnsConfig, rows: Rows, settings: Settings
 ) -> None:
-    moments, kept = moments_of(source, columns, rows), []
+    moments, columns, kept = moments_of(source, conf, rows), list(conf.columns), []
     gaps = moments.count < moments.rows
     for at, column in enumerate(columns):
         could_count = moments.most[at] - moments.least[at] + 1 >= moments.rows
@@ -276,10 +304,8 @@ def _add_numbers(
         else:
             kept.append(at)
     if kept:
-        conf = ColumnsConfig(kind="numbers", columns=[columns[at] for at in kept])
+        conf.kind, conf.columns[:] = "numbers", [columns[at] for at in kept]
         conf.takes_empty = conf.by_column = True
-        if has_words:
-            conf.words_are_empty = True
         feed = number_feed(conf, moments, settings, at=kept)
         if settings["missing"] is None:
             feed = replace(feed, marks=np.flatnonzero(gaps[kept]).tolist())

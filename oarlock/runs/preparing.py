@@ -119,7 +119,7 @@ def _keep_date_order(source: TableSource, config: ModelConfig, settings: Setting
 
 def _keep_decimal_mark(source: TableSource, config: ModelConfig) -> None:
     """Dicts and frames show none, so their numbers that are text follow the training file."""
-    for conf in (each.columns_conf for each in config.layers):
+    for conf in (each.columns_conf for each in config.layers if not each.columns_conf.unit):
         if source.has_decimal_comma and (
             conf.kind == "numbers" or conf.value_type in ("int", "float")
         ):

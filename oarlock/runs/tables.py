@@ -23,6 +23,7 @@ from oarlock.readers.sources.streams import existing_file
 from oarlock.readers.sources.tabular.opening import open_table
 from oarlock.readers.sources.tabular.parallel import in_parallel
 from oarlock.readers.sources.tabular.table import ARROW_TYPES
+from oarlock.readers.sources.tabular.text_columns import without_blanks
 from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.runs.statistics import value_counts
 from oarlock.topology.inputs.batching import stack_fields
@@ -184,9 +185,13 @@ class TableSource:
             or (conf.kind == "class" and pa.types.is_null(self.type_of(name)))
         }
         found = np.ones(self.count, bool)
-        for numbers, arrays in self.read([n for it in targets for n in it.columns], None, types):
-            for each in arrays:
-                found[numbers] &= each.is_valid().to_numpy(False)
+        columns = {name: conf.kind for conf in targets for name in conf.columns}
+        for numbers, arrays in self.read(list(columns), None, types):
+            for kind, each in zip(columns.values(), arrays, strict=True):
+                are_amounts = kind == "numbers" and each.type == pa.string()
+                found[numbers] &= np.asarray(
+                    (without_blanks(each) if are_amounts else each).is_valid()
+                )
         return found
 
     def not_empty(self) -> Rows:

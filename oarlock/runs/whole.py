@@ -165,6 +165,7 @@ def describe_feed(name: str, feed: Feed) -> str:
     if not conf.columns:
         shape = " x ".join(map(str, conf.image_shape))
         source = f"images of {shape}" if shape else "sub-folders"
+    source += f", in {conf.unit}" * bool(conf.unit)
     how = {
         "class": f", as the classes {listed(values_of(conf))}" * bool(words),
         "category": f", as the categories {listed(values_of(conf))}",

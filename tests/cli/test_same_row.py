@@ -103,7 +103,7 @@ def test_decimal_commas_with_units_and_in_categories_with_gaps(tmp_path):
 
 @pytest.mark.parametrize("classes", [["1.1", "1.10", "1.2"], ["16 gb", "8 gb"]])
 def test_classes_that_are_asked_for_stay_as_written(tmp_path, classes):
-    rows = rows_of(cost_usd=["$1,200.50", "$3.25", "$700"], ram_gb=classes)
+    rows = rows_of(cost_usd=["$1,200.50", "$3.25", "$7,000"], ram_gb=classes)
     path = saved(tmp_path / "t.csv", rows)
     model = auto.train(path, "ram_gb", task="classes", passes=1, verbose=False)
     assert model.classes == classes
@@ -157,4 +157,26 @@ def test_an_amount_or_a_word_where_training_had_none_is_refused(wordy, tmp_path,
     rows = [{"x": "1.5", "z": "1"}, {"x": "2.5", "z": "2", column: cell}]
     for route in routes(wordy, rows, tmp_path / "t.csv"):
         with pytest.raises((DataError, FileFormatError), match=re.escape(repr(cell))):
+            route()
+
+
+@pytest.mark.parametrize(
+    ("spell", "other"),
+    [
+        (lambda n: f"${n:,}", "€5"),
+        (lambda n: f" $  {n:,.2f} " if n > 0 else f"(${-n:,.2f})", "(5 kg)"),
+        (lambda n: f"{n}%", "$5"),
+        (lambda n: f"{n:_},00\u00a0€".replace("_", "."), "5 kg"),
+    ],
+)
+def test_amounts_in_one_unit_are_the_numbers_without_it(tmp_path, spell, other):
+    plain = rows_of(x=[*range(-3000, 30_000, 1111), None], y=[*range(1000, 24_000, 999), None])
+    rows = [{name: "NA" if it is None else spell(it) for name, it in row.items()} for row in plain]
+    model = auto.train(path := saved(tmp_path / "t.csv", rows), "y", passes=1, verbose=False)
+    expected = trained(pa.Table.from_pylist(plain)).predict(plain)
+    found = assert_alike(model, rows, path, plain, saved(tmp_path / "plain.csv", plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert model.test(path).metrics == model.test(pa.Table.from_pylist(plain)).metrics
+    for route in routes(model, [{"x": other}], path):
+        with pytest.raises(DataError, match=re.escape(other)):
             route()

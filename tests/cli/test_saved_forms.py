@@ -117,10 +117,23 @@ def test_the_letter_case_of_a_unit_counts():
     assert not re.match(unit_pattern("power_mW"), "5 MW")
 
 
-def test_a_unit_that_the_name_lacks_is_named():
-    table = pa.table({"price": [f"${n}.5" for n in range(40)], "y": np.arange(40.0)})
-    with pytest.raises(DataError, match=r"'price' has a unit.* end its name with \(\$\)"):
-        auto.train(table, "y")
+@pytest.mark.parametrize(
+    ("cells", "why"),
+    [
+        ([f"{'$€'[n % 2]}{n}.5" for n in range(40)], "give all one unit and decimal mark"),
+        ([f"{n},500 kg" for n in range(1, 41)], "give all one unit and decimal mark"),
+        ([f"{n % 12 + 1}/{n % 28 + 1}/24" for n in range(40)], "write the year in four digits"),
+    ],
+)
+def test_a_column_in_doubt_is_left_out_with_the_way_to_read_it(cells, why):
+    with pytest.raises(DataError, match=f"'x' has .* {why}"):
+        auto.train(pa.table({"x": cells, "y": np.arange(40.0)}), "y")
+
+
+def test_a_workbook_is_named_as_one(tmp_path):
+    (path := tmp_path / "t.xlsx").write_bytes(b"PK\x03\x04" + bytes(40))
+    with pytest.raises(FileFormatError, match="Save its table as CSV"):
+        auto.train(path, "y")
 
 
 def test_a_label_may_be_numbers_in_strings(tmp_path):

@@ -33,6 +33,8 @@ def open_data(path: Path) -> Iterator[BufferedIOBase]:
         head = file.peek(8)
         for mark, kind in _OTHER_ARCHIVES.items():
             if head.startswith(mark):
+                if path.suffix.lower() in (".xlsx", ".xlsm", ".ods", ".numbers"):
+                    raise FileFormatError(f"{path} is a spreadsheet. Save its table as CSV.")
                 raise FileFormatError(
                     f"{path} is a {kind} archive, and only plain and gzip files can be read. "
                     "Unpack it first."

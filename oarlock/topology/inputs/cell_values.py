@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 from unicodedata import normalize
 
@@ -13,15 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.base.cells import BLANKS, is_blank, readings
+from oarlock.base.cells import BLANKS, POINT_CURRENCY, SPELLING, is_blank, readings, unit_pattern
 from oarlock.base.checks import describe
 from oarlock.base.dates import date_forms, fitting_forms, is_year_first, read_dates
+from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.topology.inputs.fields import Unfit
-from oarlock.topology.inputs.vocabularies import text_of
+from oarlock.topology.inputs.vocabularies import PADDING, text_of
 
 SECONDS_A_DAY = 86_400
-AMOUNT = re.compile(
-    r"-?([$€£¥])\s?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\s?([^\W\d_]{1,3}|°[CF]?|[%$€£¥])"
+_AMOUNT = re.compile(
+    r"[+(-]?(?:([$€£¥]) *[(-]?([0-9][0-9., ]*)"
+    r"|([0-9][0-9., ]*?) *([^\W\d_]{1,3}|°[CF]?|[%$€£¥]))\)?"
 )
 _WITH_COMMA = re.compile(r"[+-]?[0-9][0-9. ]*,[0-9][0-9.,]*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -41,6 +44,42 @@ def by_distinct_value(column: pa.Array, convert: Callable[[Any], Any], dtype: An
         except Unfit as problem:
             raise Unfit(str(problem), int((places == at).argmax())) from None
     return np.asarray(np.array(converted, dtype)[places])
+
+
+def split_amount(text: str) -> tuple[str, str] | None:
+    """The digits and the unit of `$1,200`, `12%` or `5 kg`, without the sign."""
+    found = _AMOUNT.fullmatch(text.translate(SPELLING))
+    return found and (found[2] or found[3], found[1] or found[4])
+
+
+def number_in(
+    cell: Any, conf: ColumnsConfig, unit: str | None, on_word: Callable[[Any], object]
+) -> float:
+    """`number_of`, as a data layer reads it. `unit` is what `unit_patterns` gave for the column."""
+    if unit and isinstance(cell, str):
+        is_clear = conf.unit or re.search(POINT_CURRENCY, cell)
+        cell, has_unit = re.subn(unit, r"\1\2\3", cell.strip(PADDING))
+        # Python writes no unit, so this has the decimal mark of the training file.
+        if has_unit and is_clear and (found := readings(cell).get(".,"[conf.decimal_comma])):
+            return float(found)
+    if conf.decimal_comma and isinstance(cell, str):
+        cell = with_point(cell)
+    return number_of(cell, on_word if conf.words_are_empty else None)
+
+
+def unit_patterns(conf: ColumnsConfig) -> list[str | None]:
+    """For each column, that of a number with the layer's unit, or with the one in its name."""
+    return [unit_pattern(f"({conf.unit})" if conf.unit else name) for name in conf.columns]
+
+
+def numbers_in(
+    cells: pa.Array, conf: ColumnsConfig, unit: str | None, on_word: Callable[[Any], object]
+) -> NDArray[np.float64]:
+    """`number_in` for a column, in the shape that `numbers_of` gives."""
+    number = partial(number_in, conf=conf, unit=unit, on_word=on_word)
+    if conf.decimal_comma and pa.types.is_string(cells.type):
+        return by_distinct_value(cells, number, np.float64)[:, None]
+    return numbers_of(cells, number)
 
 
 def number_of(cell: Any, on_word: Callable[[Any], object] | None = None) -> float:
@@ -63,7 +102,7 @@ def number_of(cell: Any, on_word: Callable[[Any], object] | None = None) -> floa
         raise Unfit(f"has {describe(cell)}, whose decimal mark is unclear. Write it like 1234.5.")
     if on_word is None:
         raise Unfit(f"has {describe(cell)}, but its data layer needs a number.")
-    if AMOUNT.fullmatch(text):
+    if split_amount(text):
         raise Unfit(f"has {describe(cell)} among plain numbers. Correct it, or leave out its unit.")
     on_word(cell)
     return math.nan

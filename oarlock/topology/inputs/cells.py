@@ -3,20 +3,18 @@
 Each takes one row's Python values, or whole Arrow columns, and gives the same either way.
 """
 
-import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.base.cells import CommaNumber, NumberOrWord, is_blank, readings, unit_pattern
+from oarlock.base.cells import CommaNumber, NumberOrWord, is_blank, readings
 from oarlock.base.checks import describe
 from oarlock.base.dates import DayFirst, MonthFirst
 from oarlock.base.errors import choices
@@ -28,8 +26,10 @@ from oarlock.topology.inputs.cell_values import (
     calendar,
     day_of,
     days_of,
+    number_in,
     number_of,
-    numbers_of,
+    numbers_in,
+    unit_patterns,
     with_point,
 )
 from oarlock.topology.inputs.column_fields import ColumnField, Row
@@ -92,7 +92,9 @@ class NumberField(_CellField):
         self.cell_type = NumberOrWord if takes_text else float
         if self._conf.decimal_comma:
             self.cell_type = CommaNumber
-        self._units = list(map(unit_pattern, self.columns))
+        if self._conf.unit:
+            self.cell_type = None
+        self._units = unit_patterns(self._conf)
         self._words: set[str] = set()
 
     def _batch_of_one(self, value: Any) -> NDArray[Any]:
@@ -111,14 +113,7 @@ class NumberField(_CellField):
             if set(map(type, cell)) <= {int, float}:
                 return np.array(cell, np.float64)
             return np.concatenate([self._cell(each, unit) for each in cell])
-        return np.array([self._number(cell, unit)])
-
-    def _number(self, cell: Any, unit: str | None) -> float:
-        if unit and isinstance(cell, str):
-            cell = re.sub(unit, r"\1\2\3", cell.strip(PADDING))
-        if self._conf.decimal_comma and isinstance(cell, str):
-            cell = with_point(cell)
-        return number_of(cell, self._tell if self._conf.words_are_empty else None)
+        return np.array([number_in(cell, self._conf, unit, self._tell)])
 
     def _tell(self, word: Any) -> None:
         if (found := describe(word)) not in self._words and len(self._words) < _MOST_WORDS_TOLD:
@@ -131,19 +126,16 @@ class NumberField(_CellField):
                 stacklevel=1,
             )
 
-    def _column(self, cells: pa.Array, unit: str | None) -> NDArray[np.float64]:
-        number = partial(self._number, unit=unit)
-        if self._conf.decimal_comma and pa.types.is_string(cells.type):
-            return by_distinct_value(cells, number, np.float64)[:, None]
-        return numbers_of(cells, number)
-
     def encode(self, columns: Sequence[pa.Array]) -> NDArray[Any]:
         return self.from_numbers(self.numbers(columns))
 
     def numbers(self, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
         """The values in full precision, and before the offsets."""
         units = self._units if len(columns) == len(self._units) else [None] * len(columns)
-        parts = list(map(self._column, columns, units))
+        parts = [
+            numbers_in(it, self._conf, unit, self._tell)
+            for it, unit in zip(columns, units, strict=True)
+        ]
         values, size = np.concatenate([each.T for each in parts]).T, self._spec.size
         if values.shape[1] == size:
             return values

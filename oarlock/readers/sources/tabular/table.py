@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.base.cells import BadCell, CommaNumber, NumberOrWord, unit_pattern
+from oarlock.base.cells import POINT_CURRENCY, BadCell, CommaNumber, NumberOrWord, unit_pattern
 from oarlock.base.dates import (
     TIMESTAMP,
     DayFirst,
@@ -274,6 +274,8 @@ class Table(ABC):
             way_out = f"leave the column out, as with drop=[{self.names[at]!r}]"
             with suppress(BadCell):
                 return read_numbers(cells, notation, kind, way_out)
+            if notation.mark != "," and pc.match_substring_regex(cells, POINT_CURRENCY).true_count:
+                notation = Notation(".")
             return read_numbers(without_unit(cells, self.names[at]), notation, kind, way_out)
         except BadCell as fault:
             raise self.error(first + fault.row, at, fault) from None
