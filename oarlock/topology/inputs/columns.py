@@ -1,14 +1,13 @@
-"""Gathering one field of single samples, with as little Python for each as its type allows."""
+"""One field of the batch that is being read, held so that the native library can add to it."""
 
 import math
-from array import array
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.base.labels import NamedLabel
+from oarlock.backend.native.samples import Form
 from oarlock.proto.shapes import Shape
 from oarlock.topology.inputs.fields import DenseField, Field, IntegerField
 from oarlock.topology.inputs.sequence_fields import Ids, IdSequenceField
@@ -20,118 +19,100 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Column:
-    """The values of the batch that is being read, as a list of what `field.take` returns.
+    """A list of what `field.take` returns. `Form` says what the other attributes hold.
 
     Attributes:
-        add: Takes a value as a sample has it. If it raises, the column is as it was, and the value
-            may still be one that `field.take` can convert for `append`.
         block: The array that holds the latest batch, among others, if there is one.
     """
 
-    add: Callable[[Any], object]
+    form, size = Form.OBJECTS, 0
+    lengths: Any = None
     block: NDArray[Any] | None = None
 
     def __init__(self, field: Field) -> None:
-        self._taken: Any = []
-        take, append = field.take, self._taken.append
-        self.add = lambda value: append(take(value))
-
-    def __len__(self) -> int:
-        return len(self._taken)
+        self.take = field.take
+        self.values: Any = []
 
     def append(self, taken: Any) -> None:
         """Add what `field.take` returned."""
-        self._taken.append(taken)
+        self.values.append(taken)
+
+    def keep(self, count: int) -> None:
+        """Of the samples that the library has added, so many count."""
+        del self.values[count:]
 
     def emptied(self) -> Any:
         """The content, for `stack_fields`."""
-        content = self._taken[:]
-        del self._taken[:]
+        content, self.values = self.values, []
         return content
 
 
 class _IntegerColumn(Column):
-    """Their range is checked when they are stacked."""
+    form = Form.INTEGERS
 
     def __init__(self, field: IntegerField) -> None:
-        self._taken = array("I")
-        append, special = self._taken.append, {np.ma.MaskedArray, NamedLabel}
-        # The array would take the number that a mask hides, and one folder's number for a class.
-        self.add = lambda value: append(field.take(value) if type(value) in special else value)
+        self.take, self.size, self.values = field.take, field.classes, bytearray()
+
+    def append(self, taken: int) -> None:
+        self.values += taken.to_bytes(4, sys.byteorder)
+
+    def keep(self, count: int) -> None:
+        del self.values[4 * count :]
+
+    def emptied(self) -> NDArray[np.int32]:
+        content, self.values = self.values, bytearray()
+        return np.frombuffer(content, np.int32)
 
 
 class _IdColumn(Column):
+    form = Form.IDS
+
     def __init__(self, field: IdSequenceField) -> None:
-        self._ids, self._taken = array("Q"), array("i")
-        from_list, add_length = self._ids.fromlist, self._taken.append
-
-        def add(value: Any) -> None:
-            if type(value) is list:
-                from_list(value)
-                add_length(len(value))
-            else:
-                self.append(field.take(value))
-
-        self.add = add
+        self.take, self.values, self.lengths = field.take, bytearray(), bytearray()
 
     def append(self, taken: bytes) -> None:
-        self._ids.frombytes(taken)
-        self._taken.append(len(taken) // self._ids.itemsize)
+        self.values += taken
+        self.lengths += (len(taken) // 8).to_bytes(4, sys.byteorder)
+
+    def keep(self, count: int) -> None:
+        if extra := self.lengths[4 * count :]:
+            del self.values[len(self.values) - 8 * int.from_bytes(extra, sys.byteorder) :]
+            del self.lengths[4 * count :]
 
     def emptied(self) -> Ids:
-        ids = self._ids.tobytes()
-        del self._ids[:]
-        return Ids(ids, np.frombuffer(super().emptied(), np.int32))
+        content = Ids(self.values, np.frombuffer(self.lengths, np.int32))
+        self.values, self.lengths = bytearray(), bytearray()
+        return content
 
 
 class _DenseColumn(Column):
     """Each value is copied once, to where a burst of steps will read it."""
 
-    _end: int
-    """How many numbers of the open block have been written or skipped."""
+    form = Form.FLOATS
 
     def __init__(self, field: DenseField, batch_size: int) -> None:
+        self.take, self.size = field.take, field.size
         self._shape = BLOCK_BATCHES, batch_size, field.size
-        self._size = size = field.size
-        self._new_block()
-        ndarray, is_flat = np.ndarray, True
-
-        def add(value: Any) -> None:
-            nonlocal is_flat
-            if is_flat and type(value) is ndarray:
-                start = self._end
-                try:
-                    # A memoryview takes nothing but float32 of this very shape.
-                    self._numbers[start : (end := start + size)] = value
-                    self._end = end
-                    return
-                except ValueError:
-                    is_flat = False
-            self.append(field.take(value))
-
-        self.add = add
-
-    def __len__(self) -> int:
-        return self._end // self._size - self._row * self._shape[1]
+        self._start(0)
 
     def append(self, taken: bytes) -> None:
-        start = self._end
-        self._numbers[start : start + self._size] = memoryview(taken).cast("f")
-        self._end = start + self._size
+        start = self._count * len(taken)
+        self.values[start : start + len(taken)] = taken
+        self._count += 1
+
+    def keep(self, count: int) -> None:
+        self._count = count
 
     def emptied(self) -> NDArray[np.float32]:
         self.block = self._open
-        batch = self._open[self._row, : len(self)]
-        self._row += 1
-        self._end = self._row * self._shape[1] * self._size
-        if self._row == BLOCK_BATCHES:
-            self._new_block()
+        batch = self._open[self._row, : self._count]
+        self._start((self._row + 1) % BLOCK_BATCHES)
         return batch
 
-    def _new_block(self) -> None:
-        self._open = aligned_array(self._shape, _FLOAT32)
-        self._numbers: Any = self._open.reshape(-1).data
-        self._row = self._end = 0
+    def _start(self, row: int) -> None:
+        if not row:
+            self._open = aligned_array(self._shape, _FLOAT32)
+        self._row, self._count, self.values = row, 0, self._open[row].data.cast("B")
 
 
 def column_for(field: Field, batch_size: int) -> Column:

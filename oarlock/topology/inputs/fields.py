@@ -6,7 +6,6 @@ So every value is copied as soon as it arrives.
 
 import math
 from abc import ABC, abstractmethod
-from array import array as typed_list
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from operator import index
@@ -205,11 +204,6 @@ class IntegerField(ItemField):
         return label
 
     def stack(self, taken: Sequence[int]) -> NDArray[np.int32]:
-        """A typed array of unsigned numbers has not been through `take`."""
-        if isinstance(taken, typed_list):
-            if max(taken) >= self.classes:
-                Field.take_all(self, taken)
-            return np.frombuffer(taken, np.int32)
         return np.array(taken, np.int32)
 
     def take_all(self, column: Any) -> Any:

@@ -58,7 +58,7 @@ class SequenceField(Field):
 class Ids(NamedTuple):
     """A batch of what `IdSequenceField.take` returns, joined end to end."""
 
-    joined: bytes
+    joined: bytearray
     lengths: NDArray[np.int32]
 
 

@@ -3,9 +3,10 @@
 import copy
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from oarlock.backend.native.samples import Gatherer
 from oarlock.base.checks import describe, whole_number
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.parameters.store import Store
@@ -159,10 +160,13 @@ class Feeder:
             else column_for(it, size)
             for it in self._fields
         ]
+        keys = None if self._by_column.applies else self._keys
+        gatherer = Gatherer(columns, keys, self._tokenized.masks, Unfit)
         blocks: list[Any] | None = None
         in_blocks, read = 0, first
         while True:
-            count, batch = self._fill(columns, islice(items, min(size, sys.maxsize)), first, source)
+            some = islice(items, min(size, sys.maxsize))
+            count, batch = self._fill(columns, gatherer, some, first, source)
             first, read = first + count, read + count
             self._order.check(source)
             if count:
@@ -181,39 +185,20 @@ class Feeder:
                 return
 
     def _fill(
-        self, columns: list[Column], items: Iterable[Any], first: int, source: str
+        self,
+        columns: list[Column],
+        gatherer: Gatherer,
+        items: Iterator[Any],
+        first: int,
+        source: str,
     ) -> tuple[int, Batch[Any] | None]:
-        """Add `items` up to any whole Batch. Returns their number, and that Batch.
-
-        This runs for every sample, so plain dicts and tuples skip the calls of the general way.
-        """
-        adds, keys, width = [column.add for column in columns], self._keys, len(columns)
-        in_order = tuple if self._positions is None and not self._order.in_doubt else None
-        if is_pair := width == 2:
-            (add, add_last), (key, last_key) = adds, keys
-        # Counting a sample's keys is quicker than looking for a tokenizer's mask among them.
-        count, masks, needed = 0, self._tokenized.masks, len(set(keys))
-        by_key = None if self._by_column.applies else dict
-        for item in items:
-            try:
-                if type(item) is by_key and (
-                    not masks or len(item) == needed or masks.isdisjoint(item)
-                ):
-                    if is_pair:
-                        add(item[key])
-                        add_last(item[last_key])
-                    else:
-                        for add_each, each_key in zip(adds, keys, strict=False):
-                            add_each(item[each_key])
-                    count += 1
-                    continue
-                if type(item) is in_order and len(item) == width:
-                    for add_each, value in zip(adds, item, strict=False):
-                        add_each(value)
-                    count += 1
-                    continue
-            except (KeyError, TypeError, ValueError, OverflowError, Unfit):
-                pass  # The general way converts the value, or says what is wrong with it.
+        """Add `items` up to any whole Batch. Returns their number, and that Batch."""
+        in_order = self._positions is None and not self._order.in_doubt
+        count, left = gatherer.gather(items, tuples=in_order)
+        for column in columns:
+            column.keep(count)
+        # The general way converts any other sample, or says what is wrong with it.
+        for item in chain(left, items):
             if type(item) is Batch:
                 return count, item
             self._take(item, columns, count, first, source)
@@ -240,7 +225,6 @@ class Feeder:
         return columns, count
 
     def _take(self, sample: Any, columns: Sequence[Any], row: int, first: int, source: str) -> None:
-        """Add a sample to those columns that do not yet have this `row`."""
         try:
             values = self._split(sample)
             if self._has_masks(sample):
@@ -249,8 +233,7 @@ class Feeder:
             raise DataError(f"In {source}, sample {first + row} {problem}") from None
         for at, column in enumerate(columns):
             try:
-                if len(column) == row:
-                    column.append(self._fields[at].take(values[at]))
+                column.append(self._fields[at].take(values[at]))
             except Unfit as problem:
                 raise self._unfit(at, first + row, source, problem) from None
 
