@@ -18,7 +18,7 @@ class Product(Kernel):
     Attributes:
         a_transposed, b_transposed: Whether that factor is given as its transpose.
         rounded: Whether the factors are rounded to bfloat16, as are those of the backward pass.
-        is_small: Whether it stays on one thread, for float32 factors that fit in its cache.
+        is_small: Whether it leaves a core to the reader, for float32 factors that fit in a cache.
     """
 
     a_transposed: bool = False

@@ -22,16 +22,18 @@ class Equation:
     Attributes:
         steps: Each is a place in OPERATIONS, and the numbers of two values.
         results: The values that replace the first arrays.
+        is_small: Whether it leaves a core to the reader.
     """
 
     arrays: int
     numbers: int
     steps: tuple[tuple[int, int, int], ...]
     results: tuple[int, ...]
+    is_small: bool = False
 
     @property
     def settings(self) -> list[int]:
-        counts = self.arrays, self.numbers, len(self.steps), len(self.results)
+        counts = self.is_small, self.arrays, self.numbers, len(self.steps), len(self.results)
         return [*counts, *(each for step in self.steps for each in step), *self.results]
 
     def plainly(self, operands: Arrays) -> list[Any]:

@@ -16,8 +16,9 @@ from oarlock.backend.patterns.closures import has_closed_rule
 from oarlock.backend.patterns.evaluation import PATTERNS, bind, evaluate, run_graph
 from oarlock.backend.patterns.graph import Graph
 from oarlock.backend.patterns.meshes import patterns_for
-from oarlock.backend.patterns.updates import LARGE, guarded_updates
+from oarlock.backend.patterns.updates import LARGE, guarded_updates, unguarded_updates
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -35,17 +36,30 @@ def with_kernels(function: Callable[[], T], arrays: Any) -> T:
 
 def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
     """`step()`, which checks new `weights` by `jax.jit(all_finite)` and then chooses new or old."""
-    large = [each for each in jax.tree.leaves(weights) if each.size >= LARGE]
-    if (mesh := _mesh_for_kernels(large)) is None or not mesh.empty:
+    if not _has_large_arrays(weights):
         return step()
     traced, as_result = _traced(step)
     graph = Graph(traced)
     return as_result(run_graph(graph, guarded_updates(graph), bind))
 
 
-def _traced(function: Callable[[], T]) -> tuple[Any, Callable[[list[Any]], T]]:
+def with_state_in_place(step: Callable[[S], tuple[S, T]], state: S) -> tuple[S, T]:
+    """`step(state)`, which checks nothing, and whose first result takes the place of `state`."""
+    if not _has_large_arrays(state):
+        return step(state)
+    traced, as_result = _traced(step, state)
+    graph = Graph(traced)
+    return as_result(run_graph(graph, unguarded_updates(graph), bind, *jax.tree.leaves(state)))
+
+
+def _has_large_arrays(arrays: Any) -> bool:
+    large = [each for each in jax.tree.leaves(arrays) if each.size >= LARGE]
+    return (mesh := _mesh_for_kernels(large)) is not None and bool(mesh.empty)
+
+
+def _traced(function: Callable[..., T], *given: Any) -> tuple[Any, Callable[[list[Any]], T]]:
     """Its jaxpr, and what makes its result of that jaxpr's outputs."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*given)
     return traced, partial(jax.tree.unflatten, jax.tree.structure(shapes))
 
 

@@ -19,6 +19,7 @@ from oarlock.backend.rewrite import equations
 
 # Smaller or thinner products do not repay the packing of their factors.
 _FEWEST_MULTIPLICATIONS, _THINNEST = 1 << 22, 8
+_FEWEST_SMALL, _MOST_SMALL = 1 << 14, 1 << 20
 _HALF_PRODUCT = f"half_product at {half_weights.__file__}"
 _TYPES = (jnp.float32, jnp.bfloat16)
 
@@ -103,9 +104,7 @@ def product(view: View) -> Match | None:
     sizes = a.length(a.free), a.length(a.summed), b.length(b.free)
     rows, columns = result.places(a.places), result.places(b.places)
     is_small = math.prod(sizes) < _FEWEST_MULTIPLICATIONS
-    if a.batch or min(sizes) < _THINNEST:
-        return None
-    if is_small and not (is_small_step() and all(it.dtype == jnp.float32 for it in node.inputs)):
+    if a.batch or not (_suits_small_kernel(node, *sizes) if is_small else min(sizes) >= _THINNEST):
         return None
     if bias and not bias.varying <= set(columns):
         return None
@@ -116,6 +115,17 @@ def product(view: View) -> Match | None:
         bias and Operand(bias, [columns]),
     ]
     return Match(kernel, operands, rows + columns)
+
+
+def _suits_small_kernel(node: Node, rows: int, depth: int, columns: int) -> bool:
+    """XLA would wake its threads for it, which takes longer than the product."""
+    if min(rows, depth, columns) < 2 or any(it.dtype != jnp.float32 for it in node.inputs):
+        return False
+    if min(rows, depth, columns) >= _THINNEST and is_small_step():
+        return True
+    # A narrow result takes as long as one that fills a vector, and a gradient may have any width.
+    padded = rows * max(depth, 16) * max(columns, 16)
+    return rows * depth * columns >= _FEWEST_SMALL and padded <= _MOST_SMALL
 
 
 def widened(array: Any) -> Any:

@@ -6,13 +6,16 @@ elementwise, one kernel checks it without storing anything, and another makes it
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from oarlock.backend.cpu.loops import MOST_FOR_ONE_CORE
 from oarlock.backend.finite import all_finite
 from oarlock.backend.kernels.update import (
     MOST_ARRAYS,
@@ -57,17 +60,9 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
     for group in _groups(choices, step_of):
         if not (found := _equation(group, step_of)):
             continue
-        equation, arrays, numbers = found
-        joined, verdict = _before(check, 0.5, len(numbers)), _before(check, 0.25, 1)
-        operands = list(map(_as_it_is, [*arrays, *joined.outputs]))
-        matches[joined] = _joined(numbers)
-        matches[verdict] = Match(partial(_call, UpdateCheck(equation)), operands, [])
-        matches[group[0].node] = Match(
-            partial(_call, Update(equation)),
-            [*operands, _raveled(group[0].halted)],
-            long_axes(group[0].old.shape),
-            [each.node.outputs for each in group[1:]],
-        )
+        matches |= _in_place(group, *found, before=check)
+        verdict, operands = _before(check, 0.25, 1), matches[group[0].node].operands[:-1]
+        matches[verdict] = Match(partial(_call, UpdateCheck(found[0])), operands, [])
         for each in group:
             unchecked.pop(each.new, None)
         unchecked[verdict.outputs[0]] = None
@@ -77,10 +72,46 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
     return matches
 
 
-def _before(check: Node, distance: float, length: int) -> Node:
+def unguarded_updates(graph: Graph) -> dict[Node, Match]:
+    """The matches for a graph whose first outputs replace its inputs. This changes its outputs."""
+    never = Value(jax.typeof(np.False_), given=np.False_)
+    matches, step_of, choices = {}, cache(_step), {}
+    for at, (old, new) in enumerate(zip(graph.inputs, graph.outputs, strict=False)):
+        if math.prod(old.shape) >= LARGE and new.node and step_of(new):
+            node = Node(new.node.equation, graph.nodes[-1].place + 1, [])
+            node.outputs = [Value(new.aval, node)]
+            choices[at] = _Choice(node, never, old, new)
+    for group in _groups(list(choices.values()), step_of):
+        if found := _equation(group, step_of):
+            equation = replace(found[0], is_small=math.prod(group[0].old.shape) <= MOST_FOR_ONE_CORE)
+            matches |= _in_place(group, equation, *found[1:], before=group[0].node)
+            graph.nodes.append(group[0].node)
+            for at in (at for at, choice in choices.items() if choice in group):
+                graph.outputs[at] = choices[at].node.outputs[0]
+    return matches
+
+
+def _in_place(
+    group: Sequence[_Choice],
+    equation: Equation,
+    arrays: Sequence[Value],
+    numbers: Sequence[Value],
+    before: Node,
+) -> dict[Node, Match]:
+    joined = _before(before, 0.5, len(numbers))
+    update = Match(
+        partial(_call, Update(equation)),
+        [*map(_as_it_is, [*arrays, *joined.outputs]), _raveled(group[0].halted)],
+        long_axes(group[0].old.shape),
+        [each.node.outputs for each in group[1:]],
+    )
+    return {joined: _joined(numbers), group[0].node: update}
+
+
+def _before(later: Node, distance: float, length: int) -> Node:
     """A node that gives a float32 vector, by its match."""
-    node = Node(check.equation, check.place - distance, [])
-    node.outputs = [Value(check.outputs[0].aval.update(shape=(length,), dtype=_FLOAT32), node)]
+    node = Node(later.equation, later.place - distance, [])
+    node.outputs = [Value(later.outputs[0].aval.update(shape=(length,), dtype=_FLOAT32), node)]
     return node
 
 

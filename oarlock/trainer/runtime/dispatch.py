@@ -1,13 +1,13 @@
 """Compiling a session's programs, and sending them to the devices."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from oarlock.backend.cpu.loops import compiler_options
+from oarlock.backend.cpu.loops import compiler_options, spares_a_core
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
@@ -124,12 +124,17 @@ class Dispatcher:
             self._session.offer(new)
         return new, Transfer(numbers, call.norms)
 
-    def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
-        """`repeat` for this program, compiled."""
+    @cached_property
+    def spares_a_core(self) -> bool:
+        """Whether a burst leaves one to this thread."""
         graph = self._session.graph
         weights = sum(each.size for each in graph.parameters.values())
         layers = (it.kind for name, it in graph.vertices.items() if name not in graph.inputs)
-        options = compiler_options(weights, any(len(it.output.shape) > 1 for it in layers))
+        return spares_a_core(weights, any(len(it.output.shape) > 1 for it in layers))
+
+    def repeated(self, program: Program) -> Callable[..., tuple[TrainState, Any]]:
+        """`repeat` for this program, compiled."""
+        options = compiler_options(self.spares_a_core)
         jit = partial(CheckedJit, donates=False, compiler_options=options)
         return self._function(program, repeat, jit, batch=3)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.backend.cpu.loops import keep_heap_warm
+from oarlock.backend.cpu.loops import help_with, keep_heap_warm
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native.library import PLAIN, in_use
 from oarlock.topology.compiler.graph import Graph
@@ -25,7 +25,7 @@ from oarlock.topology.kinds.image.convolution import Convolution
 from oarlock.topology.kinds.image.normalization import BatchNorm
 from oarlock.topology.kinds.image.pooling import Pool
 from oarlock.trainer.data.feeder import HostBatch
-from oarlock.trainer.metrics import HALTED, Report, Transfer
+from oarlock.trainer.metrics import HALTED, Numbers, Report, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.runtime.dispatch import Dispatcher
 from oarlock.trainer.step.program import Plan
@@ -91,6 +91,15 @@ def plans_from(plan: Plan, first: int, length: int, predict: Predict) -> list[Pl
     return plans
 
 
+class _HelpedTransfer(Transfer):
+    """The thread that would wait for it computes too."""
+
+    def fetch(self) -> Numbers:
+        if not isinstance(self._numbers[0], np.ndarray):
+            help_with(self._numbers[0])
+        return super().fetch()
+
+
 class Burst:
     """A Dispatch that starts on construction. It is checked once, at its end, which is cheap.
 
@@ -129,7 +138,8 @@ class Burst:
         hyper = Hyper(_stacked(np.array(numbers, dispatcher.real)), plans[0].arrays)
         self._arguments = state, frozen, _by_field(batches), hyper
         self._end, reports = self._run(self.length)
-        self.transfer = Transfer((reports, []), dispatcher.norms(program))
+        transfer = _HelpedTransfer if dispatcher.spares_a_core else Transfer
+        self.transfer = transfer((reports, []), dispatcher.norms(program))
 
     def expects(self, plan: Plan) -> bool:
         """Whether `plan` is what was predicted for the next step, or nothing was."""

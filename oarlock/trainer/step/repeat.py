@@ -1,5 +1,6 @@
 """Several steps of one program in one compiled loop."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.cpu.loops import small_steps
 from oarlock.backend.finite import all_finite
+from oarlock.backend.patterns import with_state_in_place
 from oarlock.trainer.metrics import HALTED
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.step.guard import checked
@@ -29,14 +31,17 @@ def repeat(
     rows. So the caller keeps the state that it gave, to go back to.
     """
 
-    def body(at: jax.Array, carried: Any) -> tuple[TrainState, jax.Array]:
-        state, reports = carried
+    def step(at: jax.Array, state: TrainState) -> tuple[TrainState, jax.Array]:
         batch, hyper = [each[at] for each in batches], Hyper(hypers.numbers[at], hypers.arrays)
         proposal = program.propose(state, frozen, batch, hyper)
         state = program.finish(patched(proposal.state, proposal.patches), batch, hyper)
         # Unlike a weight, a buffer may be overwritten with finite values by the next step.
         bad = ~all_finite(list(state.buffers.values())) if state.buffers else False
-        return state, reports.at[at].set(program.pack(proposal, bad | proposal.failed)[0])
+        return state, program.pack(proposal, bad | proposal.failed)[0]
+
+    def body(at: jax.Array, carried: Any) -> tuple[TrainState, jax.Array]:
+        state, report = with_state_in_place(partial(step, at), carried[0])
+        return state, carried[1].at[at].set(report)
 
     reporter = program.reporter
     reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 2))

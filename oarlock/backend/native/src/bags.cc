@@ -32,12 +32,6 @@ struct Bags {
   }
 };
 
-INLINE void add(float* to, const float* from, Index count) {
-  Index i = 0;
-  for (; i + LANES <= count; i += LANES) store(to + i, load(to + i) + load(from + i));
-  if (Index rest = count - i) store(to + i, load(to + i, rest) + load(from + i, rest), rest);
-}
-
 }  // namespace
 
 KERNEL(summed_rows) {

@@ -70,6 +70,8 @@ class Call {
   float* own(Index thread) const { return own_ + thread * own_size_; }
 
   Index threads() const { return threads_; }
+  // From now on one core is left to the thread that runs Python, which helps when it has time.
+  void spare_a_core() { spared_ = 1; }
 
   // `body(task, thread)` for each task, on this thread and on those of XLA that are free. Which
   // thread gets a task varies, so no sum may depend on it. Little `work`, counted in operations
@@ -91,7 +93,7 @@ class Call {
   Team* team_ = nullptr;
   const char* problem_ = nullptr;
   XLA_FFI_Error_Code code_ = XLA_FFI_Error_Code_INVALID_ARGUMENT;
-  Index inputs_ = 0, outputs_ = 0, settings_ = 0, threads_ = 1, own_size_ = 0;
+  Index inputs_ = 0, outputs_ = 0, settings_ = 0, threads_ = 1, spared_ = 0, own_size_ = 0;
   float *shared_ = nullptr, *own_ = nullptr;
 };
 

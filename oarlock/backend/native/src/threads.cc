@@ -67,14 +67,27 @@ bool work(Team& team, Index thread) {
   return worked;
 }
 
+bool work_in_any_team(Index thread) {
+  bool worked = false;
+  for (Index at = 0; at < read(teams_in_use); at++) worked |= work(teams[at], thread);
+  return worked;
+}
+
+bool take_number(Index number) {
+  uint64_t bit = uint64_t(1) << number;
+  return !(read(helpers) & bit || __atomic_fetch_or(&helpers, bit, __ATOMIC_SEQ_CST) & bit);
+}
+
+void release_number(Index number) {
+  __atomic_and_fetch(&helpers, ~(uint64_t(1) << number), __ATOMIC_SEQ_CST);
+}
+
 void help(void* number) {
   FlushedSubnormals flushed;
   for (Index last = nanoseconds(); nanoseconds() - last < LINGER_NANOSECONDS; pause()) {
-    for (Index at = 0; at < read(teams_in_use); at++) {
-      if (work(teams[at], (Index)number)) last = nanoseconds();
-    }
+    if (work_in_any_team((Index)number)) last = nanoseconds();
   }
-  __atomic_and_fetch(&helpers, ~(uint64_t(1) << (Index)number), __ATOMIC_SEQ_CST);
+  release_number((Index)number);
 }
 
 bool failed(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
@@ -84,16 +97,26 @@ bool failed(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
 }
 
 void call_helper(XLA_FFI_CallFrame* frame, Index number) {
-  uint64_t bit = uint64_t(1) << number;
-  if (read(helpers) & bit || __atomic_fetch_or(&helpers, bit, __ATOMIC_SEQ_CST) & bit) return;
+  if (!take_number(number)) return;
   XLA_FFI_ThreadPool_Schedule_Args arguments = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE,
                                                 nullptr, frame->ctx, help, (void*)number};
-  if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_Schedule(&arguments))) {
-    __atomic_and_fetch(&helpers, ~bit, __ATOMIC_SEQ_CST);
-  }
+  if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_Schedule(&arguments))) release_number(number);
 }
 
 }  // namespace
+
+// For a short while, this thread is the helper that was spared. Returns whether it had a task.
+EXPORTED int oarlock_lend_thread() {
+  Index number = read(thread_count) - 1;
+  if (number < 1 || !take_number(number)) return false;
+  FlushedSubnormals flushed;
+  bool worked = false;
+  for (Index start = nanoseconds(); nanoseconds() - start < LINGER_NANOSECONDS; pause()) {
+    worked |= work_in_any_team(number);
+  }
+  release_number(number);
+  return worked;
+}
 
 Team* take_team() {
   for (;; sched_yield()) {
@@ -126,7 +149,9 @@ void Call::share(Index tasks, void* body, void (*run)(void*, Index, Index)) {
   }
   team.shares = threads_, team.body = body, team.run = run, team.finished = 0;
   __atomic_store_n(&team.unclaimed, tasks, __ATOMIC_SEQ_CST);
-  for (Index number = 1; number < min(threads_, tasks); number++) call_helper(frame_, number);
+  for (Index number = 1; number < min(threads_ - spared_, tasks); number++) {
+    call_helper(frame_, number);
+  }
   work(team, 0);
   for (Index turns = 0; read(team.finished) < tasks; turns++) {
     if (turns < 4096) {

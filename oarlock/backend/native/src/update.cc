@@ -5,111 +5,161 @@
 
 namespace {
 
-constexpr Index BLOCK = 256, TASK = 32 * BLOCK, MOST_ARRAYS = 16, MOST_VALUES = 96;
+// A block lies in registers from one step to the next.
+constexpr Index VECTORS = LANES == 8 ? 8 : 16, BLOCK = VECTORS * LANES;
+constexpr Index TASK = 8192, MOST_ARRAYS = 16, MOST_VALUES = 96;
 
 enum Operation { ADD, SUB, MUL, DIV, MAX, MIN, SQRT, RSQRT, NEG, ABS, SIGN };
 
-// Its values are numbered: first the arrays, then the single numbers, then what each step gives.
-struct Equation {
-  Index size = ANY, arrays, numbers, steps, results;
-  const float *array[MOST_ARRAYS], *number;
-  struct {
-    Index operation, a, b;
-  } step[MOST_VALUES];
-  Index result[MOST_ARRAYS];
+struct Step {
+  Index operation, a, b;
+  // Whether `a` is loaded. If not, it is the step before, and may have been the second operand.
+  bool loads = false, is_swapped = false;
+  bool is_stored = false, is_result = false;
+  // The array that it is stored in, if no later step reads that.
+  Index replaces = ANY;
+};
 
-  explicit Equation(Call& call) {
-    arrays = call.setting(1, MOST_ARRAYS), numbers = call.setting(1, MOST_VALUES - arrays);
-    steps = call.setting(0, MOST_VALUES - arrays - numbers), results = call.setting(1, arrays);
-    for (Index at = 0; at < steps; at++) {
-      Index last = arrays + numbers + at - 1;
-      step[at] = {call.setting(ADD, SIGN), call.setting(0, last), call.setting(0, last)};
+template <class Function>
+INLINE void apply(Vec (&block)[VECTORS], const float* other, Function function) {
+  UNROLL for (Index v = 0; v < VECTORS; v++) block[v] = function(block[v], load(other + v * LANES));
+}
+
+// A table of jumps would be predicted less well than these branches.
+INLINE void compute(const Step& step, Vec (&block)[VECTORS], const float* other) {
+  auto is = [&](Operation it) INLINED { return 1 << step.operation & 1 << it; };
+  if (is(MUL)) return apply(block, other, [](Vec x, Vec y) { return x * y; });
+  if (is(ADD)) return apply(block, other, [](Vec x, Vec y) { return x + y; });
+  if (step.is_swapped) {
+    if (is(SUB)) return apply(block, other, [](Vec y, Vec x) { return x - y; });
+    if (is(DIV)) return apply(block, other, [](Vec y, Vec x) { return x / y; });
+  }
+  if (is(SUB)) return apply(block, other, [](Vec x, Vec y) { return x - y; });
+  if (is(DIV)) return apply(block, other, [](Vec x, Vec y) { return x / y; });
+  if (is(SQRT)) return apply(block, other, [](Vec x, Vec) { return sqrt(x); });
+  if (is(MAX)) return apply(block, other, [](Vec x, Vec y) { return maximum(x, y); });
+  if (is(MIN)) return apply(block, other, [](Vec x, Vec y) { return -maximum(-x, -y); });
+  if (is(RSQRT)) return apply(block, other, [](Vec x, Vec) { return 1 / sqrt(x); });
+  if (is(NEG)) return apply(block, other, [](Vec x, Vec) { return -x; });
+  if (is(ABS)) return apply(block, other, [](Vec x, Vec) { return (Vec)((Bits)x & 0x7FFFFFFF); });
+  apply(block, other, [](Vec x, Vec) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; });
+}
+
+// Its values are numbered: first the arrays, then the single numbers, then what each step gives.
+class Equation {
+ public:
+  Index size = ANY, results;
+  float* array[MOST_ARRAYS];
+
+  Equation(Call& call, bool stores) : stores_(stores) {
+    if ((is_small_ = call.flag())) call.spare_a_core();
+    arrays_ = call.setting(1, MOST_ARRAYS), numbers_ = call.setting(1, MOST_VALUES - arrays_);
+    const Index given = arrays_ + numbers_;
+    steps_ = call.setting(0, MOST_VALUES - given), results = call.setting(1, arrays_);
+    Index last_reader[MOST_VALUES] = {};
+    for (Index at = 0; at < steps_; at++) {
+      Index last = given + at - 1, operation = call.setting(ADD, SIGN);
+      Index a = call.setting(0, last), b = call.setting(0, last);
+      bool loads = !at || (a != last && b != last), is_swapped = !loads && a != last;
+      Step& step = step_[at] = {operation, is_swapped ? b : a, is_swapped ? a : b, loads, is_swapped};
+      if (step.loads && step.a >= given) step_[step.a - given].is_stored = true;
+      if (operation < SQRT && step.b >= given) step_[step.b - given].is_stored = true;
+      last_reader[a] = last_reader[b] = at;
     }
     for (Index at = 0; at < results; at++) {
-      result[at] = call.setting(arrays + numbers, arrays + numbers + steps - 1);
+      result_[at] = call.setting(given, given + steps_ - 1);
+      if (!call.ok()) break;
+      Step& step = step_[result_[at] - given];
+      step.is_result = true, step.is_stored |= stores;
+      if (stores && last_reader[at] <= result_[at] - given) step.replaces = at;
     }
-    for (Index at = 0; at < arrays; at++) {
-      Buffer given = call.flat(false, size);
-      array[at] = given, size = given.shape[0];
+    for (Index at = 0; at < arrays_; at++) {
+      Buffer found = call.flat(false, size);
+      array[at] = found, size = found.shape[0];
     }
-    number = call.input(numbers);
+    number_ = call.input(numbers_);
   }
 
-  // `use(which result, place, its values, their count)`, once a block's results are all known.
-  template <class Use>
-  void run(Call& call, Use use) const {
-    if (!call.reserve(0, (numbers + steps) * BLOCK)) return;
-    call.parallel(ceil_div(size, TASK), size * steps / 8, [&](Index task, Index thread) {
-      const float* values[MOST_VALUES];
-      float* own = call.own(thread);
-      for (Index at = 0; at < numbers + steps; at++) values[arrays + at] = own + at * BLOCK;
-      for (Index at = 0; at < numbers; at++) fill(own + at * BLOCK, number[at], BLOCK);
-      for (Index first = task * TASK; first < min(size, (task + 1) * TASK); first += BLOCK) {
-        Index count = min(BLOCK, size - first);
-        for (Index at = 0; at < arrays; at++) values[at] = array[at] + first;
-        for (Index at = 0; at < steps; at++) {
-          for (Index each = at; each < arrays; each += steps) {
-            for (Index j = 0; j < BLOCK; j += 16) fetch_ahead(j, values[each]);
-          }
-          compute(step[at].operation, values[step[at].a], values[step[at].b],
-                  own + (numbers + at) * BLOCK, count);
-        }
-        for (Index at = 0; at < results; at++) use(at, first, values[result[at]], count);
+  // Whether all results are finite, if it does not store them.
+  bool run(Call& call) const {
+    bool is_bad = false;
+    if (!call.reserve(0, (arrays_ + numbers_ + steps_) * BLOCK)) return false;
+    call.parallel(ceil_div(size, TASK), size * steps_ / 8, [&](Index task, Index thread) {
+      if (!run_task(task * TASK, min(size, (task + 1) * TASK), call.own(thread))) {
+        __atomic_store_n(&is_bad, true, __ATOMIC_RELAXED);
       }
     });
+    return !is_bad;
   }
 
-  static INLINE void compute(Index operation, const float* a, const float* b, float* to, Index count) {
-    auto each = [=](auto function) INLINED {
-      if (count == BLOCK) {
-        UNROLL for (Index j = 0; j < BLOCK; j += LANES) store(to + j, function(load(a + j), load(b + j)));
-        return;
+ private:
+  bool run_task(Index first, Index end, float* own) const {
+    float* values[MOST_VALUES];
+    for (Index at = 0; at < arrays_ + numbers_ + steps_; at++) values[at] = own + at * BLOCK;
+    for (Index at = 0; at < numbers_; at++) fill(values[arrays_ + at], number_[at], BLOCK);
+    Vec zeros = {};
+    for (; first < end; first += BLOCK) {
+      Index count = min(BLOCK, end - first);
+      for (Index at = 0; at < arrays_; at++) {
+        values[at] = count == BLOCK ? array[at] + first : own + at * BLOCK;
+        if (count == BLOCK) continue;
+        // The last block is filled up with its first value, which cannot change the verdict.
+        fill(values[at], array[at][first], BLOCK);
+        copy(values[at], array[at] + first, count);
       }
-      for (Index j = 0; j < count; j += LANES) {
-        store(to + j, function(load(a + j, count - j), load(b + j, count - j)));
+      zeros += run_block(values);
+      for (Index at = 0; stores_ && at < results; at++) {
+        if (values[result_[at]] != array[at] + first) copy(array[at] + first, values[result_[at]], count);
       }
-    };
-    switch (operation) {
-      case ADD: return each([](Vec x, Vec y) { return x + y; });
-      case SUB: return each([](Vec x, Vec y) { return x - y; });
-      case MUL: return each([](Vec x, Vec y) { return x * y; });
-      case DIV: return each([](Vec x, Vec y) { return x / y; });
-      case MAX: return each([](Vec x, Vec y) { return maximum(x, y); });
-      case MIN: return each([](Vec x, Vec y) { return -maximum(-x, -y); });
-      case SQRT: return each([](Vec x, Vec) { return sqrt(x); });
-      case RSQRT: return each([](Vec x, Vec) { return 1 / sqrt(x); });
-      case NEG: return each([](Vec x, Vec) { return -x; });
-      case ABS: return each([](Vec x, Vec) { return (Vec)((Bits)x & 0x7FFFFFFF); });
-      case SIGN: return each([](Vec x, Vec) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; });
     }
+    return sum(zeros) == 0;
   }
+
+  // Zeros, or a NaN if a result that is not stored is not finite.
+  INLINE Vec run_block(float** values) const {
+    Vec block[VECTORS] = {}, zeros[4] = {};
+    for (Index at = 0; at < steps_; at++) {
+      const Step& step = step_[at];
+      for (Index each = at; !is_small_ && each < arrays_; each += steps_) {
+        UNROLL for (Index j = 0; j < BLOCK; j += 16) fetch_ahead(j, values[each]);
+      }
+      if (step.loads) apply(block, values[step.a], [](Vec, Vec y) { return y; });
+      compute(step, block, values[step.b]);
+      if (step.is_stored) {
+        float*& to = values[arrays_ + numbers_ + at];
+        if (step.replaces != ANY) to = values[step.replaces];
+        float* const place = to;
+        UNROLL for (Index v = 0; v < VECTORS; v++) store(place + v * LANES, block[v]);
+      }
+      if (step.is_result && !stores_) {
+        UNROLL for (Index v = 0; v < VECTORS; v++) zeros[v % 4] += block[v] * 0;
+      }
+    }
+    return zeros[0] + zeros[1] + zeros[2] + zeros[3];
+  }
+
+  bool stores_, is_small_;
+  Index arrays_, numbers_, steps_, result_[MOST_ARRAYS];
+  const float* number_;
+  Step step_[MOST_VALUES];
 };
 
 }  // namespace
 
 // It gives 0, or NaN if a result is not finite.
 KERNEL(update_check) {
-  const Equation equation(call);
+  const Equation equation(call, false);
   float* verdict = call.output(1);
-  bool is_bad = false;
-  equation.run(call, [&](Index, Index, const float* values, Index count) INLINED {
-    Vec zeros = {};
-    for (Index j = 0; j < count; j += LANES) zeros += load(values + j, count - j) * 0;
-    if (sum(zeros) != 0) __atomic_store_n(&is_bad, true, __ATOMIC_RELAXED);
-  });
-  if (call.ok()) *verdict = is_bad ? __builtin_nanf("") : 0;
+  if (call.ok()) *verdict = equation.run(call) ? 0 : __builtin_nanf("");
 }
 
 // The results replace the first arrays, in their own memory, unless the last operand is not 0.
 KERNEL(update) {
-  const Equation equation(call);
-  float *is_halted = call.input(1), *results[MOST_ARRAYS];
+  const Equation equation(call, true);
+  float* is_halted = call.input(1);
   for (Index at = 0; at < equation.results; at++) {
-    results[at] = call.flat(true, equation.size);
-    call.require(results[at] == equation.array[at], "An update must be made in place.");
+    float* result = call.flat(true, equation.size);
+    call.require(result == equation.array[at], "An update must be made in place.");
   }
-  if (!call.ok() || *is_halted) return;
-  equation.run(call, [&](Index at, Index first, const float* values, Index count) INLINED {
-    copy(results[at] + first, values, count);
-  });
+  if (call.ok() && !*is_halted) equation.run(call);
 }

@@ -133,6 +133,12 @@ INLINE void copy(float* to, const float* from, Index count) {
   for (Index i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i), count - i);
 }
 
+INLINE void add(float* to, const float* from, Index count) {
+  Index i = 0;
+  for (; i + LANES <= count; i += LANES) store(to + i, load(to + i) + load(from + i));
+  if (Index rest = count - i) store(to + i, load(to + i, rest) + load(from + i, rest), rest);
+}
+
 INLINE void fill(float* to, float value, Index count) {
   for (Index i = 0; i < count; i += LANES) store(to + i, splat(value), count - i);
 }
