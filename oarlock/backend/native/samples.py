@@ -21,8 +21,8 @@ class Form(IntEnum):
     """A bytearray of int32s, from 0 to below `size`."""
     IDS = 2
     """A bytearray of int64s. `lengths` is another, with each sample's count as an int32."""
-    FLOATS = 3
-    """A float32 buffer with room for a whole batch, `size` values a sample."""
+    ARRAYS = 3
+    """A memoryview with a row for each sample. If `size` is not 0, a value may be a flat vector."""
 
 
 class Column(Protocol):

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from oarlock.backend.native.samples import Form
 from oarlock.proto.shapes import Shape
-from oarlock.topology.inputs.fields import DenseField, Field, IntegerField
+from oarlock.topology.inputs.fields import ArrayField, DenseField, Field, IntegerField
 from oarlock.topology.inputs.sequence_fields import Ids, IdSequenceField
 
 BLOCK_BATCHES = 16
 LARGEST_BLOCK_BATCH = 1 << 19
+# A batch size may be far above the number of samples that there are.
+_LARGEST_SET_ASIDE = 1 << 28
 _ALIGNMENT = 64
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Column:
@@ -85,34 +86,38 @@ class _IdColumn(Column):
         return content
 
 
-class _DenseColumn(Column):
-    """Each value is copied once, to where a burst of steps will read it."""
+class _ArrayColumn(Column):
+    """Each value is copied once, to where a step or a burst of steps will read it."""
 
-    form = Form.FLOATS
+    form = Form.ARRAYS
 
-    def __init__(self, field: DenseField, batch_size: int) -> None:
-        self.take, self.size = field.take, field.size
-        self._shape = BLOCK_BATCHES, batch_size, field.size
+    def __init__(self, field: DenseField | ArrayField, batch_size: int) -> None:
+        self.take, self._dtype = field.take, field.dtype
+        self.size = field.size if isinstance(field, DenseField) else 0
+        self._sample_shape = batch_size, *field.shape
+        self._shape = (batch_size, self.size) if self.size else self._sample_shape
+        self._batches = BLOCK_BATCHES if _bytes(field, batch_size) <= LARGEST_BLOCK_BATCH else 1
         self._start(0)
 
     def append(self, taken: bytes) -> None:
         start = self._count * len(taken)
-        self.values[start : start + len(taken)] = taken
+        self.values.cast("B")[start : start + len(taken)] = taken
         self._count += 1
 
     def keep(self, count: int) -> None:
         self._count = count
 
-    def emptied(self) -> NDArray[np.float32]:
-        self.block = self._open
+    def emptied(self) -> NDArray[Any]:
+        self.block = self._open if self._batches > 1 else None
         batch = self._open[self._row, : self._count]
-        self._start((self._row + 1) % BLOCK_BATCHES)
+        self._start((self._row + 1) % self._batches)
         return batch
 
     def _start(self, row: int) -> None:
         if not row:
-            self._open = aligned_array(self._shape, _FLOAT32)
-        self._row, self._count, self.values = row, 0, self._open[row].data.cast("B")
+            self._open = aligned_array((self._batches, *self._shape), self._dtype)
+        self._row, self._count = row, 0
+        self.values = self._open[row].reshape(self._sample_shape).data
 
 
 def column_for(field: Field, batch_size: int) -> Column:
@@ -121,9 +126,15 @@ def column_for(field: Field, batch_size: int) -> Column:
         return _IdColumn(field)
     if isinstance(field, IntegerField):
         return _IntegerColumn(field)
-    if isinstance(field, DenseField) and 0 < 4 * batch_size * field.size <= LARGEST_BLOCK_BATCH:
-        return _DenseColumn(field, batch_size)
+    # A type that NumPy does not bring, such as bfloat16, has no memoryview.
+    if isinstance(field, DenseField | ArrayField) and field.dtype.char in "?bBhHiIlLqQfd":
+        fits = 0 < _bytes(field, batch_size) <= _LARGEST_SET_ASIDE
+        return _ArrayColumn(field, batch_size) if fits else Column(field)
     return Column(field)
+
+
+def _bytes(field: DenseField | ArrayField, batch_size: int) -> int:
+    return batch_size * math.prod(field.shape) * field.dtype.itemsize
 
 
 def aligned_array(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -87,8 +87,10 @@ class ItemField(Field):
 class DenseField(ItemField):
     """[samples, size] float32."""
 
+    dtype = _FLOAT32
+
     def __init__(self, shape: Shape, size: int) -> None:
-        self._shape = shape
+        self.shape = shape
         self.size = size
         self._accepted = {shape, (size,)}
 
@@ -109,7 +111,7 @@ class DenseField(ItemField):
 
     def take_all(self, column: Any) -> Any:
         array = _plain_array(column) if hasattr(column, "shape") else None
-        if array is None or not same_layout(array.shape[1:], self._shape):
+        if array is None or not same_layout(array.shape[1:], self.shape):
             return super().take_all(column)
         return np.array(array, np.float32, order="C").reshape(len(array), self.size)
 
@@ -121,9 +123,9 @@ class DenseField(ItemField):
                 f"has {count} value(s), of shape {shape}, but its data layer needs {self.size}."
                 + (BATCHES_HINT if batched else "")
             )
-        if not same_layout(shape, self._shape):
+        if not same_layout(shape, self.shape):
             raise Unfit(
-                f"has shape {shape}, but its data layer needs {self._shape}: channels, height, "
+                f"has shape {shape}, but its data layer needs {self.shape}: channels, height, "
                 "width. Transpose it, as with image.transpose(2, 0, 1)."
             )
         self._accepted.add(shape)
@@ -134,13 +136,13 @@ class ArrayField(ItemField):
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         self.shape = shape
-        self._dtype = np.dtype(dtype)
-        self.blank = np.ones(shape, self._dtype).tobytes()
+        self.dtype = np.dtype(dtype)
+        self.blank = np.ones(shape, self.dtype).tobytes()
 
     def take(self, value: Any) -> bytes:
-        if type(value) is not np.ndarray or value.dtype != self._dtype:
-            needed = f"{self._dtype} of shape {self.shape}"
-            value = self._converted(_numbers(value, needed, self._dtype.kind))
+        if type(value) is not np.ndarray or value.dtype != self.dtype:
+            needed = f"{self.dtype} of shape {self.shape}"
+            value = self._converted(_numbers(value, needed, self.dtype.kind))
         if value.shape != self.shape and not same_layout(value.shape, self.shape):
             batched = value.ndim > 0 and math.prod(value.shape[1:]) == math.prod(self.shape)
             raise Unfit(
@@ -151,7 +153,7 @@ class ArrayField(ItemField):
         return taken
 
     def stack(self, taken: list[bytes]) -> NDArray[Any]:
-        return np.frombuffer(b"".join(taken), self._dtype).reshape(-1, *self.shape)
+        return np.frombuffer(b"".join(taken), self.dtype).reshape(-1, *self.shape)
 
     def take_all(self, column: Any) -> Any:
         whole = self.take_whole(column) if hasattr(column, "shape") else None
@@ -160,7 +162,7 @@ class ArrayField(ItemField):
 
     def take_whole(self, rows: Any) -> NDArray[Any] | None:
         """A copy of all rows as one array, or None if they do not fit as they are."""
-        array = _plain_array(rows, self._dtype.kind)
+        array = _plain_array(rows, self.dtype.kind)
         if array is not None and same_layout(array.shape[1:], self.shape):
             with suppress(Unfit):
                 return self._converted(array).reshape(len(array), *self.shape)
@@ -168,10 +170,10 @@ class ArrayField(ItemField):
 
     def _converted(self, given: NDArray[Any]) -> NDArray[Any]:
         with np.errstate(invalid="ignore", over="ignore"):
-            result = np.array(given, self._dtype, order="C")
-        whole = self._dtype.kind in "biu" and given.dtype != self._dtype
+            result = np.array(given, self.dtype, order="C")
+        whole = self.dtype.kind in "biu" and given.dtype != self.dtype
         if whole and (changed := result != given).any():
-            raise Unfit(f"has the value {given[changed][0]}, which {self._dtype} cannot hold.")
+            raise Unfit(f"has the value {given[changed][0]}, which {self.dtype} cannot hold.")
         return result
 
 

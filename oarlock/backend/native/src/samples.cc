@@ -17,7 +17,8 @@ struct View {
   Index *shape, *strides, *suboffsets;
   void* internal;
 };
-constexpr int WRITABLE = 0x1, STRIDES_AND_FORMAT = 0x1C;
+// Flags of a request. The second also asks for the format and the shape.
+constexpr int WRITABLE = 0x1, IN_C_ORDER = 0x3C;
 
 #define FUNCTIONS(F)                                      \
   F(void, Py_IncRef, Object*)                             \
@@ -50,7 +51,7 @@ struct Python {
   Index type_offset;
 };
 
-enum Form : Index { OBJECTS, INTEGERS, IDS, FLOATS };
+enum Form : Index { OBJECTS, INTEGERS, IDS, ARRAYS };
 
 struct Column {
   Form form;
@@ -103,22 +104,33 @@ struct Gatherer {
     return add_integer(column.lengths, count, INT32_MAX);
   }
 
-  // From a vector of floats, or from the bytes that `take` gave.
+  bool add_ids(const Column& column, const View& from) const {
+    char* to = grown<char>(column.values, from.bytes);
+    if (to) memcpy(to, from.data, from.bytes);
+    return to && add_integer(column.lengths, from.bytes / sizeof(Index), INT32_MAX);
+  }
+
+  static bool is_a_row(const View& from, const View& to, bool may_be_flat) {
+    bool has_shape = from.rank == to.rank - 1;
+    for (int at = 0; has_shape && at < from.rank; at++) has_shape = from.shape[at] == to.shape[at + 1];
+    return (has_shape || (may_be_flat && from.rank == 1)) && !strcmp(from.format, to.format);
+  }
+
+  bool add_row(const Column& column, const View& from, Index row, bool is_taken) const {
+    View to;
+    if (py.PyObject_GetBuffer(column.values, &to, WRITABLE | IN_C_ORDER)) return false;
+    bool fits = to.rank && row < to.shape[0] && from.bytes * to.shape[0] == to.bytes &&
+                (is_taken || is_a_row(from, to, column.size));
+    if (fits) memcpy((char*)to.data + row * from.bytes, from.data, from.bytes);
+    py.PyBuffer_Release(&to);
+    return fits;
+  }
+
+  // From an array, or from the bytes that `take` gave.
   bool add_buffer(const Column& column, Object* value, Index row, bool is_taken) const {
-    View from, to;
-    if (py.PyObject_GetBuffer(value, &from, STRIDES_AND_FORMAT)) return py.PyErr_Clear(), false;
-    bool fits = is_taken || (from.rank == 1 && from.strides[0] == 4 && !strcmp(from.format, "f"));
-    if (column.form == IDS) {
-      char* ids = grown<char>(column.values, from.bytes);
-      if (ids) memcpy(ids, from.data, from.bytes);
-      fits = ids && add_integer(column.lengths, from.bytes / sizeof(Index), INT32_MAX);
-    } else if ((fits = fits && from.bytes == 4 * column.size &&
-                       !py.PyObject_GetBuffer(column.values, &to, WRITABLE))) {
-      if ((fits = (row + 1) * from.bytes <= to.bytes)) {
-        memcpy((char*)to.data + row * from.bytes, from.data, from.bytes);
-      }
-      py.PyBuffer_Release(&to);
-    }
+    View from;
+    if (py.PyObject_GetBuffer(value, &from, IN_C_ORDER)) return py.PyErr_Clear(), false;
+    bool fits = column.form == IDS ? add_ids(column, from) : add_row(column, from, row, is_taken);
     py.PyBuffer_Release(&from);
     return fits;
   }
@@ -126,7 +138,7 @@ struct Gatherer {
   bool add_as_it_is(const Column& column, Object* value, Index row) const {
     if (column.form == INTEGERS) return add_integer(column.values, whole_number(value), column.size);
     if (column.form == IDS) return type(value) == py.list && add_list(column, value);
-    return column.form == FLOATS && type(value) == py.array && add_buffer(column, value, row, false);
+    return column.form == ARRAYS && type(value) == py.array && add_buffer(column, value, row, false);
   }
 
   bool add(const Column& column, Object* value, Index row) const {
