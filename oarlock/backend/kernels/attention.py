@@ -36,11 +36,34 @@ class Attention(Kernel):
 
     def forward(self, *operands: Any) -> Arrays:
         shape = (*operands[0].shape[:3], operands[2].shape[3])
-        return call("attention", [shape], operands, astuple(self))
+        return call("attention", [shape], operands, (*astuple(self), False))
 
     def has_gradients(self, wanted: Sequence[bool]) -> bool:
         return not any(wanted[3:])
 
     def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
-        shapes, settings = [each.shape for each in operands[:3]], astuple(self)
+        shapes, settings = [each.shape for each in operands[:3]], (*astuple(self), False)
+        return [*call("attention_gradient", shapes, [*operands, *d], settings), None, None, None]
+
+
+@dataclass(frozen=True)
+class JoinedAttention(Kernel):
+    """`attention` of one array in place of `q`, `k` and `v`, which has their heads in that order."""
+
+    attention: Attention
+
+    def plain(self, joined: Any, *others: Any) -> Arrays:
+        q, k, v = jnp.split(joined, 3, axis=2)
+        return self.attention.plain(q, k, v, *others)
+
+    def forward(self, *operands: Any) -> Arrays:
+        samples, length, heads, size = operands[0].shape
+        settings = *astuple(self.attention), True
+        return call("attention", [(samples, length, heads // 3, size)], operands, settings)
+
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return not any(wanted[1:])
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        shapes, settings = [operands[0].shape], (*astuple(self.attention), True)
         return [*call("attention_gradient", shapes, [*operands, *d], settings), None, None, None]

@@ -57,6 +57,20 @@ class Product(Kernel):
         return [d_a.astype(a.dtype), d_b.astype(b.dtype), column_sums(d_y)][: len(operands)]
 
 
+@dataclass(frozen=True)
+class ColumnSums(Kernel):
+    """The sum of a matrix's rows."""
+
+    def plain(self, matrix: Any) -> Arrays:
+        return [matrix.sum(0)]
+
+    def forward(self, matrix: Any) -> Arrays:
+        return [column_sums(matrix)]
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        return [jax.lax.broadcast(d[0], operands[0].shape[:1])]
+
+
 def column_sums(array: Any) -> Any:
     """The sums over all axes but the last, natively. It is for a kernel's backward pass."""
     return call("column_sums", [array.shape[-1:]], [array.reshape(-1, array.shape[-1])])[0]

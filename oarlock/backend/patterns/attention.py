@@ -8,12 +8,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from oarlock.backend.kernels.attention import Attention
+from oarlock.backend.kernels.attention import Attention, JoinedAttention
 from oarlock.backend.native.primitive import Arrays
 from oarlock.backend.patterns.arithmetic import scaled
 from oarlock.backend.patterns.graph import Node
 from oarlock.backend.patterns.match import FEWEST_VALUES, Match, Operand, is_float32
 from oarlock.backend.patterns.products import Factor, product_node, sides, widened
+from oarlock.backend.patterns.slices import side_by_side
 from oarlock.backend.patterns.views import View, long_axes
 
 _DEEPEST = 5
@@ -152,28 +153,34 @@ def _match(result: View, scores: _Scores, weights: Factor, values: Factor) -> Ma
     most = max(weights.view.size, math.prod(operands[0].lengths))
     if any(math.prod(it.lengths) > max(most, math.prod(it.view.value.shape)) for it in operands):
         return None
+    joined_shape = None
+    if joined := side_by_side(operands):
+        sample_count, length, head_count, size = operands[0].lengths
+        operands, joined_shape = [joined], (sample_count, length, 3 * head_count, size)
     per_score = [*(mask for mask, _ in scores.masks), *scores.biases, *scores.factors]
     operands += [Operand(it, [samples, heads, [query_axis], [key_axis]], 3) for it in per_score]
 
     in_result = dict(zip(weights.batch, range(len(weights.batch)), strict=True))
     in_result.update(zip(weights.free, weights.places, strict=True))
     order = [in_result[axis] for axis in (*samples, query_axis, *heads)]
-    compute = partial(_compute, replace(scores, scale=scale))
+    compute = partial(_compute, replace(scores, scale=scale), joined_shape)
     return Match(compute, operands, result.places([*order, *values.places]))
 
 
-def _compute(scores: _Scores, q: Any, k: Any, v: Any, *others: Any) -> Arrays:
+def _compute(scores: _Scores, joined_shape: Sequence[int] | None, *arrays: Any) -> Arrays:
     def combined(function: Any, arrays: Sequence[Any]) -> Any:
         return reduce(function, arrays) if arrays else None
 
-    count = len(scores.masks)
+    kernel, count = Attention(scores.scale, scores.fill, scores.selects), len(scores.masks)
+    given = [arrays[0].reshape(joined_shape)] if joined_shape else arrays[:3]
+    others = arrays[len(given) :]
     masks = [it if shown else ~it for it, (_, shown) in zip(others, scores.masks, strict=False)]
     biases, factors = (
         others[count : count + len(scores.biases)],
         others[count + len(scores.biases) :],
     )
-    (y,) = Attention(scores.scale, scores.fill, scores.selects)(
-        *map(widened, (q, k, v)),
+    (y,) = (JoinedAttention(kernel) if joined_shape else kernel)(
+        *map(widened, given),
         combined(jnp.logical_and, masks),
         combined(jnp.add, biases),
         combined(jnp.multiply, [widened(each) for each in factors]),

@@ -14,16 +14,23 @@ struct Attention {
   float scale, fill;
   // Whether a factor of 0 gives 0 even for NaN, the weight of a query with no keys.
   bool selects;
+  // Whether one array has the heads of the queries, then of the keys, and then of the values.
+  bool is_joined;
   // The last three are [samples, heads, queries, keys], where each of the first three may be 1.
   Buffer q, k, v, mask, bias, factors;
   Index samples, heads, queries, keys, size, value_size, row_step;
 
   explicit Attention(Call& call) {
     scale = call.number(), fill = call.number(), selects = call.flag();
-    q = call.input(ANY, ANY, ANY, ANY);
+    is_joined = call.flag(), q = call.input(ANY, ANY, ANY, ANY);
     samples = q.shape[0], queries = q.shape[1], heads = q.shape[2], size = q.shape[3];
-    k = call.input(samples, ANY, heads, size), keys = k.shape[1];
-    v = call.input(samples, keys, heads, ANY), value_size = v.shape[3];
+    if (is_joined) {
+      call.require(heads % 3 == 0, "An attention needs as many heads of queries, keys and values.");
+      heads /= 3, k = third(q, 1), v = third(q, 2);
+    } else {
+      k = call.input(samples, ANY, heads, size), v = call.input(samples, k.shape[1], heads, ANY);
+    }
+    keys = k.shape[1], value_size = v.shape[3];
     row_step = round_up(keys, 2 * LANES) + LANES;
     auto per_score = [&](XLA_FFI_DataType type) {
       Buffer given = call.next(false, true, 1 << type, ANY, ANY, ANY, keys);
@@ -35,6 +42,11 @@ struct Attention {
     };
     mask = per_score(XLA_FFI_DataType_PRED);
     bias = per_score(XLA_FFI_DataType_F32), factors = per_score(XLA_FFI_DataType_F32);
+  }
+
+  Buffer third(Buffer joined, Index at) const {
+    if (joined.data) joined.data = (float*)joined + at * heads * size;
+    return joined;
   }
 
   Index work() const { return samples * heads * queries * keys * (size + value_size) / LANES; }
@@ -68,8 +80,8 @@ struct Head {
         mask(per_score<uint8_t>(a.mask)) {}
 
   Matrix<float> of(const Buffer& array) const {
-    Index rows = array.shape[1], width = array.shape[3];
-    return {(float*)array + (sample * rows * a.heads + number) * width, rows, width, a.heads * width};
+    Index rows = array.shape[1], heads = array.shape[2], width = array.shape[3];
+    return {(float*)array + (sample * rows * heads + number) * width, rows, width, heads * width};
   }
 
   template <class Number>
@@ -186,9 +198,10 @@ KERNEL(attention) {
 KERNEL(attention_gradient) {
   const Attention a(call);
   Buffer d_results = call.input(a.samples, a.queries, a.heads, a.value_size);
-  Buffer d_queries = call.output(a.samples, a.queries, a.heads, a.size);
-  Buffer d_keys = call.output(a.samples, a.keys, a.heads, a.size);
-  Buffer d_values = call.output(a.samples, a.keys, a.heads, a.value_size);
+  Buffer d_queries = call.output(a.samples, a.queries, a.q.shape[2], a.size);
+  Buffer d_keys = a.is_joined ? a.third(d_queries, 1) : call.output(a.samples, a.keys, a.heads, a.size);
+  Buffer d_values =
+      a.is_joined ? a.third(d_queries, 2) : call.output(a.samples, a.keys, a.heads, a.value_size);
   Index room = 3 * room_for(a.keys, a.size) + 2 * room_for(a.keys, a.value_size) +
                room_for(BLOCK, a.size) + room_for(BLOCK, a.value_size) + 2 * BLOCK * a.row_step;
   if (!call.reserve(0, room)) return;
