@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
-import jax
 import numpy as np
 
 from oarlock.backend.native import library
@@ -45,7 +45,7 @@ def is_small_step() -> bool:
     return _small_steps.get()
 
 
-def help_with(result: jax.Array) -> None:
+def help_with(result: Any) -> None:
     """Take on tasks of the kernels that spare a core, until `result` is ready or none comes."""
     kernels, idle = library.loaded(library.in_use()), 0
     while kernels and idle < _MOST_IDLE_TURNS and not result.is_ready():

@@ -48,7 +48,7 @@ class Attention(Kernel):
 
 @dataclass(frozen=True)
 class JoinedAttention(Kernel):
-    """`attention` of one array in place of `q`, `k` and `v`, which has their heads in that order."""
+    """`attention` of one array in place of `q`, `k` and `v`, with their heads in that order."""
 
     attention: Attention
 

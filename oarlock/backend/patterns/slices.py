@@ -9,7 +9,7 @@ from oarlock.backend.patterns.views import long_axes, whole
 
 
 def side_by_side(operands: Sequence[Operand]) -> Operand | None:
-    """The array of which they are the equal parts, in order, after their first two groups of axes."""
+    """The array whose equal parts they are, in order, after their first two groups of axes."""
     lengths, parts = operands[0].lengths, list(map(_cut, operands))
     if not parts[0] or any(each.lengths != lengths for each in operands):
         return None
@@ -22,7 +22,7 @@ def side_by_side(operands: Sequence[Operand]) -> Operand | None:
 
 
 def _cut(operand: Operand) -> tuple[Value, int, tuple[int, int]] | None:
-    """If it has the values of a range along one axis of an array, in their order: where they are."""
+    """If it is a range along one axis of an array, in order: that array, axis and range."""
     view, value = operand.view, operand.view.value
     axes = [view.axes[at] for group in operand.groups for at in group if view.shape[at] != 1]
     if axes != long_axes(value.shape):

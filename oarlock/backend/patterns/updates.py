@@ -53,7 +53,8 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
     checks = [it for it in graph.nodes if it.name == "jit" and it.params["name"] == "all_finite"]
     if len(checks) != 1:
         return {}
-    (check,), matches, step_of = checks, {}, cache(_step)
+    (check,), step_of = checks, cache(_step)
+    matches: dict[Node, Match] = {}
     unchecked = dict.fromkeys(source(each).value for each in check.inputs)
     later = (each for each in _choices(graph) if each.node.place > check.place)
     choices = [each for each in later if each.new in unchecked and step_of(each.new)]
@@ -75,7 +76,8 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
 def unguarded_updates(graph: Graph) -> dict[Node, Match]:
     """The matches for a graph whose first outputs replace its inputs. This changes its outputs."""
     never = Value(jax.typeof(np.False_), given=np.False_)
-    matches, step_of, choices = {}, cache(_step), {}
+    step_of, choices = cache(_step), {}
+    matches: dict[Node, Match] = {}
     for at, (old, new) in enumerate(zip(graph.inputs, graph.outputs, strict=False)):
         if math.prod(old.shape) >= LARGE and new.node and step_of(new):
             node = Node(new.node.equation, graph.nodes[-1].place + 1, [])
@@ -83,7 +85,9 @@ def unguarded_updates(graph: Graph) -> dict[Node, Match]:
             choices[at] = _Choice(node, never, old, new)
     for group in _groups(list(choices.values()), step_of):
         if found := _equation(group, step_of):
-            equation = replace(found[0], is_small=math.prod(group[0].old.shape) <= MOST_FOR_ONE_CORE)
+            equation = replace(
+                found[0], is_small=math.prod(group[0].old.shape) <= MOST_FOR_ONE_CORE
+            )
             matches |= _in_place(group, equation, *found[1:], before=group[0].node)
             graph.nodes.append(group[0].node)
             for at in (at for at, choice in choices.items() if choice in group):

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Column:
     block: NDArray[Any] | None = None
 
     def __init__(self, field: Field) -> None:
-        self.take = field.take
+        self.take: Callable[[Any], Any] = field.take
         self.values: Any = []
 
     def append(self, taken: Any) -> None:

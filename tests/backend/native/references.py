@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock.backend.kernels.attention import Attention
+from oarlock.backend.kernels.attention import Attention, JoinedAttention
 from oarlock.backend.kernels.convolution import Convolution, TransposedConvolution
 from oarlock.backend.kernels.gelu import Gelu
 from oarlock.backend.kernels.normalization import BatchNorm, LayerNorm
 from oarlock.backend.kernels.pooling import Pooling
-from oarlock.backend.kernels.product import Product
+from oarlock.backend.kernels.product import ColumnSums, Product
 from oarlock.backend.native import library
 
 
@@ -133,15 +133,28 @@ def attention(draw):
     return kernel, [q, k, v, mask, bias, factors]
 
 
+def joined_attention(draw):
+    samples, length, heads = draw.number(1, 4), draw.number(1, 150), draw.number(1, 4)
+    joined = draw.array(samples, length, 3 * heads, draw.number(1, 90))
+    mask = np.tri(length, dtype=bool)[None, None] if draw.flag() else None
+    return JoinedAttention(Attention(joined.shape[3] ** -0.5, -np.inf)), [joined, mask, None, None]
+
+
+def column_sums(draw):
+    return ColumnSums(), [draw.array(draw.number(1, 300), draw.number(1, 40000))]
+
+
 FAMILIES = [
     *(product, direct, depthwise, transposed, winograd, pooling),
     *(batch_norm, layer_norm, gelu, attention, small_product, wide_winograd, deep_product),
+    *(joined_attention, column_sums),
 ]
 
 
 def with_gradients(function, operands, d_y):
     """The results, and the gradients of the operands, but for those of attention's scores."""
-    count = 3 if len(operands) > 4 else 4
+    is_attention = isinstance(getattr(function, "__self__", function), Attention | JoinedAttention)
+    count = len(operands) - 3 if is_attention else len(operands)
 
     def first_apart(*varied):
         y, *others = function(*varied, *operands[count:])

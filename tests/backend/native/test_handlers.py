@@ -60,7 +60,7 @@ def spoiled(types, operands, attributes):
 @pytest.mark.parametrize(
     "family",
     [references.product, references.gelu]
-    + [pytest.param(each, marks=pytest.mark.slow) for each in references.FAMILIES[1:]],
+    + [pytest.param(each, marks=pytest.mark.slow) for each in references.FAMILIES[1:-1]],
 )
 def test_wrong_buffers_or_settings_give_an_error(family, monkeypatch):
     calls = recorded_calls(family, monkeypatch)

@@ -52,8 +52,13 @@ def test_whatever_is_added_to_a_product_is_added(shape):
     assert compare(lambda a, b, c: c + a @ b.T, *given) == [Product(b_transposed=True)]
 
 
-def test_small_thin_batched_and_half_precision_products_stay_with_xla():
-    assert not compare(jnp.matmul, *arrays((20, 30), (30, 40)))
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(20, 30, 40), (256, 64, 2), (9, 700, 5)])
+def test_a_small_product_wakes_no_thread(rows, depth, columns):
+    assert compare(jnp.matmul, *arrays((rows, depth), (depth, columns))) == [Product(is_small=True)]
+
+
+def test_tiny_thin_batched_and_half_precision_products_stay_with_xla():
+    assert not compare(jnp.matmul, *arrays((10, 30), (30, 40)))
     assert not compare(jnp.matmul, *arrays((2100, 2100), (2100, 1)))
     assert not compare(jnp.matmul, *arrays((2, 200, 130), (2, 130, 170)))
     assert not compare(jnp.matmul, *map(np.float16, arrays((200, 130), (130, 170))))
@@ -276,10 +281,12 @@ def test_keys_that_many_groups_of_queries_share_are_not_copied_for_each():
 
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_flaxs_attention_is_found_with_its_mask_and_dropout(broadcast):
-    module = nn.MultiHeadAttention(4, dropout_rate=0.2, broadcast_dropout=broadcast)
+    # The gradient of the keys' bias is zero, so it would be nothing but rounding.
+    module = nn.MultiHeadAttention(4, dropout_rate=0.2, broadcast_dropout=broadcast, use_bias=False)
     (x,) = arrays(TOKENS)
     options = {"mask": nn.make_causal_mask(x[..., 0]), "deterministic": False}
-    assert names(compare(*module_function(module, x, **options))) == ["Attention"]
+    found = names(compare(*module_function(module, x, **options)))
+    assert found == ["Product", "Product", "Product", "Attention", "Product"]
 
 
 def test_the_bodies_of_loops_branches_and_checkpoints_get_kernels():
@@ -290,3 +297,35 @@ def test_the_bodies_of_loops_branches_and_checkpoints_get_kernels():
         return jax.checkpoint(jax.nn.gelu)(x)
 
     assert names(compare(function, *arrays(TOKENS))) == ["Gelu"] * 4
+
+
+def in_heads(parts):
+    return [each.reshape(HEADS) for each in parts]
+
+
+def indexed(x):
+    return x[:, :, 0], x[:, :, 1], x[:, :, 2]
+
+
+CUTS = {
+    "split": (lambda x: in_heads(jnp.split(x, 3, -1)), True),
+    "sliced": (lambda x: in_heads(x[..., at : at + 36] for at in (0, 36, 72)), True),
+    "indexed": (lambda x: indexed(x.reshape(2, 37, 3, 3, 12)), True),
+    "keys first": (lambda x: in_heads(x[..., at : at + 36] for at in (36, 0, 72)), False),
+    "overlapping": (lambda x: in_heads(x[..., at : at + 36] for at in (0, 36, 36)), False),
+    "every third": (lambda x: in_heads(x[..., at::3] for at in range(3)), False),
+    "within heads": (lambda x: jnp.split(x.reshape(2, 37, 3, 36), 3, -1), False),
+    "along samples": (lambda x: jnp.split(x.reshape(6, 37, 3, 12), 3), False),
+    "of two arrays": (lambda x: in_heads([*jnp.split(x, 3, -1)[:2], (2 * x)[..., 72:]]), False),
+    "heads last": (
+        lambda x: [it.reshape(2, 37, 12, 3).swapaxes(2, 3) for it in jnp.split(x, 3, -1)],
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_queries_keys_and_values_are_read_where_they_lie_side_by_side(name):
+    cut, is_joined = CUTS[name]
+    found = names(compare(lambda x: heads_first(*cut(x)), *arrays((2, 37, 108))))
+    assert found == ["JoinedAttention" if is_joined else "Attention"]

@@ -25,7 +25,7 @@ SHAPE = (181, 183)
 START, *GRADIENTS = arrays(*[SHAPE] * 4)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_equation_equals_the_plain_one(seed):
     draw, steps = Draw(seed), []
     for operation in draw.random.permutation(len(update.OPERATIONS)).tolist():
@@ -33,7 +33,9 @@ def test_a_random_equation_equals_the_plain_one(seed):
         a = 4 + len(steps) if steps and draw.flag() else a
         # Roots are taken of a positive array.
         steps.append((operation, 2 if "sqrt" in update.OPERATIONS[operation] else a, b))
-    equation = update.Equation(3, 2, tuple(steps), (15, 9 + seed))
+    equation = update.Equation(
+        3, 2, tuple(steps), (15, 15 - seed % 11)[:: 1 if seed % 2 else -1], draw.flag()
+    )
     size = draw.number(100, 40000)
     given = [draw.array(size), draw.array(size), np.abs(draw.array(size)) + 1, draw.array(2)]
     with jax.disable_jit():
@@ -58,7 +60,7 @@ def test_the_check_finds_one_overflow_anywhere(place):
             assert np.isnan(update.UpdateCheck(squared)(x, np.ones(1, "f"))[0])
 
 
-def trained(rule, gradients=GRADIENTS, pool=None):
+def trained(rule, gradients=GRADIENTS, pool=None, bursts=False):
     """The weights, and whether the kernel updated them. Each batch is its own gradient."""
     model = from_function(
         lambda params, batch: (params["w"] * batch["g"]).sum((1, 2)),
@@ -69,7 +71,7 @@ def trained(rule, gradients=GRADIENTS, pool=None):
     forward = mock.patch.object(
         update.Update, "forward", autospec=True, side_effect=update.Update.forward
     )
-    with mock.patch.object(Executor, "speculates", False), forward as spy:
+    with mock.patch.object(Executor, "speculates", bursts), forward as spy:
         SGDTrainer(rule).train([{"g": each} for each in gradients], model, pool, batch_size=1)
     return pool["w"], spy.called
 
@@ -85,12 +87,20 @@ def clipped(value, gradient, velocity):
     value -= np.where(velocity > 0, velocity, 2 * velocity) + velocity.mean(0)
 
 
-@pytest.mark.parametrize(("equation", "slots"), [(rms_sign, 2), (clipped, 1)])
-def test_an_equation_gives_what_it_gives_on_numpy(equation, slots):
+def with_old_values(value, gradient, last, twin):
+    """Each array is read after its new value is known, and two get the same one."""
+    new = 0.5 * last + gradient
+    value -= 0.1 * (new + last) - 0.2 * twin + new / np.linalg.norm(new)
+    last[:] = twin[:] = new
+
+
+@pytest.mark.parametrize("bursts", [False, True])
+@pytest.mark.parametrize(("equation", "slots"), [(rms_sign, 2), (clipped, 1), (with_old_values, 2)])
+def test_an_equation_gives_what_it_gives_on_numpy(equation, slots, bursts):
     value, state = START.copy(), [np.zeros_like(START) for _ in range(slots)]
     for gradient in GRADIENTS:
         equation(value, gradient, *state)
-    found, is_native = trained(equation)
+    found, is_native = trained(equation, bursts=bursts)
     assert is_native
     np.testing.assert_allclose(found, value, atol=1e-6)
 
@@ -124,6 +134,20 @@ def test_a_step_is_the_same_program_every_time():
     first = text()
     assert first.count("@oarlock_update_check") == 12
     assert text() == text() == first
+
+
+def test_the_gradient_of_what_is_broadcast_is_summed_natively():
+    x, shift = arrays((3, 2, 120, 100), (120, 100))
+
+    def step(x, shift):
+        gradient = jax.grad(lambda it: jnp.sin(x + it[None, None]).sum())(shift)
+        return gradient, x.sum(1)
+
+    function = jax.jit(lambda *given: with_updates_in_place(lambda: step(*given), given))
+    assert function.lower(x, shift).as_text().count("@oarlock_column_sums") == 1
+    gradient, other = function(x, shift)
+    np.testing.assert_allclose(gradient, np.cos(x + shift).sum((0, 1)), atol=2e-6)
+    np.testing.assert_allclose(other, x.sum(1), atol=1e-6)
 
 
 def test_a_real_state_may_be_made_of_complex_gradients():

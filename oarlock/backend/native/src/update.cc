@@ -60,6 +60,7 @@ class Equation {
     for (Index at = 0; at < steps_; at++) {
       Index last = given + at - 1, operation = call.setting(ADD, SIGN);
       Index a = call.setting(0, last), b = call.setting(0, last);
+      if (operation >= SQRT) b = a;
       bool loads = !at || (a != last && b != last), is_swapped = !loads && a != last;
       Step& step = step_[at] = {operation, is_swapped ? b : a, is_swapped ? a : b, loads, is_swapped};
       if (step.loads && step.a >= given) step_[step.a - given].is_stored = true;
