@@ -6,6 +6,7 @@ The numbers here were chosen on the tables that benchmarks/real_tables.py marks 
 import math
 import re
 from collections.abc import Iterable
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -100,9 +101,20 @@ def built(
         config = parse_network(layer.square_error_cost(scores, label, name=cost), prediction)
     what = "classes" if target.kind == "class" else "numbers"
     notes = [f"  left out: {column!r}, which {why}" for column, why in inputs.left_out.items()]
-    notes += inputs.notes
+    notes += inputs.notes + _on_look_alikes(target)
     notes.append(f"The model predicts {what}, by a linear part beside two layers of {width} units.")
     return _with_columns(config, feeds), notes
+
+
+def _on_look_alikes(target: ColumnsConfig) -> list[str]:
+    """A class may have any name, so one that seems mistyped is only pointed out."""
+    first: dict[str, str] = {}
+    for name in target.vocabulary:
+        if (
+            other := first.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+        ) != name:
+            return [f"{other!r} and {name!r} are two classes. If they are one, correct the data."]
+    return []
 
 
 def _features(name: str, feed: Feed, size: int) -> Layer:

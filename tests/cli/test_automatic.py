@@ -265,6 +265,12 @@ def test_the_order_of_day_and_month_is_kept_for_later_files():
     assert settings["day_first"] is True
 
 
+@pytest.mark.parametrize("other", ["Yes", "yes.", "\uff59es", "yes?"])
+def test_classes_that_look_alike_are_pointed_out(other):
+    job = chosen(f"x,y\n1,yes\n2,no\n3,{other}\n", label="y", validation=0)
+    assert any("are two classes" in each for each in job.notes) == (other != "yes?")
+
+
 def test_columns_that_need_a_second_look():
     rows = [f"{n / 4 if n != 50 else 'tbd'},u-{n:x}-z,{n % 3},,{n % 2}" for n in range(60)]
     with pytest.warns(UserWarning, match="'tbd' among numbers, which counts as an empty cell"):
