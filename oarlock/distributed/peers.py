@@ -5,6 +5,8 @@ exception is a quiet step that another process has begun, since that has taken i
 reader then joins the step, but only once every process has said that it is there.
 """
 
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,11 +23,6 @@ from oarlock.distributed.errors import ProcessError, lost_peer
 from oarlock.distributed.progress import Position, Progress
 from oarlock.distributed.serving import Holders
 from oarlock.distributed.side_channel import Address, Answer, Reply
-
-# For a process to come as far as this one. XLA waits as long for it in a collective.
-_CATCH_UP_SECONDS = 30 * 60
-# For a process to go further than this one, to which it may need this one's help.
-_GO_AHEAD_SECONDS = 60
 
 
 class Peers:
@@ -47,17 +44,12 @@ class Peers:
         """Whether all have left out the exchanges that this one has, and so wrote nothing."""
         return all(self._wait(other, ["passed"]) == Answer.YES for other in self._others())
 
-    def wait_at_step(self, *, has_finished: bool) -> None:
-        """Return once all have come to the quiet step. Until then, this process's shards stay.
-
-        Args:
-            has_finished: This process has nothing left to do before it, which another may wait for.
-        """
-        seconds = _CATCH_UP_SECONDS if has_finished else _GO_AHEAD_SECONDS
+    def wait_at_step(self) -> None:
+        """Return once all have come to the quiet step. Until then, this process's shards stay."""
         self.progress.note_arrival()
         try:
             for other in self._others():
-                self._wait(other, ["arrived"], seconds=seconds)
+                self._wait(other, ["arrived"])
         except BaseException:
             self.progress.note_arrival(False)
             raise
@@ -93,7 +85,7 @@ class Peers:
     ) -> NDArray[Any] | None:
         answer = self._wait(owner, ["shard", *wanted], into)
         if answer == Answer.NO:
-            self.wait_at_step(has_finished=False)
+            self.wait_at_step()
             join_step()
             answer = self._wait(owner, ["shard", *wanted], into)
         return into if answer == Answer.YES else None
@@ -101,25 +93,20 @@ class Peers:
     def _others(self) -> list[int]:
         return [each for each in range(len(self.addresses)) if each != rank()]
 
-    def _wait(
-        self,
-        other: int,
-        request: list[Any],
-        into: NDArray[Any] | None = None,
-        seconds: float = _CATCH_UP_SECONDS,
-    ) -> Answer:
+    def _wait(self, other: int, request: list[Any], into: NDArray[Any] | None = None) -> Answer:
         """The first answer that is not NOT_YET."""
         start, request = time.monotonic(), [self.progress.position, *request]
+        seconds = _patience()
         while True:
             try:
-                answer = side_channel.ask(self.addresses[other], request, into)
+                answer = side_channel.ask(self.addresses[other], request, into, seconds)
             except OSError as error:
                 raise lost_peer(error) from None
             if answer != Answer.NOT_YET:
                 return answer
             if (waited := time.monotonic() - start) > seconds:
                 raise ProcessError(
-                    f"Process {rank()} reads weights, and has waited {seconds:g} seconds for "
+                    f"Process {rank()} reads weights, and has waited {seconds} seconds for "
                     f"process {other}, which is busy or in a collective of your own. Call "
                     "multihost_utils.sync_global_devices in every process before the read."
                 )
@@ -147,6 +134,12 @@ def unreadable(name: str, reason: str) -> ProcessError:
         f"Parameter {name!r} is sharded across processes, and {reason}. Read it in a handler, or "
         "from the checkpoint with parameters.load(folder)."
     )
+
+
+def _patience() -> int:
+    """The seconds that XLA waits for a busy process in a collective."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return int([30 * 60, *re.findall(r"--xla_cpu_collective_timeout_seconds=(\d+)", flags)][-1])
 
 
 def _owners(sharding: Any, shape: tuple[int, ...]) -> dict[Box, int]:

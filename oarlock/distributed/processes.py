@@ -27,7 +27,7 @@ from oarlock.distributed.errors import PeerError, ProcessError, lost_peer, summa
 from oarlock.distributed.exchange import Exchange, spec_of
 from oarlock.distributed.group import ProcessGroup
 from oarlock.distributed.peers import Peers, unreadable
-from oarlock.distributed.serving import Finder
+from oarlock.distributed.serving import Offer
 
 # How long a process that has failed waits to tell the others, before it ends all the same.
 _PATIENCE_SECONDS = 15
@@ -122,14 +122,17 @@ class World(ProcessGroup):
         """Every process must, before any reads weights alone."""
         self.peers.addresses = self.all_gather(_SHARDING, self.peers.own_address())
 
-    def share(self, finder: Finder, *, is_pool: bool) -> Callable[[str, Any], LazyArray]:
+    def share(self, owner: object, offer: Offer) -> Callable[[str, Any], LazyArray]:
         """Offer spread arrays to all. Every process must, and any may then read them alone.
 
         The result takes the name of such an array, and this process's side of it.
         """
         holders = self.peers.holders
-        number = max(self.all_gather(_SHARDING, holders.next_number))
-        holders.add(number, finder, is_pool=is_pool)
+        heard = self.all_gather(_SHARDING, (holders.number_of(owner), holders.next_number))
+        known, free = zip(*heard, strict=True)
+        # If one process has come with another pool, its old one must not read the others' any more.
+        number = known[0] if len(set(known)) == 1 and known[0] is not None else max(free)
+        holders.add(number, owner, offer)
         self.all_gather(_SHARDING)
         return partial(self._whole, number)
 

@@ -1,32 +1,44 @@
 """What this process offers of the arrays that are spread over processes."""
 
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from oarlock.base.shards import Box, box_of, is_spread, part_of
 
-Finder = Callable[[str], list[Any]]
-"""A method that gives the arrays of a name, the newest first. It must not wait for any lock."""
+Offer = Sequence[Mapping[str, Any]]
+"""Arrays by name, the newest first. Their owner changes the mappings in place."""
 
 
 class Holders:
-    """What has spread arrays, under numbers that are the same in all processes."""
+    """What has spread arrays, under numbers that are the same in all processes.
+
+    An offer outlives its owner, since others may read a pool after the function that made it here
+    has returned.
+    """
 
     def __init__(self) -> None:
         self.next_number = 0
-        self._finders: dict[int, weakref.WeakMethod[Finder]] = {}
-        # Others may read a pool after the function that made it here has returned.
-        self._latest: list[Finder] = []
+        self._offers: dict[int, tuple[weakref.ref[object], Offer]] = {}
         self._pinned: dict[tuple[int, str], list[Any]] = {}
 
-    def add(self, number: int, finder: Finder, *, is_pool: bool) -> None:
-        """The latest pool stays alive, with whatever is added after it."""
-        self._finders = {at: each for at, each in self._finders.items() if each()}
-        self._finders[number], self.next_number = weakref.WeakMethod(finder), number + 1
-        self._latest = [finder] if is_pool else [*self._latest, finder]
+    def number_of(self, owner: object) -> int | None:
+        """None if it offers nothing."""
+        return next((at for at, (its, _) in self._offers.items() if its() is owner), None)
+
+    def add(self, number: int, owner: object, offer: Offer) -> None:
+        """This ends the owner's earlier offer, and those of owners that are gone."""
+        if (earlier := self.number_of(owner)) is None and self._offers:
+            # Shards that only a cycle still owns must make room for the new ones.
+            gc.collect()
+        self._offers = {
+            at: each for at, each in self._offers.items() if at != earlier and each[0]() is not None
+        }
+        self._offers[number] = weakref.ref(owner), offer
+        self.next_number = max(self.next_number, number + 1)
 
     def pin(self, number: int, name: str) -> None:
         """Keep an array that this process reads. Slower ones may read it after this has let go."""
@@ -47,6 +59,5 @@ class Holders:
         return None
 
     def _find(self, number: int, name: str) -> list[Any]:
-        reference = self._finders.get(number)
-        finder = reference() if reference else None
-        return finder(name) if finder else []
+        _, offer = self._offers.get(number, (None, ()))
+        return [arrays.get(name) for arrays in offer]

@@ -54,11 +54,20 @@ def listen(reply_to: Callable[..., Reply]) -> Address:
     return host, port, token
 
 
-def ask(address: Address, request: list[Any], into: NDArray[Any] | None = None) -> Answer:
-    """Send plain JSON, and after a YES fill `into`. It raises OSError if no whole reply comes."""
+def ask(
+    address: Address,
+    request: list[Any],
+    into: NDArray[Any] | None = None,
+    seconds: float = _SILENCE_SECONDS,
+) -> Answer:
+    """Send plain JSON, and after a YES fill `into`. It raises OSError if no whole reply comes.
+
+    Args:
+        seconds: The longest silence. A process is silent while one of its calls holds the GIL.
+    """
     host, port, token = address
     with (
-        socket.create_connection((host, port), _SILENCE_SECONDS) as connection,
+        socket.create_connection((host, port), seconds) as connection,
         connection.makefile("rb") as replies,
     ):
         connection.sendall(f"{token}{json.dumps(request)}\n".encode())

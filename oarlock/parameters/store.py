@@ -120,6 +120,8 @@ class DeviceStore:
 
     Attributes:
         gather: From the name and the array of a spread parameter, gives the whole of it.
+        offered: By name, the arrays whose shards another process may ask for, the newest first.
+        written: The names that `write` has had, for whoever watches to empty.
         before_write: Is called before any values are written, lent, freed or donated.
     """
 
@@ -144,6 +146,8 @@ class DeviceStore:
         # for, and the whole arrays that were made of shards for use on one device.
         self._retired: Arrays = {}
         self._whole: Arrays = {}
+        self.offered = self._values, self._retired
+        self.written: set[str] = set()
         self._catch_up: Callable[[], None] | None = None
         # Since `mark`, the values that have been replaced, and the count of edits then.
         self._replaced: dict[str, Any] | None = None
@@ -180,10 +184,6 @@ class DeviceStore:
         """Whether some process holds only a part of it."""
         return is_spread(self._find(name))
 
-    def offered(self, name: str) -> list[Any]:
-        """The arrays whose shards another process may ask for. It takes no lock."""
-        return [self._values.get(name), self._retired.get(name)]
-
     def version(self, name: str) -> object:
         with self.lock:
             self._find(name)
@@ -216,11 +216,11 @@ class DeviceStore:
             current = self._find(name)
             is_alike = (value.shape, value.dtype) == (current.shape, current.dtype)
             if isinstance(value, LazyArray) and is_alike and name not in self._lent:
-                self._edits += 1
+                self._count_write(name)
                 self._replace(name, value)
                 return
             require_writable(name, current, value := np.asarray(value))
-            self._edits += 1
+            self._count_write(name)
             if name in self._lent:
                 current[...] = value
             else:
@@ -265,7 +265,10 @@ class DeviceStore:
             self._lent.discard(name)
         for name in self._shared.intersection(names).difference(frozen):
             self._replace(name, self.read(name))
-        self._retired, self._whole = {}, {}
+        self._whole = {}
+        # A step on one device leaves other processes with the shards that they had.
+        if place is not None:
+            self._retired.clear()
         for name, convert in (conversions or {}).items():
             if isinstance(self._values[name], LazyArray):
                 self._on_device(name, place)
@@ -284,6 +287,8 @@ class DeviceStore:
             self.make_current()
             for name, value in list(self._values.items()):
                 if getattr(self._narrowed.get(name, value), "committed", False):
+                    if is_spread(value):
+                        self._retired[name] = value
                     self._values[name] = self.read(name)
                     self._narrowed.pop(name, None)
 
@@ -324,6 +329,10 @@ class DeviceStore:
                 yield
             finally:
                 self._swap(*latest)
+
+    def _count_write(self, name: str) -> None:
+        self._edits += 1
+        self.written.add(name)
 
     def _make_writable(self) -> None:
         self.make_current()

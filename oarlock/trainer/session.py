@@ -86,8 +86,9 @@ class Session:
             for name in (*self.trained, *self.buffers)
         }
         options.placement.share(graph, store)
+        self._offered_averages: Arrays = {}
         if options.ema is not None and options.placement.spreads(graph):
-            self._gather_average = WORLD.share(self._average, is_pool=False)
+            self._gather_average = WORLD.share(self, [self._offered_averages])
         with store.lock, options.placement.making_state():
             self._state = self._first_state()
             first = self._get(self.trained).values()
@@ -108,6 +109,7 @@ class Session:
         """Go on from a state like that of `get_state`. The clock stays as it is."""
         self.store.make_current()
         self._state, self._first_weights = state._replace(params={}, buffers={}), []
+        self._offered_averages.update(state.averages)
 
     def rewind(self, steps: int) -> None:
         """Go on as after so many batches, with an empty window."""
@@ -139,6 +141,7 @@ class Session:
         """Give the pool its weights back, and keep the rest."""
         self.options.placement.note_result(state)
         self._state = state._replace(params={}, buffers={})
+        self._offered_averages.update(state.averages)
         weights = state.params | state.buffers
         store.put(
             weights if isinstance(store, DeviceStore) else self.options.placement.readable(weights)
@@ -148,7 +151,7 @@ class Session:
         """Let other processes read the shards of a step's result, before it is checked in."""
         if isinstance(store := self.store, DeviceStore) and store.gather:
             store.put(state.params | state.buffers)
-        self._state = self._state._replace(averages=state.averages)
+        self._offered_averages.update(state.averages)
         self.options.placement.group.note_change()
 
     def lose_state(self) -> None:
@@ -202,9 +205,6 @@ class Session:
     def first_params(self) -> Arrays:
         """The trained weights as the first step will get them. The pool stays as it is."""
         return self._converted(self.trained)
-
-    def _average(self, name: str) -> list[Any]:
-        return [self._state.averages.get(name)]
 
     def _converted(self, names: tuple[str, ...]) -> Arrays:
         return {name: self._conversions[name](each) for name, each in self._get(names).items()}

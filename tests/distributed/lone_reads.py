@@ -2,6 +2,8 @@
 
 import faulthandler
 import gc
+import itertools
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,7 @@ from oarlock.trainer import (
     BeginIteration,
     BeginTraining,
     EndIteration,
+    EndPass,
     EndTraining,
     SGDTrainer,
     optimizer,
@@ -63,7 +66,7 @@ def collective(devices, width=1):
     return lambda: total(ones)
 
 
-def train(*handlers, samples=SAMPLES, rate=0.1, checkpoint=None, **where):
+def train(*handlers, samples=SAMPLES, rate=0.1, checkpoint=None, read_ahead=32, **where):
     pool, where = parameters.create(TOPOLOGY), {"devices": "all", "shard_weights": True} | where
     RUN.pool, RUN.trainer = pool, SGDTrainer(optimizer.Momentum(rate, 0.5), ema=0.5, **where)
 
@@ -71,7 +74,9 @@ def train(*handlers, samples=SAMPLES, rate=0.1, checkpoint=None, **where):
         for each in handlers:
             each(event)
 
-    RUN.trainer.train(samples, TOPOLOGY, pool, 1, None, handle, 6, checkpoint=checkpoint)
+    RUN.trainer.train(
+        samples, TOPOLOGY, pool, 1, None, handle, 6, checkpoint=checkpoint, read_ahead=read_ahead
+    )
     return pool
 
 
@@ -225,13 +230,123 @@ def a_read_that_cannot_be_served_fails_and_leaves_the_run_sound():
 
     def fail(event):
         wait_until_begun(1)
-        with mock.patch.object(peers, "_GO_AHEAD_SECONDS", 0.2):
+        clock = SimpleNamespace(monotonic=itertools.count(step=400).__next__, sleep=time.sleep)
+        with (
+            mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_collective_timeout_seconds=600"),
+            mock.patch.object(peers, "time", clock),
+        ):
             for _ in range(2):
-                with pytest.raises(ProcessError, match="process 2, which is busy.*sync_global_dev"):
+                with pytest.raises(ProcessError, match="600 seconds for process 2.*sync_global"):
                     event.parameters[W]
         Path("failed").touch()
 
     assert_sound(train(at(*END, is_root(), fail), at(*END, IS_LAST, lambda _: wait_for("failed"))))
+
+
+@scenario
+def a_read_waits_twenty_minutes_for_a_third_process():
+    if world_size() < 3:
+        return
+    minutes = itertools.count(step=2)
+
+    def clock():
+        if (now := next(minutes)) > 24:
+            Path("waited").touch()
+        return 60 * min(now, 24)
+
+    def wait(event):
+        wait_until_begun(1)
+        with mock.patch.object(peers, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep)):
+            read(event)
+
+    assert_sound(train(at(*END, is_root(), wait), at(*END, IS_LAST, lambda _: wait_for("waited"))))
+
+
+@scenario
+def the_root_reads_two_pools_and_averages_after_the_others_have_let_go():
+    def main():
+        first, second, trainer = train(), train(), RUN.trainer
+        trainer.train(SAMPLES, TOPOLOGY, second, num_passes=0)
+        del RUN.pool, RUN.trainer
+        if is_root():
+            wait_for("returned")
+            assert_sound(first)
+            assert_same_weights(dict(trainer.averaged(TOPOLOGY, second)), wanted()[8][1])
+
+    main()
+    gc.collect()
+    Path("returned").touch()
+
+
+@scenario
+def a_read_has_nothing_of_what_another_process_has_trained_alone():
+    pool = train()
+    if IS_LAST:
+        SGDTrainer(optimizer.Momentum(0.1), devices=1).train(SAMPLES[:6], TOPOLOGY, pool)
+    sync_global_devices("trained")
+    if not IS_LAST:
+        assert_sound(pool)
+
+
+@scenario
+def a_pool_that_one_process_has_replaced_reads_nothing_of_later_steps():
+    old = train()
+    pool = parameters.create(TOPOLOGY) if is_root() else old
+    trainer = SGDTrainer(optimizer.Momentum(0.1, 0.5), ema=0.5, devices="all", shard_weights=True)
+    trainer.train(SAMPLES, TOPOLOGY, pool, batch_size=6)
+    assert_sound(pool)
+    if is_root():
+        with pytest.raises(ProcessError, match="no longer has its pool"):
+            old[W]
+
+
+def overwrite(event=None):
+    RUN.pool[W] = np.full((16, 48), 0.25)
+
+
+@scenario
+def a_test_in_all_refuses_weights_that_one_has_written():
+    def test(event):
+        return event.test(SAMPLES[:6])
+
+    def refused(event):
+        with pytest.raises(ProcessError, match=f"'{W}' differs between the processes"):
+            test(event)
+
+    pool = train(at(EndPass, 8, IS_LAST, overwrite), at(EndPass, 8, True, refused))
+    assert (pool[W] == 0.25).all()
+    pool = train(at(EndPass, 8, True, overwrite), at(EndPass, 8, True, test))
+    assert (pool[W] == 0.25).all()
+    lend = at(EndPass, 8, IS_LAST, lambda event: event.parameters.get_parameter(W))
+    assert_sound(train(lend, at(EndPass, 8, True, test)))
+    if is_root():
+        overwrite()
+    with pytest.raises(ProcessError, match="differs between the processes"):
+        RUN.trainer.test(SAMPLES[:6], TOPOLOGY, RUN.pool)
+
+
+@scenario
+def a_write_outside_a_handler_is_refused_unless_all_make_it():
+    def in_schedule(here, when):
+        return {"rate": lambda step: (step == when and here and overwrite()) or 0.1}
+
+    def in_reader(here):
+        def samples():
+            yield from SAMPLES[:-6]
+            if here:
+                overwrite()
+            yield from SAMPLES[-6:]
+
+        return {"samples": samples, "read_ahead": 2}
+
+    for shards in True, False:
+        for lone in in_schedule(IS_LAST, 2), in_schedule(IS_LAST, 6), in_reader(is_root()):
+            with pytest.raises(ProcessError, match=f"written parameter '{W}' outside a handler"):
+                train(**lone, shard_weights=shards)
+    with pytest.raises(ProcessError, match="differs between the processes"):
+        train(**in_schedule(IS_LAST, 1))
+    for way in in_schedule(True, 6), in_reader(True):
+        assert_same_weights(dict(train(**way)), dict(train(**way, devices=1, shard_weights=False)))
 
 
 @scenario
@@ -245,7 +360,7 @@ def other_threads_and_dropped_pools_are_refused():
     if not is_root():
         del pools[0]
         gc.collect()
-    sync_global_devices("dropped")
+    pools.append(train())
     if is_root():
         with pytest.raises(ProcessError, match="process . no longer has its pool"):
             pools[0][W]

@@ -75,7 +75,7 @@ def initial_values_are_made_in_shards_and_are_those_of_one_process():
         whole = parameters.create(TOPOLOGY)
     models.assert_identical(pool, whole)
     SGDTrainer(optimizer.Adam(), **ON_THE_MESH).train(VECTORS, TOPOLOGY, pool, 0)
-    assert store_of(pool).offered(W)[0].addressable_data(0).shape == (16, 2048)
+    assert store_of(pool).offered[0][W].addressable_data(0).shape == (16, 2048)
     models.assert_identical(pool, whole)
 
 

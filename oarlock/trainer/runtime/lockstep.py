@@ -24,6 +24,8 @@ from typing import ClassVar, NamedTuple
 
 import jax
 
+from oarlock.distributed.arrays import checksum
+from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.processes import WORLD
 from oarlock.parameters.store import DeviceStore
 from oarlock.trainer.data.feeder import HostBatch
@@ -83,10 +85,13 @@ class Lockstep:
         # Some process has gone on from the latest batch's end, and one has asked to stop there.
         self._must_begin = self._owes_stop = False
         self._writes: Writes | None = None
+        # From the first step on, the checksums of weights that were written outside any event.
+        self._strays: dict[str, int] | None = None
         executor.lockstep = self
 
     def step(self, plan: Plan, batch: HostBatch, take: Callable[[], Report]) -> Report:
         """The report of this step, which `take` takes as the executor would alone."""
+        self._note_strays()
         expected, report = self._next, None
         key = None if expected and plan.program is expected.plan.program else self._key(batch)
         if expected and self._is_as_expected(expected, plan, batch):
@@ -97,6 +102,7 @@ class Lockstep:
                 self._make_up()
         if report is None:
             self.speak_up()
+            self._refuse_lone_strays()
             report = take()
         self._left_out, self._calm_steps = [], self._calm_steps + 1
         self.has_left_out = self._must_begin = False
@@ -145,7 +151,7 @@ class Lockstep:
             # This also finds a divergence, which all must look into at the same time.
             self._executor.settle()
         before = watch() if watch else {}
-        with self._delivering():
+        with self._agreed_writes(), self._delivering():
             stops = deliver() or self._owes_stop
         writes = self._writes
         if self._next and not (stops or self._guard.requested):
@@ -182,7 +188,7 @@ class Lockstep:
             # A collective of the user's that is still queued would keep this process from the step.
             self._layout.drain()
             if self._has_read and not is_failing:
-                self._peers.wait_at_step(has_finished=True)
+                self._peers.wait_at_step()
         self._peers.progress.note_arrival()
         self._peers.progress.note_donation()
         self._next, self._has_read = None, False
@@ -199,7 +205,7 @@ class Lockstep:
         return (
             plan.program is expected.plan.program
             and batch is expected.batch
-            and not (plan.arrays or self._guard.requested)
+            and not (plan.arrays or self._guard.requested or self._strays)
             and all(rule.unwrapped.plans_purely for rule in self._session.rules)
             and expected.edits is not None
             and expected.edits == self._store.edits()
@@ -247,10 +253,45 @@ class Lockstep:
         all_stops, writes, busy, late = zip(*heard, strict=True)
         if any(busy):
             self._calm_steps = 0
-        share_writes(self._group, self._store, writes)
+        with self._agreed_writes():
+            share_writes(self._group, self._store, writes)
         self._must_begin = any(late) and kind is CompleteTrainOneBatch
         self._owes_stop = self._must_begin and any(all_stops)
         return any(all_stops) and not self._must_begin
+
+    @contextmanager
+    def _agreed_writes(self) -> Iterator[None]:
+        """What is written inside reaches all processes."""
+        if not self._is_delivering:
+            self._note_strays()
+        yield
+        self._take_written()
+
+    def _take_written(self) -> set[str]:
+        if not isinstance(store := self._store, DeviceStore):
+            return set()
+        names, store.written = store.written, set()
+        return names
+
+    def _note_strays(self) -> None:
+        names = self._take_written()
+        if names and self._strays is not None:
+            self._strays |= {name: checksum(self._store.peek(name)) for name in names}
+
+    def _refuse_lone_strays(self) -> None:
+        """A step cannot compare weights that lie in shards, or that a step for nothing has had."""
+        if self._strays is None:
+            self._session.options.placement.share(self._session.graph, self._store)
+        strays, self._strays, tag = self._strays, {}, "a write of weights outside a handler"
+        if strays and not (
+            self._group.all_come_to(tag)
+            and all(each == strays for each in self._group.all_gather(tag, strays))
+        ):
+            raise ProcessError(
+                f"Process {self._group.rank} has written parameter {min(strays)!r} outside a "
+                "handler, and the processes would drift apart. Write it in a handler, or write the "
+                "same values in every process."
+            )
 
     @contextmanager
     def _delivering(self) -> Iterator[None]:
@@ -298,7 +339,7 @@ class Lockstep:
             return False
         if not self._left_out or self._peers.have_passed():
             return True
-        self._peers.wait_at_step(has_finished=False)
+        self._peers.wait_at_step()
         return False
 
     def _on_write(self) -> None:

@@ -19,6 +19,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.shards import LazyArray, held_here, is_spread, spreads
 from oarlock.distributed.arrays import checksum
 from oarlock.distributed.dealing import Dealer
+from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.group import SOLO, ProcessGroup
 from oarlock.distributed.mesh import Devices, Layout, choose_mesh
 from oarlock.distributed.processes import WORLD
@@ -84,7 +85,10 @@ class Placement:
         store.recall()
 
     def share(self, graph: Graph, store: Store) -> None:
-        """Before weights are placed: have each process offer its shards. Every process must."""
+        """Before weights are placed: offer the shards, and refuse weights that differ.
+
+        Every process must.
+        """
 
     def readable(self, arrays: Any) -> Any:
         """A pytree, such that the host can read it. Every process must ask."""
@@ -132,10 +136,7 @@ class MeshPlacement(Placement):
         return _on_mesh(mesh, self._patterns, specs_for(graph, self._patterns, mesh))
 
     def spreads(self, graph: Graph) -> bool:
-        shapes = ((name, parameter_shape(each)) for name, each in graph.parameters.items())
-        return self.group.size > 1 and any(
-            spreads(self.weights.of_weight(name, shape), shape) for name, shape in shapes
-        )
+        return bool(self._spread_names(graph))
 
     def sent(self, batch: list[Any]) -> list[Any]:
         sent: list[Any] = self.layout.sent(batch)
@@ -161,23 +162,42 @@ class MeshPlacement(Placement):
         with self.group.together(), store.lock:
             self.group.require_same("the start of train()", facts)
             self._share(graph, store)
-            marks = [self._mark(store, name) for name in names]
-            heard = self.group.all_gather("the starting weights", marks)
-            for name, *marks in zip(names, *heard, strict=True):
-                if len(set(marks)) > 1:
+            differing = self._differing(names, lambda name: self._mark(store, name))
+            for name in names:
+                if name in differing:
                     broadcast_weight(self.group, store, name, source=0)
                 self.agreed.add(store.get([name], self.place).values())
 
     def share(self, graph: Graph, store: Store) -> None:
-        if isinstance(store, DeviceStore) and store.gather is None and self.spreads(graph):
+        if not (names := self._spread_names(graph)):
+            return
+        if isinstance(store, DeviceStore) and store.gather is None:
             self._share(graph, store)
+        # Once each process has cut its shards from its own copy, no difference would show.
+        with store.lock:
+            names = self._differing(names, lambda name: self._mark(store, name))
+            if names and (names := self._differing(names, lambda name: checksum(store.peek(name)))):
+                raise ProcessError(
+                    f"Parameter {names[0]!r} differs between the processes. Write it in all, or in "
+                    "a handler. What that writes reaches the others only after its event."
+                )
+
+    def _spread_names(self, graph: Graph) -> list[str]:
+        if self.group.size == 1:
+            return []
+        shapes = ((name, parameter_shape(each)) for name, each in graph.parameters.items())
+        return [name for name, it in shapes if spreads(self.weights.of_weight(name, it), it)]
+
+    def _differing(self, names: list[str], mark: Callable[[str], int | str]) -> list[str]:
+        heard = self.group.all_gather("the comparing of weights", list(map(mark, names)))
+        return [name for name, *marks in zip(names, *heard, strict=True) if len(set(marks)) > 1]
 
     def _share(self, graph: Graph, store: Store) -> None:
         WORLD.open_side_channel()
         self.connect()
         own = store if isinstance(store, DeviceStore) else None
         if own and (self.spreads(graph) or any(map(own.is_spread, own.names()))):
-            own.gather = WORLD.share(own.offered, is_pool=True)
+            own.gather = WORLD.share(own, own.offered)
 
     def _mark(self, store: Store, name: str) -> int | str:
         """It is the same in all processes only if the weight is."""
