@@ -38,6 +38,7 @@ _TO_PYTHON = {mark: str.maketrans(mark, ".", others) for mark, others in GROUPIN
 
 
 _UNIT_IN_NAME = re.compile(r"[ _(\[]([^\W\d_]{1,7}[23]?|°[CF]?|[%$€£¥])[)\]]?$")
+WITHOUT_UNIT = r"\1\2\3\4"
 _SIGNS = {"pct": "%", "percent": "%", "usd": "$", "eur": "€", "gbp": "£", "jpy": "¥", "cny": "¥"}
 # Any other word before a number makes a name of it, as `Stage 2` under `Tumor Stage`.
 _BEFORE_NUMBER = re.compile(
@@ -73,7 +74,7 @@ def is_blank(cell: str) -> bool:
 def unit_pattern(name: str) -> str | None:
     """That of a number with the unit that ends a column's name: `5 kg` under `weight (kg)`.
 
-    Only a currency or a percent sign may come first. The groups, joined, are the number alone.
+    Only a currency or a percent sign may come first. `WITHOUT_UNIT` expands to the number alone.
     """
     if not (found := _UNIT_IN_NAME.search(name.translate(SPELLING))):
         return None
@@ -85,7 +86,8 @@ def unit_pattern(name: str) -> str | None:
     units = "|".join(each.replace("$", "[$]") for each in sorted(spellings))
     space = "[ \u00a0\u202f]*"
     before = units if _BEFORE_NUMBER.fullmatch(unit.lower()) else r"[^\s\S]"
-    return rf"^ *([+(-]?)(?:{before}){space}([+(-]?[0-9].*)$|^(.*[0-9]){space}(?:{units}) *$"
+    first = rf"^ *([+(-]?)(?:{before}){space}([+(-]?[.,]?[0-9].*)$"
+    return rf"{first}|^(.*[0-9]){space}(?:{units})(\)?) *$"
 
 
 def is_padded(cell: str) -> bool:

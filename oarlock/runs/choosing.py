@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.base.cells import POINT_CURRENCY, is_blank, readings
+from oarlock.base.cells import POINT_CURRENCY, is_blank, is_padded, readings
 from oarlock.base.errors import ArgumentError, DataError
 from oarlock.proto.model_config_pb2 import ColumnsConfig
 from oarlock.readers.sources.tabular.parallel import in_parallel
@@ -35,6 +35,8 @@ _DATE = re.compile(r"(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?)($|[ T
 _SHORT_DATE = re.compile(r"\d\d?([./-])\w{1,3}\1\d\d($| \d\d?:)")
 _GROUPED = re.compile("-?(0|[1-9][0-9]{0,2}([ \u00a0\u2009\u202f][0-9]{3})*)")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[+-]?[0-9]+)?)?")
+# 1.2K beside 950 is no unit, but a factor. 4.5% beside 0.045, and 1.2m, may be either.
+_FACTORS, _PERHAPS_FACTORS = {"k", "K", "M", "B", "bn", "mn", "MM", "Mio", "Mrd"}, {"%", "m"}
 _YEAR = 365.2425
 _MOST_IN_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -174,7 +176,7 @@ def _held_by(source: TableSource, column: str, counts: Counter[str]) -> str:
     if all(map(_SHORT_DATE.match, values[:1000])) and is_mostly_single:
         return f"has dates like {values[0]!r}. To read them, write the year in four digits"
     if all(map(split_amount, values[:1000])) and is_mostly_single:
-        return f"has amounts like {values[0]!r}. To read them, give all one unit and decimal mark"
+        return f"has amounts like {values[0]!r}. To read them, write plain numbers"
     are_numbers = np.array([bool(readings(each)) for each in values[:1000]])
     if are_numbers.mean() > 0.8 and (stray := source.stray(column)):
         # Only the table knows what a comma in a number means, and it refuses words.
@@ -194,11 +196,18 @@ def _amounts(source: TableSource, values: Collection[str]) -> ColumnsConfig | No
     amounts = list(filter(None, map(split_amount, filled)))
     if len(amounts) <= 0.8 * len(filled) or len(units := {unit for _, unit in amounts}) > 1:
         return None
-    found, conf = [readings(digits) for digits, _ in amounts], ColumnsConfig(unit=units.pop())
+    numerals, conf = [digits for digits, _ in amounts], ColumnsConfig(unit=units.pop())
+    has_bare = any(float(it) for each in filled for it in readings(each).values())
+    is_factor = conf.unit in _FACTORS or (has_bare and conf.unit in _PERHAPS_FACTORS)
+    if is_factor or any(map(is_padded, numerals)):
+        return None
+    found = list(map(readings, numerals))
     marks = [mark for mark in ".," if all(mark in each for each in found)]
     if len(marks) == 2:
         is_same = all(each["."] == each[","] for each in found)
-        is_point = is_same or conf.unit in POINT_CURRENCY
+        # $1.200 beside $950 is in pesos.
+        are_alike = len({"." in each for each in numerals}) == 1
+        is_point = is_same or (conf.unit in POINT_CURRENCY and are_alike)
         marks = [","] if source.has_decimal_comma else ["."] * is_point
     if marks == [","]:
         conf.decimal_comma = True

@@ -120,8 +120,8 @@ def test_the_letter_case_of_a_unit_counts():
 @pytest.mark.parametrize(
     ("cells", "why"),
     [
-        ([f"{'$€'[n % 2]}{n}.5" for n in range(40)], "give all one unit and decimal mark"),
-        ([f"{n},500 kg" for n in range(1, 41)], "give all one unit and decimal mark"),
+        ([f"{'$€'[n % 2]}{n}.5" for n in range(40)], "write plain numbers"),
+        ([f"{n},500 kg" for n in range(1, 41)], "write plain numbers"),
         ([f"{n % 12 + 1}/{n % 28 + 1}/24" for n in range(40)], "write the year in four digits"),
     ],
 )

@@ -14,7 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.base.cells import BLANKS, POINT_CURRENCY, SPELLING, is_blank, readings, unit_pattern
+from oarlock.base.cells import (
+    BLANKS,
+    POINT_CURRENCY,
+    SPELLING,
+    WITHOUT_UNIT,
+    is_blank,
+    readings,
+    unit_pattern,
+)
 from oarlock.base.checks import describe
 from oarlock.base.dates import date_forms, fitting_forms, is_year_first, read_dates
 from oarlock.proto.model_config_pb2 import ColumnsConfig
@@ -23,9 +31,11 @@ from oarlock.topology.inputs.vocabularies import PADDING, text_of
 
 SECONDS_A_DAY = 86_400
 _AMOUNT = re.compile(
-    r"[+(-]?(?:([$€£¥]) *[(-]?([0-9][0-9., ]*)"
-    r"|([0-9][0-9., ]*?) *([^\W\d_]{1,3}|°[CF]?|[%$€£¥]))\)?"
+    r"[+(-]?(?:([$€£¥]) *[(-]?([.,]?[0-9][0-9.,' ]*)"
+    r"|([.,]?[0-9][0-9.,' ]*?) *([^\W\d_]{1,3}|°[CF]?|[%$€£¥]))\)?"
 )
+# A spreadsheet's accounting format shows zero as `$ -`.
+_NIL = re.compile(r"(?<=^[$€£¥]) *-$|^- *(?=[$€£¥]$)")
 _WITH_COMMA = re.compile(r"[+-]?[0-9][0-9. ]*,[0-9][0-9.,]*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -48,8 +58,12 @@ def by_distinct_value(column: pa.Array, convert: Callable[[Any], Any], dtype: An
 
 def split_amount(text: str) -> tuple[str, str] | None:
     """The digits and the unit of `$1,200`, `12%` or `5 kg`, without the sign."""
-    found = _AMOUNT.fullmatch(text.translate(SPELLING))
+    found = _AMOUNT.fullmatch(_respelled(text))
     return found and (found[2] or found[3], found[1] or found[4])
+
+
+def _respelled(amount: str) -> str:
+    return _NIL.sub("0", amount.strip(PADDING).translate(SPELLING))
 
 
 def number_in(
@@ -58,7 +72,7 @@ def number_in(
     """`number_of`, as a data layer reads it. `unit` is what `unit_patterns` gave for the column."""
     if unit and isinstance(cell, str):
         is_clear = conf.unit or re.search(POINT_CURRENCY, cell)
-        cell, has_unit = re.subn(unit, r"\1\2\3", cell.strip(PADDING))
+        cell, has_unit = re.subn(unit, WITHOUT_UNIT, _respelled(cell))
         # Python writes no unit, so this has the decimal mark of the training file.
         if has_unit and is_clear and (found := readings(cell).get(".,"[conf.decimal_comma])):
             return float(found)

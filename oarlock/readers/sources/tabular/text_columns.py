@@ -19,6 +19,7 @@ from oarlock.base.cells import (
     PADDED,
     SPELLING,
     SYNTAX,
+    WITHOUT_UNIT,
     BadCell,
     readings,
     unit_pattern,
@@ -218,7 +219,7 @@ def without_empty(cells: pa.Array) -> pa.Array:
 def without_unit(cells: pa.Array, column: str) -> pa.Array:
     """Numbers without the unit that their column's name states."""
     pattern = unit_pattern(column)
-    return pc.replace_substring_regex(cells, pattern, r"\1\2\3") if pattern else cells
+    return pc.replace_substring_regex(cells, pattern, WITHOUT_UNIT) if pattern else cells
 
 
 def is_match(data: bytes, pattern: str) -> bool:
