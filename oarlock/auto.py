@@ -8,6 +8,7 @@ import csv
 import io
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,7 @@ from oarlock.runs.predicting import inferred, with_source
 from oarlock.runs.predictions import not_finite
 from oarlock.runs.report import Report
 from oarlock.runs.scoring import score
+from oarlock.runs.tables import TableSource
 from oarlock.topology.compiler.classes import classes_of
 from oarlock.topology.compiler.graph import Graph
 from oarlock.trainer.inference import infer, predictions
@@ -146,6 +148,8 @@ class Model:
                 blocks = source.blocks(layers, None)
                 parts = inferred(trained, source, layers, blocks, outputs, _BATCH_SIZE)
                 values = np.concatenate([each[self._output] for each in parts])
+            for note in source.notes() if isinstance(source, TableSource) else ():
+                warnings.warn(note, stacklevel=3)
         if not (finite := np.isfinite(values.reshape(len(values), -1)).all(axis=1)).all():
             raise not_finite(self._output, int(finite.argmin()) + 1)
         return values

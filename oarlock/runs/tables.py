@@ -14,7 +14,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from oarlock.base.cells import is_blank
-from oarlock.base.checks import describe
 from oarlock.base.dates import TIMESTAMP
 from oarlock.base.errors import ArgumentError, DataError, FileFormatError, UnknownNameError
 from oarlock.base.names import find_names
@@ -28,7 +27,7 @@ from oarlock.runs.flags import LAYOUT, Settings, names_in, spelling
 from oarlock.runs.statistics import value_counts
 from oarlock.topology.inputs.batching import stack_fields
 from oarlock.topology.inputs.cell_values import by_distinct_value
-from oarlock.topology.inputs.cells import DateField, NumberField, TextField
+from oarlock.topology.inputs.cells import ClassField, DateField, NumberField, TextField, unknown
 from oarlock.topology.inputs.column_fields import ColumnField
 from oarlock.topology.inputs.factory import field_for
 from oarlock.topology.inputs.fields import BATCHES_HINT, Field, Unfit
@@ -249,6 +248,9 @@ class TableSource:
         types: dict[str, type] = {}
         for name, field in fields.items():
             types |= self._types(field, columns[name])
+            if isinstance(field, ClassField):
+                # `notes` has the row too, and training leaves rare categories out on purpose.
+                field.warns = False
         every = [column for each in columns.values() for column in each]
         for column, own in find_names(every, self._table.names).items():
             if own is None:
@@ -272,17 +274,16 @@ class TableSource:
         yield from in_parallel(encoded, self.read(every, rows, types))
 
     def _note_unseen(self, ids: Any, rows: Any, column: str, cells: dict[str, pa.Array]) -> None:
-        unknown = np.flatnonzero((ids < 0) & cells[column].is_valid().to_numpy(False))
-        if len(unknown):
-            found = int(rows[unknown[0]]), cells[column][unknown[0]].as_py()
+        places = np.flatnonzero((ids < 0) & cells[column].is_valid().to_numpy(False))
+        if len(places):
+            found = int(rows[places[0]]), cells[column][places[0]].as_py()
             with self._lock:
                 self._unseen[column] = min(self._unseen.get(column, found), found)
 
     def notes(self) -> list[str]:
         """On the first value of each column that `blocks` did not find among its categories."""
         return [
-            f"{self._table.where(row, column)} has {describe(value)}, which the model does not "
-            "know. Such a value counts as none of its categories."
+            unknown(self._table.where(row, column), value)
             for column, (row, value) in self._unseen.items()
         ]
 

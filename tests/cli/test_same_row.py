@@ -165,7 +165,8 @@ def test_an_amount_or_a_word_where_training_had_none_is_refused(wordy, tmp_path,
     [
         (lambda n: f"${n:,}", "€5"),
         (lambda n: f" $  {n:,.2f} " if n > 0 else f"(${-n:,.2f})", "(5 kg)"),
-        (lambda n: f"{n}%", "$5"),
+        (lambda n: f"{n}%" if n > 0 else f"({-n}%)", "$5"),
+        (lambda n: f"{'-' * (n < 0)}$\u2009{abs(n)}".replace("-", "\u2212"), "£5"),
         (lambda n: f"{n:_},00\u00a0€".replace("_", "."), "5 kg"),
     ],
 )
@@ -180,3 +181,34 @@ def test_amounts_in_one_unit_are_the_numbers_without_it(tmp_path, spell, other):
     for route in routes(model, [{"x": other}], path):
         with pytest.raises(DataError, match=re.escape(other)):
             route()
+
+
+def test_an_accountants_zero_and_cents_alone(tmp_path):
+    rows = rows_of(x=[" $-   ", "$.50", *(f"${n}.25" for n in range(28))], y=range(7))
+    model = trained(path := saved(tmp_path / "t.csv", rows))
+    expected = model.predict([{"x": 0}, {"x": 0.5}])
+    np.testing.assert_allclose(assert_alike(model, rows, path)[:2], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda n: f"{n / 2}K" if n % 10 else str(900 + n),
+        lambda n: f"{n / 2}%" if n % 10 else str(n / 200),
+        lambda n: f"${n * 100:_}".replace("_", "."),
+        lambda n: f"{n * 37:04}A",
+    ],
+)
+def test_what_only_looks_like_amounts_in_one_unit_is_no_number(tmp_path, spell):
+    rows = rows_of(x=list(map(spell, range(60))), y=range(7))
+    with pytest.raises(DataError, match="no column to predict from"):
+        trained(saved(tmp_path / "t.csv", rows))
+
+
+def test_python_warns_of_each_columns_first_unknown_category(coded, tmp_path):
+    model, row, _ = coded
+    rows = [row | {"release": each} for each in ("beta", "", "btea", "gamma")]
+    for route in routes(model, rows, tmp_path / "t.csv"):
+        with pytest.warns(UserWarning, match="'release'.* has 'btea', which the model") as told:
+            route()
+        assert len(told) == 1

@@ -198,8 +198,22 @@ def value_ids(conf: ColumnsConfig) -> dict[Any, int]:
     return {form: ids[it] for it in ids if type(it) is float for form in float_forms(it)} | ids
 
 
+def unknown(where: str, value: Any) -> str:
+    """The note on a value that is no category. A misspelt one looks just like a new one."""
+    return (
+        f"{where} has {describe(value)}, which the model does not know. Such a value counts as "
+        "none of its categories."
+    )
+
+
 class ClassField(_CellField):
-    """[samples] int32. A value that the vocabulary lacks is -1 for a category, and else refused."""
+    """[samples] int32. A value that the vocabulary lacks is -1 for a category, and else refused.
+
+    Attributes:
+        warns: It is still to warn of the first such category.
+    """
+
+    warns = True
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
@@ -226,6 +240,9 @@ class ClassField(_CellField):
         if self._conf.kind == "category":
             if is_id:
                 raise Unfit(f"is {text}, but its data layer takes a category's name, and no id.")
+            if self.warns and not is_blank(text):
+                self.warns = False
+                warnings.warn(unknown(f"Column {self.columns[0]!r}", text), stacklevel=1)
             return -1
         if not text:
             raise Unfit("is empty, but its data layer needs a class.")
