@@ -26,7 +26,8 @@ PARTS = ("speed", "start", "growth")
 STARTERS, DEFAULT_STARTERS = ("oarlock", "jax", "torch"), ("oarlock", "torch")
 # In this time the last contender's threads stop spinning.
 PAUSE = 0.05
-GROWTH_SAMPLES = (64_000, 640_000)
+# The heap has settled by the end of the first.
+GROWTH_SAMPLES = (640_000, 6_400_000)
 MOST_GROWTH = 1.05
 
 
