@@ -23,6 +23,7 @@ class Equation:
         steps: Each is a place in OPERATIONS, and the numbers of two values.
         results: The values that replace the first arrays.
         is_small: Whether it leaves a core to the reader.
+        has_product: Whether the last array is given as the factors `a` and `b` of `a.T @ b`.
     """
 
     arrays: int
@@ -30,14 +31,19 @@ class Equation:
     steps: tuple[tuple[int, int, int], ...]
     results: tuple[int, ...]
     is_small: bool = False
+    has_product: bool = False
 
     @property
     def settings(self) -> list[int]:
-        counts = self.is_small, self.arrays, self.numbers, len(self.steps), len(self.results)
+        flags = self.is_small, self.has_product
+        counts = *flags, self.arrays, self.numbers, len(self.steps), len(self.results)
         return [*counts, *(each for step in self.steps for each in step), *self.results]
 
     def plainly(self, operands: Arrays) -> list[Any]:
-        values = [*operands[: self.arrays], *operands[self.arrays]]
+        *values, numbers = operands[: self.arrays + self.has_product + 1]
+        if self.has_product:
+            values[-2:] = [(values[-2].T @ values[-1]).reshape(values[0].shape)]
+        values += numbers
         for operation, *places in self.steps:
             given = [values[at] for at in places[: 1 + (operation < 6)]]
             values.append(getattr(lax, OPERATIONS[operation])(*given))

@@ -149,6 +149,20 @@ _kernel_p: Any = Primitive("oarlock_kernel")
 _tangent_p: Any = Primitive("oarlock_tangent")
 
 
+def backward_of(equation: Any, inputs: Arrays) -> tuple[Kernel, Arrays, Any, Sequence[int]] | None:
+    """If it is a kernel's native backward pass from its first result alone, its parts.
+
+    Those are the kernel, its operands, that result's gradient, and for each of the equation's
+    outputs the operand whose gradient it is. `inputs` stand for the equation's.
+    """
+    form = equation.params["form"] if equation.primitive is _kernel_p else None
+    if not isinstance(form, _Derivative) or form.instruction_set == library.PLAIN:
+        return None
+    operands, _, d = form.split(inputs)
+    wanted = [at for at, it in enumerate(_placed(form.wanted, form.forward.given)) if it]
+    return (form.forward.kernel, operands, d[0], wanted) if form.seeded == (True,) else None
+
+
 def _plain_jvp(function: Callable[..., Any], primals: Arrays, tangents: Arrays) -> Any:
     varies = [type(each) is not ad.Zero for each in tangents]
     return jax.jvp(

@@ -5,7 +5,7 @@ elementwise, one kernel checks it without storing anything, and another makes it
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from jax import lax
 
 from oarlock.backend.cpu.loops import MOST_FOR_ONE_CORE
 from oarlock.backend.finite import all_finite
+from oarlock.backend.kernels.product import Product
 from oarlock.backend.kernels.update import (
     MOST_ARRAYS,
     MOST_VALUES,
@@ -25,7 +26,7 @@ from oarlock.backend.kernels.update import (
     Update,
     UpdateCheck,
 )
-from oarlock.backend.native.primitive import Arrays
+from oarlock.backend.native.primitive import Arrays, backward_of
 from oarlock.backend.patterns.graph import Graph, Node, Value
 from oarlock.backend.patterns.match import Match, Operand, in_order
 from oarlock.backend.patterns.views import View, long_axes, source, whole
@@ -88,11 +89,27 @@ def unguarded_updates(graph: Graph) -> dict[Node, Match]:
             equation = replace(
                 found[0], is_small=math.prod(group[0].old.shape) <= MOST_FOR_ONE_CORE
             )
-            matches |= _in_place(group, equation, *found[1:], before=group[0].node)
+            steps = _steps([each.new for each in group], step_of)
+            equation, arrays = _with_product_inside(equation, found[1], steps)
+            matches |= _in_place(group, equation, arrays, found[2], before=group[0].node)
             graph.nodes.append(group[0].node)
             for at in (at for at, choice in choices.items() if choice in group):
                 graph.outputs[at] = choices[at].node.outputs[0]
     return matches
+
+
+def _with_product_inside(equation: Equation, arrays: list[Value], steps: Collection[Value]) -> tuple[Equation, list[Value]]:
+    """If the last array is a small layer's gradient that only `steps` read, with its factors."""
+    gradient = arrays[-1]
+    is_private = all(each and each.outputs[0] in steps for each in gradient.readers)
+    if not (gradient.node and is_private) or equation.arrays == len(equation.results):
+        return equation, arrays
+    if not (found := backward_of(gradient.node.equation, gradient.node.inputs)):
+        return equation, arrays
+    kernel, operands, d_y, wanted = found
+    if kernel != Product(is_small=True) or wanted[gradient.node.outputs.index(gradient)] != 1:
+        return equation, arrays
+    return replace(equation, has_product=True), [*arrays[:-1], operands[0], d_y]
 
 
 def _in_place(
@@ -128,10 +145,11 @@ def _joined(numbers: Sequence[Value]) -> Match:
 
 
 def _call(kernel: Update | UpdateCheck, *operands: Any) -> Arrays:
-    count = kernel.equation.arrays
-    arrays = [lax.reshape(each, operands[0].shape) for each in operands[:count]]
+    alike = kernel.equation.arrays - kernel.equation.has_product
+    count = kernel.equation.arrays + kernel.equation.has_product
+    arrays = [lax.reshape(each, operands[0].shape) for each in operands[:alike]]
     flags = [each.astype(_FLOAT32) for each in operands[count + 1 :]]
-    return kernel(*arrays, operands[count], *flags)
+    return kernel(*arrays, *operands[alike : count + 1], *flags)
 
 
 def _as_it_is(value: Value) -> Operand:

@@ -2,6 +2,7 @@
 // One kernel says whether its results would be finite, and another stores them. Neither keeps an
 // array, so a guarded update reads the weights twice and writes them once.
 #include "call.h"
+#include "tiles.h"
 
 namespace {
 
@@ -53,9 +54,10 @@ class Equation {
 
   Equation(Call& call, bool stores) : stores_(stores) {
     if ((is_small_ = call.flag())) call.spare_a_core();
+    const bool has_product = call.flag();
     arrays_ = call.setting(1, MOST_ARRAYS), numbers_ = call.setting(1, MOST_VALUES - arrays_);
     const Index given = arrays_ + numbers_;
-    steps_ = call.setting(0, MOST_VALUES - given), results = call.setting(1, arrays_);
+    steps_ = call.setting(0, MOST_VALUES - given), results = call.setting(1, arrays_ - has_product);
     Index last_reader[MOST_VALUES] = {};
     for (Index at = 0; at < steps_; at++) {
       Index last = given + at - 1, operation = call.setting(ADD, SIGN);
@@ -74,9 +76,13 @@ class Equation {
       step.is_result = true, step.is_stored |= stores;
       if (stores && last_reader[at] <= result_[at] - given) step.replaces = at;
     }
-    for (Index at = 0; at < arrays_; at++) {
+    for (Index at = 0; at < arrays_ - has_product; at++) {
       Buffer found = call.flat(false, size);
       array[at] = found, size = found.shape[0];
+    }
+    if (has_product) {
+      a_ = call.input(ANY, ANY), b_ = call.input(a_.shape[0], ANY);
+      call.require(a_.shape[1] * b_.shape[1] == size, "An update's gradient has the wrong shape.");
     }
     number_ = call.input(numbers_);
   }
@@ -84,9 +90,22 @@ class Equation {
   // Whether all results are finite, if it does not store them.
   bool run(Call& call) const {
     bool is_bad = false;
-    if (!call.reserve(0, (arrays_ + numbers_ + steps_) * BLOCK)) return false;
-    call.parallel(ceil_div(size, TASK), size * steps_ / 8, [&](Index task, Index thread) {
-      if (!run_task(task * TASK, min(size, (task + 1) * TASK), call.own(thread))) {
+    const Index depth = a_.shape[0], rows = a_.shape[1], columns = b_.shape[1];
+    const Index height = depth ? round_up(ceil_div(TASK / 4, columns), 12) : 0;
+    const Index length = depth ? height * columns : TASK, room = (arrays_ + numbers_ + steps_) * BLOCK;
+    const bool packs = columns % LANES;
+    if (!call.reserve(packs ? packed_size(columns, depth) : 0, room + height * columns)) return false;
+    Right right = {b_, columns};
+    if (packs) right = pack_right(call.shared(), {b_.data, 1, columns}, columns, depth);
+    Index work = size * steps_ / 8 + size * depth / LANES;
+    call.parallel(ceil_div(size, length), work, [&](Index task, Index thread) {
+      float *own = call.own(thread), *starts[MOST_ARRAYS];
+      for (Index at = 0; at < arrays_ - !!depth; at++) starts[at] = array[at] + task * length;
+      if (depth) {
+        multiply(min(height, rows - task * height), columns, depth, {(float*)a_ + task * height, 1, rows},
+                 right, {starts[arrays_ - 1] = own + room, columns});
+      }
+      if (!run_task(starts, min(length, size - task * length), own)) {
         __atomic_store_n(&is_bad, true, __ATOMIC_RELAXED);
       }
     });
@@ -94,12 +113,12 @@ class Equation {
   }
 
  private:
-  bool run_task(Index first, Index end, float* own) const {
+  bool run_task(float* const* array, Index end, float* own) const {
     float* values[MOST_VALUES];
     for (Index at = 0; at < arrays_ + numbers_ + steps_; at++) values[at] = own + at * BLOCK;
     for (Index at = 0; at < numbers_; at++) fill(values[arrays_ + at], number_[at], BLOCK);
     Vec zeros = {};
-    for (; first < end; first += BLOCK) {
+    for (Index first = 0; first < end; first += BLOCK) {
       Index count = min(BLOCK, end - first);
       for (Index at = 0; at < arrays_; at++) {
         values[at] = count == BLOCK ? array[at] + first : own + at * BLOCK;
@@ -142,6 +161,8 @@ class Equation {
   bool stores_, is_small_;
   Index arrays_, numbers_, steps_, result_[MOST_ARRAYS];
   const float* number_;
+  // If given, the last array is a.T @ b. A task makes its own rows of that, which stay in the cache.
+  Buffer a_ = {}, b_ = {};
   Step step_[MOST_VALUES];
 };
 
