@@ -13,6 +13,8 @@ Team teams[MOST_TEAMS];
 Index teams_in_use, thread_count;
 // A bit for each helper that is scheduled or running. Its position is the helper's number.
 uint64_t helpers;
+// Where Python's thread last lent itself.
+int lender_core = -1;
 
 template <class T>
 T read(const T& value) {
@@ -39,12 +41,33 @@ Index nanoseconds() {
   return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+// Negative where the system does not say.
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// XLA starts a burst on a new thread while the last one's is still running. So Linux may put it on
+// the lender's core, and takes milliseconds to part them. Barred from there, it moves at once.
+void leave_lenders_core() {
+#ifdef __linux__
+  cpu_set_t allowed, others;
+  int core = current_core();
+  if (core < 0 || read(lender_core) != core || !replace(lender_core, core, -1)) return;
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 // A core starts on the same share in every kernel, and so on the samples that its cache holds.
 // When that is done, it takes from the far end of another's.
 Index next_task(Team& team, Index thread) {
-#ifdef __linux__
-  thread = max(0, sched_getcpu());
-#endif
+  if (int core = current_core(); core >= 0) thread = core;
   for (Index turn = 0;; turn++) {
     uint64_t& share = team.share[(thread + turn) % team.shares].left;
     for (uint64_t left; left = read(share), uint32_t(left) < left >> 32;) {
@@ -110,6 +133,7 @@ EXPORTED int oarlock_lend_thread() {
   Index number = read(thread_count) - 1;
   if (number < 1 || !take_number(number)) return false;
   FlushedSubnormals flushed;
+  __atomic_store_n(&lender_core, current_core(), __ATOMIC_RELAXED);
   bool worked = false;
   for (Index start = nanoseconds(); nanoseconds() - start < LINGER_NANOSECONDS; pause()) {
     worked |= work_in_any_team(number);
@@ -144,6 +168,7 @@ Index count_threads(XLA_FFI_CallFrame* frame) {
 // The caller works too, and waits only for tasks that have begun. So a busy pool cannot stall it.
 void Call::share(Index tasks, void* body, void (*run)(void*, Index, Index)) {
   Team& team = *team_;
+  if (spared_) leave_lenders_core();
   for (Index at = 0; at < threads_; at++) {
     team.share[at].left = at * tasks / threads_ | uint64_t((at + 1) * tasks / threads_) << 32;
   }
