@@ -208,7 +208,9 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
   constexpr Index SIDE = 7 - TAPS, AREA = TAPS * TAPS;
   Tiling tiling(SIDE, samples, y);
   Index channels = x.channels, filters = y.channels, panels = ceil_div(filters, PANEL);
-  Index block = min(48, round_up(ceil_div(tiling.count, call.threads()), 6));
+  // Each thread starts on a band of the same size, in equal blocks of at most 48 tiles.
+  Index band = ceil_div(tiling.count, call.threads()), blocks = ceil_div(band, 48);
+  Index block = round_up(ceil_div(band, blocks), filters < PANEL ? 8 : 2);
   Points u(nullptr, channels, panel_width(filters)), v(nullptr, block, channels);
   Points m(nullptr, block, panel_width(filters));
   if (!call.reserve(panels * u.size(), max(v.size() + m.size(), AREA * LANES * PANEL))) return;
@@ -232,14 +234,15 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
       }
     }
   });
-  Index blocks = ceil_div(tiling.count, block), together = ceil_div(blocks, 6 * call.threads());
-  call.parallel(ceil_div(blocks, together), work, [&](Index task, Index thread) {
+  Index length = block * ceil_div(blocks, 8), parts = ceil_div(band, length);
+  call.parallel(parts * call.threads(), work, [&](Index task, Index thread) {
     Points pixels = v, products = m;
     pixels.data = call.own(thread), products.data = pixels.data + v.size();
     // Where a row of the result is one tile of the product, it can replace the row that made it.
     if (panels == 1 && v.row_step == m.row_step) products.data = pixels.data;
-    Index end = min((task + 1) * together * block, tiling.count);
-    Index start = task * together * block;
+    Index start = task / parts * band + task % parts * length;
+    Index end = min(min(start + length, (task / parts + 1) * band), tiling.count);
+    if (start >= end) return;
     Prefetcher reading(tiling.line(start, 0, x)), writing(tiling.line(start, 0, y));
     reading.fetch(tiling.line(min(start + block, end) - 1, 6, x));
     for (Index first = start; first < end; first += block) {
