@@ -41,15 +41,20 @@ class Convolution(Kernel):
     def forward(self, x: Any, w: Any, bias: Any = None) -> Arrays:
         return [self._call("", x.shape, w.shape, self._result(x.shape, w.shape), [x, w, bias])]
 
-    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def takes_addend(self, *, backward: bool) -> bool:
+        return backward
+
+    def backward(
+        self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool], addend: Any = None
+    ) -> Arrays:
         (x, w, *_), (d_y,) = operands, d
-        d_x = self.input_gradient(d_y, w, x.shape) if wanted[0] else None
+        d_x = self.input_gradient(d_y, w, x.shape, addend) if wanted[0] else None
         d_w = self.filter_gradient(x, d_y, w.shape) if wanted[1] else None
         return [d_x, d_w, column_sums(d_y) if any(wanted[2:]) else None][: len(operands)]
 
-    def input_gradient(self, d_y: Any, w: Any, shape: Sequence[int]) -> Any:
+    def input_gradient(self, d_y: Any, w: Any, shape: Sequence[int], addend: Any = None) -> Any:
         """Natively, for images of that shape."""
-        return self._call("_input_gradient", shape, w.shape, shape, [d_y, w])
+        return self._call("_input_gradient", shape, w.shape, shape, [d_y, w, addend])
 
     def filter_gradient(self, x: Any, d_y: Any, shape: Sequence[int]) -> Any:
         """Natively, for filters of that shape."""

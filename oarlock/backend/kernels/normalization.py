@@ -77,8 +77,14 @@ class LayerNorm(Kernel):
         (y,) = call("layer_norm", [_rows(x).shape], [_rows(x), scale, bias], settings)
         return [y.reshape(x.shape)]
 
-    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def takes_addend(self, *, backward: bool) -> bool:
+        return backward
+
+    def backward(
+        self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool], addend: Any = None
+    ) -> Arrays:
         (x, scale, _), (d_y,), settings = operands, d, (self.epsilon, self.centred)
         shapes = [_rows(x).shape, (2, x.shape[-1])]
-        d_x, both = call("layer_norm_gradient", shapes, [_rows(x), scale, _rows(d_y)], settings)
+        given = [_rows(x), scale, _rows(d_y), _rows(addend)]
+        d_x, both = call("layer_norm_gradient", shapes, given, settings)
         return [d_x.reshape(x.shape), both[0], both[1]]

@@ -32,27 +32,35 @@ class Product(Kernel):
         y = jax.lax.dot_general(a, b, (summed, ((), ())), preferred_element_type=jnp.float32)
         return [y if bias is None else y + bias[None]]
 
-    def forward(self, a: Any, b: Any, bias: Any = None) -> Arrays:
-        return self._call(a, b, bias, gradient=0)
+    def takes_addend(self, *, backward: bool) -> bool:
+        return not self.is_small
 
-    def _call(self, a: Any, b: Any, bias: Any, gradient: int) -> Arrays:
+    def forward(self, a: Any, b: Any, bias: Any = None, addend: Any = None) -> Arrays:
+        return self._call(a, b, bias, addend, gradient=0)
+
+    def _call(self, a: Any, b: Any, bias: Any, addend: Any, gradient: int) -> Arrays:
         """The rows of zeros are skipped in the factor that is a `gradient`: 1 for a, or 2 for b."""
         shape = a.shape[self.a_transposed], b.shape[not self.b_transposed]
         settings = self.a_transposed, self.b_transposed, self.rounded, gradient
         if self.is_small:
             return call("small_product", [shape], [a, b, bias], settings[:2])
-        return call("product", [shape], [a, b, bias], settings)
+        return call("product", [shape], [a, b, bias, addend], settings)
 
-    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def backward(
+        self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool], addend: Any = None
+    ) -> Arrays:
         """XLA drops the calls whose results are not wanted."""
         (a, b, *_), (d_y,) = operands, d
         a_turned, b_turned = self.a_transposed, self.b_transposed
 
-        def times(first: Any, first_turned: bool, second: Any, second_turned: bool) -> Any:
+        def times(
+            first: Any, first_turned: bool, second: Any, second_turned: bool, plus: Any = None
+        ) -> Any:
             kernel = Product(first_turned, second_turned, self.rounded, self.is_small)
-            return kernel._call(first, second, None, gradient=1 if first is d_y else 2)[0]
+            return kernel._call(first, second, None, plus, gradient=1 if first is d_y else 2)[0]
 
-        d_a = times(b, b_turned, d_y, True) if a_turned else times(d_y, False, b, not b_turned)
+        factors = (b, b_turned, d_y, True) if a_turned else (d_y, False, b, not b_turned)
+        d_a = times(*factors, addend)
         d_b = times(d_y, True, a, a_turned) if b_turned else times(a, not a_turned, d_y, False)
         return [d_a.astype(a.dtype), d_b.astype(b.dtype), column_sums(d_y)][: len(operands)]
 

@@ -52,6 +52,10 @@ class Kernel(ABC):
         """Whether `backward` can give these."""
         return True
 
+    def takes_addend(self, *, backward: bool) -> bool:
+        """Whether that pass has a keyword `addend`, which it adds to the first array that it gives."""
+        return False
+
     def __call__(self, *operands: Any) -> Arrays:
         """The results, as JAX can transform them."""
         given = tuple(each is not None for each in operands)
@@ -81,9 +85,9 @@ class _Forward:
     def plain(self, *arrays: Any) -> list[Any]:
         return list(self.kernel.plain(*_placed(arrays, self.given)))
 
-    def native(self, *arrays: Any) -> list[Any]:
+    def native(self, *arrays: Any, **addend: Any) -> list[Any]:
         with library.using(self.instruction_set):
-            return list(self.kernel.forward(*_placed(arrays, self.given)))
+            return list(self.kernel.forward(*_placed(arrays, self.given), **addend))
 
     def types(self, *avals: Any) -> list[Any]:
         return _result_types(self, avals)
@@ -131,22 +135,54 @@ class _Derivative:
         operands, _, d = self.split(arrays)
         return list(jax.vjp(self._function(operands), *_chosen(operands, self.wanted))[1](list(d)))
 
-    def native(self, *arrays: Any) -> list[Any]:
+    def native(self, *arrays: Any, **addend: Any) -> list[Any]:
         (operands, kept, d), kernel = self.split(arrays), self.forward.kernel
         given, types = self.forward.given, self.forward.types(*map(jax.typeof, operands))
         d = _placed(d, self.seeded)[: kernel.differentiated]
         d = [jnp.zeros_like(types[at]) if it is None else it for at, it in enumerate(d)]
         wanted = list(map(bool, _placed(self.wanted, given)))
         with library.using(self.instruction_set):
-            return _chosen(kernel.backward(_placed(operands, given), kept, d, wanted), wanted)
+            found = kernel.backward(_placed(operands, given), kept, d, wanted, **addend)
+        return _chosen(found, wanted)
 
     def types(self, *avals: Any) -> list[Any]:
         return [each.to_tangent_aval() for each in _chosen(self.split(avals)[0], self.wanted)]
 
 
-_Form = _Forward | _Derivative
+@dataclass(frozen=True)
+class _WithAddend:
+    """Its last array is added to the first result of `form`."""
+
+    form: _Forward | _Derivative
+
+    @property
+    def instruction_set(self) -> str:
+        return self.form.instruction_set
+
+    def plain(self, *arrays: Any) -> list[Any]:
+        first, *others = self.form.plain(*arrays[:-1])
+        return [first + arrays[-1], *others]
+
+    def native(self, *arrays: Any) -> list[Any]:
+        return self.form.native(*arrays[:-1], addend=arrays[-1])
+
+    def types(self, *avals: Any) -> list[Any]:
+        return self.form.types(*avals[:-1])
+
+
+_Form = _Forward | _Derivative | _WithAddend
 _kernel_p: Any = Primitive("oarlock_kernel")
 _tangent_p: Any = Primitive("oarlock_tangent")
+
+
+def with_addend(equation: Any) -> Callable[..., Arrays] | None:
+    """If it is a kernel's pass that can add one more array to its first result, that function."""
+    form = equation.params["form"] if equation.primitive is _kernel_p else None
+    if isinstance(form, _Derivative):
+        adds = form.wanted[0] and form.forward.kernel.takes_addend(backward=True)
+    else:
+        adds = isinstance(form, _Forward) and form.kernel.takes_addend(backward=False)
+    return partial(_kernel_p.bind, form=_WithAddend(form)) if form and adds else None
 
 
 def backward_of(equation: Any, inputs: Arrays) -> tuple[Kernel, Arrays, Any, Sequence[int]] | None:
@@ -178,7 +214,7 @@ def _plain_vmap(function: Callable[..., Any], arrays: Arrays, axes: Sequence[int
 
 
 def _kernel_jvp(primals: Arrays, tangents: Arrays, *, form: _Form) -> Any:
-    if isinstance(form, _Derivative):
+    if not isinstance(form, _Forward):
         return _plain_jvp(form.plain, primals, tangents)
     results = _kernel_p.bind(*primals, form=form)
     wanted = tuple(type(each) is not ad.Zero for each in tangents)

@@ -16,7 +16,7 @@ from oarlock.backend.patterns.closures import has_closed_rule
 from oarlock.backend.patterns.evaluation import PATTERNS, bind, evaluate, run_graph
 from oarlock.backend.patterns.graph import Graph
 from oarlock.backend.patterns.meshes import patterns_for
-from oarlock.backend.patterns.sums import column_sums
+from oarlock.backend.patterns.sums import sums
 from oarlock.backend.patterns.updates import LARGE, guarded_updates, unguarded_updates
 
 S = TypeVar("S")
@@ -41,7 +41,7 @@ def with_updates_in_place(step: Callable[[], T], weights: Any) -> T:
         return step()
     traced, as_result = _traced(step)
     graph = Graph(traced)
-    return as_result(run_graph(graph, column_sums(graph) | guarded_updates(graph), bind))
+    return as_result(run_graph(graph, sums(graph) | guarded_updates(graph), bind))
 
 
 def with_state_in_place(step: Callable[[S], tuple[S, T]], state: S) -> tuple[S, T]:

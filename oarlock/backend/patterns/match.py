@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from oarlock.backend.native.primitive import Arrays
 from oarlock.backend.patterns.graph import Value
-from oarlock.backend.patterns.views import View
+from oarlock.backend.patterns.views import View, whole
 
 FEWEST_VALUES = 1 << 12
 """For smaller arrays, XLA's fused loops are as quick as calling a kernel."""
@@ -42,6 +42,10 @@ class Operand(NamedTuple):
 def in_order(view: View, axes: Sequence[int]) -> Operand:
     """The view, transposed."""
     return Operand(view, [[axis] for axis in axes])
+
+
+def as_it_is(value: Value) -> Operand:
+    return in_order(whole(value), range(len(value.shape)))
 
 
 @dataclass(frozen=True)

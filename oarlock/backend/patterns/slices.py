@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from oarlock.backend.patterns.graph import Value
-from oarlock.backend.patterns.match import Operand, in_order
-from oarlock.backend.patterns.views import long_axes, whole
+from oarlock.backend.patterns.match import Operand, as_it_is
+from oarlock.backend.patterns.views import long_axes
 
 
 def side_by_side(operands: Sequence[Operand]) -> Operand | None:
@@ -18,7 +18,7 @@ def side_by_side(operands: Sequence[Operand]) -> Operand | None:
     expected = [(source, axis, (at * width, (at + 1) * width)) for at in range(len(parts))]
     if rest or parts != expected or math.prod(source.shape[:axis]) != math.prod(lengths[:2]):
         return None
-    return in_order(whole(source), range(len(source.shape)))
+    return as_it_is(source)
 
 
 def _cut(operand: Operand) -> tuple[Value, int, tuple[int, int]] | None:

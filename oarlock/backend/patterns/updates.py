@@ -28,7 +28,7 @@ from oarlock.backend.kernels.update import (
 )
 from oarlock.backend.native.primitive import Arrays, backward_of
 from oarlock.backend.patterns.graph import Graph, Node, Value
-from oarlock.backend.patterns.match import Match, Operand, in_order
+from oarlock.backend.patterns.match import Match, Operand, as_it_is
 from oarlock.backend.patterns.views import View, long_axes, source, whole
 
 LARGE = 1 << 15
@@ -69,7 +69,7 @@ def guarded_updates(graph: Graph) -> dict[Node, Match]:
             unchecked.pop(each.new, None)
         unchecked[verdict.outputs[0]] = None
     if matches:
-        rest = list(map(_as_it_is, unchecked))
+        rest = list(map(as_it_is, unchecked))
         matches[check] = Match(lambda *arrays: [all_finite(arrays)], rest, [])
     return matches
 
@@ -98,7 +98,9 @@ def unguarded_updates(graph: Graph) -> dict[Node, Match]:
     return matches
 
 
-def _with_product_inside(equation: Equation, arrays: list[Value], steps: Collection[Value]) -> tuple[Equation, list[Value]]:
+def _with_product_inside(
+    equation: Equation, arrays: list[Value], steps: Collection[Value]
+) -> tuple[Equation, list[Value]]:
     """If the last array is a small layer's gradient that only `steps` read, with its factors."""
     gradient = arrays[-1]
     is_private = all(each and each.outputs[0] in steps for each in gradient.readers)
@@ -122,7 +124,7 @@ def _in_place(
     joined = _before(before, 0.5, len(numbers))
     update = Match(
         partial(_call, Update(equation)),
-        [*map(_as_it_is, [*arrays, *joined.outputs]), _raveled(group[0].halted)],
+        [*map(as_it_is, [*arrays, *joined.outputs]), _raveled(group[0].halted)],
         long_axes(group[0].old.shape),
         [each.node.outputs for each in group[1:]],
     )
@@ -150,10 +152,6 @@ def _call(kernel: Update | UpdateCheck, *operands: Any) -> Arrays:
     arrays = [lax.reshape(each, operands[0].shape) for each in operands[:alike]]
     flags = [each.astype(_FLOAT32) for each in operands[count + 1 :]]
     return kernel(*arrays, *operands[alike : count + 1], *flags)
-
-
-def _as_it_is(value: Value) -> Operand:
-    return in_order(whole(value), range(len(value.shape)))
 
 
 def _raveled(value: Value) -> Operand:

@@ -50,7 +50,8 @@ void forward(Call& call, const Convolution& c, const float* x, const float* w, c
   });
 }
 
-void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w, float* d_x) {
+void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w,
+                    const float* addend, float* d_x) {
   call.parallel(c.samples, 3 * c.work(), [&](Index sample, Index) {
     fill(d_x + sample * c.image_size(), 0, c.image_size());
     for (Index row = 0; row < c.down.count; row++) {
@@ -59,6 +60,7 @@ void input_gradient(Call& call, const Convolution& c, const float* d_y, const fl
                      load(w + tap, lanes), count, lanes);
       });
     }
+    if (addend) add(d_x + sample * c.image_size(), addend + sample * c.image_size(), c.image_size());
   });
 }
 

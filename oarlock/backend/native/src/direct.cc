@@ -106,7 +106,8 @@ void forward(Call& call, const Convolution& c, const float* x, const float* w, c
 }
 
 // Each run of each window gets the product of that window's gradient with the run's weights.
-void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w, float* d_x) {
+void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w,
+                    const float* addend, float* d_x) {
   Layout layout(c);
   Index width = c.group_filters(), length = layout.run_length, blocks = c.groups() * layout.runs;
   Index tables = table_size(layout.pixels()), block_size = packed_size(length, width);
@@ -128,8 +129,10 @@ void input_gradient(Call& call, const Convolution& c, const float* d_y, const fl
       multiply_scattered(layout.images_in(batch) * c.outputs(), length, width, a,
                          packed(filters + block * block_size, length, width), {to, 1, true}, windows);
     }
-    if (!layout.is_padded) return;
-    layout.each_row(batch, [&](Index from, Index to, Index n) { copy(d_x + to, sums + from, n); });
+    layout.each_row(batch, [&](Index from, Index to, Index length) {
+      if (addend) add(sums + from, addend + to, length);
+      if (layout.is_padded) copy(d_x + to, sums + from, length);
+    });
   });
 }
 

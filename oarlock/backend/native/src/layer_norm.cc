@@ -67,13 +67,15 @@ KERNEL(layer_norm) {
   });
 }
 
-// The gradients of the scale and the bias are the two rows of one result.
+// The gradients of the scale and the bias are the two rows of one result. That of x is added to
+// any addend.
 KERNEL(layer_norm_gradient) {
   float epsilon = call.number();
   bool is_centred = call.flag();
   Buffer matrix = call.input(ANY, ANY);
   Index rows = matrix.shape[0], width = matrix.shape[1];
   float *x = matrix, *scale = call.optional_input(width), *d_y = call.input(rows, width);
+  float* addend = call.optional_input(rows, width);
   float *d_x = call.output(rows, width), *d_weights = call.output(2, width);
   if (!call.ok()) return;
   PartialSums sums(2 * width, rows);
@@ -90,7 +92,7 @@ KERNEL(layer_norm_gradient) {
       };
       Vec totals = {}, moments = {};
       each_vector(width, [&](Index j, Index lanes) INLINED {
-        fetch_ahead(i * width + j, x, d_y, d_x);
+        fetch_ahead(i * width + j, x, d_y, d_x, addend);
         Vec normal = row.normal(j, lanes), d = load(d_y + i * width + j, lanes);
         totals += d_normal(j, lanes), moments += d_normal(j, lanes) * normal;
         store(d_scale + j, load(d_scale + j, lanes) + d * normal, lanes);
@@ -99,7 +101,8 @@ KERNEL(layer_norm_gradient) {
       float offset = is_centred ? sum(totals) / width : 0, slope = sum(moments) / width;
       each_vector(width, [&](Index j, Index lanes) INLINED {
         Vec d = d_normal(j, lanes) - offset - row.normal(j, lanes) * slope;
-        store(d_x + i * width + j, d * row.shrink, lanes);
+        d *= row.shrink;
+        store(d_x + i * width + j, addend ? d + load(addend + i * width + j, lanes) : d, lanes);
       });
     }
   });

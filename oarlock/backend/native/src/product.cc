@@ -40,7 +40,7 @@ void by_blocks(Call& call, Index rows, Index columns, Index depth, Left ready, S
     } else {
       pack_left((float*)left.data, left.row_step, a.from(top, 0), min(TASK_ROWS, rows - top), depth);
     }
-    Result result = {c.data + first, c.row_step, c.adds, c.bias ? c.bias + first : nullptr};
+    Result result = {c.data + first, c.row_step, c.adds, c.bias ? c.bias + first : nullptr, c.to_addend};
     Right right = packed(call.own(thread), count, height);
     Index some = min(TASK_ROWS, rows - top);
     if (a.lines) {
@@ -87,7 +87,7 @@ void product(Call& call, Index rows, Index columns, Index depth, Stored a, Store
   // Stepping through a transposed factor misses the cache, unless it is shallow.
   bool turns = a.depth_step != 1 && depth > 64;
   bool packs = a.is_bfloat16 || a.is_rounded || a.lines || a.depths;
-  bool is_whole = c.row_step == columns && !c.adds && !c.bias;
+  bool is_whole = c.row_step == columns && !c.adds && !c.bias && !c.to_addend;
   if (turns && !packs && is_whole && rows * columns <= 32768 && depth >= 2048) {
     return by_parts(call, rows, columns, depth, a, b, c.data);
   }
@@ -102,14 +102,14 @@ void product(Call& call, Index rows, Index columns, Index depth, Stored a, Store
       Stored some = a.from(top, k);
       Left ready = {packs ? nullptr : (const float*)some.data, a.line_step, a.depth_step};
       if (turns) ready = transposed(call, some, count, length);
-      Result result = {c.data + top * c.row_step, c.row_step, c.adds || k > 0, c.bias};
+      Result result = {c.data + top * c.row_step, c.row_step, c.adds || k > 0, c.bias, c.to_addend};
       by_blocks(call, count, columns, length, ready, some, b.from(0, k), result);
     }
   }
 }
 
-// a @ b + bias. The settings say which factors are stored transposed, whether they are rounded to
-// bfloat16, and whether a (1) or b (2) is a gradient. Either may be stored in bfloat16.
+// a @ b + bias + addend. The settings say which factors are stored transposed, whether they are
+// rounded to bfloat16, and whether a (1) or b (2) is a gradient. Either may be stored in bfloat16.
 KERNEL(product) {
   constexpr uint64_t TYPES = 1 << XLA_FFI_DataType_F32 | 1 << XLA_FFI_DataType_BF16;
   bool a_turned = call.flag(), b_turned = call.flag(), is_rounded = call.flag();
@@ -118,7 +118,7 @@ KERNEL(product) {
   Index rows = a.shape[a_turned], depth = a.shape[!a_turned];
   Buffer b = call.next(false, false, TYPES, b_turned ? ANY : depth, b_turned ? depth : ANY);
   Index columns = b.shape[!b_turned];
-  float* bias = call.optional_input(columns);
+  float *bias = call.optional_input(columns), *addend = call.optional_input(rows, columns);
   float* c = call.output(rows, columns);
   if (!call.ok()) return;
   Stored left = {a.data, a_turned ? 1 : depth, a_turned ? rows : 1,
@@ -128,11 +128,11 @@ KERNEL(product) {
   NonzeroRows kept;
   bool may_skip = gradient && !bias && min(min(rows, columns), depth) >= LANES;
   if (may_skip && gradient == 1 && !a_turned && kept.find(call, a, b, false)) {
-    kept.clear_others(call, c, columns);
+    kept.clear_others(call, c, addend, columns);
     left.lines = kept.places(), rows = kept.count();
   } else if (may_skip && a_turned && !b_turned &&
              (gradient == 1 ? kept.find(call, a, b, true) : kept.find(call, b, a, true))) {
     left.depths = right.depths = kept.places(), depth = kept.count();
   }
-  if (call.ok()) product(call, rows, columns, depth, left, right, {c, columns, false, bias});
+  if (call.ok()) product(call, rows, columns, depth, left, right, {c, columns, false, bias, addend ? addend - c : 0});
 }

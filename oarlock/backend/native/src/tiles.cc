@@ -58,7 +58,10 @@ __attribute__((noinline)) void strips(Index rows, Index first, Index panels, Ind
       if (VECTORS > 1 && a.length > 64) {
         UNROLL for (int m = 0; m < ROWS; m++) {
           const float* to = c.data + place(min(top + m, rows - 1)) + column;
-          UNROLL for (int at = 0; at < VECTORS * LANES; at += 16) __builtin_prefetch(to + at, 1);
+          UNROLL for (int at = 0; at < VECTORS * LANES; at += 16) {
+            __builtin_prefetch(to + at, 1);
+            if (c.to_addend) __builtin_prefetch(to + at + c.to_addend);
+          }
         }
       }
       const float* right = b.data + column / PANEL * b.panel_step;
@@ -93,6 +96,11 @@ __attribute__((noinline)) void strips(Index rows, Index first, Index panels, Ind
         if (c.adds) {
           finish(lanes, [](Vec sum, const float* to, Index at, Index count) INLINED {
             return sum + load(to + at, count);
+          });
+        } else if (c.to_addend) {
+          finish(lanes, [&](Vec sum, const float* to, Index at, Index count) INLINED {
+            if (c.bias) sum += load(c.bias + column + at, count);
+            return sum + load(to + at + c.to_addend, count);
           });
         } else if (c.bias) {
           finish(lanes, [&](Vec sum, const float*, Index at, Index count) INLINED {

@@ -25,12 +25,14 @@ struct Right {
   Index row_step, panel_step = PANEL;
 };
 
-// Where a product goes. It is added to `bias`, or with `adds` to what is there.
+// Where a product goes. It is added to `bias` and the addend, or with `adds` to what is there.
 struct Result {
   float* data;
   Index row_step;
   bool adds = false;
   const float* bias = nullptr;
+  // Unless 0, how far beyond each place of the result the addend's value lies.
+  Index to_addend = 0;
 };
 
 // A left factor that lies scattered in an image. A row is `runs` runs of `length` values, and

@@ -49,7 +49,7 @@ struct Convolution {
 };
 
 // Defines the three handlers of one algorithm, from its functions `forward`, `input_gradient` and
-// `filter_gradient`.
+// `filter_gradient`. The input's gradient is added to an addend, if that is given.
 #define CONVOLUTION_KERNELS(name)                                                        \
   KERNEL(name) {                                                                         \
     Buffer x = call.input(ANY, ANY, ANY, ANY), w = call.input(ANY, ANY, ANY, ANY);       \
@@ -59,8 +59,10 @@ struct Convolution {
   KERNEL(name##_input_gradient) {                                                        \
     Buffer d_y = call.input(ANY, ANY, ANY, ANY), w = call.input(ANY, ANY, ANY, ANY);     \
     Buffer d_x = call.output(ANY, ANY, ANY, ANY);                                        \
+    const Index* n = d_x.shape;                                                          \
+    Buffer addend = call.optional_input(n[0], n[1], n[2], n[3]);                         \
     if (Convolution c(call, d_x, w, d_y); suits(call, c)) {                              \
-      input_gradient(call, c, d_y, w, d_x);                                              \
+      input_gradient(call, c, d_y, w, addend, d_x);                                      \
     }                                                                                    \
   }                                                                                      \
   KERNEL(name##_filter_gradient) {                                                       \

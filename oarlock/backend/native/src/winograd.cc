@@ -201,10 +201,20 @@ void clear_blanks(const Tiling& tiling, Index first, Index tiles, const Images& 
   });
 }
 
+// `to_addend` is how far beyond each place of `y` its addend lies.
+template <int SIDE>
+void add_to_tiles(const Tiling& tiling, Index first, Index tiles, const Images& y, Index to_addend) {
+  tiling.each<SIDE>(first, tiles, y, [&](Index, float* line, unsigned rows, unsigned columns) INLINED {
+    for (; rows; rows >>= 1, line += y.width * y.channels) {
+      add(line, line + to_addend, __builtin_popcount(columns) * y.channels);
+    }
+  });
+}
+
 // With `is_turned`, `w` is rotated by half a turn, and its channels and filters change places.
 template <int TAPS>
 void convolve(Call& call, Index samples, const Images& x, const float* w, bool is_turned,
-              const float* bias, const Images& y, Index work) {
+              const float* bias, const float* addend, const Images& y, Index work) {
   constexpr Index SIDE = 7 - TAPS, AREA = TAPS * TAPS;
   Tiling tiling(SIDE, samples, y);
   Index channels = x.channels, filters = y.channels, panels = ceil_div(filters, PANEL);
@@ -244,16 +254,19 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
     Index end = min(min(start + length, (task / parts + 1) * band), tiling.count);
     if (start >= end) return;
     Prefetcher reading(tiling.line(start, 0, x)), writing(tiling.line(start, 0, y));
+    const Index to_addend = addend ? addend - y.data : 0;
+    Prefetcher adding(tiling.line(start, 0, y) + to_addend);
     reading.fetch(tiling.line(min(start + block, end) - 1, 6, x));
     for (Index first = start; first < end; first += block) {
       Index tiles = min(block, end - first);
       reading.aim(tiling.line(min(first + 2 * block, tiling.count) - 1, 6, x), POINTS * panels);
       writing.aim(tiling.line(first + tiles - 1, SIDE, y), POINTS);
+      if (addend) adding.aim(tiling.line(first + tiles - 1, SIDE, y) + to_addend, POINTS);
       gather<Pixels>(tiling, first, tiles, x, 0, channels, pixels);
       for (Index panel = 0; panel < panels; panel++) {
         Index width = min(PANEL, filters - panel * PANEL);
         for (Index at = 0; at < POINTS; at++) {
-          reading.step(), writing.step();
+          reading.step(), writing.step(), adding.step();
           multiply_whole(tiles, round_up(width, LANES), channels, {pixels.at(at), v.row_step},
                          {call.shared() + panel * u.size() + at * u.step, u.row_step},
                          {products.at(at), m.row_step});
@@ -261,6 +274,7 @@ void convolve(Call& call, Index samples, const Images& x, const float* w, bool i
         scatter<SIDE>(tiling, first, tiles, products, bias, panel * PANEL, width, y);
       }
       clear_blanks<TAPS>(tiling, first, tiles, x, bias, y);
+      if (addend) add_to_tiles<SIDE>(tiling, first, tiles, y, to_addend);
     }
   });
 }
@@ -276,15 +290,16 @@ Images results(const Convolution& c, const float* data) {
 void forward(Call& call, const Convolution& c, const float* x, const float* w, const float* bias,
              float* y) {
   auto* by_taps = c.down.size == 3 ? convolve<3> : convolve<5>;
-  by_taps(call, c.samples, inputs(c, x), w, false, bias, results(c, y), c.work());
+  by_taps(call, c.samples, inputs(c, x), w, false, bias, nullptr, results(c, y), c.work());
 }
 
-void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w, float* d_x) {
+void input_gradient(Call& call, const Convolution& c, const float* d_y, const float* w,
+                    const float* addend, float* d_x) {
   Images from = results(c, d_y), to = inputs(c, d_x);
   Index reach = c.down.size - 1;
   from.top = c.down.before - reach, from.left = c.across.before - reach, to.top = to.left = 0;
   auto* by_taps = c.down.size == 3 ? convolve<3> : convolve<5>;
-  by_taps(call, c.samples, from, w, true, nullptr, to, c.work());
+  by_taps(call, c.samples, from, w, true, nullptr, addend, to, c.work());
 }
 
 // At each point, [channels, tiles] @ [tiles, filters]. A task has a block of that, for some tiles.

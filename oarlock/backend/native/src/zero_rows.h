@@ -42,9 +42,11 @@ class NonzeroRows {
   // The first row is always among them.
   Index count() const { return count_; }
 
-  void clear_others(Call& call, float* matrix, Index width) const {
+  // They get zeros, or the rows of any addend.
+  void clear_others(Call& call, float* matrix, const float* addend, Index width) const {
     in_bands(call, rows_, width, [&](Index row) {
-      if (!is_kept_[row]) fill(matrix + row * width, 0, width);
+      if (is_kept_[row]) return;
+      addend ? copy(matrix + row * width, addend + row * width, width) : fill(matrix + row * width, 0, width);
     });
   }
 
