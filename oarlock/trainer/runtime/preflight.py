@@ -102,7 +102,8 @@ class CheckedJit:
                 return self._waiting
         elif checks and compiled.needs >= _TOO_SMALL_TO_CHECK:
             if compiled.needs >= _TOO_LARGE_TO_QUEUE and is_cpu():
-                _computed(arguments[0])
+                # A step's results are all ready together.
+                _computed(jax.tree.leaves(arguments[0])[-1:])
             _refuse(_lack(compiled.needs, arguments[0], is_first=False))
         return compiled.function
 
