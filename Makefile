@@ -35,7 +35,8 @@ test-sanitized: $(VENV)/.installed-test
 	for threads in 1 2; do PJRT_NPROC=$$threads OARLOCK_KERNEL_FOLDER=build/sanitized \
 		LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 KERNEL_SEEDS=10 $(BIN)/python -m pytest -s \
-		tests/backend/native tests/backend/patterns/test_updates.py tests/trainer/test_bags.py \
+		tests/backend/native tests/trainer/test_bags.py \
+		$(addprefix tests/backend/patterns/test_,updates.py sums.py sweep.py) \
 		--ignore tests/backend/native/test_memory.py $(ARGS) || exit; done
 
 test-install: $(UV_VENV)/.installed

@@ -135,12 +135,12 @@ class Session:
             step=np.uint32(self.clock.steps),
             halted=np.False_,
         )
-        return state, weights
+        return state._replace(ranges=self.parts[0].tables.unknown_ranges(state)), weights
 
     def check_in(self, store: Store, state: TrainState) -> None:
         """Give the pool its weights back, and keep the rest."""
         self.options.placement.note_result(state)
-        self._state = state._replace(params={}, buffers={})
+        self._state = state._replace(params={}, buffers={}, ranges={})
         self._offered_averages.update(state.averages)
         weights = state.params | state.buffers
         store.put(
@@ -241,7 +241,7 @@ class Session:
                 if jnp.issubdtype(each.dtype, jnp.inexact)
             }
         seed = np.uint32(options.seed)
-        return TrainState({}, {}, opt_states, window, averages, np.uint32(0), seed, np.False_)
+        return TrainState({}, {}, opt_states, window, averages, np.uint32(0), seed, np.False_, {})
 
 
 def _conversion(config: ParameterConfig, *, trained: bool) -> Callable[[Any], Any]:

@@ -11,7 +11,7 @@ import pytest
 from oarlock import ConfigError, DivergenceError, infer, parameters
 from oarlock.backend.patterns import sweep
 from oarlock.topology import attr, data_type, layer, parse_network
-from oarlock.trainer import SGDTrainer, optimizer
+from oarlock.trainer import EndIteration, SGDTrainer, optimizer
 from oarlock.trainer.rules.base import RowRule
 from oarlock.trainer.runtime import model as runtime_model
 from oarlock.trainer.runtime.executor import Executor
@@ -192,6 +192,32 @@ def test_an_overflow_is_undone_wherever_it_hides(case):
     with pytest.raises(DivergenceError, match="new value of parameter 'table'"):
         SGDTrainer(rule).train([([1, 1, 1], [1, 1])], topology, pool)
     np.testing.assert_array_equal(pool["table"], table)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("cause", ["the start", "a gradient", "a handler"])
+def test_a_later_overflow_of_an_unused_row_is_undone(cause):
+    """A step knows the range of what the step before has left, and may then skip its dry run."""
+
+    def growing(value, gradient):
+        value[:] = 1024 * value - gradient
+
+    def handler(event):
+        if cause == "a handler" and isinstance(event, EndIteration) and event.batch_id == 2:
+            pool["table"] = with_row(2.0**120)
+
+    def with_row(value):
+        return np.where(np.arange(HEIGHT)[:, None] == 7, np.float32([value, 0]), np.float32(0))
+
+    topology, pool = model("embedding")
+    pool["table"] = with_row(2.0**70 if cause == "the start" else 0)
+    samples = [([1], [0, 0])] * 20
+    if cause == "a gradient":
+        samples[3] = ([7], [2.0**59, 0])
+    with pytest.raises(DivergenceError, match="new value of parameter 'table'") as caught:
+        SGDTrainer(growing).train(samples, topology, pool, event_handler=handler, batch_size=1)
+    assert caught.value.batch_id == {"the start": 5, "a gradient": 10, "a handler": 3}[cause]
+    np.testing.assert_array_equal(pool["table"], with_row(2.0**120))
 
 
 @pytest.mark.usefixtures("as_if_large")

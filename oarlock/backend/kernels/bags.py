@@ -3,7 +3,6 @@
 The sequences' int32 ids lie end to end, and are in range. Any after the last sequence are ignored.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.backend.native.library import call
-from oarlock.backend.native.primitive import Arrays, Kernel
-
-
-class _ForwardOnly(Kernel):
-    def has_gradients(self, wanted: Sequence[bool]) -> bool:
-        return False
-
-    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
-        raise NotImplementedError
+from oarlock.backend.native.primitive import Arrays, ForwardOnly
 
 
 @dataclass(frozen=True)
-class SummedRows(_ForwardOnly):
+class SummedRows(ForwardOnly):
     """For each sequence, the sum of its ids' rows."""
 
     def plain(self, table: Any, ids: Any, lengths: Any) -> Arrays:
@@ -35,7 +26,7 @@ class SummedRows(_ForwardOnly):
 
 
 @dataclass(frozen=True)
-class AddedToRows(_ForwardOnly):
+class AddedToRows(ForwardOnly):
     """The table, with each sequence's row of `changes` added to the row of each of its ids."""
 
     def plain(self, table: Any, ids: Any, lengths: Any, changes: Any) -> Arrays:

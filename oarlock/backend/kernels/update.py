@@ -1,14 +1,14 @@
 """An elementwise update of large arrays, which is checked first and then made in place."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from oarlock.backend.native.library import call
-from oarlock.backend.native.primitive import Arrays, Kernel
+from oarlock.backend.native.primitive import Arrays, ForwardOnly
 
 OPERATIONS = ("add", "sub", "mul", "div", "max", "min", "sqrt", "rsqrt", "neg", "abs", "sign")
 """By their names in `jax.lax`. The first six take two operands."""
@@ -43,7 +43,7 @@ class Equation:
         *values, numbers = operands[: self.arrays + self.has_product + 1]
         if self.has_product:
             values[-2:] = [(values[-2].T @ values[-1]).reshape(values[0].shape)]
-        values += numbers
+        values.extend(numbers)
         for operation, *places in self.steps:
             given = [values[at] for at in places[: 1 + (operation < 6)]]
             values.append(getattr(lax, OPERATIONS[operation])(*given))
@@ -51,20 +51,14 @@ class Equation:
 
 
 @dataclass(frozen=True)
-class _Undifferentiated(Kernel):
-    """Its operands are arrays of one shape, and then one array of the single numbers."""
+class UpdateCheck(ForwardOnly):
+    """[0], or [NaN] if a result would not be finite.
+
+    Its operands are arrays of one shape, an array of the single numbers, and None or the arrays'
+    `Range`s. It reads no array if those leave no doubt.
+    """
 
     equation: Equation
-
-    def has_gradients(self, wanted: Sequence[bool]) -> bool:
-        return False
-
-    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
-        raise NotImplementedError
-
-
-class UpdateCheck(_Undifferentiated):
-    """[0], or [NaN] if a result would not be finite."""
 
     def plain(self, *operands: Any) -> Arrays:
         finite = jnp.stack([jnp.isfinite(it).all() for it in self.equation.plainly(operands)])
@@ -74,13 +68,41 @@ class UpdateCheck(_Undifferentiated):
         return call("update_check", [(1,)], operands, self.equation.settings)
 
 
-class Update(_Undifferentiated):
-    """The results or, unless a last operand is [0], the arrays that they would replace."""
+@dataclass(frozen=True)
+class Update(ForwardOnly):
+    """The results or, unless a last operand is [0], the arrays that they would replace.
+
+    Attributes:
+        gives_ranges: Whether one more array has bounds on each of the results, which are finite.
+    """
+
+    equation: Equation
+    gives_ranges: bool = False
 
     def plain(self, *operands: Any) -> Arrays:
         pairs = zip(self.equation.plainly(operands), operands, strict=False)
-        return [jnp.where(operands[-1] == 0, new, old) for new, old in pairs]
+        found = [jnp.where(operands[-1] == 0, new, old) for new, old in pairs]
+        return [*found, unknown_ranges(len(found))] if self.gives_ranges else found
 
     def forward(self, *operands: Any) -> Arrays:
         count, settings = len(self.equation.results), self.equation.settings
-        return call("update", [operands[0].shape] * count, operands, settings, in_place=count)
+        shapes = [*[operands[0].shape] * count, (count, 2) if self.gives_ranges else None]
+        return call("update", shapes, operands, settings, in_place=count)[
+            : count + self.gives_ranges
+        ]
+
+
+@dataclass(frozen=True)
+class Range(ForwardOnly):
+    """The least and the greatest value of a finite array."""
+
+    def plain(self, array: Any) -> Arrays:
+        return [jnp.stack([array.min(), array.max()])]
+
+    def forward(self, array: Any) -> Arrays:
+        return call("range", [(2,)], [array])
+
+
+def unknown_ranges(count: int) -> Any:
+    """Those of so many arrays that may hold anything."""
+    return np.tile(np.array([-np.inf, np.inf], np.float32), (count, 1))

@@ -53,7 +53,7 @@ class Kernel(ABC):
         return True
 
     def takes_addend(self, *, backward: bool) -> bool:
-        """Whether that pass has a keyword `addend`, which it adds to the first array that it gives."""
+        """Whether that pass has a keyword `addend`, which it adds to its first array."""
         return False
 
     def __call__(self, *operands: Any) -> Arrays:
@@ -62,6 +62,16 @@ class Kernel(ABC):
         form = _Forward(self, given, library.in_use())
         results: Arrays = _kernel_p.bind(*_chosen(operands, given), form=form)
         return results
+
+
+class ForwardOnly(Kernel):
+    """One whose gradients are left to the plain operation."""
+
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return False
+
+    def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
+        raise NotImplementedError
 
 
 def _chosen(values: Arrays, flags: Sequence[bool]) -> list[Any]:

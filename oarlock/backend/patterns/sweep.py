@@ -31,13 +31,22 @@ class Sweep:
     numbers: jax.Array
 
     def __call__(self, arrays: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arrays)
-        found = Update(self.equation)(*leaves, self.numbers, jnp.zeros(1, jnp.float32))
-        return jax.tree.unflatten(structure, found)
+        return self.with_ranges(arrays)[0]
 
-    def is_finite(self, arrays: Any) -> Any:
-        """Whether all that it would give for these is finite. It keeps no array."""
-        (verdict,) = UpdateCheck(self.equation)(*jax.tree.leaves(arrays), self.numbers)
+    def with_ranges(self, arrays: Any) -> tuple[Any, jax.Array]:
+        """The results, and if they are finite a row with a lower and an upper bound for each."""
+        leaves, structure = jax.tree.flatten(arrays)
+        update = Update(self.equation, gives_ranges=True)
+        *found, ranges = update(*leaves, self.numbers, jnp.zeros(1, jnp.float32))
+        return jax.tree.unflatten(structure, found), ranges
+
+    def is_finite(self, arrays: Any, ranges: Any = None) -> Any:
+        """Whether all that it would give for these is finite. It keeps no array.
+
+        `ranges` starts with a row of bounds for each array, which may spare it reading them.
+        """
+        ranges = None if ranges is None else ranges[: self.equation.arrays]
+        (verdict,) = UpdateCheck(self.equation)(*jax.tree.leaves(arrays), self.numbers, ranges)
         return jnp.isfinite(verdict[0])
 
 

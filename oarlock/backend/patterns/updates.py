@@ -29,7 +29,7 @@ from oarlock.backend.kernels.update import (
 from oarlock.backend.native.primitive import Arrays, backward_of
 from oarlock.backend.patterns.graph import Graph, Node, Value
 from oarlock.backend.patterns.match import Match, Operand, as_it_is
-from oarlock.backend.patterns.views import View, long_axes, source, whole
+from oarlock.backend.patterns.views import View, long_axes, rearrangement, source, whole
 
 LARGE = 1 << 15
 """The kernels serve a model with an array this large. Its small ones then spare XLA a compile."""
@@ -103,7 +103,7 @@ def _with_product_inside(
 ) -> tuple[Equation, list[Value]]:
     """If the last array is a small layer's gradient that only `steps` read, with its factors."""
     gradient = arrays[-1]
-    is_private = all(each and each.outputs[0] in steps for each in gradient.readers)
+    is_private = _is_read_only_by(steps, gradient)
     if not (gradient.node and is_private) or equation.arrays == len(equation.results):
         return equation, arrays
     if not (found := backward_of(gradient.node.equation, gradient.node.inputs)):
@@ -112,6 +112,17 @@ def _with_product_inside(
     if kernel != Product(is_small=True) or wanted[gradient.node.outputs.index(gradient)] != 1:
         return equation, arrays
     return replace(equation, has_product=True), [*arrays[:-1], operands[0], d_y]
+
+
+def _is_read_only_by(steps: Collection[Value], value: Value) -> bool:
+    return all(
+        node
+        and (
+            node.outputs[0] in steps
+            or (rearrangement(node) and _is_read_only_by(steps, node.outputs[0]))
+        )
+        for node in value.readers
+    )
 
 
 def _in_place(
@@ -150,8 +161,9 @@ def _call(kernel: Update | UpdateCheck, *operands: Any) -> Arrays:
     alike = kernel.equation.arrays - kernel.equation.has_product
     count = kernel.equation.arrays + kernel.equation.has_product
     arrays = [lax.reshape(each, operands[0].shape) for each in operands[:alike]]
-    flags = [each.astype(_FLOAT32) for each in operands[count + 1 :]]
-    return kernel(*arrays, *operands[alike : count + 1], *flags)
+    # An update is told whether it is halted. A check gets no ranges.
+    last = operands[-1].astype(_FLOAT32) if isinstance(kernel, Update) else None
+    return kernel(*arrays, *operands[alike : count + 1], last)
 
 
 def _raveled(value: Value) -> Operand:

@@ -133,6 +133,9 @@ def rearrangement(node: Node) -> tuple[Value, dict[int, int]] | None:
         name, inputs = "copy", [inputs[1 + int(chosen)]]
     if name == "convert_element_type" and inputs[0].dtype == result.dtype:
         name = "copy"
+    # Optax takes a gradient's first moment so.
+    if name == "integer_pow" and node.params["y"] == 1:
+        name = "copy"
     places: Sequence[int]
     if name == "broadcast_in_dim":
         places = [node.params["broadcast_dimensions"][at] for at in long_axes(inputs[0].shape)]

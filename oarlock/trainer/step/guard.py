@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.backend.finite import all_finite, row_sums, tables_finite
+from oarlock.backend.kernels.update import unknown_ranges
 from oarlock.backend.patterns import with_updates_in_place
 from oarlock.backend.patterns.sweep import Sweep
 from oarlock.trainer.metrics import Numbers
@@ -65,6 +66,7 @@ def _guarded(
         opt_states=tuple(map(kept, state.opt_states, new.opt_states)),
         window=kept(state.window, new.window),
         halted=halted,
+        ranges={name: unknown_ranges(len(each)) for name, each in state.ranges.items()},
     )
     new = patched_unless(halted, new, proposal.patches)
     return program.finish(new, batch, hyper), program.pack(proposal, halted)
@@ -86,7 +88,10 @@ def checked(old: TrainState | None, proposal: Proposal) -> Checked:
         if patch.rest:
             # A dry run keeps no array, so that the real one can work in place.
             rest, table = patch.rest, (new.params[name], new.opt_states[0][name])
-            fine = rest.is_finite(table) if isinstance(rest, Sweep) else tables_finite(rest(table))
+            if isinstance(rest, Sweep):
+                fine = rest.is_finite(table, new.ranges.get(name))
+            else:
+                fine = tables_finite(rest(table))
             rests[name] = jnp.where(fine, 0, jnp.nan)
     # Optax starts some single numbers, such as a best value so far, at infinity.
     states = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.zeros(()), states)

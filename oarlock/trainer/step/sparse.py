@@ -11,6 +11,7 @@ from jax.tree_util import DictKey
 from oarlock.backend.cpu.in_place import in_turn_unless
 from oarlock.backend.device import is_cpu
 from oarlock.backend.kernels.bags import AddedToRows
+from oarlock.backend.kernels.update import Range, unknown_ranges
 from oarlock.backend.native.library import PLAIN, in_use
 from oarlock.backend.patterns.sweep import Sweep
 from oarlock.base.errors import ConfigError
@@ -42,7 +43,8 @@ class Tables:
     def __init__(self, graph: Graph, trained: Sequence[str], *, patches: bool, bags: bool) -> None:
         pickers = graph.tables()
         self._patches = patches
-        self._bags = graph.bags() if bags and is_cpu() else set()
+        self._is_native = bags and is_cpu()
+        self._bags = graph.bags() if self._is_native else set()
         self._pickers: dict[str, list[str]] = {}
         self._heights: dict[str, int] = {}
         self._lazy: list[str] = []
@@ -65,6 +67,15 @@ class Tables:
         tables = [state.params[name] for name in self._heights]
         shapes, leaves = {each.shape for each in tables}, jax.tree.leaves(state.opt_states)
         return [*tables, *(each for each in leaves if jnp.shape(each) in shapes)]
+
+    def unknown_ranges(self, state: TrainState) -> Arrays:
+        """For the first step, those of the tables whose unused rows may be swept."""
+        if not (
+            self._patches and self._is_native and isinstance(slots := state.opt_states[0], dict)
+        ):
+            return {}
+        large = [name for name in self._heights if state.params[name].size >= _LARGE_TABLE]
+        return {name: unknown_ranges(1 + len(jax.tree.leaves(slots.get(name)))) for name in large}
 
     def rows_to_compute(
         self, update: UpdateFn, params: Arrays, fields: Fields, *, sums_needed: bool
@@ -183,11 +194,20 @@ def patched_unless(
 
     tables = {name: _table(state, name) for name in patches}
 
-    def all_moved(own: dict[str, Table]) -> dict[str, Table]:
-        return {name: _applied(patches[name], table) for name, table in own.items()}
+    def all_moved(own: tuple[dict[str, Table], Arrays]) -> tuple[dict[str, Table], Arrays]:
+        found, ranges = {}, dict(own[1])
+        for name, table in own[0].items():
+            patch = patches[name]
+            if isinstance(patch.rest, Sweep) and name in ranges:
+                table, swept = patch.rest.with_ranges(table)
+                ranges[name] = ranges[name].at[: len(swept)].set(_widened(swept, patch.new))
+                patch = patch._replace(rest=None)
+            found[name] = _applied(patch, table)
+        return found, ranges
 
     if all(each.rest is None or isinstance(each.rest, Sweep) for each in patches.values()):
-        return _with_tables(state, in_turn_unless(halted, [(all_moved, tables)])[0])
+        ((tables, ranges),) = in_turn_unless(halted, [(all_moved, (tables, state.ranges))])
+        return _with_tables(state._replace(ranges=ranges), tables)
 
     def moved(part: int, own: dict[str, Any]) -> dict[str, Any]:
         given = {
@@ -200,6 +220,11 @@ def patched_unless(
     parts = [(partial(moved, at), {name: it[at] for name, it in tables.items()}) for at in (0, 1)]
     values, slots = in_turn_unless(halted, parts)
     return _with_tables(state, {name: (values[name], slots[name]) for name in tables})
+
+
+def _widened(ranges: jax.Array, rows: Table) -> jax.Array:
+    own = jnp.stack([Range()(each)[0] for each in jax.tree.leaves(rows)])
+    return jnp.stack([jnp.minimum(ranges, own)[:, 0], jnp.maximum(ranges, own)[:, 1]], 1)
 
 
 def _table(state: TrainState, name: str) -> Table:

@@ -41,6 +41,7 @@ class TrainState(NamedTuple):
         step: The number of batches trained on.
         seed: With the step, it picks the random numbers.
         halted: A step was not finite. From then on, steps change nothing.
+        ranges: For some tables, bounds on their values and on those of each of their slots.
     """
 
     params: Arrays
@@ -51,6 +52,7 @@ class TrainState(NamedTuple):
     step: Any
     seed: Any
     halted: Any
+    ranges: Arrays
 
     def with_opt_state(self, index: int, opt_state: Any) -> "TrainState":
         """With another state for the rule of one objective."""

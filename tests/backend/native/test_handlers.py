@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from oarlock.backend.kernels.normalization import BatchNorm
+from oarlock.backend.kernels.update import Equation, Update, UpdateCheck
 from oarlock.backend.native import library
 from tests.backend.native import references
 from tests.backend.native.references import Draw, assert_close
@@ -72,6 +74,20 @@ def test_wrong_buffers_or_settings_give_an_error(family, monkeypatch):
                 (jax.errors.JaxRuntimeError, ValueError), match="oarlock|buffers|filter"
             ):
                 jax.block_until_ready(jax.ffi.ffi_call(target, types)(*arrays, **attributes))
+
+
+def test_an_update_refuses_buffers_that_do_not_agree():
+    equation = Equation(2, 1, ((0, 0, 1),), (3,), has_product=True)
+    w, a, b, number = (np.ones(shape, "f") for shape in [(4, 6), (3, 4), (3, 6), (1,)])
+    for kernel, *given in [
+        (Update(equation), w, a, b[:, :5], number, 0 * number),
+        (Update(equation), w, a, b[:2], number, 0 * number),
+        (Update(replace(equation, results=(3, 3))), w, w, b, number, 0 * number),
+        (UpdateCheck(equation), w, a, b, number, np.ones((1, 2), "f")),
+        (UpdateCheck(replace(equation, steps=((0, 0, 3),))), w, a, b, number, None),
+    ]:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="oarlock|update's"):
+            jax.block_until_ready(kernel(*given))
 
 
 def bfloat16(array):

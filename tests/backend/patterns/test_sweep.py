@@ -28,18 +28,19 @@ def test_values_equal_numpys_and_a_dry_run_finds_any_that_is_not_finite(seed):
 
     def run(rate, arrays):
         sweep = as_sweep(lambda it: every_operation(jnp, rate, it), arrays)
-        return sweep(arrays), sweep.is_finite(arrays)
+        return *sweep.with_ranges(arrays), sweep.is_finite(arrays)
 
     for instruction_set in library.available():
         with library.using(instruction_set):
             jitted = jax.jit(lambda *given: run(*given))
-            found, is_finite = jitted(2.0, (w, tuple(others)))
+            found, ranges, is_finite = jitted(2.0, (w, tuple(others)))
             np.testing.assert_allclose(*map(jax.tree.leaves, (found, expected)), 1e-6, 1e-5)
             assert is_finite
+            assert ranges.tolist() == [[it.min(), it.max()] for it in jax.tree.leaves(found)]
             for place in (0, w.size // 2, -1):
                 large = others[1].copy()
                 large.flat[place] = 1e30
-                assert not jitted(2.0, (w, (others[0], large, others[2])))[1]
+                assert not jitted(2.0, (w, (others[0], large, others[2])))[2]
 
 
 def test_what_lies_past_the_last_value_does_not_count():

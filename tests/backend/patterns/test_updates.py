@@ -16,7 +16,7 @@ from oarlock.backend.patterns import with_updates_in_place
 from oarlock.topology import data_type, from_function
 from oarlock.trainer import SGDTrainer, optimizer
 from oarlock.trainer.runtime.executor import Executor
-from tests.backend.native.references import Draw
+from tests.backend.native.references import Draw, assert_close
 from tests.backend.patterns.comparing import arrays, needs_kernels
 
 pytestmark = needs_kernels
@@ -47,7 +47,7 @@ def test_a_random_equation_equals_the_plain_one(seed):
             np.testing.assert_array_equal(
                 update.Update(equation)(*given, np.ones(1, "f")), given[:2]
             )
-            assert update.UpdateCheck(equation)(*given)[0] == 0
+            assert update.UpdateCheck(equation)(*given, None)[0] == 0
 
 
 @pytest.mark.parametrize("place", [0, 8191, 8192, 20000])
@@ -57,7 +57,46 @@ def test_the_check_finds_one_overflow_anywhere(place):
     x[place] = 2e19
     for each in library.available():
         with library.using(each):
-            assert np.isnan(update.UpdateCheck(squared)(x, np.ones(1, "f"))[0])
+            assert np.isnan(update.UpdateCheck(squared)(x, np.ones(1, "f"), None)[0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ranges_never_hide_a_result_that_is_not_finite(seed):
+    """NaNs stand in for the arrays, so a verdict of 0 comes from the ranges alone."""
+    random, settled = np.random.default_rng(seed), 0
+    for _ in range(6):
+        steps = [(random.integers(11), *random.integers(3 + at, size=2)) for at in range(3)]
+        equation = update.Equation(2, 1, tuple(tuple(map(int, it)) for it in steps), (5, 4))
+        check, plainly = jax.jit(update.UpdateCheck(equation)), jax.jit(equation.plainly)
+        for _ in range(40):
+            ends = random.choice([-1, 0, 1, 1], 5) * 10.0 ** random.choice([-30, 0, 1, 20, 38], 5)
+            ranges, number = np.sort(np.float32(ends[:4]).reshape(2, 2)), np.float32(ends[4:])
+            points = [np.clip([*it, 0, -1e-37, 1e-37, -1, 1], *it).astype("f") for it in ranges]
+            grid = [each.ravel() for each in np.meshgrid(*points)]
+            if check(*np.full((2, 49), np.nan, "f"), number, ranges)[0] == 0:
+                settled += 1
+                assert all(np.isfinite(each).all() for each in plainly([*grid, number]))
+    assert settled > 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gradient_may_be_made_inside_its_update(seed):
+    draw = Draw(seed)
+    rows, depth, columns = draw.number(5, 900), draw.number(1, 70), 16 * draw.number(1, 20) - seed
+    w, a, b = draw.array(rows, columns), draw.array(depth, rows), draw.array(depth, columns)
+    steps = (update.OPERATIONS.index("mul"), 1, 2), (update.OPERATIONS.index("sub"), 0, 3)
+    kernel = update.Update(update.Equation(2, 1, steps, (4,), is_small=True, has_product=True))
+    given = w, a, b, np.float32([0.5]), np.zeros(1, "f")
+    expected = [w - 0.5 * np.float64(a).T @ b]
+    assert_close(kernel.plain(*given), expected)
+    for each in library.available():
+        with library.using(each):
+            assert_close(kernel(*given), expected)
+
+
+def spied_updates():
+    forward = update.Update.forward
+    return mock.patch.object(update.Update, "forward", autospec=True, side_effect=forward)
 
 
 def trained(rule, gradients=GRADIENTS, pool=None, bursts=False):
@@ -68,10 +107,7 @@ def trained(rule, gradients=GRADIENTS, pool=None, bursts=False):
         {"g": data_type.array(SHAPE)},
     )
     pool = parameters.create(model) if pool is None else pool
-    forward = mock.patch.object(
-        update.Update, "forward", autospec=True, side_effect=update.Update.forward
-    )
-    with mock.patch.object(Executor, "speculates", bursts), forward as spy:
+    with mock.patch.object(Executor, "speculates", bursts), spied_updates() as spy:
         SGDTrainer(rule).train([{"g": each} for each in gradients], model, pool, batch_size=1)
     return pool["w"], spy.called
 
@@ -119,6 +155,26 @@ def test_an_optax_rule_gives_what_its_own_loop_gives(rule):
     np.testing.assert_allclose(found, value, atol=1e-6)
 
 
+@pytest.mark.parametrize("rule", [optax.adam(0.01, eps=1e-3), optax.sgd(0.1, 0.9)])
+def test_layers_in_a_burst_get_what_a_plain_loop_gives(rule):
+    def costs(params, batch):
+        return jnp.sin(jnp.tanh(batch["x"] @ params["first"]) @ params["second"]).mean(1)
+
+    first, second, rows = arrays((300, 181), (181, 190), (6, 20, 300))
+    params = {"first": first / 17, "second": second / 13}
+    model = from_function(costs, params, {"x": data_type.array((300,))})
+    pool, state = parameters.create(model), rule.init(params)
+    with spied_updates() as spy:
+        SGDTrainer(rule).train([{"x": it} for it in np.vstack(rows)], model, pool, batch_size=20)
+    assert [each.args[0].equation.has_product for each in spy.call_args_list[:2]] == [True, True]
+    for x in rows:
+        gradients = jax.grad(lambda it, x=x: costs(it, {"x": x}).mean())(params)
+        change, state = rule.update(gradients, state, params)
+        params = optax.apply_updates(params, change)
+    for name, expected in params.items():
+        np.testing.assert_allclose(pool[name], expected, atol=1e-6)
+
+
 def test_a_step_is_the_same_program_every_time():
     """Or else a second run would not find it in the compile cache."""
 
@@ -134,20 +190,6 @@ def test_a_step_is_the_same_program_every_time():
     first = text()
     assert first.count("@oarlock_update_check") == 12
     assert text() == text() == first
-
-
-def test_the_gradient_of_what_is_broadcast_is_summed_natively():
-    x, shift = arrays((3, 2, 120, 100), (120, 100))
-
-    def step(x, shift):
-        gradient = jax.grad(lambda it: jnp.sin(x + it[None, None]).sum())(shift)
-        return gradient, x.sum(1)
-
-    function = jax.jit(lambda *given: with_updates_in_place(lambda: step(*given), given))
-    assert function.lower(x, shift).as_text().count("@oarlock_column_sums") == 1
-    gradient, other = function(x, shift)
-    np.testing.assert_allclose(gradient, np.cos(x + shift).sum((0, 1)), atol=2e-6)
-    np.testing.assert_allclose(other, x.sum(1), atol=1e-6)
 
 
 def test_a_real_state_may_be_made_of_complex_gradients():

@@ -40,7 +40,8 @@ void by_blocks(Call& call, Index rows, Index columns, Index depth, Left ready, S
     } else {
       pack_left((float*)left.data, left.row_step, a.from(top, 0), min(TASK_ROWS, rows - top), depth);
     }
-    Result result = {c.data + first, c.row_step, c.adds, c.bias ? c.bias + first : nullptr, c.to_addend};
+    Result result = c;
+    result.data += first, result.bias += c.bias ? first : 0;
     Right right = packed(call.own(thread), count, height);
     Index some = min(TASK_ROWS, rows - top);
     if (a.lines) {
@@ -102,7 +103,8 @@ void product(Call& call, Index rows, Index columns, Index depth, Stored a, Store
       Stored some = a.from(top, k);
       Left ready = {packs ? nullptr : (const float*)some.data, a.line_step, a.depth_step};
       if (turns) ready = transposed(call, some, count, length);
-      Result result = {c.data + top * c.row_step, c.row_step, c.adds || k > 0, c.bias, c.to_addend};
+      Result result = c;
+      result.data += top * c.row_step, result.adds |= k > 0;
       by_blocks(call, count, columns, length, ready, some, b.from(0, k), result);
     }
   }
@@ -134,5 +136,6 @@ KERNEL(product) {
              (gradient == 1 ? kept.find(call, a, b, true) : kept.find(call, b, a, true))) {
     left.depths = right.depths = kept.places(), depth = kept.count();
   }
-  if (call.ok()) product(call, rows, columns, depth, left, right, {c, columns, false, bias, addend ? addend - c : 0});
+  Result result = {c, columns, false, bias, addend ? addend - c : 0};
+  if (call.ok()) product(call, rows, columns, depth, left, right, result);
 }

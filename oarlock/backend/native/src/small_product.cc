@@ -12,6 +12,7 @@ KERNEL(small_product) {
   Buffer b = call.input(b_turned ? ANY : depth, b_turned ? depth : ANY);
   Index columns = b.shape[!b_turned];
   float *bias = call.optional_input(columns), *c = call.output(rows, columns);
+  if (!call.ok()) return;
   bool packs = b_turned || columns % LANES, in_halves = depth >= max(LONG_SUM, 2 * rows);
   Index right_size = packs ? packed_size(columns, depth) : 0;
   if (!call.reserve(right_size + in_halves * rows * columns, 0)) return;

@@ -1,7 +1,9 @@
 // An update equation, as a short list of operations that is run on one block of values at a time.
 // One kernel says whether its results would be finite, and another stores them. Neither keeps an
-// array, so a guarded update reads the weights twice and writes them once.
+// array, so a guarded update reads the weights twice and writes them once. Where the ranges of the
+// arrays are known, they may settle the first question with no reading.
 #include "call.h"
+#include "ranges.h"
 #include "tiles.h"
 
 namespace {
@@ -46,6 +48,27 @@ INLINE void compute(const Step& step, Vec (&block)[VECTORS], const float* other)
   apply(block, other, [](Vec x, Vec) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; });
 }
 
+// Of all that a step can give. Rounding keeps the order of numbers, so the ends bound the rest.
+Range range_of(const Step& step, Range a, Range b) {
+  constexpr Range UNKNOWN = {-INFINITE, INFINITE};
+  if (step.operation == DIV && (step.is_swapped ? a : b).has_zero()) return UNKNOWN;
+  Vec block[VECTORS] = {};
+  float others[BLOCK] = {};
+  // A root and a magnitude have their end at 0, if that lies inside.
+  float lefts[] = {a.low, a.high, a.has_zero() ? 0 : a.low}, rights[] = {b.low, b.high};
+  for (Index at = 0; at < 6; at++) {
+    block[at] = splat(lefts[at / 2]), others[at * LANES] = rights[at % 2];
+  }
+  compute(step, block, others);
+  Range found = {INFINITE, -INFINITE};
+  for (Index at = 0; at < 6; at++) {
+    float value = block[at][0];
+    if (value - value != 0) return UNKNOWN;
+    found = {value < found.low ? value : found.low, value > found.high ? value : found.high};
+  }
+  return found;
+}
+
 // Its values are numbered: first the arrays, then the single numbers, then what each step gives.
 class Equation {
  public:
@@ -87,33 +110,66 @@ class Equation {
     number_ = call.input(numbers_);
   }
 
-  // Whether all results are finite, if it does not store them.
-  bool run(Call& call) const {
+  Index arrays() const { return arrays_; }
+
+  // Whether the results are finite for any arrays within these ranges.
+  bool is_surely_finite(const Range* of_arrays) const {
+    Range ranges[MOST_VALUES];
+    for (Index at = 0, given = arrays_ + numbers_; at < given + steps_; at++) {
+      if (at < given) {
+        const float* number = number_ + (at - arrays_);
+        ranges[at] = at < arrays_ ? of_arrays[at] : Range{*number, *number};
+      } else {
+        const Step& step = step_[at - given];
+        ranges[at] = range_of(step, ranges[step.a], ranges[step.b]);
+      }
+      if (!ranges[at].is_finite()) return false;
+    }
+    return true;
+  }
+
+  // Whether all results are finite, if it does not store them. It may also find their `ranges`.
+  bool run(Call& call, Range* ranges = nullptr) const {
     bool is_bad = false;
     const Index depth = a_.shape[0], rows = a_.shape[1], columns = b_.shape[1];
     const Index height = depth ? round_up(ceil_div(TASK / 4, columns), 12) : 0;
-    const Index length = depth ? height * columns : TASK, room = (arrays_ + numbers_ + steps_) * BLOCK;
+    const Index length = depth ? height * columns : TASK;
+    const Index room = (arrays_ + numbers_ + steps_) * BLOCK;
     const bool packs = columns % LANES;
-    if (!call.reserve(packs ? packed_size(columns, depth) : 0, room + height * columns)) return false;
+    // A thread's memory has its extremes, then the values of a block, and then rows of the product.
+    const Index noted = ranges ? 2 * LANES * results : 0;
+    const Index shared = packs ? packed_size(columns, depth) : 0;
+    if (!call.reserve(shared, noted + room + height * columns)) return false;
+    auto extremes = [&](Index thread) { return ranges ? (Extremes*)call.own(thread) : nullptr; };
+    for (Index thread = 0; ranges && thread < call.threads(); thread++) {
+      for (Index at = 0; at < results; at++) extremes(thread)[at] = {};
+    }
     Right right = {b_, columns};
     if (packs) right = pack_right(call.shared(), {b_.data, 1, columns}, columns, depth);
     Index work = size * steps_ / 8 + size * depth / LANES;
     call.parallel(ceil_div(size, length), work, [&](Index task, Index thread) {
-      float *own = call.own(thread), *starts[MOST_ARRAYS];
+      float *own = call.own(thread) + noted, *starts[MOST_ARRAYS];
       for (Index at = 0; at < arrays_ - !!depth; at++) starts[at] = array[at] + task * length;
       if (depth) {
         multiply(min(height, rows - task * height), columns, depth, {(float*)a_ + task * height, 1, rows},
                  right, {starts[arrays_ - 1] = own + room, columns});
       }
-      if (!run_task(starts, min(length, size - task * length), own)) {
+      if (!run_task(starts, min(length, size - task * length), own, extremes(thread))) {
         __atomic_store_n(&is_bad, true, __ATOMIC_RELAXED);
       }
     });
+    for (Index at = 0; ranges && at < results; at++) {
+      Extremes all;
+      for (Index thread = 0; thread < call.threads(); thread++) {
+        all.add(extremes(thread)[at].low, extremes(thread)[at].high);
+      }
+      ranges[at] = all.range();
+    }
     return !is_bad;
   }
 
  private:
-  bool run_task(float* const* array, Index end, float* own) const {
+  bool run_task(float* const* array, Index end, float* own, Extremes* extremes) const {
     float* values[MOST_VALUES];
     for (Index at = 0; at < arrays_ + numbers_ + steps_; at++) values[at] = own + at * BLOCK;
     for (Index at = 0; at < numbers_; at++) fill(values[arrays_ + at], number_[at], BLOCK);
@@ -129,7 +185,13 @@ class Equation {
       }
       zeros += run_block(values);
       for (Index at = 0; stores_ && at < results; at++) {
-        if (values[result_[at]] != array[at] + first) copy(array[at] + first, values[result_[at]], count);
+        const float* result = values[result_[at]];
+        if (extremes) {
+          Extremes found = extremes[at];
+          UNROLL for (Index j = 0; j < BLOCK; j += LANES) found.add(load(result + j), load(result + j));
+          extremes[at] = found;
+        }
+        if (result != array[at] + first) copy(array[at] + first, result, count);
       }
     }
     return sum(zeros) == 0;
@@ -171,8 +233,11 @@ class Equation {
 // It gives 0, or NaN if a result is not finite.
 KERNEL(update_check) {
   const Equation equation(call, false);
+  auto* ranges = (const Range*)call.optional_input(equation.arrays(), 2).data;
   float* verdict = call.output(1);
-  if (call.ok()) *verdict = equation.run(call) ? 0 : __builtin_nanf("");
+  if (!call.ok()) return;
+  bool is_finite = (ranges && equation.is_surely_finite(ranges)) || equation.run(call);
+  *verdict = is_finite ? 0 : __builtin_nanf("");
 }
 
 // The results replace the first arrays, in their own memory, unless the last operand is not 0.
@@ -183,5 +248,8 @@ KERNEL(update) {
     float* result = call.flat(true, equation.size);
     call.require(result == equation.array[at], "An update must be made in place.");
   }
-  if (call.ok() && !*is_halted) equation.run(call);
+  auto* ranges = (Range*)call.optional_output(equation.results, 2).data;
+  if (!call.ok()) return;
+  for (Index at = 0; ranges && at < equation.results; at++) ranges[at] = {-INFINITE, INFINITE};
+  if (!*is_halted) equation.run(call, ranges);
 }

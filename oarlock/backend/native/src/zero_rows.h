@@ -46,7 +46,8 @@ class NonzeroRows {
   void clear_others(Call& call, float* matrix, const float* addend, Index width) const {
     in_bands(call, rows_, width, [&](Index row) {
       if (is_kept_[row]) return;
-      addend ? copy(matrix + row * width, addend + row * width, width) : fill(matrix + row * width, 0, width);
+      Index at = row * width;
+      addend ? copy(matrix + at, addend + at, width) : fill(matrix + at, 0, width);
     });
   }
 
