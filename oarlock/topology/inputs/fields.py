@@ -20,7 +20,6 @@ from oarlock.proto.shapes import Shape, same_layout
 from oarlock.topology.inputs.ragged import SparseRows
 
 _FLOAT32 = np.dtype(np.float32)
-_INTEGERS = (int, np.integer)
 BATCHES_HINT = " If the reader yields whole batches, pass batch_size=None."
 
 
@@ -197,7 +196,7 @@ class IntegerField(ItemField):
         if type(value) is NamedLabel:
             label = self._as_trained(value)
         elif type(value) is not int:
-            label = index(value) if isinstance(value, _INTEGERS) else self._whole(value)
+            label = self._whole(value)
         if not 0 <= label < self.classes:
             raise Unfit(
                 f"is {label}, which is out of range: integer_value({self.classes}) takes 0 to "
@@ -235,6 +234,12 @@ class IntegerField(ItemField):
         )
 
     def _whole(self, value: Any) -> int:
+        # A masked array would give the number that its mask hides.
+        if not isinstance(value, np.ndarray):
+            try:
+                return index(value)
+            except TypeError:
+                pass
         array = _numbers(value, "one whole number")
         if array.size != 1:
             raise Unfit(

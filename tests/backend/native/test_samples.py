@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from oarlock import DataError
@@ -50,7 +51,7 @@ OTHER_FORMS = {
     "pixels": [np.asfortranarray, np.int64, np.ndarray.tolist, lambda it: it[None]],
     "weight": [float, np.float32, np.float64],
     "frames": [np.ndarray.tolist, np.float64],
-    "label": [np.int64, np.uint16, float, lambda it: np.array([it])],
+    "label": [np.int64, np.uint16, float, lambda it: np.array([it]), pa.scalar],
 }
 
 
@@ -80,6 +81,9 @@ def test_each_value_arrives_in_its_place(kernels, seed):
     [
         *(("ids", [1, each]) for each in (-1, 2**31 - 1, 2**70, 0.5, "a")),
         *(("label", each) for each in (-1, 300, 2**32, 2**70, None)),
+        ("label", pa.scalar(None, pa.int64())),
+        ("label", np.ma.array(3, mask=True)),
+        ("label", np.timedelta64(3)),
         ("x", np.ones(5, "f")),
         ("pixels", np.ones((3, 2), np.uint8)),
         ("pixels", np.full((2, 3), -1, np.int8)),
