@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from oarlock.backend.finite import all_finite, row_sums, tables_finite
-from oarlock.backend.kernels.update import unknown_ranges
 from oarlock.backend.patterns import with_updates_in_place
 from oarlock.backend.patterns.sweep import Sweep
 from oarlock.trainer.metrics import Numbers
@@ -59,14 +58,13 @@ def _guarded(
     def kept(old: Any, new: Any) -> Any:
         return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
 
-    new = proposal.state
+    new = proposal.state.with_ranges_unknown()
     new = new._replace(
         params=kept(state.params, new.params),
         buffers=kept(state.buffers, new.buffers),
         opt_states=tuple(map(kept, state.opt_states, new.opt_states)),
         window=kept(state.window, new.window),
         halted=halted,
-        ranges={name: unknown_ranges(len(each)) for name, each in state.ranges.items()},
     )
     new = patched_unless(halted, new, proposal.patches)
     return program.finish(new, batch, hyper), program.pack(proposal, halted)

@@ -46,7 +46,7 @@ def repeat(
     reporter = program.reporter
     reports = jnp.zeros((len(hypers.numbers), reporter.width + len(program.norms) + 2))
     with small_steps():
-        state, reports = jax.lax.fori_loop(0, count, body, (state, reports))
+        state, reports = jax.lax.fori_loop(0, count, body, (state.with_ranges_unknown(), reports))
     arrays = jax.tree.leaves(checked(None, Proposal(state, Statistics({}, {}, {}), {}, {})))
     costs = [reports[:, reporter.columns(name)] for name in program.checked_costs]
     halted = state.halted | ~all_finite([*costs, *arrays]) | reports[:, HALTED].any()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from oarlock.backend.kernels.update import unknown_ranges
 from oarlock.topology.compiler.lookups import Picked
 from oarlock.trainer.rules.base import Arrays
 
@@ -53,6 +54,11 @@ class TrainState(NamedTuple):
     seed: Any
     halted: Any
     ranges: Arrays
+
+    def with_ranges_unknown(self) -> "TrainState":
+        """As after any change of the tables."""
+        ranges = {name: unknown_ranges(len(each)) for name, each in self.ranges.items()}
+        return self._replace(ranges=ranges)
 
     def with_opt_state(self, index: int, opt_state: Any) -> "TrainState":
         """With another state for the rule of one objective."""
