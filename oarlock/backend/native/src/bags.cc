@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr Index ROWS_AHEAD = 16;
+constexpr Index ROWS_AHEAD = 48;
 
 struct Bags {
   Buffer table, ids, lengths;
