@@ -7,6 +7,7 @@ A step donates its arrays, so they are gone until it puts their successors back.
 import gc
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.base.errors import ArgumentError, UnknownNameError, choices
+from oarlock.base.ranks import world_size
 from oarlock.base.shards import LazyArray, held_here, is_global, is_spread
 from oarlock.parameters.loans import LentArray, lock, unlock
 from oarlock.parameters.placing import lies_as, placed
@@ -121,7 +123,6 @@ class DeviceStore:
     Attributes:
         gather: From the name and the array of a spread parameter, gives the whole of it.
         offered: By name, the arrays whose shards another process may ask for, the newest first.
-        written: The names that `write` has had, for whoever watches to empty.
         before_write: Is called before any values are written, lent, freed or donated.
     """
 
@@ -147,7 +148,9 @@ class DeviceStore:
         self._retired: Arrays = {}
         self._whole: Arrays = {}
         self.offered = self._values, self._retired
-        self.written: set[str] = set()
+        self._written: set[str] = set()
+        # With several processes, the checksum of each lent array when it was last looked at.
+        self._loan_sums: dict[str, int] = {}
         self._catch_up: Callable[[], None] | None = None
         # Since `mark`, the values that have been replaced, and the count of edits then.
         self._replaced: dict[str, Any] | None = None
@@ -195,7 +198,7 @@ class DeviceStore:
             self._find(name)
             if name not in self._lent:
                 self._replace(name, self.read(name).view(LentArray))
-                self._lent.add(name)
+                self._note_loan(name)
             lent: NDArray[Any] = self._values[name]
             return lent
 
@@ -208,7 +211,7 @@ class DeviceStore:
                 unlock(array)
                 array[...] = current
                 self._replace(name, array)
-                self._lent.add(name)
+                self._note_loan(name)
 
     def write(self, name: str, value: Any) -> None:
         with self.lock:
@@ -226,6 +229,13 @@ class DeviceStore:
             else:
                 copy = value.astype(current.dtype, order="C").reshape(current.shape)
                 self._replace(name, copy)
+
+    def take_written(self) -> set[str]:
+        """The names that were written since the last call, or among processes edited in place."""
+        sums = {name: _checksum(self._values[name]) for name in self._lent & self._loan_sums.keys()}
+        names = self._written | {name for name in sums if sums[name] != self._loan_sums[name]}
+        self._written, self._loan_sums = set(), sums
+        return names
 
     def edits(self) -> int | None:
         return None if self._lent else self._edits
@@ -332,7 +342,12 @@ class DeviceStore:
 
     def _count_write(self, name: str) -> None:
         self._edits += 1
-        self.written.add(name)
+        self._written.add(name)
+
+    def _note_loan(self, name: str) -> None:
+        self._lent.add(name)
+        if world_size() > 1:
+            self._loan_sums[name] = _checksum(self._values[name])
 
     def _make_writable(self) -> None:
         self.make_current()
@@ -398,6 +413,10 @@ def bytes_on_host() -> int:
     """The size of the weights that all pools hold as NumPy arrays, and not on a device."""
     values = [value for store in list(_STORES) for value in list(store._values.values())]
     return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 def _held(name: str, value: Any) -> Any:

@@ -350,6 +350,24 @@ def a_write_outside_a_handler_is_refused_unless_all_make_it():
 
 
 @scenario
+def an_edit_in_place_outside_a_handler_is_a_write_and_a_mere_loan_is_none():
+    def edited(here, change):
+        def rate(step):
+            if step == 6 and here:
+                RUN.pool.get_parameter(W)[...] += change
+            return 0.1
+
+        return rate
+
+    for shards in True, False:
+        with pytest.raises(ProcessError, match=f"written parameter '{W}' outside a handler"):
+            train(rate=edited(IS_LAST, 1), shard_weights=shards)
+        assert_sound(train(rate=edited(IS_LAST, 0), shard_weights=shards))
+        alone = train(rate=edited(True, 0.1), devices=1, shard_weights=False)
+        assert_same_weights(dict(train(rate=edited(True, 0.1), shard_weights=shards)), dict(alone))
+
+
+@scenario
 def other_threads_and_dropped_pools_are_refused():
     def on_a_thread(event):
         with ThreadPoolExecutor() as threads, pytest.raises(ProcessError, match="thread that"):

@@ -268,10 +268,7 @@ class Lockstep:
         self._take_written()
 
     def _take_written(self) -> set[str]:
-        if not isinstance(store := self._store, DeviceStore):
-            return set()
-        names, store.written = store.written, set()
-        return names
+        return self._store.take_written() if isinstance(self._store, DeviceStore) else set()
 
     def _note_strays(self) -> None:
         names = self._take_written()
