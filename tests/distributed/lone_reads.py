@@ -354,6 +354,7 @@ def an_edit_in_place_outside_a_handler_is_a_write_and_a_mere_loan_is_none():
     def edited(here, change):
         def rate(step):
             if step == 6 and here:
+                time.sleep(0.3 * is_root())
                 RUN.pool.get_parameter(W)[...] += change
             return 0.1
 

@@ -187,7 +187,8 @@ class Lockstep:
         if self._is_spread():
             # A collective of the user's that is still queued would keep this process from the step.
             self._layout.drain()
-            if self._has_read and not is_failing:
+            # A slower process may read what it is about to write as this one has.
+            if (self._has_read or self._strays) and not is_failing:
                 self._peers.wait_at_step()
         self._peers.progress.note_arrival()
         self._peers.progress.note_donation()
