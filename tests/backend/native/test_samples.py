@@ -83,7 +83,7 @@ def test_each_value_arrives_in_its_place(kernels, seed):
         *(("label", each) for each in (-1, 300, 2**32, 2**70, None)),
         ("label", pa.scalar(None, pa.int64())),
         ("label", np.ma.array(3, mask=True)),
-        ("label", np.timedelta64(3)),
+        ("label", np.timedelta64(3, "s")),
         ("x", np.ones(5, "f")),
         ("pixels", np.ones((3, 2), np.uint8)),
         ("pixels", np.full((2, 3), -1, np.int8)),
