@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations
 from numbers import Integral
 from typing import Any
@@ -90,11 +90,6 @@ def _by_process(devices: Sequence[Any]) -> list[list[Any]]:
     return [[each for each in devices if each.process_index == index] for index in processes]
 
 
-@jax.jit
-def _following(flag: jax.Array) -> jax.Array:
-    return ~flag
-
-
 class Layout:
     """A mesh, whose axis "data" splits batches. Without one, all do that are not `for_weights`.
 
@@ -145,18 +140,6 @@ class Layout:
                 raise lost_peer(error) from None
             raise
         return results
-
-    def drain(self) -> None:
-        """Wait for all that this process has started on its devices. It involves no other."""
-        for each in self._probes:
-            _following(each).block_until_ready()
-
-    @cached_property
-    def _probes(self) -> list[jax.Array]:
-        # On the CPU, programs for one device and those for several wait in different queues.
-        own = self.mesh.local_devices
-        together = [NamedSharding(Mesh(np.array(own), "own"), spec_of())] * (len(own) > 1)
-        return [jax.device_put(np.True_, each) for each in (*own, *together)]
 
     def connect(self) -> None:
         """Open the connections that programs use, which fails if a process is long compiling."""

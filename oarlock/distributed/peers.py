@@ -1,14 +1,13 @@
 """Reading weights in one process alone, by requests on the side channel.
 
-The shards come from a thread of the process that holds them, so a read starts no collective. The
-exception is a quiet step that another process has begun, since that has taken its shards. The
-reader then joins the step, but only once every process has said that it is there.
+The shards come from a thread of the process that holds them, so a read starts no collective. That
+process may have begun the next step, which leaves them as they are until all have joined it.
 """
 
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +22,9 @@ from oarlock.distributed.errors import ProcessError, lost_peer
 from oarlock.distributed.progress import Position, Progress
 from oarlock.distributed.serving import Holders
 from oarlock.distributed.side_channel import Address, Answer, Reply
+
+# A process that takes longer to come to a step may be waiting for the one that waits for it.
+_ARRIVAL_SECONDS = 10
 
 
 class Peers:
@@ -42,21 +44,19 @@ class Peers:
 
     def have_passed(self) -> bool:
         """Whether all have left out the exchanges that this one has, and so wrote nothing."""
-        return all(self._wait(other, ["passed"]) == Answer.YES for other in self._others())
+        return Answer.NO not in [self._wait(other, ["passed"]) for other in self._others()]
 
     def wait_at_step(self) -> None:
-        """Return once all have come to the quiet step. Until then, this process's shards stay."""
+        """Return once all have come to the quiet step. Unlike joining it, this can be given up."""
         self.progress.note_arrival()
         try:
             for other in self._others():
-                self._wait(other, ["arrived"])
+                self._wait(other, ["arrived"], patience=_ARRIVAL_SECONDS)
         except BaseException:
             self.progress.note_arrival(False)
             raise
 
-    def whole(
-        self, number: int, name: str, array: jax.Array, join_step: Callable[[], None]
-    ) -> LazyArray:
+    def whole(self, number: int, name: str, array: jax.Array) -> LazyArray:
         """All of a spread array, which the holder of that number offers under that name."""
         shape, dtype, sharding = array.shape, array.dtype, array.sharding
 
@@ -65,7 +65,8 @@ class Peers:
             if owner == rank():
                 values = self.holders.part(*wanted)
             else:
-                values = self._fetch(owner, wanted, np.empty(shape_of(box), dtype), join_step)
+                into = np.empty(shape_of(box), dtype)
+                values = into if self._wait(owner, ["shard", *wanted], into) == Answer.YES else None
             if values is None:
                 raise unreadable(name, f"process {owner} no longer has its pool or its trainer")
             return values
@@ -80,35 +81,27 @@ class Peers:
 
         return LazyArray(shape, dtype, read)
 
-    def _fetch(
-        self, owner: int, wanted: Any, into: NDArray[Any], join_step: Callable[[], None]
-    ) -> NDArray[Any] | None:
-        answer = self._wait(owner, ["shard", *wanted], into)
-        if answer == Answer.NO:
-            self.wait_at_step()
-            join_step()
-            answer = self._wait(owner, ["shard", *wanted], into)
-        return into if answer == Answer.YES else None
-
     def _others(self) -> list[int]:
         return [each for each in range(len(self.addresses)) if each != rank()]
 
-    def _wait(self, other: int, request: list[Any], into: NDArray[Any] | None = None) -> Answer:
+    def _wait(
+        self, other: int, request: list[Any], into: NDArray[Any] | None = None, patience: int = 0
+    ) -> Answer:
         """The first answer that is not NOT_YET."""
         start, request = time.monotonic(), [self.progress.position, *request]
-        seconds = _patience()
+        seconds = patience or _patience()
         while True:
             try:
-                answer = side_channel.ask(self.addresses[other], request, into, seconds)
+                answer = side_channel.ask(self.addresses[other], request, into, _patience())
             except OSError as error:
                 raise lost_peer(error) from None
             if answer != Answer.NOT_YET:
                 return answer
             if (waited := time.monotonic() - start) > seconds:
                 raise ProcessError(
-                    f"Process {rank()} reads weights, and has waited {seconds} seconds for "
+                    f"Process {rank()} uses the pool, and has waited {seconds} seconds for "
                     f"process {other}, which is busy or in a collective of your own. Call "
-                    "multihost_utils.sync_global_devices in every process before the read."
+                    "multihost_utils.sync_global_devices in every process before that use."
                 )
             time.sleep(min(0.0005 + waited / 10, 0.1))
 
@@ -119,12 +112,9 @@ class Peers:
         if question == "arrived":
             return progress.has_arrived(theirs), None
         number, name, dtype, *boxes = wanted
-        with progress.lock:
-            if (answer := progress.has_weights(theirs)) != Answer.YES:
-                return answer, None
-            values = self.holders.part(
-                number, name, dtype, *(tuple(map(tuple, it)) for it in boxes)
-            )
+        if progress.position[:2] < theirs[:2]:
+            return Answer.NOT_YET, None
+        values = self.holders.part(number, name, dtype, *(tuple(map(tuple, it)) for it in boxes))
         return Answer.GONE if values is None else Answer.YES, values
 
 

@@ -143,7 +143,7 @@ class World(ProcessGroup):
             return np.array(_gathering(array.sharding.mesh)(array).addressable_data(0))
 
     def _whole(self, number: int, name: str, array: Any) -> LazyArray:
-        whole = self.peers.whole(number, name, array, partial(self._catch_up, is_failing=False))
+        whole = self.peers.whole(number, name, array)
 
         def read(box: Box) -> NDArray[Any]:
             if self._training not in (None, threading.current_thread()):

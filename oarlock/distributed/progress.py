@@ -1,6 +1,5 @@
 """How far a process has come, which tells whether its weights are those that another means."""
 
-import threading
 from typing import NamedTuple
 
 from oarlock.distributed.side_channel import Answer
@@ -21,17 +20,12 @@ class Position(NamedTuple):
 
 
 class Progress:
-    """The thread that trains notes it, and that of the side channel answers from it.
-
-    Attributes:
-        lock: While it is held, no quiet step takes the weights.
-    """
+    """The thread that trains notes it, and that of the side channel answers from it."""
 
     def __init__(self) -> None:
-        self.position, self.lock = Position(), threading.Lock()
-        # From where this process has come to the latest quiet step, and from where it has begun it.
+        self.position = Position()
+        # From where this process has come to the latest quiet step.
         self._arrived: Position | None = None
-        self._begun: Position | None = None
 
     def note_exchange(self) -> None:
         """After an all-gather."""
@@ -49,11 +43,6 @@ class Progress:
         """This process's next collective is the quiet step."""
         self._arrived = self.position if is_there else None
 
-    def note_donation(self) -> None:
-        """Before the quiet step takes the weights, which it keeps until all have joined it."""
-        with self.lock:
-            self._begun = self.position
-
     def has_passed(self, theirs: Position) -> Answer:
         """NO if this process has something to say at one of the exchanges that they left out."""
         position, arrived = self.position, self._arrived
@@ -65,9 +54,3 @@ class Progress:
         """Whether it has come to the quiet step that follows their position."""
         arrived = self._arrived
         return Answer.YES if arrived and arrived[:2] == theirs[:2] else Answer.NOT_YET
-
-    def has_weights(self, theirs: Position) -> Answer:
-        """NO if a quiet step has taken those of their position."""
-        if self._begun and self._begun[:2] == theirs[:2]:
-            return Answer.NO
-        return Answer.YES if self.position[:2] >= theirs[:2] else Answer.NOT_YET

@@ -123,7 +123,6 @@ class DeviceStore:
     Attributes:
         gather: From the name and the array of a spread parameter, gives the whole of it.
         offered: By name, the arrays whose shards another process may ask for, the newest first.
-        before_write: Is called before any values are written, lent, freed or donated.
     """
 
     def __init__(self, arrays: dict[str, Any]) -> None:
@@ -142,7 +141,6 @@ class DeviceStore:
             if isinstance(each, np.ndarray) and not each.flags.writeable
         }
         self.gather: Callable[[str, jax.Array], LazyArray] | None = None
-        self.before_write: Callable[[], None] | None = None
         # Until the next step: shards that were replaced here, which another process may yet ask
         # for, and the whole arrays that were made of shards for use on one device.
         self._retired: Arrays = {}
@@ -194,7 +192,6 @@ class DeviceStore:
 
     def lend(self, name: str) -> NDArray[Any]:
         with self.lock:
-            self._make_writable()
             self._find(name)
             if name not in self._lent:
                 self._replace(name, self.read(name).view(LentArray))
@@ -205,7 +202,6 @@ class DeviceStore:
     def lend_again(self, name: str, array: LentArray) -> None:
         """Bring an array that a step has locked up to date, and let its edits count again."""
         with self.lock:
-            self._make_writable()
             current = self.peek(name)
             if name not in self._lent:
                 unlock(array)
@@ -215,7 +211,6 @@ class DeviceStore:
 
     def write(self, name: str, value: Any) -> None:
         with self.lock:
-            self._make_writable()
             current = self._find(name)
             is_alike = (value.shape, value.dtype) == (current.shape, current.dtype)
             if isinstance(value, LazyArray) and is_alike and name not in self._lent:
@@ -246,7 +241,6 @@ class DeviceStore:
 
     def free(self, names: Sequence[str]) -> None:
         with self.lock:
-            self._make_writable()
             for name, value in [(name, self._find(name)) for name in names]:
                 if name in self._lent:
                     lock(value)
@@ -266,7 +260,7 @@ class DeviceStore:
         place: Place | None = None,
         frozen: Collection[str] = (),
     ) -> Arrays:
-        self._make_writable()
+        self.make_current()
         self.unmark()
         for name in self._lent.intersection(names):
             lent = self._values[name]
@@ -348,11 +342,6 @@ class DeviceStore:
         self._lent.add(name)
         if world_size() > 1:
             self._loan_sums[name] = _checksum(self._values[name])
-
-    def _make_writable(self) -> None:
-        self.make_current()
-        if self.before_write is not None:
-            self.before_write()
 
     def _swap(self, values: Mapping[str, Any], lent: set[str], edits: int) -> None:
         self._lent, self._edits = lent, edits

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oarlock.backend.device import is_cpu
 from oarlock.base.errors import ArgumentError, ConfigError
+from oarlock.base.memory import release_free_memory
 from oarlock.base.shards import held_here, is_spread
 from oarlock.distributed.processes import WORLD
 from oarlock.parameters import ParameterPool
@@ -29,6 +31,9 @@ from oarlock.trainer.runtime.options import Options
 from oarlock.trainer.step.accumulate import empty_window
 from oarlock.trainer.step.program import Program
 from oarlock.trainer.step.state import TrainState
+
+# The next step's shards come from another thread's arena, so glibc would hold on to both.
+_WORTH_RELEASING = 1 << 26
 
 
 @dataclass
@@ -147,12 +152,21 @@ class Session:
             weights if isinstance(store, DeviceStore) else self.options.placement.readable(weights)
         )
 
-    def offer(self, state: TrainState) -> None:
-        """Let other processes read the shards of a step's result, before it is checked in."""
+    def offer(self, state: TrainState, replaced: TrainState) -> None:
+        """Let other processes read the shards of a step's result, before it is checked in.
+
+        All have joined that step, so this frees the shards that it has kept for them.
+        """
         if isinstance(store := self.store, DeviceStore) and store.gather:
             store.put(state.params | state.buffers)
         self._offered_averages.update(state.averages)
         self.options.placement.group.note_change()
+        old = jax.tree.leaves((replaced.params, replaced.buffers, replaced.averages))
+        kept = [each for each in old if is_spread(each) and not each.is_deleted()]
+        for each in kept:
+            each.delete()
+        if is_cpu() and sum(each.nbytes for each in kept) >= _WORTH_RELEASING:
+            release_free_memory()
 
     def lose_state(self) -> None:
         """The device has destroyed what was checked out. New weights get a new state."""

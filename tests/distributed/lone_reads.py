@@ -3,7 +3,6 @@
 import faulthandler
 import gc
 import itertools
-import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,8 @@ from oarlock import parameters
 from oarlock.distributed import ProcessError, is_root, peers, rank, side_channel, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.distributed.processes import WORLD
+from oarlock.parameters.pool import store_of
+from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import (
     BeginIteration,
     BeginTraining,
@@ -32,6 +33,7 @@ from oarlock.trainer import (
     SGDTrainer,
     optimizer,
 )
+from oarlock.trainer.runtime import mesh_program
 from oarlock.trainer.runtime.lockstep import Lockstep
 from tests.distributed import cases
 from tests.distributed.cases import VECTORS, assert_same_weights
@@ -114,10 +116,11 @@ def wait_for(file):
 
 
 def wait_until_begun(other):
-    """Until that process has given its shards to the quiet step."""
-    request = [WORLD.peers.progress.position, "shard", -1, "", "", [], []]
-    while side_channel.ask(WORLD.peers.addresses[other], request) != side_channel.Answer.NO:
+    """Until that process is inside the quiet step."""
+    request = [WORLD.peers.progress.position, "arrived"]
+    while side_channel.ask(WORLD.peers.addresses[other], request) != side_channel.Answer.YES:
         time.sleep(0.01)
+    time.sleep(0.1)
 
 
 @scenario
@@ -144,7 +147,7 @@ def a_read_works_while_the_others_are_in_a_jitted_collective():
 @scenario
 def a_read_works_while_the_others_have_only_queued_a_collective():
     def read_late(event):
-        # By then the others would have begun the next step, did they not wait for their devices.
+        # By then the others have queued the next step behind it.
         time.sleep(0.5)
         read(event)
 
@@ -172,12 +175,55 @@ def a_read_works_while_the_others_wait_in_plain_python():
 
 
 @scenario
-def a_read_joins_the_step_that_the_others_have_begun():
+def a_read_works_while_one_is_in_the_step_and_another_waits_for_the_reader():
+    def read_and_tell(event):
+        wait_until_begun(1)
+        read(event)
+        Path(f"third-{event.step}").touch()
+
     for place in END, BEGIN:
-        late = at(*place, is_root(), lambda _: wait_until_begun(1))
+        waits = at(*place, rank() == 2, lambda event: wait_for(f"third-{event.step}"))
         with voted_down() as votes:
-            assert_sound(train(late, at(*place, is_root(), read)))
-        assert votes.call_count == is_root()
+            assert_sound(train(at(*place, is_root(), read_and_tell), waits))
+        assert votes.call_count == 0
+
+
+@scenario
+def a_loan_or_a_write_works_while_the_others_are_in_a_jitted_collective():
+    total = collective(jax.devices())
+
+    def meet(event):
+        assert total() == jax.device_count()
+
+    def borrow(event):
+        np.testing.assert_allclose(event.parameters.get_parameter(W), wanted()[5][0][W], atol=1e-5)
+
+    def edit(event):
+        event.parameters.get_parameter(W)[3] += 1
+
+    for shards in True, False:
+        for first, second in (END, END), (END, BEGIN), (BEGIN, BEGIN):
+            lone = at(*first, is_root(), borrow)
+            assert_sound(train(lone, at(*second, True, meet), shard_weights=shards))
+        for place, act in itertools.product((END, BEGIN), (edit, overwrite)):
+            alone = train(at(*place, True, act), devices=1, shard_weights=False)
+            found = train(at(*place, IS_LAST, act), at(*place, True, meet), shard_weights=shards)
+            assert_same_weights(dict(found), dict(alone))
+
+
+@scenario
+def a_loan_from_the_event_before_gets_what_another_process_has_written():
+    def borrow(event):
+        RUN.loan = event.parameters.get_parameter(W)
+
+    def edit(event):
+        RUN.loan[0] += 1
+
+    for shards in True, False:
+        acts = (END, is_root(), borrow), (END, IS_LAST, overwrite), (BEGIN, is_root(), edit)
+        alone = train(*(at(*it, True, act) for it, _, act in acts), devices=1, shard_weights=False)
+        found = train(*(at(*it, here, act) for it, here, act in acts), shard_weights=shards)
+        assert_same_weights(dict(found), dict(alone))
 
 
 @scenario
@@ -223,30 +269,51 @@ def a_read_waits_for_a_slower_process_to_resume():
 
 
 @scenario
+def a_read_in_the_schedule_has_what_a_slower_process_writes_at_the_event_before():
+    def write(event):
+        time.sleep(0.3)
+        overwrite()
+
+    def rate(step):
+        if step == 6 and is_root():
+            seen.append(RUN.pool[W])
+        return 0.1
+
+    seen = []
+    for place, shards in itertools.product((END, BEGIN), (True, False)):
+        train(at(*place, IS_LAST, write), rate=rate, shard_weights=shards)
+    assert len(seen) == 4 * is_root() and all((each == 0.25).all() for each in seen)
+
+
+@scenario
 def a_read_that_cannot_be_served_fails_and_leaves_the_run_sound():
-    """Process 1 has begun the step, which the last one cannot reach before the read has ended."""
+    """Process 1 has a write to share, for which it needs the last, which waits for the reader."""
     if world_size() < 3:
         return
 
     def fail(event):
+        clock = SimpleNamespace(monotonic=itertools.count(step=4).__next__, sleep=time.sleep)
         wait_until_begun(1)
-        clock = SimpleNamespace(monotonic=itertools.count(step=400).__next__, sleep=time.sleep)
-        with (
-            mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_collective_timeout_seconds=600"),
-            mock.patch.object(peers, "time", clock),
-        ):
+        wait_for("waiting")
+        with mock.patch.object(peers, "time", clock):
             for _ in range(2):
-                with pytest.raises(ProcessError, match="600 seconds for process 2.*sync_global"):
+                with pytest.raises(ProcessError, match="10 seconds for process 2.*sync_global"):
                     event.parameters[W]
         Path("failed").touch()
 
-    assert_sound(train(at(*END, is_root(), fail), at(*END, IS_LAST, lambda _: wait_for("failed"))))
+    def wait(event):
+        Path("waiting").touch()
+        wait_for("failed")
+
+    found = train(
+        at(*END, rank() == 1, overwrite), at(*BEGIN, is_root(), fail), at(*BEGIN, IS_LAST, wait)
+    )
+    alone = train(at(*END, True, overwrite), devices=1, shard_weights=False)
+    assert_same_weights(dict(found), dict(alone))
 
 
 @scenario
-def a_read_waits_twenty_minutes_for_a_third_process():
-    if world_size() < 3:
-        return
+def a_read_waits_twenty_minutes_for_the_handlers_of_the_event_before():
     minutes = itertools.count(step=2)
 
     def clock():
@@ -255,11 +322,11 @@ def a_read_waits_twenty_minutes_for_a_third_process():
         return 60 * min(now, 24)
 
     def wait(event):
-        wait_until_begun(1)
         with mock.patch.object(peers, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep)):
             read(event)
 
-    assert_sound(train(at(*END, is_root(), wait), at(*END, IS_LAST, lambda _: wait_for("waited"))))
+    slow = at(*END, IS_LAST, lambda _: wait_for("waited"))
+    assert_sound(train(at(*BEGIN, is_root(), wait), slow))
 
 
 @scenario
@@ -405,6 +472,38 @@ def undisturbed_steps_on_sharded_weights_ask_nothing():
     ):
         train(lambda event: isinstance(event, EndIteration) and counts.append(send.call_count))
     assert counts[2] == counts[-1] > 0
+
+
+@scenario
+def a_large_table_that_is_updated_by_rows_is_not_copied():
+    ids = layer.data("ids", data_type.integer_value(600))
+    rows = layer.fc(layer.embedding(ids, 4, name="table"), 1)
+    model = parse_network(layer.square_error_cost(rows, layer.data("y", data_type.dense_vector(1))))
+    samples, results = [(7 * at, [at % 3]) for at in range(48)], []
+
+    def note(event):
+        shard = (
+            store_of(event.parameters).get(["_table.w0"], place)["_table.w0"].addressable_data(0)
+        )
+        addresses.add(shard.unsafe_buffer_pointer())
+        results.append(event.parameters["_table.w0"] if IS_LAST else None)
+
+    def place(name, shape):
+        return NamedSharding(Mesh(np.array(jax.devices()), "model"), P("model", None))
+
+    for where in (
+        {"devices": 1},
+        {"devices": place("", ()).mesh, "shard_weights": {"_table.w0": P("model", None)}},
+    ):
+        pool, addresses = parameters.create(model), set()
+        looks = [at(EndIteration, step, "shard_weights" in where, note) for step in (5, 6, 7)]
+        with mock.patch.object(mesh_program, "_TOO_LARGE_TO_COPY", 2400):
+            SGDTrainer(optimizer.Momentum(0.1, 0), **where).train(
+                samples, model, pool, 1, None, looks, 6
+            )
+        results.append(dict(pool))
+    assert len(addresses) == 1
+    assert_same_weights(results[-1], results[0])
 
 
 @scenario

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -31,7 +32,7 @@ from oarlock.trainer import (
     optimizer,
 )
 from oarlock.trainer.checkpoints import checkpointer
-from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.lockstep import Lockstep
 from tests.trainer import models
 from tests.trainer.models import B
 
@@ -90,11 +91,18 @@ def assert_same_events(found, wanted):
 ALONE = {"devices": 1}
 
 
+@contextmanager
 def voted_down():
     """Counts the steps that this process joins only to vote against them."""
-    return mock.patch.object(
-        Executor, "run_for_nothing", autospec=True, side_effect=Executor.run_for_nothing
-    )
+    votes, voting = mock.Mock(), Lockstep._voting
+
+    def counting(self, mine):
+        if not mine:
+            votes()
+        return voting(self, mine)
+
+    with mock.patch.object(Lockstep, "_voting", counting):
+        yield votes
 
 
 @scenario

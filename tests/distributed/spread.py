@@ -86,7 +86,7 @@ def a_checkpoint_moves_between_meshes_and_opens_in_one_process():
     train(ON_THE_MESH, stop=2, checkpoint="moving")
     with (
         mock.patch.object(WORLD, "gather", side_effect=AssertionError),
-        mock.patch.object(Peers, "_fetch", side_effect=AssertionError),
+        mock.patch.object(Peers, "_wait", side_effect=AssertionError),
     ):
         train(EVERYWHERE, stop=4, checkpoint="moving")
     assert format_of("moving") == 3

@@ -106,9 +106,9 @@ class Dispatcher:
         self._latest: _Call | None = None
 
     def step(
-        self, plan: Plan, state: TrainState, frozen: Arrays, batch: Batch
+        self, plan: Plan, state: TrainState, frozen: Arrays, batch: Batch, offers: bool = True
     ) -> tuple[TrainState, Transfer]:
-        """Start one guarded step, which may donate `state`."""
+        """Start one guarded step, which may donate `state`. It `offers` its results to peers."""
         if (call := self._latest) is None or call.plan is not plan:
             call = self._latest = self._prepared(plan)
         elif self._placement.is_one_device and isinstance(call.hyper.numbers, np.ndarray):
@@ -120,8 +120,8 @@ class Dispatcher:
         new, numbers = call.jitted(given, frozen, batch, call.hyper)
         for at, _ in call.idle:
             new = new.with_opt_state(at, state.opt_states[at])
-        if self._has_peers:
-            self._session.offer(new)
+        if self._has_peers and offers:
+            self._session.offer(new, replaced=state)
         return new, Transfer(numbers, call.norms)
 
     @cached_property
@@ -158,7 +158,9 @@ class Dispatcher:
         program, latest = plan.program, self._latest
         if latest and latest.plan.program is program:
             return _Call(plan, latest.jitted, self._hyper(plan), latest.idle, latest.norms)
-        jitted = self._function(program, guard, self._placement.jit, batch=2, donates=True)
+        jitted = self._function(
+            program, guard, self._placement.jit, batch=2, donates=True, sparse=program.sparse_tables
+        )
         idle: list[tuple[int, dict[str, list[Any]]]] = [
             (each.loss.index, {name: [] for name in each.loss.trained})
             for each in program.stages

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import jax
@@ -12,6 +12,7 @@ from oarlock.backend.cpu.huge_pages import move_to_huge_pages
 from oarlock.backend.device import is_cpu
 from oarlock.backend.native.memory import keep_scratch
 from oarlock.base.errors import DivergenceError
+from oarlock.base.shards import is_spread
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.metrics import HALTED, Numbers, Report, Transfer
 from oarlock.trainer.rules.base import Arrays
@@ -35,6 +36,9 @@ _LONG_CALM = 3 * LONGEST_BURST
 # Moving a table takes as long as copying it, which a call of only a few steps would not win back.
 _STEPS_BEFORE_HUGE_PAGES = 32
 _MOST_READ_AHEAD = 64 << 20
+
+Held = tuple[TrainState, Arrays]
+"""A state with its weights, and the frozen ones."""
 
 
 class _BadBatch(BaseException):
@@ -125,18 +129,41 @@ class Executor:
             is_taken = counts(Report(transfer))
             return self._count(self._clock.steps + 1, plan, state, transfer) if is_taken else None
 
-    def run_for_nothing(self, plan: Plan, batch: HostBatch, *, on_copies: bool) -> None:
-        """Join a step that is voted down. `on_copies`, the pool is safe even if it never ends."""
-        if on_copies:
-            with self._store.lock, self._holding() as state:
-                copies = jax.tree.map(lambda each: each.copy(), state)
-            self._dispatcher.step(plan, copies, self._frozen, batch.arrays)
-            return
+    def run_for_nothing(self, plan: Plan, batch: HostBatch) -> None:
+        """Join a step that is voted down."""
         with self._store.lock, self._guard, self._holding() as state:
             try:
                 self._state, _ = self._dispatcher.step(plan, state, self._frozen, batch.arrays)
             except Exception as error:
                 self._raise_at(self._clock.steps + 1, error)
+
+    def held(self) -> Held | None:
+        """What the latest step has left, unless the pool has it back."""
+        return None if self._state is None else (self._state, self._frozen)
+
+    def run_aside(self, plan: Plan, batch: HostBatch, held: Held, *, may_hang: bool) -> None:
+        """As `run_for_nothing`, on copies of the weights in `held`, so that the pool is left alone.
+
+        If it `may_hang`, the rules' states are copied too.
+        """
+        self.settle()
+        session, (latest, frozen) = self._session, held
+        state = session.get_state()
+        if may_hang:
+            state = jax.tree.map(lambda it: it.copy(), state)
+        weights = latest.params, latest.buffers
+        params, buffers = jax.tree.map(lambda it: it if is_spread(it) else it.copy(), weights)
+        state = state._replace(params=params, buffers=buffers)
+        with nullcontext() if may_hang else self._guard:
+            try:
+                new, _ = self._dispatcher.step(plan, state, frozen, batch.arrays, offers=False)
+            except Exception as error:
+                if may_hang or not _is_donated(state):
+                    raise
+                raise self._lose(self._clock.steps + 1, error, batch) from None
+            if not may_hang:
+                session.set_state(new)
+        session.options.placement.group.note_change()
 
     def verify_latest(self) -> None:
         """Wait for the latest step. If it was not finite, skip it or raise."""

@@ -12,8 +12,8 @@ One thing cannot be made up for. Two events lie between two steps, and so a proc
 the end of one batch behind also begins the next. Then all do, and only after that event do they
 act on a stop or a signal, so that all have had the same events.
 
-A process that only reads weights has nothing to say, and the others may be in any collective of the
-user's. So it asks them on the side channel, and joins the step only if all are there.
+While a process uses the pool, the others may be in any collective of the user's. So it reads on the
+side channel, and says what it has written only once its handlers are done.
 """
 
 import threading
@@ -33,7 +33,7 @@ from oarlock.trainer.data.generators import Watch, differing
 from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch
 from oarlock.trainer.metrics import HALTED, Report
 from oarlock.trainer.runtime.agreement import Writes, share_writes
-from oarlock.trainer.runtime.executor import Executor
+from oarlock.trainer.runtime.executor import Executor, Held
 from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import SignalGuard
 from oarlock.trainer.session import Session
@@ -50,6 +50,7 @@ class _Next(NamedTuple):
     plan: Plan
     batch: HostBatch
     edits: int | None
+    held: Held
 
 
 class Lockstep:
@@ -74,14 +75,15 @@ class Lockstep:
         self.has_left_out = False
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
-        self._peers, self._layout = WORLD.peers, placement.layout
+        self._peers = WORLD.peers
         self._thread, self._generators = threading.current_thread(), Watch(()) if saves else None
         self._next: _Next | None = None
+        self._held: Held | None = None
         self._left_out: list[Callable[[], object]] = []
         # The latest plan for each turn of the objectives and each shape of batch.
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
-        self._is_delivering = self._has_exchanged = self._has_read = False
+        self._is_delivering = self._has_exchanged = False
         # Some process has gone on from the latest batch's end, and one has asked to stop there.
         self._must_begin = self._owes_stop = False
         self._writes: Writes | None = None
@@ -105,6 +107,7 @@ class Lockstep:
             self._refuse_lone_strays()
             report = take()
         self._left_out, self._calm_steps = [], self._calm_steps + 1
+        self._held = self._executor.held()
         self.has_left_out = self._must_begin = False
         rules = [each.unwrapped for each in self._session.rules]
         self._is_repeatable = self._vote.is_harmless and not plan.arrays
@@ -115,31 +118,44 @@ class Lockstep:
 
     def go_quiet(self, report: Report, batch: HostBatch) -> None:
         """After a step, if no exchange is due before the one on `batch`. All decide alike."""
+        held, self._held = self._held, None
+        self._note_strays()
         if (
-            self._calm_steps >= self.calm_steps_needed
+            held
+            and self._calm_steps >= self.calm_steps_needed
             and self._is_repeatable
             and not self._group.agreed_signal(None)
             and (plan := self._plans.get(self._key(batch)))
             and not report.fetch()[0][HALTED]
         ):
-            self._next = _Next(plan, batch, self._store.edits())
+            self._next = _Next(plan, batch, self._store.edits(), held)
             self._group.before_next_exchange(self.speak_up)
+            self._store.before_next_use(self._on_use)
 
     def speak_up(self, is_failing: bool = False) -> None:
         """End any quiet, so that an exchange can follow. It may raise what others have asked."""
         if (expected := self._next) is None:
             return
-        self._end_quiet(is_failing)
-        self._before_write(None)
-        store = self._store
+        store, executor = self._store, self._executor
         marked = store if isinstance(store, DeviceStore) and store.is_marked else None
+        is_aside = is_failing or self._may_be_written(expected)
+        self._end_quiet()
         with self._voting(False):
-            self._executor.run_for_nothing(expected.plan, expected.batch, on_copies=is_failing)
-        if not is_failing:
-            self._make_up()
-            # A step ends the mark, from which an error in this event would be saved.
-            if marked:
-                marked.mark()
+            if is_aside:
+                executor.run_aside(
+                    expected.plan, expected.batch, expected.held, may_hang=is_failing
+                )
+            else:
+                executor.run_for_nothing(expected.plan, expected.batch)
+        if is_failing:
+            return
+        # Once this event has used the pool, the exchanges to make up bring no writes.
+        keeps_writes = is_aside and self._writes is not None
+        self._writes = self._writes if keeps_writes else None
+        self._make_up()
+        # An error in this event is saved from the mark, which must have all that came before it.
+        if marked and not keeps_writes:
+            marked.mark()
 
     def agree_on_event(self, event: BaseEvent, deliver: Callable[[], bool]) -> bool:
         """Deliver an event, so that what a handler writes in one process holds for all.
@@ -154,14 +170,17 @@ class Lockstep:
         with self._agreed_writes(), self._delivering():
             stops = deliver() or self._owes_stop
         writes = self._writes
-        if self._next and not (stops or self._guard.requested):
+        written = writes.found() if writes else {}
+        if self._next and not (stops or written or self._guard.requested):
+            self._writes = None
             self._leave_out(partial(self._agree_late, type(event)))
             return False
         self.speak_up()
+        self._writes = None
         # An event that only some processes have had must not move the generators of a resume.
         has_drawn = bool(watch and differing(before, watch()))
         is_busy = writes is not None or self._has_exchanged or has_drawn
-        return self._agree(type(event), stops, writes.found() if writes else {}, is_busy)
+        return self._agree(type(event), stops, written, is_busy)
 
     def roots_choice(self, tag: str, mine: bool) -> bool:
         """The root's, or False if some process has gone on too far to act on it."""
@@ -182,21 +201,19 @@ class Lockstep:
         if not (self._next or self._must_begin):
             self._guard.check()
 
-    def _end_quiet(self, is_failing: bool = False) -> None:
-        """Come to the step. While another process may still read them, the shards stay."""
-        if self._is_spread():
-            # A collective of the user's that is still queued would keep this process from the step.
-            self._layout.drain()
-            # A slower process may read what it is about to write as this one has.
-            if (self._has_read or self._strays) and not is_failing:
-                self._peers.wait_at_step()
+    def _end_quiet(self) -> None:
         self._peers.progress.note_arrival()
-        self._peers.progress.note_donation()
-        self._next, self._has_read = None, False
+        self._next = None
         self._group.before_next_exchange(None)
+        self._store.before_next_use(self._executor.settle)
 
-    def _is_spread(self) -> bool:
-        return isinstance(self._store, DeviceStore) and self._store.gather is not None
+    def _may_be_written(self, expected: _Next) -> bool:
+        if not isinstance(self._store, DeviceStore):
+            return False
+        if self._strays or expected.edits is None or self._store.edits() != expected.edits:
+            return True
+        # Another trainer's steps are no edits.
+        return bool(self._writes and self._writes.found())
 
     def _key(self, batch: HostBatch) -> Hashable:
         leaves, structure = jax.tree.flatten(list(batch.arrays))
@@ -304,17 +321,16 @@ class Lockstep:
             yield
         finally:
             self._is_delivering = False
-            self._before_write(None)
             if self._next is None:
                 self._group.before_next_exchange(None)
-            self._store.before_next_use(self._executor.settle if self._next else None)
+            self._store.before_next_use(self._on_use if self._next else None)
 
     def _on_exchange(self, is_failing: bool) -> None:
         """A handler that makes one at every batch would have every quiet step voted down."""
         self._has_exchanged = True
 
     def _on_use(self) -> None:
-        """Of the pool, during an event. What earlier events have written must be in it by then."""
+        """Of the pool. What earlier events have written must be in it by then."""
         self._store.before_next_use(None)
         if self._next:
             self._executor.settle()
@@ -322,31 +338,21 @@ class Lockstep:
             self._store.before_next_use(self._on_use)
             if threading.current_thread() is not self._thread:
                 return
-            reads_alone = self._can_read_alone()
+            is_current = self._is_current()
             self._store.before_next_use(None)
-            if reads_alone:
-                self._has_read = True
-                self._before_write(self._on_write)
-                return
-        self.speak_up()
-        self._watch_writes()
+            if not is_current:
+                self.speak_up()
+        if self._is_delivering:
+            self._watch_writes()
 
-    def _can_read_alone(self) -> bool:
-        """Whether the weights are current. If not, all must make up for what they have left out."""
-        if not isinstance(self._store, DeviceStore) or self._store.edits() is None:
+    def _is_current(self) -> bool:
+        """Whether the weights are. If not, all must make up for what they have left out."""
+        if not isinstance(self._store, DeviceStore):
             return False
         if not self._left_out or self._peers.have_passed():
             return True
         self._peers.wait_at_step()
         return False
-
-    def _on_write(self) -> None:
-        if threading.current_thread() is self._thread:
-            self.speak_up()
-
-    def _before_write(self, callback: Callable[[], None] | None) -> None:
-        if isinstance(self._store, DeviceStore):
-            self._store.before_write = callback
 
     def _watch_writes(self) -> None:
         if self._writes is None:

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from oarlock.backend.device import is_cpu
 from oarlock.backend.rewrite import calls_python
+from oarlock.base.shards import spreads
 from oarlock.distributed.buckets import in_one_bucket
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.exchange import spec_of
@@ -26,6 +27,8 @@ from oarlock.trainer.step.state import TrainState
 _BITS = 32
 # From this many sharded values on, memory counts for more than the number of collectives.
 _LARGE = 1 << 23
+# A copy of so many values takes longer than the all-gathers between two steps.
+_TOO_LARGE_TO_COPY = 1 << 22
 
 
 class Vote:
@@ -79,6 +82,10 @@ class MeshProgram:
 
     A TrainState, among its arguments or as the first result of a step, is sharded as the weights
     are. Other arrays are whole on every device, unless they come sharded.
+
+    A step does not donate spread weights or their averages, since a slower process may still ask
+    for their shards. It returns only once all have joined it. If that would copy a large `sparse`
+    table, it donates everything, and all must agree on the step beforehand.
     """
 
     def __init__(
@@ -91,6 +98,7 @@ class MeshProgram:
         function: Callable[..., Any],
         batch: int,
         donates: bool,
+        sparse: Sequence[str],
     ) -> None:
         self._layout, self._weights, self._group = layout, weights, group
         self._agreed, self._batch, self._donates = agreed, batch, donates
@@ -98,6 +106,8 @@ class MeshProgram:
         self._by_types: dict[Hashable, tuple[list[Any], CheckedJit]] = {}
         self._by_batch: dict[Hashable, CheckedJit] = {}
         self._facts: dict[CheckedJit, tuple[int, bool]] = {}
+        self._sparse, self._needs_agreement = sparse, False
+        self._kept: set[str] | None = None
         function = _voted_on(function) if self._vote else function
         is_data_parallel = layout.parts == layout.mesh.size and weights.are_whole
         has_bucket = self._vote and is_data_parallel and is_cpu()
@@ -105,6 +115,8 @@ class MeshProgram:
         @jax.jit
         def sharded(*arguments: Any) -> Any:
             given = list(arguments)
+            if self._vote:
+                given[0] = given[0].joined(given.pop(-2))
             given[batch] = jax.tree.map(layout.by_sample, given[batch])
 
             def with_rows(rows: Any) -> Any:
@@ -112,7 +124,9 @@ class MeshProgram:
                 return safely_partitioned(layout, lambda: function(*given))
 
             rows = given[batch], given[-1]
-            return in_one_bucket(layout, with_rows, rows) if has_bucket else with_rows(rows)
+            results = in_one_bucket(layout, with_rows, rows) if has_bucket else with_rows(rows)
+            # JAX gives each donated array to the first result of its shape.
+            return (*results[0].split(self._kept), results[1]) if self._vote else results
 
         self._function: Any = sharded
 
@@ -123,19 +137,32 @@ class MeshProgram:
             return self._run(arguments, given)
         hyper = given.pop()
         numbers, ballot = vote.ballot(hyper.numbers)
-        given += [hyper._replace(numbers=numbers), ballot]
+        given[0], kept = given[0].split(self._kept_names(given[0]))
+        given += [hyper._replace(numbers=numbers), kept, ballot]
         # A state that comes straight from a step lies as it should, and all processes have it.
         is_quick = vote.mine is not None and self._agreed.has(given[0].step)
         leaves, structure = jax.tree.flatten(batch)
         shapes = structure, *[leaf.shape for leaf in leaves]
         if is_quick and (checked := self._by_batch.get(shapes)):
             function = checked.ready(*given, checks=bool(vote.mine))
-            state, (report, vote.is_lost) = self._layout.run(function, *given)
+            state, kept, (report, vote.is_lost) = self._layout.run(function, *given)
         else:
-            state, (report, vote.is_lost) = self._run(arguments, given, shapes)
+            state, kept, (report, vote.is_lost) = self._run(arguments, given, shapes)
+        if self._kept:
+            vote.is_lost.block_until_ready()
         self._agreed.add([state.step])
-        vote.is_harmless = self._facts[self._by_batch[shapes]][1]
-        return state, report
+        vote.is_harmless = self._facts[self._by_batch[shapes]][1] and not self._needs_agreement
+        return state.joined(kept), report
+
+    def _kept_names(self, state: TrainState) -> set[str]:
+        if self._kept is None:
+            shapes = {name: it.shape for name, it in (state.params | state.buffers).items()}
+            of_weight = self._weights.of_weight
+            spread = {name for name, it in shapes.items() if spreads(of_weight(name, it), it)}
+            sparse = sum(state.params[name].size for name in spread.intersection(self._sparse))
+            self._needs_agreement = sparse >= _TOO_LARGE_TO_COPY
+            self._kept = set() if self._needs_agreement else spread
+        return self._kept
 
     def _run(self, arguments: Any, given: Sequence[Any], shapes: Hashable = None) -> Any:
         checked, given = self._prepared(given)
@@ -169,10 +196,9 @@ class MeshProgram:
         inputs = jax.tree.map(sharding, tuple(given), is_leaf=lambda it: isinstance(it, TrainState))
         outputs: Any = layout.whole
         if self._donates:
-            outputs = sharding(
-                self._function.eval_shape(*jax.tree.map(_like, given, list(inputs)))[0]
-            )
-            outputs = outputs, layout.whole
+            *states, _ = self._function.eval_shape(*jax.tree.map(_like, given, list(inputs)))
+            outputs = *map(sharding, states), layout.whole
+        states = [[it for it in each if isinstance(it, TrainState)] for each in (given, inputs)]
         return jax.tree.leaves(inputs), CheckedJit(
             self._function,
             batch=self._batch,
@@ -181,7 +207,7 @@ class MeshProgram:
             devices=len(layout.mesh.local_devices),
             in_shardings=inputs,
             out_shardings=outputs,
-            compiler_options=_options_for(*map(jax.tree.leaves, (given[0], inputs[0]))),
+            compiler_options=_options_for(*map(jax.tree.leaves, states)),
         )
 
     def _require_same(self, checked: CheckedJit, arguments: Any, given: Any) -> None:

@@ -5,7 +5,7 @@ sparse rows come out as on one device.
 """
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -69,13 +69,19 @@ class Placement:
         return batch if is_cpu() else jax.device_put(batch)
 
     def jit(
-        self, function: Callable[..., T], *, batch: int, donates: bool = False
+        self,
+        function: Callable[..., T],
+        *,
+        batch: int,
+        donates: bool = False,
+        sparse: Sequence[str] = (),
     ) -> Callable[..., T]:
         """Compile a function for the devices.
 
         Args:
             batch: The position of the batch among its arguments.
             donates: Its first argument and its first result are a TrainState, which is donated.
+            sparse: The parameters in that state of which it may touch only a few rows.
         """
         return CheckedJit(function, batch=batch, donates=donates)
 
@@ -143,10 +149,15 @@ class MeshPlacement(Placement):
         return sent
 
     def jit(
-        self, function: Callable[..., T], *, batch: int, donates: bool = False
+        self,
+        function: Callable[..., T],
+        *,
+        batch: int,
+        donates: bool = False,
+        sparse: Sequence[str] = (),
     ) -> Callable[..., T]:
         shared = self.layout, self.weights, self.group, self.agreed, self.vote
-        return MeshProgram(*shared, function, batch, donates)
+        return MeshProgram(*shared, function, batch, donates, sparse)
 
     def begin(self, graph: Graph, store: Store, settings: dict[str, Any]) -> None:
         if self.group.size == 1:

@@ -105,6 +105,13 @@ class Tables:
         """Whether a table's unused rows need an update too, as under momentum."""
         return update.row_rule(name) is RowRule.BY_ELEMENT and name not in self._lazy
 
+    def updated_by_rows(self, update: UpdateFn) -> list[str]:
+        """The tables of which a step may touch only a few rows."""
+        names = [name for name in self._heights if update.row_rule(name) > RowRule.NEEDS_WHOLE]
+        return [
+            name for name in names if self._patches and not self.moves_unused_rows(name, update)
+        ]
+
     def used_rows(self, fields: Fields, rows: Rows) -> Arrays:
         """Whether each row was read, for tables with `sparse_update` or cut to their `rows`."""
         # A change that is made use by use is zero for padding as it is.

@@ -1,6 +1,6 @@
 """The one pytree that training changes, and what a part of the step may propose for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +59,24 @@ class TrainState(NamedTuple):
         """As after any change of the tables."""
         ranges = {name: unknown_ranges(len(each)) for name, each in self.ranges.items()}
         return self._replace(ranges=ranges)
+
+    def split(self, names: Container[str]) -> tuple["TrainState", "TrainState"]:
+        """It without those weights and their averages, and a state with nothing but them."""
+        own = self.params, self.buffers, self.averages
+        rest = [{name: it for name, it in each.items() if name not in names} for each in own]
+        params, buffers, averages = ({n: it for n, it in e.items() if n in names} for e in own)
+        return (
+            self._replace(params=rest[0], buffers=rest[1], averages=rest[2]),
+            TrainState(params, buffers, (), None, averages, None, None, None, {}),
+        )
+
+    def joined(self, part: "TrainState") -> "TrainState":
+        """Undo `split`."""
+        return self._replace(
+            params=dict(sorted((self.params | part.params).items())),
+            buffers=dict(sorted((self.buffers | part.buffers).items())),
+            averages=dict(sorted((self.averages | part.averages).items())),
+        )
 
     def with_opt_state(self, index: int, opt_state: Any) -> "TrainState":
         """With another state for the rule of one objective."""
