@@ -46,7 +46,8 @@ class Padded(NamedTuple):
 class Given(NamedTuple):
     """What a function is called with. `params` and `state` are the user's own pytrees.
 
-    `frozen` has the names of those of their leaves that the trainer has frozen.
+    `frozen` has the names of those of their leaves that the trainer has frozen. In a call that
+    `is_probe`, an adapter may raise `TraceAgain`.
     """
 
     params: Any
@@ -56,6 +57,11 @@ class Given(NamedTuple):
     key: jax.Array
     frozen: frozenset[str] = frozenset()
     step: Any = 0
+    is_probe: bool = False
+
+
+class TraceAgain(BaseException):
+    """An adapter has learned how to call its model, and this trace holds its failed attempts."""
 
 
 class Written(NamedTuple):
@@ -191,10 +197,11 @@ class Function:
         step: jax.Array,
         *,
         frozen: frozenset[str] = frozenset(),
+        is_probe: bool = False,
     ) -> Result:
         rows = len(jax.tree.leaves(inputs)[0])
         given = Given(self.params.build(weights), self.state.build(weights), inputs, training, key)
-        output, state = self.call(given._replace(frozen=frozen, step=step))
+        output, state = self.call(given._replace(frozen=frozen, step=step, is_probe=is_probe))
         written = {}
         if isinstance(state, Written):
             state, written = state.state, self._written(state, weights)
@@ -230,8 +237,10 @@ class Function:
         arguments = self.arguments(inputs)
         try:
             with collection_paused():
-                trace = jax.make_jaxpr(partial(self, training), return_shape=True)
+                trace = jax.make_jaxpr(partial(self, training, is_probe=True), return_shape=True)
                 traced, result = trace(*arguments)
+        except TraceAgain:
+            return self.probe(inputs, training)
         except Exception as error:
             if not isinstance(error, OarlockError):
                 error.add_note(

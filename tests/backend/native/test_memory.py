@@ -1,13 +1,17 @@
 """A step's scratch memory is kept for the next step."""
 
+import gc
 import platform
+import re
 import resource
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from oarlock.backend.cpu.huge_pages import _SETTING, _is_allowed
 from oarlock.backend.native import library
 from oarlock.backend.native.memory import keep_scratch, release_scratch
 from oarlock.base.memory import _figure
@@ -48,6 +52,26 @@ def test_later_steps_fault_nothing_in_and_the_block_can_be_given_back():
     held = resident()
     release_scratch()
     assert held - resident() > 0.9 * SIZE
+
+
+def test_only_a_block_that_is_used_often_gets_huge_pages():
+    if not _is_allowed() or "[always]" in _SETTING.read_text():
+        pytest.skip("the system does not leave huge pages to a program")
+
+    def advised():
+        mappings = re.findall(
+            r"\nSize: +(\d+) kB.*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text(), re.S
+        )
+        return sum(int(size) << 10 for size, flags in mappings if "hg" in flags.split())
+
+    keep_scratch()
+    release_scratch()
+    gc.collect()
+    sizes = [advised()]
+    for _ in range(10):
+        run()
+        sizes.append(advised())
+    assert sizes[3] <= sizes[0] and sizes[-1] - sizes[3] > 0.9 * SIZE
 
 
 @pytest.mark.slow

@@ -20,10 +20,14 @@ namespace {
 constexpr size_t HUGE_PAGE = 1 << 21, LARGE = 1 << 25;
 
 constexpr int IDLE_SECONDS = 5;
+// A virtual machine may have to ask its host for each huge page, which takes several steps' time.
+// So a block gets them only once it has proved to be needed again and again.
+constexpr int USES_IN_SMALL_PAGES = 8;
 
 // Only the latest large block is kept, and only until the next is asked for. So no more are held
 // than were in use together.
 void *latest, *kept;
+Index uses;
 // Null, unless a block was kept lately, and unless a thread is waiting to give it back.
 void *is_fresh, *is_watched;
 
@@ -37,7 +41,10 @@ int allocate(void** block, size_t alignment, size_t size) {
   if (size_t room = malloc_usable_size(found); room < size || room > 2 * size) {
     free(found);
     if (int error = posix_memalign(&found, HUGE_PAGE, size)) return error;
-    madvise(found, size, MADV_HUGEPAGE);
+    __atomic_store_n(&uses, 0, __ATOMIC_RELAXED);
+  } else if (__atomic_add_fetch(&uses, 1, __ATOMIC_RELAXED) == USES_IN_SMALL_PAGES) {
+    size_t whole = room / HUGE_PAGE * HUGE_PAGE;
+    if (!madvise(found, whole, MADV_HUGEPAGE)) madvise(found, whole, MADV_DONTNEED);
   }
   exchange(latest, *block = found);
   return 0;

@@ -10,7 +10,7 @@ from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.topology.functions.adapters.common import UsersFunction, library
 from oarlock.topology.functions.adapters.linen_apply import Needs, applied
-from oarlock.topology.functions.function import Callee, Given
+from oarlock.topology.functions.function import Callee, Given, TraceAgain
 from oarlock.topology.functions.models import Inputs, Losses, Model, from_model
 from oarlock.topology.functions.parts import leaves_by_path
 from oarlock.topology.functions.topology import Topology
@@ -113,11 +113,14 @@ class _Linen(Model):
             apply()
 
         needs = self.needs.get((function, given.training), Needs())
-        if (function, given.training) not in self.needs:
-            # Apart from the caller's trace, which would keep the effects of the failed attempts.
-            jax.eval_shape(learn)
-            self.needs[function, given.training] = needs
-        return apply()
+        if (function, given.training) in self.needs:
+            return apply()
+        # The caller's trace would keep the effects of the failed attempts.
+        result = apply() if given.is_probe else jax.eval_shape(learn)
+        self.needs[function, given.training] = needs
+        if given.is_probe and needs != Needs():
+            raise TraceAgain
+        return result if given.is_probe else apply()
 
     def joined(self, params: Any, state: Any) -> Any:
         return {"params": params, **state}
