@@ -271,14 +271,18 @@ class DeviceStore:
             self._replace(name, self.read(name))
         self._whole = {}
         # A step on one device leaves other processes with the shards that they had.
-        if place is not None:
-            self._retired.clear()
+        retired = {} if place is None else dict(self._retired)
         for name, convert in (conversions or {}).items():
             if isinstance(self._values[name], LazyArray):
                 self._on_device(name, place)
             if (converted := convert(_held(name, self._values[name]))) is not self._values[name]:
                 self._replace(name, converted)
-        return {name: self._on_device(name, place) for name in names}
+        arrays = {name: self._on_device(name, place) for name in names}
+        # Until their successors were in place, another process could still ask for these.
+        for name, old in retired.items():
+            if self._retired[name] is old:
+                del self._retired[name]
+        return arrays
 
     def put(self, arrays: Mapping[str, jax.Array]) -> None:
         self._values.update(arrays)

@@ -5,7 +5,10 @@ import gc
 import itertools
 import socket
 import time
+import weakref
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +21,7 @@ from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock import parameters
+from oarlock import OutOfMemoryError, parameters
 from oarlock.distributed import ProcessError, is_root, peers, rank, side_channel, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.distributed.processes import WORLD
@@ -33,11 +36,14 @@ from oarlock.trainer import (
     SGDTrainer,
     optimizer,
 )
-from oarlock.trainer.runtime import mesh_program
+from oarlock.trainer.events import session_at
+from oarlock.trainer.runtime import mesh_program, preflight
+from oarlock.trainer.runtime.dispatch import Dispatcher
 from oarlock.trainer.runtime.lockstep import Lockstep
 from tests.distributed import cases
 from tests.distributed.cases import VECTORS, assert_same_weights
 from tests.distributed.quiet import at, stop, voted_down
+from tests.trainer.models import OwnPool
 
 Lockstep.calm_steps_needed = 2
 SCENARIOS, RUN = {}, SimpleNamespace()
@@ -433,6 +439,144 @@ def an_edit_in_place_outside_a_handler_is_a_write_and_a_mere_loan_is_none():
         assert_sound(train(rate=edited(IS_LAST, 0), shard_weights=shards))
         alone = train(rate=edited(True, 0.1), devices=1, shard_weights=False)
         assert_same_weights(dict(train(rate=edited(True, 0.1), shard_weights=shards)), dict(alone))
+
+
+def add_one(event):
+    event.parameters[W] += 1
+
+
+def divide_by_zero(event):
+    raise ZeroDivisionError
+
+
+@scenario
+def a_write_counts_once_on_a_resume_after_an_error():
+    last, exact, none = world_size() - 1, "saved at step 5", "No exact checkpoint"
+    for number, (written, writer, failed, failer, note) in enumerate(
+        [
+            (END, last, BEGIN, 0, none),
+            (END, last, END, last, none),
+            (BEGIN, last, BEGIN, last, none),
+            (END, last, END, 0, exact),
+            (END, 0, BEGIN, last, exact),
+            (BEGIN, last, END, 0, exact),
+            (BEGIN, 0, END, last, exact),
+        ]
+    ):
+        write, folder = at(*written, rank() == writer, add_one), f"once-{number}"
+        with pytest.raises((ZeroDivisionError, ProcessError), match=note):
+            train(write, at(*failed, rank() == failer, divide_by_zero), checkpoint=folder)
+        alone = train(at(*written, True, add_one), devices=1, shard_weights=False)
+        assert_same_weights(dict(train(write, checkpoint=folder)), dict(alone))
+
+
+@scenario
+def a_quiet_process_that_lacks_memory_still_joins_the_step():
+    def fill_memory(event):
+        patches.enter_context(mock.patch.object(preflight, "_TOO_SMALL_TO_CHECK", 0))
+        patches.enter_context(mock.patch.object(preflight, "_lack", return_value="needs more"))
+
+    errors = pytest.raises((OutOfMemoryError, ProcessError), match="(?s)needs more.*at step 5")
+    with ExitStack() as patches, errors:
+        train(at(*END, IS_LAST, fill_memory), checkpoint="full")
+    assert_sound(train(checkpoint="full"))
+
+
+@scenario
+def a_pool_keeps_nothing_of_the_trainer_after_an_error():
+    def note(event):
+        read(event)
+        sessions.add(session_at(event))
+
+    sessions = weakref.WeakSet()
+    with pytest.raises(ZeroDivisionError):
+        train(at(*END, True, note), at(*END, True, divide_by_zero))
+    assert len(sessions) == 1
+    del RUN.trainer
+    gc.collect()
+    assert not sessions
+
+
+@scenario
+def a_collective_may_come_between_freeing_a_weight_and_writing_it():
+    def replace(event):
+        if IS_LAST:
+            event.parameters.free([W])
+        sync_global_devices("freed")
+        if IS_LAST:
+            overwrite()
+
+    alone = train(at(*END, True, overwrite), devices=1, shard_weights=False)
+    assert_same_weights(dict(train(at(*END, True, replace), shard_weights=False)), dict(alone))
+
+
+@scenario
+def a_read_works_while_another_process_cuts_its_loan_into_shards():
+    def slowly(array, sharding):
+        if isinstance(array, np.ndarray) and array.shape == (16, 48):
+            Path("cutting").touch()
+            wait_for("read-meanwhile")
+        return placed(array, sharding)
+
+    def borrow(event):
+        event.parameters.get_parameter(W)
+        patches.enter_context(mock.patch.object(parameters.store, "placed", slowly))
+
+    def rate(step):
+        if step == 2 and is_root():
+            wait_for("cutting")
+            try:
+                assert_same_weights(dict(RUN.pool), wanted()[1][0])
+            finally:
+                Path("read-meanwhile").touch()
+        return 0.1
+
+    placed = parameters.store.placed
+    with ExitStack() as patches:
+        assert_sound(train(at(BeginIteration, 2, IS_LAST, borrow), rate=rate))
+
+
+@scenario
+def a_quiet_handlers_write_on_another_thread_is_refused_unless_all_make_it():
+    def write(event):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(overwrite).result()
+
+    alone = dict(train(at(*END, True, write), devices=1, shard_weights=False))
+    for then in id, lambda event: event.parameters[W], lambda _: sync_global_devices("written"):
+        with pytest.raises(ProcessError, match=f"written parameter '{W}'.*another thread"):
+            train(at(*END, IS_LAST, write), at(*END, True, then))
+        assert_same_weights(dict(train(at(*END, True, write), at(*END, True, then))), alone)
+
+
+@scenario
+def another_thread_reads_whole_averages_while_a_write_is_announced():
+    def step(*arguments, offers=True):
+        results = plain(*arguments, offers)
+        if not offers:
+            reads.append(threads.submit(averaged))
+            futures.wait(reads, 0.2)
+        return results
+
+    plain, reads = Dispatcher.step, []
+    with ThreadPoolExecutor() as threads, mock.patch.object(Dispatcher, "step", step):
+        collect = at(*BEGIN, True, lambda _: futures.wait(reads))
+        train(at(*END, True, overwrite), collect, shard_weights=False)
+    assert_same_weights(reads[0].result(), wanted()[5][1])
+
+
+@scenario
+def a_lone_edit_in_a_pool_of_the_users_reaches_all():
+    def trained(here, **where):
+        pool = OwnPool(parameters.create(TOPOLOGY))
+        edit = at(*END, here, lambda _: pool.arrays[W].fill(0.25))
+        SGDTrainer(optimizer.Momentum(0.1), **where).train(
+            SAMPLES, TOPOLOGY, pool, 1, None, edit, 6
+        )
+        return pool.arrays
+
+    found = trained(IS_LAST, devices="all", shard_weights=True)
+    assert_same_weights(found, trained(True, devices=1))
 
 
 @scenario

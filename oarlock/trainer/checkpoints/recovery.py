@@ -177,6 +177,12 @@ class Recovery:
                 _replace_vars(optimizer, settings)
             yield self._states.copies
 
+    def standing(self) -> tuple[int, bool]:
+        """How many of the two events between steps are over, and whether the next has written."""
+        if self._event is None or self._store is None:
+            return 2, False
+        return int(isinstance(self._event, BeginIteration)), self._store.has_changed
+
     def close(self) -> None:
         """Let go of the weights that a failed handler had replaced."""
         if self._store:

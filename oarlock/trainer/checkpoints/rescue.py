@@ -37,18 +37,20 @@ class Rescue:
         """With the pool settled. `save` writes a checkpoint, with the states that it is given.
 
         A process that `is_ahead` has gone on from an event without hearing from the others. Any
-        point between the same two steps then does, and the root's is saved.
+        point between the same two steps then does, and the root's is saved, unless that would skip
+        an event at which another process has written weights.
         """
         group = self.session.options.placement.group
         is_exact = cursor is not None and self.recovery.error is self.error
         place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
         with suppress(Exception):
             # Whatever keeps this save from the folder, the weights alone may still get there.
-            own = place, self.session.clock.steps, is_ahead
-            places, steps, ahead = zip(
+            own = place, self.session.clock.steps, is_ahead, *self.recovery.standing()
+            places, steps, ahead, events, written = zip(
                 *group.all_gather("the save after an error", own), strict=True
             )
-            if all(places) and len(set(steps if any(ahead) else places)) == 1:
+            is_skipped = any(it and at < events[0] for at, it in zip(events, written, strict=True))
+            if all(places) and len(set(steps if any(ahead) else places)) == 1 and not is_skipped:
                 with group.together(), self.recovery.as_marked() as states:
                     save(states)
                     self.checkpointer.wait()

@@ -18,16 +18,17 @@ side channel, and says what it has written only once its handlers are done.
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax
 
+from oarlock.base.errors import OutOfMemoryError
 from oarlock.distributed.arrays import checksum
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.processes import WORLD
-from oarlock.parameters.store import DeviceStore
+from oarlock.parameters.store import DeviceStore, FreedError
 from oarlock.trainer.data.feeder import HostBatch
 from oarlock.trainer.data.generators import Watch, differing
 from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch
@@ -87,7 +88,7 @@ class Lockstep:
         # Some process has gone on from the latest batch's end, and one has asked to stop there.
         self._must_begin = self._owes_stop = False
         self._writes: Writes | None = None
-        # From the first step on, the checksums of weights that were written outside any event.
+        # From the first step on, the checksums of weights that no event has seen being written.
         self._strays: dict[str, int] | None = None
         executor.lockstep = self
 
@@ -98,8 +99,13 @@ class Lockstep:
         key = None if expected and plan.program is expected.plan.program else self._key(batch)
         if expected and self._is_as_expected(expected, plan, batch):
             self._end_quiet()
-            with self._voting(True):
-                report = self._executor.take_if(plan, self._is_carried)
+            try:
+                with self._voting(True):
+                    report = self._executor.take_if(plan, self._is_carried)
+            except (OutOfMemoryError, FreedError):
+                # The step was refused before it began here, and the others are waiting in it.
+                self._begin_quiet(expected)
+                raise
             if report is None:
                 self._make_up()
         if report is None:
@@ -128,9 +134,7 @@ class Lockstep:
             and (plan := self._plans.get(self._key(batch)))
             and not report.fetch()[0][HALTED]
         ):
-            self._next = _Next(plan, batch, self._store.edits(), held)
-            self._group.before_next_exchange(self.speak_up)
-            self._store.before_next_use(self._on_use)
+            self._begin_quiet(_Next(plan, batch, self._store.edits(), held))
 
     def speak_up(self, is_failing: bool = False) -> None:
         """End any quiet, so that an exchange can follow. It may raise what others have asked."""
@@ -139,8 +143,8 @@ class Lockstep:
         store, executor = self._store, self._executor
         marked = store if isinstance(store, DeviceStore) and store.is_marked else None
         is_aside = is_failing or self._may_be_written(expected)
-        self._end_quiet()
-        with self._voting(False):
+        with nullcontext() if is_failing else store.lock, self._voting(False):
+            self._end_quiet()
             if is_aside:
                 executor.run_aside(
                     expected.plan, expected.batch, expected.held, may_hang=is_failing
@@ -152,10 +156,12 @@ class Lockstep:
         # Once this event has used the pool, the exchanges to make up bring no writes.
         keeps_writes = is_aside and self._writes is not None
         self._writes = self._writes if keeps_writes else None
-        self._make_up()
-        # An error in this event is saved from the mark, which must have all that came before it.
-        if marked and not keeps_writes:
-            marked.mark()
+        try:
+            self._make_up()
+        finally:
+            # An error in this event is saved from the mark, which must have all that came before.
+            if marked and not keeps_writes:
+                marked.mark()
 
     def agree_on_event(self, event: BaseEvent, deliver: Callable[[], bool]) -> bool:
         """Deliver an event, so that what a handler writes in one process holds for all.
@@ -201,19 +207,27 @@ class Lockstep:
         if not (self._next or self._must_begin):
             self._guard.check()
 
+    def _begin_quiet(self, expected: _Next) -> None:
+        self._next = expected
+        self._group.before_next_exchange(self.speak_up)
+        self._store.before_next_use(self._on_use)
+
     def _end_quiet(self) -> None:
         self._peers.progress.note_arrival()
         self._next = None
         self._group.before_next_exchange(None)
-        self._store.before_next_use(self._executor.settle)
+        self._store.before_next_use(self._executor.settle if self._executor.held() else None)
 
     def _may_be_written(self, expected: _Next) -> bool:
         if not isinstance(self._store, DeviceStore):
             return False
         if self._strays or expected.edits is None or self._store.edits() != expected.edits:
             return True
-        # Another trainer's steps are no edits.
-        return bool(self._writes and self._writes.found())
+        # Another trainer's steps are no edits, and neither is freeing.
+        try:
+            return bool(self._writes and self._writes.found())
+        except FreedError:
+            return True
 
     def _key(self, batch: HostBatch) -> Hashable:
         leaves, structure = jax.tree.flatten(list(batch.arrays))
@@ -280,8 +294,7 @@ class Lockstep:
     @contextmanager
     def _agreed_writes(self) -> Iterator[None]:
         """What is written inside reaches all processes."""
-        if not self._is_delivering:
-            self._note_strays()
+        self._note_strays()
         yield
         self._take_written()
 
@@ -289,6 +302,9 @@ class Lockstep:
         return self._store.take_written() if isinstance(self._store, DeviceStore) else set()
 
     def _note_strays(self) -> None:
+        """In a quiet event, those are what other threads write before a handler uses the pool."""
+        if self._is_delivering and self._writes is not None:
+            return
         names = self._take_written()
         if names and self._strays is not None:
             self._strays |= {name: checksum(self._store.peek(name)) for name in names}
@@ -304,8 +320,8 @@ class Lockstep:
         ):
             raise ProcessError(
                 f"Process {self._group.rank} has written parameter {min(strays)!r} outside a "
-                "handler, and the processes would drift apart. Write it in a handler, or write the "
-                "same values in every process."
+                "handler or on another thread, and the processes would drift apart. Write it in a "
+                "handler itself, or write the same values in every process."
             )
 
     @contextmanager
@@ -319,6 +335,7 @@ class Lockstep:
             if self._store.edits() is None:
                 self._on_use()
             yield
+            self._note_strays()
         finally:
             self._is_delivering = False
             if self._next is None:
@@ -355,5 +372,6 @@ class Lockstep:
         return False
 
     def _watch_writes(self) -> None:
+        self._note_strays()
         if self._writes is None:
             self._writes = Writes(self._store, list(self._session.graph.parameters))
