@@ -19,7 +19,7 @@ namespace {
 // glibc keeps smaller blocks by itself.
 constexpr size_t HUGE_PAGE = 1 << 21, LARGE = 1 << 25;
 
-constexpr int IDLE_SECONDS = 5;
+constexpr int IDLE_SECONDS = 5, WAITS = 50, WAIT_MICROSECONDS = 50;
 // A virtual machine may have to ask its host for each huge page, which takes several steps' time.
 // So a block gets them only once it has proved to be needed again and again.
 constexpr int USES_IN_SMALL_PAGES = 8;
@@ -27,7 +27,8 @@ constexpr int USES_IN_SMALL_PAGES = 8;
 // Only the latest large block is kept, and only until the next is asked for. So no more are held
 // than were in use together.
 void *latest, *kept;
-Index uses;
+// How often the latest block has been handed out again, and its size.
+size_t reuses, latest_room;
 // Null, unless a block was kept lately, and unless a thread is waiting to give it back.
 void *is_fresh, *is_watched;
 
@@ -35,17 +36,38 @@ void* exchange(void*& place, void* block) {
   return __atomic_exchange_n(&place, block, __ATOMIC_SEQ_CST);
 }
 
+template <class T>
+T read(T& place) {
+  return __atomic_load_n(&place, __ATOMIC_SEQ_CST);
+}
+
+bool suits(size_t room, size_t size) { return size <= room && room <= 2 * size; }
+
+// XLA frees a step's block only after its results are ready, so the next step may come first.
+void* take_kept(size_t size) {
+  void* found = exchange(kept, nullptr);
+  if (!read(reuses) || !suits(read(latest_room), size)) return found;
+  for (int turn = 0; !found && turn < WAITS; turn++) {
+    bool is_out = read(latest);
+    usleep(WAIT_MICROSECONDS);
+    found = exchange(kept, nullptr);
+    if (!is_out) break;
+  }
+  return found;
+}
+
 int allocate(void** block, size_t alignment, size_t size) {
   if (size < LARGE || alignment > HUGE_PAGE) return posix_memalign(block, alignment, size);
-  void* found = exchange(kept, nullptr);
-  if (size_t room = malloc_usable_size(found); room < size || room > 2 * size) {
+  void* found = take_kept(size);
+  if (size_t room = malloc_usable_size(found); !suits(room, size)) {
     free(found);
     if (int error = posix_memalign(&found, HUGE_PAGE, size)) return error;
-    __atomic_store_n(&uses, 0, __ATOMIC_RELAXED);
-  } else if (__atomic_add_fetch(&uses, 1, __ATOMIC_RELAXED) == USES_IN_SMALL_PAGES) {
+    __atomic_store_n(&reuses, 0, __ATOMIC_RELAXED);
+  } else if (__atomic_add_fetch(&reuses, 1, __ATOMIC_RELAXED) == USES_IN_SMALL_PAGES) {
     size_t whole = room / HUGE_PAGE * HUGE_PAGE;
     if (!madvise(found, whole, MADV_HUGEPAGE)) madvise(found, whole, MADV_DONTNEED);
   }
+  __atomic_store_n(&latest_room, malloc_usable_size(found), __ATOMIC_RELAXED);
   exchange(latest, *block = found);
   return 0;
 }
