@@ -16,82 +16,105 @@
 
 namespace {
 
-// glibc keeps smaller blocks by itself.
-constexpr size_t HUGE_PAGE = 1 << 21, LARGE = 1 << 25;
+// glibc keeps small blocks by itself. It may give a medium one back, and always does a large one.
+constexpr size_t HUGE_PAGE = 1 << 21, MEDIUM = 1 << 22, LARGE = 1 << 25;
 
 constexpr int IDLE_SECONDS = 5, WAITS = 50, WAIT_MICROSECONDS = 50;
 // A virtual machine may have to ask its host for each huge page, which takes several steps' time.
 // So a block gets them only once it has proved to be needed again and again.
-constexpr int USES_IN_SMALL_PAGES = 8;
-
-// Only the latest large block is kept, and only until the next is asked for. So no more are held
-// than were in use together.
-void *latest, *kept;
-// How often the latest block has been handed out again, and its size.
-size_t reuses, latest_room;
-// Null, unless a block was kept lately, and unless a thread is waiting to give it back.
-void *is_fresh, *is_watched;
-
-void* exchange(void*& place, void* block) {
-  return __atomic_exchange_n(&place, block, __ATOMIC_SEQ_CST);
-}
+constexpr size_t USES_IN_SMALL_PAGES = 8;
 
 template <class T>
 T read(T& place) {
   return __atomic_load_n(&place, __ATOMIC_SEQ_CST);
 }
 
+template <class T, class Value>
+T exchange(T& place, Value value) {
+  return __atomic_exchange_n(&place, T(value), __ATOMIC_SEQ_CST);
+}
+
 bool suits(size_t room, size_t size) { return size <= room && room <= 2 * size; }
 
-// XLA frees a step's block only after its results are ready, so the next step may come first.
-void* take_kept(size_t size) {
-  void* found = exchange(kept, nullptr);
-  if (!read(reuses) || !suits(read(latest_room), size)) return found;
-  for (int turn = 0; !found && turn < WAITS; turn++) {
-    bool is_out = read(latest);
-    usleep(WAIT_MICROSECONDS);
-    found = exchange(kept, nullptr);
-    if (!is_out) break;
+// For one block, which is either `out` with XLA or `kept`.
+struct Slot {
+  void *out, *kept;
+  size_t room, reuses;
+
+  bool awaits(size_t size) { return read(reuses) && suits(read(room), size) && read(out); }
+
+  void* reuse(size_t size) {
+    void* block = suits(read(room), size) ? exchange(kept, nullptr) : nullptr;
+    size_t its_room = malloc_usable_size(block), whole = its_room / HUGE_PAGE * HUGE_PAGE;
+    // Another thread may have changed the slot meanwhile.
+    if (!suits(its_room, size)) return free(block), nullptr;
+    if (__atomic_add_fetch(&reuses, 1, __ATOMIC_RELAXED) == USES_IN_SMALL_PAGES) {
+      if (!madvise(block, whole, MADV_HUGEPAGE)) madvise(block, whole, MADV_DONTNEED);
+    }
+    return exchange(out, block), block;
   }
-  return found;
+
+  void release() { free(exchange(kept, nullptr)); }
+};
+
+// The latest large block, and the latest two medium ones, since such a step may be queued behind
+// another. They are kept only until one of their kind is asked for that they do not suit. So no more
+// are held than were in use together.
+Slot slots[3], &large = slots[0], *const medium = slots + 1;
+size_t medium_count;
+// Whether a block was kept lately, and whether a thread is waiting to give it back.
+bool is_fresh, is_watched;
+
+void* reused(size_t size) {
+  if (size < LARGE) {
+    void* block = medium[0].reuse(size);
+    return block ? block : medium[1].reuse(size);
+  }
+  // XLA frees a step's block only after its results are ready, so the next step may come first.
+  for (int turn = 0; turn < WAITS && large.awaits(size); turn++) usleep(WAIT_MICROSECONDS);
+  return large.reuse(size);
 }
 
 int allocate(void** block, size_t alignment, size_t size) {
-  if (size < LARGE || alignment > HUGE_PAGE) return posix_memalign(block, alignment, size);
-  void* found = take_kept(size);
-  if (size_t room = malloc_usable_size(found); !suits(room, size)) {
-    free(found);
-    if (int error = posix_memalign(&found, HUGE_PAGE, size)) return error;
-    __atomic_store_n(&reuses, 0, __ATOMIC_RELAXED);
-  } else if (__atomic_add_fetch(&reuses, 1, __ATOMIC_RELAXED) == USES_IN_SMALL_PAGES) {
-    size_t whole = room / HUGE_PAGE * HUGE_PAGE;
-    if (!madvise(found, whole, MADV_HUGEPAGE)) madvise(found, whole, MADV_DONTNEED);
-  }
-  __atomic_store_n(&latest_room, malloc_usable_size(found), __ATOMIC_RELAXED);
-  exchange(latest, *block = found);
+  if (size < MEDIUM || alignment > HUGE_PAGE) return posix_memalign(block, alignment, size);
+  if ((*block = reused(size))) return 0;
+  Slot& slot = size < LARGE ? medium[__atomic_add_fetch(&medium_count, 1, __ATOMIC_RELAXED) % 2] : large;
+  size < LARGE ? (medium[0].release(), medium[1].release()) : large.release();
+  if (int error = posix_memalign(block, HUGE_PAGE, size)) return error;
+  exchange(slot.reuses, 0), exchange(slot.room, malloc_usable_size(*block)), exchange(slot.out, *block);
   return 0;
 }
 
+void release_all() {
+  for (Slot& slot : slots) slot.release();
+}
+
 void* give_back_when_idle(void*) {
-  while (exchange(is_fresh, nullptr)) sleep(IDLE_SECONDS);
-  exchange(is_watched, nullptr);
-  free(exchange(kept, nullptr));
+  while (exchange(is_fresh, false)) sleep(IDLE_SECONDS);
+  exchange(is_watched, false);
+  release_all();
   return nullptr;
 }
 
+bool keep(void* block) {
+  for (Slot& slot : slots) {
+    void* expected = block;
+    if (__atomic_compare_exchange_n(&slot.out, &expected, nullptr, false, __ATOMIC_SEQ_CST,
+                                    __ATOMIC_SEQ_CST)) {
+      return free(exchange(slot.kept, block)), true;
+    }
+  }
+  return false;
+}
+
 void deallocate(void* block) {
-  void* expected = block;
-  bool is_latest = block && uintptr_t(block) % HUGE_PAGE == 0 &&
-                   __atomic_compare_exchange_n(&latest, &expected, nullptr, false, __ATOMIC_SEQ_CST,
-                                               __ATOMIC_SEQ_CST);
-  if (!is_latest) return free(block);
-  free(exchange(kept, block));
-  exchange(is_fresh, block);
-  if (exchange(is_watched, block)) return;
+  if (!block || uintptr_t(block) % HUGE_PAGE || !keep(block)) return free(block);
+  exchange(is_fresh, true);
+  if (exchange(is_watched, true)) return;
   if (pthread_t thread; !pthread_create(&thread, nullptr, give_back_when_idle, nullptr)) {
     pthread_detach(thread);
   } else {
-    exchange(is_fresh, nullptr), give_back_when_idle(nullptr);
+    exchange(is_fresh, false), give_back_when_idle(nullptr);
   }
 }
 
@@ -121,7 +144,7 @@ int redirect(dl_phdr_info* library, size_t, void* name) {
     if (!strcmp(imported, "free")) freeing = (void**)slot;
   }
   if (!allocating || !freeing) return 0;
-  exchange(*freeing, (void*)deallocate), exchange(*allocating, (void*)allocate);
+  exchange(*freeing, deallocate), exchange(*allocating, allocate);
   return 1;
 }
 
@@ -130,7 +153,7 @@ int redirect(dl_phdr_info* library, size_t, void* name) {
 // For the loaded library whose path has `name` in it. It gives whether that could be done.
 EXPORTED int oarlock_watch_memory(const char* name) { return dl_iterate_phdr(redirect, (void*)name); }
 
-EXPORTED void oarlock_release_memory() { free(exchange(kept, nullptr)); }
+EXPORTED void oarlock_release_memory() { release_all(); }
 #else
 EXPORTED int oarlock_watch_memory(const char*) { return 0; }
 EXPORTED void oarlock_release_memory() {}
