@@ -23,7 +23,11 @@ class Gelu(Kernel):
         return self._call(x, None)
 
     def backward(self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool]) -> Arrays:
-        return self._call(operands[0], d[0].ravel())
+        return self._call(operands[0], d[0])
 
     def _call(self, x: Any, d_y: Any) -> Arrays:
-        return [call("gelu", [(x.size,)], [x.ravel(), d_y], [self.approximate])[0].reshape(x.shape)]
+        """The gradient is changed in place, in the shape in which a product gives it."""
+        shape = x.size // x.shape[-1], x.shape[-1]
+        given = [None if each is None else each.reshape(shape) for each in (d_y, x)]
+        (y,) = call("gelu", [shape], given, [self.approximate], in_place=d_y is not None)
+        return [y.reshape(x.shape)]

@@ -28,9 +28,9 @@ INLINE Gate exactly(Vec x) {
 KERNEL(gelu) {
   constexpr Index STEP = 16384;
   bool is_approximate = call.flag();
-  Buffer values = call.input(ANY);
-  Index size = values.shape[0];
-  float *x = values, *d_y = call.optional_input(size), *result = call.output(size);
+  Buffer results = call.output(ANY, ANY);
+  const Index size = results.size(), *n = results.shape;
+  float *d_y = call.optional_input(n[0], n[1]), *x = call.input(n[0], n[1]), *result = results;
   if (!call.ok()) return;
   auto apply = [&](auto gate) {
     call.parallel(ceil_div(size, STEP), size, [=](Index task, Index) {
