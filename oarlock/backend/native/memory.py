@@ -9,7 +9,7 @@ _keeper: ctypes.CDLL | None = None
 
 
 def keep_scratch() -> None:
-    """From now on, XLA's latest large block waits up to ten seconds for its next use."""
+    """From now on, XLA's latest large blocks wait up to ten seconds for their next use."""
     global _keeper
     if not _keeper and is_cpu() and (name := library.in_use()) != library.PLAIN:
         _keeper = library.loaded(name)
@@ -18,6 +18,6 @@ def keep_scratch() -> None:
 
 
 def release_scratch() -> None:
-    """Give that block back now, where memory is counted or is about to be needed."""
+    """Give those blocks back now, where memory is counted or is about to be needed."""
     if _keeper:
         _keeper.oarlock_release_memory()

@@ -5,10 +5,12 @@ import platform
 import re
 import resource
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from oarlock.backend.cpu.huge_pages import _SETTING, _is_allowed
@@ -25,13 +27,13 @@ pytestmark = pytest.mark.skipif(
 SIZE = 1 << 26
 
 
-@jax.jit
-def step(count):
-    return jax.lax.fori_loop(0, count, lambda _, x: x + 1, jnp.zeros(SIZE // 4) + count)[5]
+@partial(jax.jit, static_argnames="size")
+def step(count, size=SIZE):
+    return jax.lax.fori_loop(0, count, lambda _, x: x + 1, jnp.zeros(size // 4) + count)[5]
 
 
-def run():
-    assert step(1) == 2
+def run(size=SIZE):
+    assert step(1, size) == 2
     # XLA frees its scratch just after the result is ready.
     time.sleep(0.2)
 
@@ -54,7 +56,19 @@ def test_later_steps_fault_nothing_in_and_the_block_can_be_given_back():
     assert held - resident() > 0.9 * SIZE
 
 
-def test_only_a_block_that_is_used_often_gets_huge_pages():
+def test_arrays_keep_their_values_while_others_take_and_free_blocks():
+    keep_scratch()
+    random, held = np.random.default_rng(0), {}
+    filled = jax.jit(jnp.full, static_argnums=0)
+    for number in range(60):
+        held[number] = filled(int(random.choice([5, 6, 9, 33, 40])) << 18, np.float32(number))
+        if len(held) > 3:
+            value = random.choice(list(held))
+            assert (np.asarray(held.pop(value)) == value).all()
+
+
+@pytest.mark.parametrize("size", [SIZE, SIZE // 8])
+def test_only_a_block_that_is_used_often_gets_huge_pages(size):
     if not _is_allowed() or "[always]" in _SETTING.read_text():
         pytest.skip("the system does not leave huge pages to a program")
 
@@ -62,16 +76,16 @@ def test_only_a_block_that_is_used_often_gets_huge_pages():
         mappings = re.findall(
             r"\nSize: +(\d+) kB.*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text(), re.S
         )
-        return sum(int(size) << 10 for size, flags in mappings if "hg" in flags.split())
+        return sum(int(kib) << 10 for kib, flags in mappings if "hg" in flags.split())
 
     keep_scratch()
     release_scratch()
     gc.collect()
     sizes = [advised()]
     for _ in range(10):
-        run()
+        run(size)
         sizes.append(advised())
-    assert sizes[3] <= sizes[0] and sizes[-1] - sizes[3] > 0.9 * SIZE
+    assert sizes[3] <= sizes[0] and sizes[-1] - sizes[3] > 0.9 * size
 
 
 @pytest.mark.slow
