@@ -7,7 +7,7 @@ shapes that it was compiled for are compared too, since `min(k, len(x))` may hid
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,12 @@ from oarlock.topology.functions.traces import Constant, Site, Trace, with_consta
 
 # JAX keeps the traces of an inner `jit` or `scan`, and with them old values, unless this changes.
 _generation: Any = jax.make_user_context()  # type: ignore[no-untyped-call]
+
+
+def earlier_traces() -> AbstractContextManager[None]:
+    """Inside, JAX's caches hold again. It is for tracing that leaves nothing in the function."""
+    context: AbstractContextManager[None] = _generation(None)
+    return context
 
 
 class _Reference(NamedTuple):

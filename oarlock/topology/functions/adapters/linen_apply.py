@@ -17,6 +17,7 @@ import jax
 from oarlock.topology.functions.adapters.common import held_arguments, held_attributes
 from oarlock.topology.functions.function import Given
 from oarlock.topology.functions.parts import Parts, dotted
+from oarlock.topology.functions.pins import earlier_traces
 
 Path = tuple[str, ...]
 
@@ -119,7 +120,7 @@ class _Attempt:
         return returned
 
     def _watch(self, module: Any) -> None:
-        """Replace three methods of this bound module, which lasts for one call."""
+        """Replace four methods of this bound module, which lasts for one call."""
         known, needs, own = self._known, self._needs, type(module)
 
         def make_rng(name: str = "params") -> Any:
@@ -141,7 +142,12 @@ class _Attempt:
                 return True
             return own.sow(module, col, name, *args, **kwargs)
 
-        for method in (make_rng, has_rng, sow):
+        def param(*args: Any, **kwargs: Any) -> Any:
+            # Flax traces the initializer, only to check the shape.
+            with earlier_traces():
+                return own.param(module, *args, **kwargs)
+
+        for method in (make_rng, has_rng, sow, param):
             object.__setattr__(module, method.__name__, method)
 
     def _flag(self, module: Any) -> None:
