@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 
@@ -86,6 +87,21 @@ def measure_start(name, file, contender, options):
     return report.Start(seconds, peaks[0])
 
 
+def measure_starts(name, file, contenders, options):
+    """For each contender, the medians of its starts. They take turns."""
+    turns = [
+        [measure_start(name, file, each, options) for each in contenders]
+        for _ in range(options.starts)
+    ]
+    return {
+        each: report.Start(
+            np.median([it.seconds for it in starts], axis=0).tolist(),
+            median_high(it.peak_bytes for it in starts),
+        )
+        for each, *starts in zip(contenders, *turns, strict=True)
+    }
+
+
 def measure_growth(file, options):
     """oarlock's peak memory on `mlp`, after a short pass and after a long one."""
     peaks = {}
@@ -123,27 +139,25 @@ def measure(options, folder):
     results = report.Results(options.rounds, options.seconds, peak=peak.measured(folder))
     files = {name: write_data(name, folder, options) for name in options.workloads}
     contenders = {name: contenders_for(name, options) for name in options.workloads}
-    with ExitStack() as stack:
-        processes = {
-            each: stack.enter_context(Process(each, options.jax_python))
-            for each in dict.fromkeys(chain(*contenders.values()))
-        }
-        for each, process in processes.items():
+    for each in dict.fromkeys(chain(*contenders.values())):
+        with Process(each, options.jax_python) as process:
             results.versions[CONTENDERS[each].library] = process.ask("version")
-        print(results.setting(), flush=True)
-        for name in options.workloads if "speed" in options.parts else ():
-            running = [processes[each] for each in contenders[name]]
+    print(results.setting(), flush=True)
+    for name in options.workloads if "speed" in options.parts else ():
+        # In a heap that earlier workloads have used, a workload's samples would lie scattered.
+        with ExitStack() as stack:
+            running = [
+                stack.enter_context(Process(it, options.jax_python)) for it in contenders[name]
+            ]
             results.speeds[name] = measure_speed(name, files[name][0], running, options)
-            results.operations[name] = files[name][2]
-            # A shared host slows the cores at times, and never speeds them up.
-            results.peak = results.peak and max(results.peak, peak.measured(folder))
-            print(report.speed_lines(name, results.speeds[name]), flush=True)
+        results.operations[name] = files[name][2]
+        # A shared host slows the cores at times, and never speeds them up.
+        results.peak = results.peak and max(results.peak, peak.measured(folder))
+        print(report.speed_lines(name, results.speeds[name]), flush=True)
     for name in options.workloads if "start" in options.parts else ():
         starters = [each for each in STARTERS if each in (options.contenders or DEFAULT_STARTERS)]
         if starters := [each for each in starters if CONTENDERS[each].runs(WORKLOADS[name])]:
-            results.starts[name] = {
-                each: measure_start(name, files[name][1], each, options) for each in starters
-            }
+            results.starts[name] = measure_starts(name, files[name][1], starters, options)
     if "growth" in options.parts and "oarlock" in contenders.get("mlp", ()):
         results.growth = measure_growth(files["mlp"][1], options)
     return results
@@ -168,6 +182,7 @@ def parse_options():
     add("--parts", **some_of(PARTS, list(PARTS)))
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=0.6, help="the length of one contender's round")
+    add("--starts", type=int, default=3, help="how often the first step is timed")
     add("--jax-python", default=sys.executable, help="the interpreter of those that use JAX")
     add("--data", help="a folder with Fashion-MNIST (default: find or fetch it)")
     add(
@@ -180,8 +195,8 @@ def parse_options():
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {unknown.pop()!r}")
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be above 0")
+    if min(options.rounds, options.starts, options.seconds) <= 0:
+        parser.error("--rounds, --starts and --seconds must be above 0")
     if os.sep in options.jax_python:
         options.jax_python = os.path.abspath(options.jax_python)
     chosen = options.workloads or list(WORKLOADS)
