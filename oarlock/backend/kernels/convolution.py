@@ -16,6 +16,13 @@ Pair = tuple[int, int]
 _LAYOUTS = ("NHWC", "HWIO", "NHWC")
 # With fewer, transforming the images takes longer than the products that it saves.
 _FEWEST_WINOGRAD_CHANNELS = 8
+# One kernel gives both gradients where transforms are most of the work, and it has enough tasks.
+_MOST_SHARING_CHANNELS, _FEWEST_SHARING_TILES = 48, 768
+
+
+def _tiles(images: Sequence[int], taps: int) -> int:
+    """Those of Winograd's algorithm, in [samples, height, width]."""
+    return images[0] * math.prod(-(-length // (7 - taps)) for length in images[1:])
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,12 @@ class Convolution(Kernel):
         self, operands: Arrays, kept: Arrays, d: Arrays, wanted: Sequence[bool], addend: Any = None
     ) -> Arrays:
         (x, w, *_), (d_y,) = operands, d
-        d_x = self.input_gradient(d_y, w, x.shape, addend) if wanted[0] else None
-        d_w = self.filter_gradient(x, d_y, w.shape) if wanted[1] else None
+        if all(wanted[:2]) and self._shares_transforms(x.shape, w.shape):
+            given = [x, w, d_y, addend]
+            d_x, d_w = call("winograd_gradients", [x.shape, w.shape], given, self._settings())
+        else:
+            d_x = self.input_gradient(d_y, w, x.shape, addend) if wanted[0] else None
+            d_w = self.filter_gradient(x, d_y, w.shape) if wanted[1] else None
         return [d_x, d_w, column_sums(d_y) if any(wanted[2:]) else None][: len(operands)]
 
     def input_gradient(self, d_y: Any, w: Any, shape: Sequence[int], addend: Any = None) -> Any:
@@ -72,9 +83,21 @@ class Convolution(Kernel):
         if self.exact or not is_common or width < _FEWEST_WINOGRAD_CHANNELS:
             return "direct"
         # For each channel and filter. Transforming the filters costs as much as 24 tiles do.
-        tiled = x[1:3] if part == "_input_gradient" else extent
-        tiles = samples * math.prod(-(-length // (7 - taps)) for length in tiled)
+        tiles = _tiles(x[:3] if part == "_input_gradient" else (samples, *extent), taps)
         return "winograd" if 48 * (tiles + 24) < taps**2 * samples * math.prod(extent) else "direct"
+
+    def _shares_transforms(self, x: Sequence[int], w: Sequence[int]) -> bool:
+        """Whether both gradients are quicker by one kernel, whose tiles are those of the images."""
+        return (
+            {self.algorithm(x, w, it) for it in ("", "_input_gradient")} == {"winograd"}
+            and 5 * math.prod(self._result(x, w)[1:3]) >= 4 * math.prod(x[1:3])
+            and max(w[2:]) <= _MOST_SHARING_CHANNELS
+            and _tiles(x[:3], w[0]) >= _FEWEST_SHARING_TILES
+        )
+
+    def _settings(self) -> list[int]:
+        axes = zip(self.stride, self.dilation, self.padding, strict=True)
+        return [each for s, d, pads in axes for each in (s, d, pads[0])]
 
     def _result(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
         axes = zip(x[1:3], w[:2], self.stride, self.dilation, self.padding, strict=True)
@@ -84,9 +107,7 @@ class Convolution(Kernel):
     def _call(
         self, part: str, x: Sequence[int], w: Sequence[int], result: Sequence[int], operands: Arrays
     ) -> Any:
-        axes = zip(self.stride, self.dilation, self.padding, strict=True)
-        settings = [each for s, d, pads in axes for each in (s, d, pads[0])]
-        return call(self.algorithm(x, w, part) + part, [result], operands, settings)[0]
+        return call(self.algorithm(x, w, part) + part, [result], operands, self._settings())[0]
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,16 @@ def wide_winograd(draw):
     return winograd(draw, taps=5, fewest_filters=1)
 
 
+def narrow_winograd(draw):
+    """One kernel gives both its gradients."""
+    while True:
+        kernel, taps = Convolution((1, 1), (draw.pair(0, 3), draw.pair(0, 3))), 3 + 2 * draw.flag()
+        x = draw.number(1, 40), *draw.pair(5, 45), draw.number(8, 48)
+        w = taps, taps, x[3], draw.number(1, 48)
+        if np.prod(x[:3]) < 20000 and kernel._shares_transforms(x, w):
+            return kernel, [draw.array(*x), draw.array(*w), draw.maybe(w[3])]
+
+
 def pooling(draw):
     """The pixels have few values, so that there are ties."""
     window = draw.pair(1, 4)
@@ -147,7 +157,7 @@ def column_sums(draw):
 FAMILIES = [
     *(product, direct, depthwise, transposed, winograd, pooling),
     *(batch_norm, layer_norm, gelu, attention, small_product, wide_winograd, deep_product),
-    *(joined_attention, column_sums),
+    *(narrow_winograd, joined_attention, column_sums),
 ]
 
 

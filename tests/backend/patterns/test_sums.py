@@ -46,6 +46,7 @@ IMAGES, TOKENS = (9, 19, 21, 20), (5, 103, 130)
 # Each has the shapes of its arguments, and how many of its sums a kernel makes.
 BLOCKS = {
     "winograd": (beside(convolved), IMAGES, (3, 3, 20, 24), 1),
+    "narrow winograd": (beside(convolved), (12, 33, 30, 20), (3, 3, 20, 24), 1),
     "wide winograd": (beside(convolved), IMAGES, (5, 5, 20, 24), 1),
     "padded": (beside(lambda x, w: convolved(x, w, 2)), IMAGES, (3, 3, 20, 24), 1),
     "not padded": (beside(lambda x, w: convolved(x, w, 2, "VALID")), IMAGES, (1, 1, 20, 24), 1),
