@@ -9,7 +9,7 @@ _keeper: ctypes.CDLL | None = None
 
 
 def keep_scratch() -> None:
-    """From now on, XLA's latest large blocks wait up to ten seconds for their next use."""
+    """From now on, XLA's latest large blocks wait up to 30 seconds for their next use."""
     global _keeper
     if not _keeper and is_cpu() and (name := library.in_use()) != library.PLAIN:
         _keeper = library.loaded(name)

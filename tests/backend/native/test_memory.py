@@ -92,7 +92,7 @@ def test_only_a_block_that_is_used_often_gets_huge_pages(size):
 def test_an_idle_block_is_given_back():
     keep_scratch()
     run()
-    held, deadline = resident(), time.monotonic() + 30
+    held, deadline = resident(), time.monotonic() + 60
     while held - resident() < 0.9 * SIZE and time.monotonic() < deadline:
         time.sleep(0.5)
     assert held - resident() > 0.9 * SIZE

@@ -19,7 +19,7 @@ namespace {
 // glibc keeps small blocks by itself. It may give a medium one back, and always does a large one.
 constexpr size_t HUGE_PAGE = 1 << 21, MEDIUM = 1 << 22, LARGE = 1 << 25;
 
-constexpr int IDLE_SECONDS = 5, WAITS = 50, WAIT_MICROSECONDS = 50;
+constexpr int IDLE_SECONDS = 15, WAITS = 50, WAIT_MICROSECONDS = 50;
 // A virtual machine may have to ask its host for each huge page, which takes several steps' time.
 // So a block gets them only once it has proved to be needed again and again.
 constexpr size_t USES_IN_SMALL_PAGES = 8;
