@@ -217,8 +217,8 @@ class Loop:
         finally:
             run = self.session, self.checkpointer, self._recovery
             rescue = Rescue(error, *run, self._first_step, self._executor.is_lost)
-            is_ahead = self._lockstep is not None and self._lockstep.has_left_out
-            rescue.run(self._cursor, self._save, is_ahead=is_ahead)
+            unconfirmed = self._lockstep.unconfirmed if self._lockstep else 0
+            rescue.run(self._cursor, self._save, unconfirmed)
 
     def _run_passes(self, num_passes: int) -> None:
         checkpointer, clock = self.checkpointer, self._clock

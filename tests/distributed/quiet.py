@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -19,9 +21,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from oarlock import parameters, readers
+from oarlock.compat.caffe import rules as caffe_rules
+from oarlock.compat.paddle import optimizer as paddle_optimizer
 from oarlock.distributed import ProcessError, is_root, rank, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.parameters.checkpoints import list_checkpoints
+from oarlock.proto.caffe_pb2 import SolverParameter
 from oarlock.trainer import (
     BeginIteration,
     Checkpoints,
@@ -297,6 +302,79 @@ def an_error_or_a_signal_in_one_quiet_process_is_saved_exactly():
     assert train(at(EndIteration, 7, not is_root(), terminate), checkpoint="term")[1][-1] == 8
     signal.signal(signal.SIGTERM, before)
     models.assert_identical(parameters.load("term"), train(samples=SAMPLES[:48])[0])
+
+
+class Counter:
+    """Draws at the end of step 7, and counts every event of a batch."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, event):
+        if isinstance(event, BeginIteration | EndIteration):
+            draw = np.random.rand() if len(self.seen) == 13 else 0
+            self.seen.append([type(event).__name__, event.step, draw])
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+@scenario
+def a_resume_sends_the_event_again_that_one_quiet_process_has_failed_in():
+    def add(event):
+        event.parameters[B] = event.parameters[B] + 1
+
+    def run(*acts, **arguments):
+        np.random.seed(0)
+        topology, pool, counter = *models.regression(), Counter()
+        SGDTrainer(optimizer.Momentum(0.05, 0.5), devices="all").train(
+            SAMPLES, topology, pool, 1, None, [counter, *acts], 6, **arguments
+        )
+        return dict(pool), counter.seen
+
+    places = (EndIteration, 7), (BeginIteration, 8)
+    for number, (failing, writing) in enumerate([(0, 1), (1, 1), (1, 0), (1, None)]):
+        for first, second in product(places, places):
+            saves = Checkpoints(f"again-{number}-{first[1]}-{second[1]}", minutes=60)
+            writes = at(*second, rank() == writing, add)
+            # The others then get as far as they can.
+            fails = at(*first, rank() == failing, lambda _: time.sleep(0.05) or 1 / 0)
+            with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
+                run(fails, writes, checkpoint=saves)
+            found, wanted = run(lambda _: None, writes, checkpoint=saves), run(writes)
+            models.assert_identical(found[0], wanted[0])
+            assert found[1] == wanted[1]
+
+
+@scenario
+def no_checkpoint_skips_an_event_that_the_quiet_root_cannot_undo():
+    fails = at(EndIteration, 7, not is_root(), lambda _: 1 / 0)
+    with pytest.raises((ZeroDivisionError, ProcessError), match="No exact checkpoint"):
+        events_of(handlers.History(), fails, checkpoint="history")
+    rescued = parameters.load("history/rescued-step-7.safetensors")
+    models.assert_identical(rescued, train(samples=SAMPLES[:42])[0])
+
+
+@scenario
+def the_rules_of_caffe_and_paddle_go_quiet():
+    solver = SolverParameter(type="Adam", momentum=0.5)
+    for make in (
+        lambda: caffe_rules.Optimizer(solver, 0.05, {}),
+        lambda: paddle_optimizer.Adam(learning_rate=0.05),
+    ):
+        results = []
+        for devices, here in ("all", not is_root()), (1, True):
+            topology, pool = models.regression()
+            trainer, stops = SGDTrainer(make(), devices=devices), at(BeginIteration, 7, here, stop)
+            with voted_down() as votes:
+                trainer.train(SAMPLES, topology, pool, 1, None, stops, 6)
+            assert votes.call_count == (devices == "all" and here)
+            trainer.train(SAMPLES, topology, pool, batch_size=6)
+            results.append(pool)
+        models.assert_close(*results)
 
 
 @scenario

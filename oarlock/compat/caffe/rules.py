@@ -151,7 +151,7 @@ class _Solve(ByParameter):
 
 
 class _Rule(Rule):
-    reads_config = True
+    reads_config = plans_purely = True
 
     def __init__(
         self, configs: Sequence[ParameterConfig], optimizer: Optimizer, function: _Solve

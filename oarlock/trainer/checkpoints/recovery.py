@@ -5,9 +5,11 @@ checkpoint holds the run as it was at that mark.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Any
 
 import jax
@@ -39,6 +41,29 @@ _LARGEST_STATE = 1 << 20
 _SHARE_OF_TIME, _SECONDS_AT_FIRST = 0.01, 0.1
 
 
+@dataclass
+class _Mark:
+    """The run as it was at one point of an event. The pool keeps the weights.
+
+    Attributes:
+        done, called: The handlers before it, and those that have been called since.
+        settings: The attributes of each built-in rule.
+        states: Copies of those of handlers and equations, by the id of their owner.
+    """
+
+    event: BaseEvent
+    done: list[str]
+    generators: Any
+    settings: list[dict[str, Any]]
+    states: dict[int, Any]
+    called: list[object] = field(default_factory=list)
+
+    @property
+    def step(self) -> int | None:
+        """That of the event, if it is a batch's."""
+        return self.event.step if isinstance(self.event, _OF_A_BATCH) else None
+
+
 class Recovery:
     """That of one `train()` call with a checkpoint folder.
 
@@ -56,17 +81,15 @@ class Recovery:
         self.error: Exception | None = None
         self._checkpointer, self._equations = checkpointer, equations
         self._store = store if isinstance(store := session.store, DeviceStore) else None
-        self._is_alone = session.options.placement.group.size == 1
+        self._group = session.options.placement.group
         self._handlers = dict(zip(numbered_names(handlers), handlers, strict=True))
         self._optimizers = [it for rule in session.rules for it in rule.unwrapped.optimizers]
         self._states = _States([*equations.owners, *statefuls(handlers).values()])
         self._watch = Watch(())
         self._before_test = self._generators = self._watch()
-        self._settings: list[dict[str, Any]] = []
-        # The event that the mark is in, the handlers before the mark, and those called since.
-        self._event: BaseEvent | None = None
-        self._done: list[str] = []
-        self._called: list[object] = []
+        self._mark: _Mark | None = None
+        # With several processes, those of the latest two events, which another may yet fail in.
+        self._passed: list[_Mark] = []
         self._is_held = False
 
     def before_step(self) -> None:
@@ -95,17 +118,17 @@ class Recovery:
         unfinished = self._checkpointer.unfinished
         had = unfinished["done"] if unfinished and unfinished["event"] == _identity(event) else []
         # What a handler does in one process holds for all only once the event is over.
-        self._event, self._is_held, done = event, not self._is_alone, list(had)
-        self._mark(event, done)
+        self._is_held, done = self._group.size > 1, list(had)
+        mark = self._set_mark(event, done)
         for name, handler in self._handlers.items():
             if name not in had:
-                if self._called and self._can_move(event):
-                    self._mark(event, done)
+                if mark.called and self._can_move(mark):
+                    mark = self._set_mark(event, done)
                 self.before_call(handler)
                 yield handler
                 done.append(name)
         if not self._is_held:
-            self._event = None
+            self._mark = None
 
     def everyone(self) -> Iterator[Handler]:
         """All handlers, for a test that one of them has announced."""
@@ -119,14 +142,16 @@ class Recovery:
 
     def before_call(self, handler: Any) -> None:
         """This handler is about to get an event, from whoever calls it."""
-        if self._event is not None:
-            self._called.append(handler)
-            if isinstance(self._event, _OF_A_PASS):
-                self._states.add(getattr(handler, "__self__", handler))
+        if mark := self._mark:
+            mark.called.append(handler)
+            if isinstance(mark.event, _OF_A_PASS):
+                self._states.add(getattr(handler, "__self__", handler), mark.states)
 
     def delivered(self, event: BaseEvent) -> None:
-        """All have had this event."""
-        self._event = None
+        """All handlers of this process have had this event."""
+        if self._mark and self._group.size > 1:
+            self._passed = [*self._passed[-1:], self._mark]
+        self._mark = None
         if self._store:
             self._store.unmark()
         if self._checkpointer.unfinished and not isinstance(event, BeginTraining | BeginPass):
@@ -134,33 +159,60 @@ class Recovery:
 
     def step_back(self, error: Exception, event: BaseEvent, cursor: Cursor | None) -> None:
         """After an error in an event: have a resume send it again, from the mark on."""
-        changed = statefuls([*self._equations.owners, *self._called]).values()
+        if (mark := self._mark) is None:
+            return
+        changed = statefuls([*self._equations.owners, *mark.called]).values()
         if not (
-            event is self._event
+            event is mark.event
             and isinstance(event, _OF_A_BATCH + _OF_A_PASS)
             and cursor
             and cursor.trace
             and not self._checkpointer.is_restoring
             and self._store
             and self._store.is_marked
-            and all(id(each) in self._states.copies for each in changed)
+            # Only the root's states are saved.
+            and (self._group.rank or all(id(each) in mark.states for each in changed))
         ):
             return
-        unfinished: dict[str, Any] = {"event": _identity(event), "done": sorted(self._done)}
+        unfinished: dict[str, Any] = {"event": _identity(event), "done": sorted(mark.done)}
         if isinstance(event, CompleteTrainOneBatch):
             try:
                 report = event._fetch(event._report, event.step), event._report.transfer.norms
             except Exception:
                 return
             unfinished["batch"] = event.num_samples, event._update, report
+            cursor.begun = False
         elif isinstance(event, BeginIteration):
             cursor.begun = False
         elif isinstance(event, TestResult):
             cursor.trace.untested = (event.name, *cursor.trace.untested)
         else:
             cursor.phase = Phase.TESTED
-        set_random_state(self._before_test if isinstance(event, TestResult) else self._generators)
+        set_random_state(self._before_test if isinstance(event, TestResult) else mark.generators)
         self._checkpointer.unfinished, self.error = unfinished, error
+
+    @property
+    def cut_short(self) -> int | None:
+        """The step of the batch's event that this process is in, if any."""
+        return self._mark.step if self._mark else None
+
+    def step_back_to(
+        self, error: Exception, steps: Container[int], unconfirmed: int, cursor: Cursor | None
+    ) -> None:
+        """Undo those of the latest `unconfirmed` events that another process has not finished.
+
+        That one is `cut_short` at one of the `steps`. None of those events has written weights.
+        """
+        passed = self._passed[-unconfirmed:] if unconfirmed else []
+        if not (undone := list(dropwhile(lambda mark: mark.step not in steps, passed))):
+            return
+        if self._mark:
+            undone.append(self._mark)
+        elif self._store:
+            self._store.mark()
+        called = [handler for mark in undone for handler in mark.called]
+        self._mark, self.error = replace(undone[0], called=called), None
+        self.step_back(error, self._mark.event, cursor)
 
     @contextmanager
     def as_marked(self) -> Iterator[dict[int, Any]]:
@@ -168,20 +220,14 @@ class Recovery:
 
         It gives the states to save, by their owners' ids. Afterwards all is as handlers left it.
         """
-        if self._event is None or self._store is None:
+        if (mark := self._mark) is None or self._store is None:
             yield {}
             return
         with self._store.as_marked(), ExitStack() as stack:
-            for optimizer, settings in zip(self._optimizers, self._settings, strict=True):
+            for optimizer, settings in zip(self._optimizers, mark.settings, strict=True):
                 stack.callback(_replace_vars, optimizer, dict(vars(optimizer)))
                 _replace_vars(optimizer, settings)
-            yield self._states.copies
-
-    def standing(self) -> tuple[int, bool]:
-        """How many of the two events between steps are over, and whether the next has written."""
-        if self._event is None or self._store is None:
-            return 2, False
-        return int(isinstance(self._event, BeginIteration)), self._store.has_changed
+            yield mark.states
 
     def close(self) -> None:
         """Let go of the weights that a failed handler had replaced."""
@@ -195,49 +241,45 @@ class Recovery:
         size, update, report = self._checkpointer.unfinished["batch"]
         return size, update, Report(Transfer(*report))
 
-    def _mark(self, event: BaseEvent, done: Sequence[str]) -> None:
-        self._done, self._called, self._generators = list(done), [], self._watch()
-        self._settings = [dict(vars(each)) for each in self._optimizers]
-        self._states.copy_at(event)
+    def _set_mark(self, event: BaseEvent, done: Sequence[str]) -> _Mark:
+        settings = [dict(vars(each)) for each in self._optimizers]
+        self._mark = _Mark(event, list(done), self._watch(), settings, self._states.copied(event))
         if self._store:
             self._store.mark()
+        return self._mark
 
-    def _can_move(self, event: BaseEvent) -> bool:
+    def _can_move(self, mark: _Mark) -> bool:
         """A resume runs a test again, and so needs the weights and the generators that it had."""
-        if isinstance(event, TestResult) and self._store:
+        if isinstance(mark.event, TestResult) and self._store:
             self._is_held |= self._store.has_changed or bool(
-                differing(self._generators, self._watch())
+                differing(mark.generators, self._watch())
             )
         return not self._is_held
 
 
 class _States:
-    """Copies of the states of handlers and equations, where they are cheap to take.
-
-    Attributes:
-        copies: By the id of their owner.
-    """
+    """Copies the states of handlers and equations, where that is cheap."""
 
     def __init__(self, owners: Sequence[Stateful]) -> None:
-        self.copies: dict[int, Any] = {}
         # To give their state, ready-made handlers wait for the device and flush their files.
         self._users = [it for it in owners if not isinstance(with_wrapped(it)[-1], ReadyMade)]
         self._too_large: set[int] = set()
         self._affordable_at = time.monotonic() - _SECONDS_AT_FIRST / _SHARE_OF_TIME
 
-    def copy_at(self, event: BaseEvent) -> None:
-        """Drop the earlier copies, and take those of the users' own objects."""
-        self.copies = {}
+    def copied(self, event: BaseEvent) -> dict[int, Any]:
+        """Those of the users' own objects, by their ids."""
+        copies: dict[int, Any] = {}
         if not self._users or not isinstance(event, _OF_A_BATCH + _OF_A_PASS):
-            return
+            return copies
         if (start := time.monotonic()) >= self._affordable_at or isinstance(event, _OF_A_PASS):
             for owner in self._users:
-                self.add(owner)
+                self.add(owner, copies)
             self._affordable_at += (time.monotonic() - start) / _SHARE_OF_TIME
+        return copies
 
-    def add(self, owner: Any) -> None:
+    def add(self, owner: Any, copies: dict[int, Any]) -> None:
         """Copy one more, if it has a state."""
-        is_known = id(owner) in self.copies or id(owner) in self._too_large
+        is_known = id(owner) in copies or id(owner) in self._too_large
         if is_known or not hasattr(owner, "state_dict"):
             return
         # A state that cannot be had is the next save's to report.
@@ -246,7 +288,7 @@ class _States:
             if sum(getattr(it, "nbytes", 8) for it in jax.tree.leaves(state)) > _LARGEST_STATE:
                 self._too_large.add(id(owner))
             else:
-                self.copies[id(owner)] = deepcopy(state)
+                copies[id(owner)] = deepcopy(state)
 
 
 def _replace_vars(owner: object, attributes: dict[str, Any]) -> None:

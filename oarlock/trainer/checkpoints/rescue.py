@@ -14,6 +14,8 @@ from oarlock.trainer.checkpoints.recovery import Recovery
 from oarlock.trainer.data.cursor import Cursor
 from oarlock.trainer.session import Session
 
+_TAG = "the save after an error"
+
 
 @dataclass
 class Rescue:
@@ -32,26 +34,23 @@ class Rescue:
     is_lost: bool
 
     def run(
-        self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None], *, is_ahead: bool
+        self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None], unconfirmed: int
     ) -> None:
         """With the pool settled. `save` writes a checkpoint, with the states that it is given.
 
-        A process that `is_ahead` has gone on from an event without hearing from the others. Any
-        point between the same two steps then does, and the root's is saved, unless that would skip
-        an event at which another process has written weights.
+        This process has gone on from so many `unconfirmed` events without hearing from the others.
+        All go back to the earliest that one of them has not finished.
         """
-        group = self.session.options.placement.group
-        is_exact = cursor is not None and self.recovery.error is self.error
-        place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
+        group, recovery = self.session.options.placement.group, self.recovery
         with suppress(Exception):
             # Whatever keeps this save from the folder, the weights alone may still get there.
-            own = place, self.session.clock.steps, is_ahead, *self.recovery.standing()
-            places, steps, ahead, events, written = zip(
-                *group.all_gather("the save after an error", own), strict=True
-            )
-            is_skipped = any(it and at < events[0] for at, it in zip(events, written, strict=True))
-            if all(places) and len(set(steps if any(ahead) else places)) == 1 and not is_skipped:
-                with group.together(), self.recovery.as_marked() as states:
+            cut_short = group.all_gather(_TAG, recovery.cut_short)
+            recovery.step_back_to(self.error, cut_short, unconfirmed, cursor)
+            is_exact = recovery.error is self.error
+            place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
+            places = group.all_gather(_TAG, place)
+            if all(places) and len(set(places)) == 1:
+                with group.together(), recovery.as_marked() as states:
                     save(states)
                     self.checkpointer.wait()
         note = None

@@ -60,7 +60,7 @@ class Lockstep:
     Attributes:
         calm_steps_needed: The undisturbed steps before going quiet. So at most one step in that
             many is run for nothing.
-        has_left_out: Some exchange since the latest step was made late, or never.
+        unconfirmed: How many events this process has left that others may not have finished.
     """
 
     calm_steps_needed: ClassVar[int] = 16
@@ -73,7 +73,7 @@ class Lockstep:
         guard: SignalGuard,
         saves: bool,
     ) -> None:
-        self.has_left_out = False
+        self.unconfirmed = 0
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
         self._peers = WORLD.peers
@@ -114,7 +114,7 @@ class Lockstep:
             report = take()
         self._left_out, self._calm_steps = [], self._calm_steps + 1
         self._held = self._executor.held()
-        self.has_left_out = self._must_begin = False
+        self.unconfirmed, self._must_begin = 0, False
         rules = [each.unwrapped for each in self._session.rules]
         self._is_repeatable = self._vote.is_harmless and not plan.arrays
         self._is_repeatable &= all(it.plans_purely and it.keeps_state_types for it in rules)
@@ -179,6 +179,7 @@ class Lockstep:
         written = writes.found() if writes else {}
         if self._next and not (stops or written or self._guard.requested):
             self._writes = None
+            self.unconfirmed += 1
             self._leave_out(partial(self._agree_late, type(event)))
             return False
         self.speak_up()
@@ -257,7 +258,6 @@ class Lockstep:
     def _leave_out(self, exchange: Callable[[], object]) -> None:
         self._left_out.append(exchange)
         self._peers.progress.note_left_out()
-        self.has_left_out = True
 
     def _make_up(self) -> None:
         left_out, self._left_out, self._calm_steps = self._left_out, [], 0
@@ -282,6 +282,7 @@ class Lockstep:
     ) -> bool:
         own = stops, written, is_busy, is_late
         heard = self._group.all_gather(f"the event {kind.__name__}", own)
+        self.unconfirmed -= is_late
         all_stops, writes, busy, late = zip(*heard, strict=True)
         if any(busy):
             self._calm_steps = 0

@@ -64,6 +64,8 @@ class CompiledRule(base.Rule):
     """
 
     reads_config = True
+    # The next `note_batch` starts from the clock of the last step that was taken.
+    plans_purely = True
 
     def __init__(self, configs: Sequence[ParameterConfig], method: Rule) -> None:
         super().__init__(configs)
