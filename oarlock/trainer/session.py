@@ -92,7 +92,7 @@ class Session:
         }
         options.placement.share(graph, store)
         self._offered_averages: Arrays = {}
-        if options.ema is not None and options.placement.spreads(graph):
+        if options.ema is not None and options.placement.spread_names(graph):
             self._gather_average = WORLD.share(self, [self._offered_averages])
         with store.lock, options.placement.making_state():
             self._state = self._first_state()
@@ -162,7 +162,9 @@ class Session:
         self._offered_averages.update(state.averages)
         self.options.placement.group.note_change()
         old = jax.tree.leaves((replaced.params, replaced.buffers, replaced.averages))
-        kept = [each for each in old if is_spread(each) and not each.is_deleted()]
+        # A step that was voted down leaves a table as it is.
+        alive = set(map(id, state.params.values()))
+        kept = [it for it in old if is_spread(it) and not (it.is_deleted() or id(it) in alive)]
         for each in kept:
             each.delete()
         if is_cpu() and sum(each.nbytes for each in kept) >= _WORTH_RELEASING:

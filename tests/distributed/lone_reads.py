@@ -40,6 +40,7 @@ from oarlock.trainer.events import session_at
 from oarlock.trainer.runtime import mesh_program, preflight
 from oarlock.trainer.runtime.dispatch import Dispatcher
 from oarlock.trainer.runtime.lockstep import Lockstep
+from oarlock.trainer.step.state import NewRows
 from tests.distributed import cases
 from tests.distributed.cases import VECTORS, assert_same_weights
 from tests.distributed.quiet import at, stop, voted_down
@@ -619,35 +620,51 @@ def undisturbed_steps_on_sharded_weights_ask_nothing():
 
 
 @scenario
-def a_large_table_that_is_updated_by_rows_is_not_copied():
-    ids = layer.data("ids", data_type.integer_value(600))
-    rows = layer.fc(layer.embedding(ids, 4, name="table"), 1)
+def a_table_that_is_updated_by_rows_stays_in_place_and_goes_quiet():
+    ids, name = layer.data("ids", data_type.integer_value(600)), "_table.w0"
+    rows = layer.fc(layer.embedding(ids, 2 * world_size(), name="table"), 1, name="out")
     model = parse_network(layer.square_error_cost(rows, layer.data("y", data_type.dense_vector(1))))
-    samples, results = [(7 * at, [at % 3]) for at in range(48)], []
+    samples = [(7 * at % 12 * 50 + at // 30, [at % 3]) for at in range(72)]
+    samples[14] = 599, [1e30]
 
-    def note(event):
-        shard = (
-            store_of(event.parameters).get(["_table.w0"], place)["_table.w0"].addressable_data(0)
-        )
-        addresses.add(shard.unsafe_buffer_pointer())
-        results.append(event.parameters["_table.w0"] if IS_LAST else None)
+    def run(rule, **where):
+        pool, reads, addresses, sends = parameters.create(model), [], set(), []
+        is_sharded = "shard_weights" in where
 
-    def place(name, shape):
-        return NamedSharding(Mesh(np.array(jax.devices()), "model"), P("model", None))
+        def handle(event):
+            if not isinstance(event, EndIteration):
+                return
+            sends.append(send.call_count)
+            if is_sharded:
+                table = store_of(pool).offered[0][name]
+                addresses.add(table.addressable_data(0).unsafe_buffer_pointer())
+            if IS_LAST and event.step in (6, 7):
+                # By then the others have begun the next step.
+                time.sleep(0.1)
+                reads.append(pool[name])
+            if (IS_LAST or not is_sharded) and event.step == 10:
+                pool["_out.wbias"] = [[1]]
 
-    for where in (
-        {"devices": 1},
-        {"devices": place("", ()).mesh, "shard_weights": {"_table.w0": P("model", None)}},
-    ):
-        pool, addresses = parameters.create(model), set()
-        looks = [at(EndIteration, step, "shard_weights" in where, note) for step in (5, 6, 7)]
-        with mock.patch.object(mesh_program, "_TOO_LARGE_TO_COPY", 2400):
-            SGDTrainer(optimizer.Momentum(0.1, 0), **where).train(
-                samples, model, pool, 1, None, looks, 6
+        with mock.patch.object(
+            Exchange, "_send", autospec=True, side_effect=Exchange._send
+        ) as send:
+            SGDTrainer(rule, skip_nonfinite=1, **where).train(
+                samples, model, pool, 1, None, handle, 6
             )
-        results.append(dict(pool))
-    assert len(addresses) == 1
-    assert_same_weights(results[-1], results[0])
+        assert sends[5] == sends[9] and len(addresses) <= 1
+        return dict(enumerate(reads)) | dict(pool)
+
+    devices = np.array(jax.devices())
+    for rule in optimizer.Momentum(0.1, 0), optimizer.AdaGrad(0.1):
+        alone = run(rule, devices=1)
+        for axis, spec in ("model", P("model")), ("data", P("data")), ("data", P(None, "data")):
+            found = run(rule, devices=Mesh(devices, axis), shard_weights={name: spec})
+            assert_same_weights(found, alone)
+            sharding = NamedSharding(Mesh(devices, axis), spec)
+            table = jax.ShapeDtypeStruct(alone[name].shape, "f", sharding=sharding)
+            new = NewRows(np.arange(6), alone[name][:6], isinstance(rule, optimizer.Momentum))
+            text = mesh_program._putting_in(sharding).lower(new, table).compile().as_text()
+            assert "scatter" in text and "channel_id" not in text
 
 
 @scenario

@@ -90,7 +90,7 @@ class Checkpointer:
             self.folder = Folder(path, self._options.keep, self._options.keep_best or 0)
             self._frozen = FrozenWeights(session, self.folder)
         try:
-            spreads = session.options.placement.spreads(session.graph)
+            spreads = session.options.placement.spread_names(session.graph)
             if spreads and sharded.all_have(self._group, path, self.folder):
                 self._common = path
         except BaseException:

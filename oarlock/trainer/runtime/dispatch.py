@@ -158,15 +158,18 @@ class Dispatcher:
         program, latest = plan.program, self._latest
         if latest and latest.plan.program is program:
             return _Call(plan, latest.jitted, self._hyper(plan), latest.idle, latest.norms)
-        jitted = self._function(
-            program, guard, self._placement.jit, batch=2, donates=True, sparse=program.sparse_tables
-        )
+        jitted = self._function(program, guard, self._jit_step)
         idle: list[tuple[int, dict[str, list[Any]]]] = [
             (each.loss.index, {name: [] for name in each.loss.trained})
             for each in program.stages
             if each.update and each.update.ignores_state and self._placement.is_one_device
         ]
         return _Call(plan, jitted, self._hyper(plan), idle, self.norms(program))
+
+    def _jit_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        session, placement = self._session, self._placement
+        spread = set(placement.spread_names(session.graph)).difference(session.frozen)
+        return placement.jit(partial(step, undonated=spread), batch=2, donates=True, kept=spread)
 
     def _hyper(self, plan: Plan) -> Hyper:
         return Hyper(np.array(plan.numbers, self.real), plan.arrays)

@@ -1,7 +1,8 @@
 """A function over several devices, and the vote by which processes take a step without asking."""
 
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from jax.sharding import NamedSharding
 
 from oarlock.backend.device import is_cpu
 from oarlock.backend.rewrite import calls_python
-from oarlock.base.shards import spreads
 from oarlock.distributed.buckets import in_one_bucket
 from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.exchange import spec_of
@@ -22,13 +22,11 @@ from oarlock.parameters.placing import placed
 from oarlock.trainer.runtime.agreement import AgreedArrays
 from oarlock.trainer.runtime.preflight import CheckedJit
 from oarlock.trainer.runtime.sharding import WeightSharding
-from oarlock.trainer.step.state import TrainState
+from oarlock.trainer.step.state import NewRows, TrainState
 
 _BITS = 32
 # From this many sharded values on, memory counts for more than the number of collectives.
 _LARGE = 1 << 23
-# A copy of so many values takes longer than the all-gathers between two steps.
-_TOO_LARGE_TO_COPY = 1 << 22
 
 
 class Vote:
@@ -83,9 +81,9 @@ class MeshProgram:
     A TrainState, among its arguments or as the first result of a step, is sharded as the weights
     are. Other arrays are whole on every device, unless they come sharded.
 
-    A step does not donate spread weights or their averages, since a slower process may still ask
-    for their shards. It returns only once all have joined it. If that would copy a large `sparse`
-    table, it donates everything, and all must agree on the step beforehand.
+    A step does not donate the `kept` weights or their averages, since a slower process may still
+    ask for their shards. It returns only once all have joined it. Any `NewRows` that it gives for
+    one of them are then put in by a second program, in place and with no collective.
     """
 
     def __init__(
@@ -98,7 +96,7 @@ class MeshProgram:
         function: Callable[..., Any],
         batch: int,
         donates: bool,
-        sparse: Sequence[str],
+        kept: Collection[str],
     ) -> None:
         self._layout, self._weights, self._group = layout, weights, group
         self._agreed, self._batch, self._donates = agreed, batch, donates
@@ -106,8 +104,7 @@ class MeshProgram:
         self._by_types: dict[Hashable, tuple[list[Any], CheckedJit]] = {}
         self._by_batch: dict[Hashable, CheckedJit] = {}
         self._facts: dict[CheckedJit, tuple[int, bool]] = {}
-        self._sparse, self._needs_agreement = sparse, False
-        self._kept: set[str] | None = None
+        self._kept = kept
         function = _voted_on(function) if self._vote else function
         is_data_parallel = layout.parts == layout.mesh.size and weights.are_whole
         has_bucket = self._vote and is_data_parallel and is_cpu()
@@ -125,8 +122,12 @@ class MeshProgram:
 
             rows = given[batch], given[-1]
             results = in_one_bucket(layout, with_rows, rows) if has_bucket else with_rows(rows)
+            if not self._vote:
+                return results
+            params = dict(results[0].params)
+            new_rows = {n: params.pop(n) for n in kept if isinstance(params.get(n), NewRows)}
             # JAX gives each donated array to the first result of its shape.
-            return (*results[0].split(self._kept), results[1]) if self._vote else results
+            return *results[0]._replace(params=params).split(kept), (*results[1], new_rows)
 
         self._function: Any = sharded
 
@@ -137,32 +138,25 @@ class MeshProgram:
             return self._run(arguments, given)
         hyper = given.pop()
         numbers, ballot = vote.ballot(hyper.numbers)
-        given[0], kept = given[0].split(self._kept_names(given[0]))
-        given += [hyper._replace(numbers=numbers), kept, ballot]
+        given[0], old = given[0].split(self._kept)
+        given += [hyper._replace(numbers=numbers), old, ballot]
         # A state that comes straight from a step lies as it should, and all processes have it.
         is_quick = vote.mine is not None and self._agreed.has(given[0].step)
         leaves, structure = jax.tree.flatten(batch)
         shapes = structure, *[leaf.shape for leaf in leaves]
         if is_quick and (checked := self._by_batch.get(shapes)):
             function = checked.ready(*given, checks=bool(vote.mine))
-            state, kept, (report, vote.is_lost) = self._layout.run(function, *given)
+            state, kept, (report, vote.is_lost, new_rows) = self._layout.run(function, *given)
         else:
-            state, kept, (report, vote.is_lost) = self._run(arguments, given, shapes)
+            state, kept, (report, vote.is_lost, new_rows) = self._run(arguments, given, shapes)
         if self._kept:
-            vote.is_lost.block_until_ready()
+            is_lost = bool(vote.is_lost)
+            for name, rows in new_rows.items():
+                table = old.params[name]
+                kept.params[name] = table if is_lost else _putting_in(table.sharding)(rows, table)
         self._agreed.add([state.step])
-        vote.is_harmless = self._facts[self._by_batch[shapes]][1] and not self._needs_agreement
+        vote.is_harmless = self._facts[self._by_batch[shapes]][1]
         return state.joined(kept), report
-
-    def _kept_names(self, state: TrainState) -> set[str]:
-        if self._kept is None:
-            shapes = {name: it.shape for name, it in (state.params | state.buffers).items()}
-            of_weight = self._weights.of_weight
-            spread = {name for name, it in shapes.items() if spreads(of_weight(name, it), it)}
-            sparse = sum(state.params[name].size for name in spread.intersection(self._sparse))
-            self._needs_agreement = sparse >= _TOO_LARGE_TO_COPY
-            self._kept = set() if self._needs_agreement else spread
-        return self._kept
 
     def _run(self, arguments: Any, given: Sequence[Any], shapes: Hashable = None) -> Any:
         checked, given = self._prepared(given)
@@ -228,6 +222,11 @@ class MeshProgram:
                 "equation's random numbers need a seed. Weights can be written in one process "
                 "alone only by a handler, during its event."
             )
+
+
+@cache
+def _putting_in(sharding: Any) -> Any:
+    return jax.jit(NewRows.put_in, donate_argnums=1, out_shardings=sharding)
 
 
 def _options_for(arrays: Sequence[Any], shardings: Sequence[Any]) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ sparse rows come out as on one device.
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -60,9 +60,9 @@ class Placement:
         """The one for this model. Equal ones are the same object, so that compiles are shared."""
         return self
 
-    def spreads(self, graph: Graph) -> bool:
-        """Whether some process holds only a part of some weight."""
-        return False
+    def spread_names(self, graph: Graph) -> list[str]:
+        """The weights of which some process holds only a part."""
+        return []
 
     def sent(self, batch: list[Any]) -> list[Any]:
         """Start moving a batch to the devices. The CPU's computes on the host's own memory."""
@@ -74,14 +74,14 @@ class Placement:
         *,
         batch: int,
         donates: bool = False,
-        sparse: Sequence[str] = (),
+        kept: Collection[str] = (),
     ) -> Callable[..., T]:
         """Compile a function for the devices.
 
         Args:
             batch: The position of the batch among its arguments.
             donates: Its first argument and its first result are a TrainState, which is donated.
-            sparse: The parameters in that state of which it may touch only a few rows.
+            kept: The spread weights in that state, which are not donated.
         """
         return CheckedJit(function, batch=batch, donates=donates)
 
@@ -141,8 +141,11 @@ class MeshPlacement(Placement):
         mesh = self.layout.mesh
         return _on_mesh(mesh, self._patterns, specs_for(graph, self._patterns, mesh))
 
-    def spreads(self, graph: Graph) -> bool:
-        return bool(self._spread_names(graph))
+    def spread_names(self, graph: Graph) -> list[str]:
+        if self.group.size == 1:
+            return []
+        shapes = ((name, parameter_shape(each)) for name, each in graph.parameters.items())
+        return [name for name, it in shapes if spreads(self.weights.of_weight(name, it), it)]
 
     def sent(self, batch: list[Any]) -> list[Any]:
         sent: list[Any] = self.layout.sent(batch)
@@ -154,10 +157,10 @@ class MeshPlacement(Placement):
         *,
         batch: int,
         donates: bool = False,
-        sparse: Sequence[str] = (),
+        kept: Collection[str] = (),
     ) -> Callable[..., T]:
         shared = self.layout, self.weights, self.group, self.agreed, self.vote
-        return MeshProgram(*shared, function, batch, donates, sparse)
+        return MeshProgram(*shared, function, batch, donates, kept)
 
     def begin(self, graph: Graph, store: Store, settings: dict[str, Any]) -> None:
         if self.group.size == 1:
@@ -180,7 +183,7 @@ class MeshPlacement(Placement):
                 self.agreed.add(store.get([name], self.place).values())
 
     def share(self, graph: Graph, store: Store) -> None:
-        if not (names := self._spread_names(graph)):
+        if not (names := self.spread_names(graph)):
             return
         if isinstance(store, DeviceStore) and store.gather is None:
             self._share(graph, store)
@@ -193,12 +196,6 @@ class MeshPlacement(Placement):
                     "a handler. What that writes reaches the others only after its event."
                 )
 
-    def _spread_names(self, graph: Graph) -> list[str]:
-        if self.group.size == 1:
-            return []
-        shapes = ((name, parameter_shape(each)) for name, each in graph.parameters.items())
-        return [name for name, it in shapes if spreads(self.weights.of_weight(name, it), it)]
-
     def _differing(self, names: list[str], mark: Callable[[str], int | str]) -> list[str]:
         heard = self.group.all_gather("the comparing of weights", list(map(mark, names)))
         return [name for name, *marks in zip(names, *heard, strict=True) if len(set(marks)) > 1]
@@ -207,7 +204,7 @@ class MeshPlacement(Placement):
         WORLD.open_side_channel()
         self.connect()
         own = store if isinstance(store, DeviceStore) else None
-        if own and (self.spreads(graph) or any(map(own.is_spread, own.names()))):
+        if own and (self.spread_names(graph) or any(map(own.is_spread, own.names()))):
             own.gather = WORLD.share(own, own.offered)
 
     def _mark(self, store: Store, name: str) -> int | str:

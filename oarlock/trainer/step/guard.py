@@ -1,5 +1,6 @@
 """Keeping a step's results only if all of them are finite."""
 
+from collections.abc import Container
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from oarlock.backend.patterns.sweep import Sweep
 from oarlock.trainer.metrics import Numbers
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.step.program import Program
-from oarlock.trainer.step.sparse import patched_unless
+from oarlock.trainer.step.sparse import deferred_unless, patched_unless
 from oarlock.trainer.step.state import Batch, Proposal, TrainState
 
 # A change that stays finite times this is under half a unit in the last place of float32's largest
@@ -35,18 +36,29 @@ class Checked(NamedTuple):
 
 
 def guard(
-    program: Program, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+    program: Program,
+    state: TrainState,
+    frozen: Arrays,
+    batch: Batch,
+    hyper: Hyper,
+    undonated: Container[str] = (),
 ) -> tuple[TrainState, Numbers]:
     """One step. If it is halted, or its results are not finite, which halts it, nothing changes.
 
-    So its state can be donated, and the host may check the report's flag some steps later.
+    So its state can be donated, and the host may check the report's flag some steps later. To
+    update a few rows of an `undonated` table would copy it, so the result has `NewRows` instead.
     """
-    step = partial(_guarded, program, state, frozen, batch, hyper)
+    step = partial(_guarded, program, state, frozen, batch, hyper, undonated)
     return with_updates_in_place(step, state.params)
 
 
 def _guarded(
-    program: Program, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
+    program: Program,
+    state: TrainState,
+    frozen: Arrays,
+    batch: Batch,
+    hyper: Hyper,
+    undonated: Container[str],
 ) -> tuple[TrainState, Numbers]:
     proposal = program.propose(state, frozen, batch, hyper)
     found = checked(state, proposal)
@@ -66,7 +78,11 @@ def _guarded(
         window=kept(state.window, new.window),
         halted=halted,
     )
-    new = patched_unless(halted, new, proposal.patches)
+    patches = dict(proposal.patches)
+    # An average, like momentum, goes over the whole table anyway.
+    late = [n for n, it in patches.items() if n in undonated and not (it.rest or program.averages)]
+    new = deferred_unless(halted, new, {name: patches.pop(name) for name in late})
+    new = patched_unless(halted, new, patches)
     return program.finish(new, batch, hyper), program.pack(proposal, halted)
 
 

@@ -53,13 +53,6 @@ class Program:
         losses = [each.loss for each in self.stages if each.loss.index not in self.skipping]
         return tuple(name for each in losses for name in each.costs)
 
-    @property
-    def sparse_tables(self) -> list[str]:
-        """The parameters of which it may touch only a few rows."""
-        return [
-            name for it in self.stages if it.update for name in it.tables.updated_by_rows(it.update)
-        ]
-
     def proposals(
         self, state: TrainState, frozen: Arrays, batch: Batch, hyper: Hyper
     ) -> Iterator[tuple[TrainState, Proposal]]:

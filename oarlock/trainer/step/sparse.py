@@ -19,7 +19,7 @@ from oarlock.topology.compiler.graph import Graph
 from oarlock.topology.compiler.lookups import Picked, pick, take_finite_rows
 from oarlock.topology.inputs.ragged import Packed, SparseRows
 from oarlock.trainer.rules.base import Arrays, RowRule, UpdateFn
-from oarlock.trainer.step.state import RowPatch, Table, TrainState
+from oarlock.trainer.step.state import NewRows, RowPatch, Table, TrainState
 
 Rows = dict[str, Picked]
 """For some tables: the rows that a batch reads."""
@@ -104,13 +104,6 @@ class Tables:
     def moves_unused_rows(self, name: str, update: UpdateFn) -> bool:
         """Whether a table's unused rows need an update too, as under momentum."""
         return update.row_rule(name) is RowRule.BY_ELEMENT and name not in self._lazy
-
-    def updated_by_rows(self, update: UpdateFn) -> list[str]:
-        """The tables of which a step may touch only a few rows."""
-        names = [name for name in self._heights if update.row_rule(name) > RowRule.NEEDS_WHOLE]
-        return [
-            name for name in names if self._patches and not self.moves_unused_rows(name, update)
-        ]
 
     def used_rows(self, fields: Fields, rows: Rows) -> Arrays:
         """Whether each row was read, for tables with `sparse_update` or cut to their `rows`."""
@@ -229,6 +222,21 @@ def patched_unless(
     return _with_tables(state, {name: (values[name], slots[name]) for name in tables})
 
 
+def deferred_unless(
+    halted: jax.Array, state: TrainState, patches: Mapping[str, RowPatch]
+) -> TrainState:
+    """As `patched_unless` for the slots, and with `NewRows` in the place of each table."""
+    rows: dict[str, Any] = {}
+    of_slots = {}
+    for name, patch in patches.items():
+        numbers = jnp.where(halted, _NOWHERE, patch.rows.numbers)
+        rows[name] = NewRows(numbers, patch.new[0], patch.rows.by_use)
+        of_slots[name] = patch._replace(old=(None, patch.old[1]), new=(None, patch.new[1]))
+    absent: dict[str, Any] = dict.fromkeys(patches)
+    state = patched_unless(halted, state._replace(params=state.params | absent), of_slots)
+    return state._replace(params=state.params | rows)
+
+
 def _widened(ranges: jax.Array, rows: Table) -> jax.Array:
     own = jnp.stack([Range()(each)[0] for each in jax.tree.leaves(rows)])
     return jnp.stack([jnp.minimum(ranges, own)[:, 0], jnp.maximum(ranges, own)[:, 1]], 1)
@@ -255,8 +263,7 @@ def _applied(patch: RowPatch, table: Table) -> Table:
             return array
         if picked.lengths is not None:
             return jnp.asarray(AddedToRows()(array, picked.numbers, picked.lengths, after)[0])
-        place = array.at[picked.numbers]
-        return place.add(after, mode="drop") if picked.by_use else place.set(after, mode="drop")
+        return NewRows(picked.numbers, after, picked.by_use).put_in(array)
 
     moved = patch.rest(table) if patch.rest else table
     result: Table = jax.tree.map(put, moved, patch.old, patch.new)

@@ -1,6 +1,7 @@
 """The one pytree that training changes, and what a part of the step may propose for it."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from oarlock.trainer.rules.base import Arrays
 Batch = Sequence[Any]
 """An array, or a pytree of them, for each data layer."""
 
-Table = tuple[jax.Array, Sequence[jax.Array]]
+Table = tuple[Any, Sequence[jax.Array]]
 """A parameter, or some of its rows, with its rule's slots."""
 
 
@@ -60,8 +61,10 @@ class TrainState(NamedTuple):
         ranges = {name: unknown_ranges(len(each)) for name, each in self.ranges.items()}
         return self._replace(ranges=ranges)
 
-    def split(self, names: Container[str]) -> tuple["TrainState", "TrainState"]:
+    def split(self, names: Collection[str]) -> tuple["TrainState", "TrainState | None"]:
         """It without those weights and their averages, and a state with nothing but them."""
+        if not names:
+            return self, None
         own = self.params, self.buffers, self.averages
         rest = [{name: it for name, it in each.items() if name not in names} for each in own]
         params, buffers, averages = ({n: it for n, it in e.items() if n in names} for e in own)
@@ -70,8 +73,10 @@ class TrainState(NamedTuple):
             TrainState(params, buffers, (), None, averages, None, None, None, {}),
         )
 
-    def joined(self, part: "TrainState") -> "TrainState":
+    def joined(self, part: "TrainState | None") -> "TrainState":
         """Undo `split`."""
+        if part is None:
+            return self
         return self._replace(
             params=dict(sorted((self.params | part.params).items())),
             buffers=dict(sorted((self.buffers | part.buffers).items())),
@@ -110,6 +115,21 @@ class RowPatch(NamedTuple):
     old: Table
     new: Table
     rest: Callable[[Table], Table] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NewRows:
+    """Rows for a table, or changes to add to them. Those with numbers beyond it are padding."""
+
+    numbers: jax.Array
+    values: jax.Array
+    are_changes: bool = field(metadata={"static": True})
+
+    def put_in(self, table: jax.Array) -> jax.Array:
+        """The table with them."""
+        place = table.at[self.numbers]
+        return (place.add if self.are_changes else place.set)(self.values, mode="drop")
 
 
 class Proposal(NamedTuple):
