@@ -18,8 +18,8 @@ from operator import truediv
 # Each has its layers' sizes, the batch size, the steps that are timed in a round, and the rounds.
 # Batches are read 16 or 10 at a time, so the timed steps read just as many as they train on.
 WORKLOADS = {
-    "tiny": ((16, 16, 10), 32, 32, 30),
-    "mlp": ((784, 128, 64, 10), 32, 32, 30),
+    "tiny": ((16, 16, 10), 32, 32, 20),
+    "mlp": ((784, 128, 64, 10), 32, 32, 20),
     "wide": ((784, 1024, 1024, 10), 1024, 20, 9),
 }
 # Processes exchange less once they have been undisturbed for a while.
@@ -45,7 +45,7 @@ def batch_for(sizes, batch_size):
     return rows, np.arange(batch_size, dtype=np.int32) % sizes[-1]
 
 
-def with_oarlock(sizes, batch_size, steps, *, sharded):
+def with_oarlock(sizes, batch_size, steps, *, sharded=False, shard_weights=False):
     """The time at the end of each step, and the last cost. A handler reads every cost."""
     from oarlock import parameters, readers
     from oarlock.trainer import EndIteration, SGDTrainer, StopTraining, optimizer
@@ -61,7 +61,9 @@ def with_oarlock(sizes, batch_size, steps, *, sharded):
             if event.step == steps:
                 raise StopTraining
 
-    SGDTrainer(optimizer.Momentum(RATE, MOMENTUM), devices="all").train(
+    SGDTrainer(
+        optimizer.Momentum(RATE, MOMENTUM), devices="all", shard_weights=shard_weights
+    ).train(
         readers.shard(samples) if sharded else samples,
         topology,
         parameters.create(topology),
@@ -73,7 +75,7 @@ def with_oarlock(sizes, batch_size, steps, *, sharded):
 
 
 @cache
-def step_by_hand(whole):
+def step_by_hand(shardings, whole):
     import jax
     import jax.numpy as jnp
 
@@ -88,10 +90,10 @@ def step_by_hand(whole):
         velocities = jax.tree.map(lambda v, g: MOMENTUM * v + g, state[1], gradients)
         return (jax.tree.map(lambda w, v: w - RATE * v, state[0], velocities), velocities), cost
 
-    return jax.jit(step, donate_argnums=0, out_shardings=whole)
+    return jax.jit(step, donate_argnums=0, out_shardings=((shardings, shardings), whole))
 
 
-def by_hand(sizes, batch_size, steps):
+def by_hand(sizes, batch_size, steps, *, shard_weights=False):
     """The same in plain JAX. Each process stacks its own samples, and reads every cost."""
     import jax
     import numpy as np
@@ -102,13 +104,17 @@ def by_hand(sizes, batch_size, steps):
     mesh = Mesh(np.array(jax.devices()), ("data",))
     whole, by_sample = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("data",)))
     pool = parameters.create(network(sizes))
-    layers = [(pool[f"_fc{at}.w0"], pool[f"_fc{at}.wbias"]) for at in range(len(sizes) - 1)]
+    layers = tuple((pool[f"_fc{at}.w0"], pool[f"_fc{at}.wbias"]) for at in range(len(sizes) - 1))
+
+    def sharding(array):
+        longest = PartitionSpec(*[None] * np.argmax(array.shape), "data")
+        return NamedSharding(mesh, longest) if shard_weights and array.size >= 256 else whole
+
     state = jax.tree.map(
-        lambda each: jax.make_array_from_process_local_data(whole, each),
+        lambda each: jax.make_array_from_callback(each.shape, sharding(each), each.__getitem__),
         (layers, jax.tree.map(np.zeros_like, layers)),
     )
-
-    step, times = step_by_hand(whole), []
+    step, times = step_by_hand(jax.tree.map(sharding, layers), whole), []
     samples = list(zip(*batch_for(sizes, batch_size), strict=True))
     own = samples[jax.process_index() :: jax.process_count()]
     for _ in range(steps):
@@ -124,9 +130,14 @@ def measure_steps():
     """For each way, a step's mean time in each round, and the last cost. The ways take turns."""
     from oarlock.distributed import world_size
 
-    ways = {"plain": partial(with_oarlock, sharded=False)}
+    ways = {"plain": with_oarlock}
     if world_size() > 1:
-        ways |= {"by hand": by_hand, "shard": partial(with_oarlock, sharded=True)}
+        ways |= {
+            "by hand": by_hand,
+            "shard": partial(with_oarlock, sharded=True),
+            "weights by hand": partial(by_hand, shard_weights=True),
+            "weights": partial(with_oarlock, shard_weights=True),
+        }
     results = {}
     for name, (sizes, batch_size, steps, rounds) in WORKLOADS.items():
         seconds, costs = {way: [] for way in ways}, {}
@@ -160,8 +171,10 @@ def launched(processes, *arguments):
 
 def print_steps():
     one, two = launched(1, "measure_steps"), launched(2, "measure_steps")
-    print("| Layers | Batch | One process | Two, by hand | Two | Two, with `shard` |")
-    print("|---" * 6 + "|")
+    columns = "One process", "Two, by hand", "Two", "With `shard`"
+    columns += "Sharded weights, by hand", "With `shard_weights`"
+    print(f"| Layers | Batch | {' | '.join(columns)} |")
+    print("|---" * 8 + "|")
 
     def shown(seconds):
         return f"{1e3 * statistics.median(seconds):.2f} ms"
@@ -172,10 +185,12 @@ def print_steps():
         if max(costs) - min(costs) > 0.01 * max(costs):
             sys.exit(f"The runs of {name} ended with different costs: {costs}")
         cells = [", ".join(map(str, sizes)), f"{batch_size:,}"]
-        cells += [shown(alone["plain"]), shown(seconds["by hand"])]
-        for way in ("plain", "shard"):
-            ratio = statistics.median(map(truediv, seconds[way], seconds["by hand"]))
-            cells.append(f"{shown(seconds[way])}, {ratio:.2f} times")
+        cells.append(shown(alone["plain"]))
+        for peer, ways in ("by hand", ["plain", "shard"]), ("weights by hand", ["weights"]):
+            cells.append(shown(seconds[peer]))
+            for way in ways:
+                ratio = statistics.median(map(truediv, seconds[way], seconds[peer]))
+                cells.append(f"{shown(seconds[way])}, {ratio:.2f} times")
         print(f"| {' | '.join(cells)} |")
 
 
