@@ -4,6 +4,7 @@
 // as long as the step's arithmetic. XLA has no setting for its allocator, so its library's own
 // imports of `posix_memalign` and `free` are pointed here. Every block is still malloc's, so it may
 // be freed by any route. No other library is touched.
+#include "atomic.h"
 #include "call.h"
 
 #if defined(__linux__) && defined(__GLIBC__)
@@ -23,16 +24,6 @@ constexpr int IDLE_SECONDS = 15, WAITS = 50, WAIT_MICROSECONDS = 50;
 // A virtual machine may have to ask its host for each huge page, which takes several steps' time.
 // So a block gets them only once it has proved to be needed again and again.
 constexpr size_t USES_IN_SMALL_PAGES = 8;
-
-template <class T>
-T read(T& place) {
-  return __atomic_load_n(&place, __ATOMIC_SEQ_CST);
-}
-
-template <class T, class Value>
-T exchange(T& place, Value value) {
-  return __atomic_exchange_n(&place, T(value), __ATOMIC_SEQ_CST);
-}
 
 bool suits(size_t room, size_t size) { return size <= room && room <= 2 * size; }
 
@@ -98,11 +89,7 @@ void* give_back_when_idle(void*) {
 
 bool keep(void* block) {
   for (Slot& slot : slots) {
-    void* expected = block;
-    if (__atomic_compare_exchange_n(&slot.out, &expected, nullptr, false, __ATOMIC_SEQ_CST,
-                                    __ATOMIC_SEQ_CST)) {
-      return free(exchange(slot.kept, block)), true;
-    }
+    if (replace<void*>(slot.out, block, nullptr)) return free(exchange(slot.kept, block)), true;
   }
   return false;
 }

@@ -3,6 +3,8 @@
 #include <sched.h>
 #include <time.h>
 
+#include "atomic.h"
+
 namespace {
 
 constexpr Index MOST_TEAMS = 64;
@@ -15,17 +17,6 @@ Index teams_in_use, thread_count;
 uint64_t helpers;
 // Where Python's thread last lent itself.
 int lender_core = -1;
-
-template <class T>
-T read(const T& value) {
-  return __atomic_load_n(&value, __ATOMIC_SEQ_CST);
-}
-
-template <class T>
-bool replace(T& value, T expected, T wanted) {
-  return __atomic_compare_exchange_n(&value, &expected, wanted, false, __ATOMIC_SEQ_CST,
-                                     __ATOMIC_SEQ_CST);
-}
 
 void pause() {
 #ifdef __x86_64__
