@@ -17,7 +17,8 @@ NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 demo: $(VENV)/.installed
 	$(BIN)/python -m oarlock demo
 
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the package.
+PYTEST = $(BIN)/python -m compileall -q oarlock benchmarks && $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -26,7 +27,7 @@ test-slow: $(VENV)/.installed-test-slow
 	$(PYTEST) -m slow $(ARGS)
 
 test-architectures: $(VENV)/.installed-test-slow
-	ALL_ARCHITECTURES=1 $(PYTEST) tests/topology/functions/pytorch/test_architectures.py $(ARGS)
+	export ALL_ARCHITECTURES=1; $(PYTEST) tests/topology/functions/pytorch/test_architectures.py $(ARGS)
 
 # The kernels under AddressSanitizer, which needs GCC. With one thread, all scratch has an end.
 test-sanitized: $(VENV)/.installed-test
