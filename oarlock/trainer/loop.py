@@ -217,8 +217,7 @@ class Loop:
         finally:
             run = self.session, self.checkpointer, self._recovery
             rescue = Rescue(error, *run, self._first_step, self._executor.is_lost)
-            unconfirmed = self._lockstep.unconfirmed if self._lockstep else 0
-            rescue.run(self._cursor, self._save, unconfirmed)
+            rescue.run(self._cursor, self._save, self._lockstep)
 
     def _run_passes(self, num_passes: int) -> None:
         checkpointer, clock = self.checkpointer, self._clock
@@ -287,10 +286,10 @@ class Loop:
     def _finish_event(self, cursor: Cursor) -> None:
         """Send the latest batch's event to the handlers that an error kept it from."""
         if self._recovery and (found := self._recovery.unfinished_batch()):
-            (size, update, report), session = found, self.session
+            (size, update, report, rate), session = found, self.session
             numbers = cursor.pass_id, cursor.batches - 1, self._clock.steps, size
             reading = report, session.reporter, self._executor.fetch
-            rate = session.rules[0].learning_rate
+            rate = session.rules[0].learning_rate if rate is None else rate
             self._announce(CompleteTrainOneBatch._of_step(*numbers, *reading, rate, update))
             self._save_if_due()
 
@@ -385,6 +384,7 @@ class Loop:
                 recovery.step_back(error, event, self._cursor)
             raise
         if recovery:
+            stops = stops or recovery.owes_stop(event)
             recovery.delivered(event)
         if stops:
             raise StopTraining

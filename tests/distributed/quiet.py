@@ -350,6 +350,19 @@ def a_resume_sends_the_event_again_that_one_quiet_process_has_failed_in():
 
 
 @scenario
+def a_lone_stop_outlives_errors_at_the_event_that_follows_it():
+    for number, here in enumerate([is_root(), not is_root()]):
+        stops, fails = at(EndIteration, 7, here, stop), at(BeginIteration, 8, here, lambda _: 1 / 0)
+        for _ in range(2):
+            with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
+                events_of(stops, fails, checkpoint=f"owing-{number}")
+        weights, events = events_of(stops, checkpoint=f"owing-{number}")
+        assert [each[:2] for each in events[-2:]] == [("BeginIteration", 8), ("EndTraining", 7)]
+        models.assert_identical(weights, train(samples=SAMPLES[:42])[0])
+        models.assert_identical(train(checkpoint=f"owing-{number}")[0], train()[0])
+
+
+@scenario
 def no_checkpoint_skips_an_event_that_the_quiet_root_cannot_undo():
     fails = at(EndIteration, 7, not is_root(), lambda _: 1 / 0)
     with pytest.raises((ZeroDivisionError, ProcessError), match="No exact checkpoint"):

@@ -115,8 +115,7 @@ class Recovery:
 
     def turns(self, event: BaseEvent) -> Iterator[Handler]:
         """The handlers that have not had this event. The mark follows them as far as it can."""
-        unfinished = self._checkpointer.unfinished
-        had = unfinished["done"] if unfinished and unfinished["event"] == _identity(event) else []
+        had = self._left_of(event).get("done", [])
         # What a handler does in one process holds for all only once the event is over.
         self._is_held, done = self._group.size > 1, list(had)
         mark = self._set_mark(event, done)
@@ -147,6 +146,15 @@ class Recovery:
             if isinstance(mark.event, _OF_A_PASS):
                 self._states.add(getattr(handler, "__self__", handler), mark.states)
 
+    def owes_stop(self, event: BaseEvent) -> bool:
+        """Whether a stop was to follow this event, when an error cut it short."""
+        return "stops" in self._left_of(event)
+
+    def note_owed_stop(self) -> None:
+        """After an error in an event that all were to get only so that they stop together."""
+        if self._checkpointer.unfinished:
+            self._checkpointer.unfinished["stops"] = True
+
     def delivered(self, event: BaseEvent) -> None:
         """All handlers of this process have had this event."""
         if self._mark and self._group.size > 1:
@@ -174,13 +182,15 @@ class Recovery:
             and (self._group.rank or all(id(each) in mark.states for each in changed))
         ):
             return
-        unfinished: dict[str, Any] = {"event": _identity(event), "done": sorted(mark.done)}
+        unfinished = self._left_of(event) | {"event": _identity(event), "done": sorted(mark.done)}
         if isinstance(event, CompleteTrainOneBatch):
             try:
                 report = event._fetch(event._report, event.step), event._report.transfer.norms
             except Exception:
                 return
             unfinished["batch"] = event.num_samples, event._update, report
+            if not (event._rate is None or callable(event._rate)):
+                unfinished["rate"] = float(event._rate)
             cursor.begun = False
         elif isinstance(event, BeginIteration):
             cursor.begun = False
@@ -234,12 +244,16 @@ class Recovery:
         if self._store:
             self._store.unmark()
 
-    def unfinished_batch(self) -> tuple[int, int, Report] | None:
-        """The size, update number and report of a batch whose event some handlers lack."""
-        if "batch" not in self._checkpointer.unfinished:
+    def unfinished_batch(self) -> tuple[int, int, Report, float | None] | None:
+        """Of a batch whose event some handlers lack: its size, update, report and constant rate."""
+        if "batch" not in (unfinished := self._checkpointer.unfinished):
             return None
-        size, update, report = self._checkpointer.unfinished["batch"]
-        return size, update, Report(Transfer(*report))
+        size, update, report = unfinished["batch"]
+        return size, update, Report(Transfer(*report)), unfinished.get("rate")
+
+    def _left_of(self, event: BaseEvent) -> dict[str, Any]:
+        unfinished = self._checkpointer.unfinished
+        return unfinished if unfinished and unfinished["event"] == _identity(event) else {}
 
     def _set_mark(self, event: BaseEvent, done: Sequence[str]) -> _Mark:
         settings = [dict(vars(each)) for each in self._optimizers]

@@ -12,6 +12,7 @@ from oarlock.trainer.checkpoints.contents import not_finite
 from oarlock.trainer.checkpoints.folder import Folder
 from oarlock.trainer.checkpoints.recovery import Recovery
 from oarlock.trainer.data.cursor import Cursor
+from oarlock.trainer.runtime.lockstep import Lockstep
 from oarlock.trainer.session import Session
 
 _TAG = "the save after an error"
@@ -34,18 +35,24 @@ class Rescue:
     is_lost: bool
 
     def run(
-        self, cursor: Cursor | None, save: Callable[[Mapping[int, Any]], None], unconfirmed: int
+        self,
+        cursor: Cursor | None,
+        save: Callable[[Mapping[int, Any]], None],
+        lockstep: Lockstep | None,
     ) -> None:
         """With the pool settled. `save` writes a checkpoint, with the states that it is given.
 
-        This process has gone on from so many `unconfirmed` events without hearing from the others.
-        All go back to the earliest that one of them has not finished.
+        Quiet processes may be at different events. All go back to the earliest that one of them has
+        not finished.
         """
         group, recovery = self.session.options.placement.group, self.recovery
         with suppress(Exception):
             # Whatever keeps this save from the folder, the weights alone may still get there.
-            cut_short = group.all_gather(_TAG, recovery.cut_short)
-            recovery.step_back_to(self.error, cut_short, unconfirmed, cursor)
+            if lockstep:
+                cut_short = group.all_gather(_TAG, recovery.cut_short)
+                recovery.step_back_to(self.error, cut_short, lockstep.unconfirmed, cursor)
+                if lockstep.owes_stop:
+                    recovery.note_owed_stop()
             is_exact = recovery.error is self.error
             place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
             places = group.all_gather(_TAG, place)

@@ -61,6 +61,7 @@ class Lockstep:
         calm_steps_needed: The undisturbed steps before going quiet. So at most one step in that
             many is run for nothing.
         unconfirmed: How many events this process has left that others may not have finished.
+        owes_stop: One has asked to stop at the latest batch's end, and all stop at the next event.
     """
 
     calm_steps_needed: ClassVar[int] = 16
@@ -73,7 +74,7 @@ class Lockstep:
         guard: SignalGuard,
         saves: bool,
     ) -> None:
-        self.unconfirmed = 0
+        self.unconfirmed, self.owes_stop = 0, False
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
         self._peers = WORLD.peers
@@ -85,8 +86,8 @@ class Lockstep:
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
         self._is_delivering = self._has_exchanged = False
-        # Some process has gone on from the latest batch's end, and one has asked to stop there.
-        self._must_begin = self._owes_stop = False
+        # Some process has gone on from the latest batch's end.
+        self._must_begin = False
         self._writes: Writes | None = None
         # From the first step on, the checksums of weights that no event has seen being written.
         self._strays: dict[str, int] | None = None
@@ -174,7 +175,7 @@ class Lockstep:
             self._executor.settle()
         before = watch() if watch else {}
         with self._agreed_writes(), self._delivering():
-            stops = deliver() or self._owes_stop
+            stops = deliver() or self.owes_stop
         writes = self._writes
         written = writes.found() if writes else {}
         if self._next and not (stops or written or self._guard.requested):
@@ -289,7 +290,7 @@ class Lockstep:
         with self._agreed_writes():
             share_writes(self._group, self._store, writes)
         self._must_begin = any(late) and kind is CompleteTrainOneBatch
-        self._owes_stop = self._must_begin and any(all_stops)
+        self.owes_stop = self._must_begin and any(all_stops)
         return any(all_stops) and not self._must_begin
 
     @contextmanager

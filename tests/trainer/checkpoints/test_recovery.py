@@ -10,6 +10,7 @@ import pytest
 
 import oarlock
 from oarlock import parameters
+from oarlock.compat.paddle import optimizer as paddle_optimizer
 from oarlock.parameters import ParameterFlag
 from oarlock.trainer import (
     BeginIteration,
@@ -411,3 +412,30 @@ def test_a_reader_that_fails_before_it_draws_keeps_what_others_drew(tmp_path, re
     with pytest.raises(Bug):
         script(12, tmp_path)
     assert_same(script(None, tmp_path), script(None, None))
+
+
+@pytest.mark.parametrize("is_paddles", [False, True])
+def test_an_event_that_is_sent_again_has_the_rate_of_its_batch(is_paddles, tmp_path):
+    def script(fails):
+        decay = {"learning_rate_decay_a": 0.01, "learning_rate_decay_b": 0.5}
+        rule = paddle_optimizer.Adam(0.05, **decay) if is_paddles else optimizer.Momentum(0.05)
+        rates = {}
+
+        def lower(event):
+            if isinstance(event, EndIteration) and not is_paddles:
+                rule.learning_rate *= 0.99
+
+        def note(event):
+            if isinstance(event, EndIteration):
+                rates[event.step] = event.learning_rate
+                if fails and event.step == 135:
+                    raise Bug(rates[135])
+
+        SGDTrainer(rule).train(
+            regression_samples(140), *regression(), 1, None, [lower, note], 1, checkpoint=tmp_path
+        )
+        return rates
+
+    with pytest.raises(Bug, match="saved at step 135") as caught:
+        script(True)
+    assert script(False)[135] == caught.value.args[0] < 0.04

@@ -126,3 +126,4 @@ class CompiledRule(base.Rule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clocks = {number: Clock(*fields) for number, *fields in state["clocks"]}
+        self._number = max(self.clocks)
