@@ -116,7 +116,10 @@ def a_step_sums_its_gradients_its_metrics_and_the_vote_in_one_all_reduce():
     even = cases.Case(partial(cases.dense, width=16), VECTORS[:16] * 2, 16, tested=False)
     with mock.patch.object(jax.stages.Lowered, "compile", noting):
         found = cases.trained(even, devices="all")
-    assert re.findall(r"= (.*?)\{0\} all-reduce\(", *texts) == ["f32[340]"]
+        assert_same_run(cases.trained(even, devices="all", shard_weights=True), found)
+    # Sharded weights need one more, to say whether all their shards are finite.
+    sums = [re.findall(r"= (.*?)(?:\{0\})? all-reduce\(", each) for each in texts]
+    assert sums == [["f32[340]"], ["f32[340]", "f32[]"]]
     assert texts[0].count(" all-") == 1
     normalized = even._replace(topology=partial(cases.dense, normalized=True, width=8))
     other = cases.trained(normalized, devices="all")

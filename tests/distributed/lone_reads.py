@@ -452,20 +452,20 @@ def divide_by_zero(event):
 
 @scenario
 def a_write_counts_once_on_a_resume_after_an_error():
-    last, exact, none = world_size() - 1, "saved at step 5", "No exact checkpoint"
-    for number, (written, writer, failed, failer, note) in enumerate(
+    last = world_size() - 1
+    for number, (written, writer, failed, failer) in enumerate(
         [
-            (END, last, BEGIN, 0, none),
-            (END, last, END, last, none),
-            (BEGIN, last, BEGIN, last, none),
-            (END, last, END, 0, exact),
-            (END, 0, BEGIN, last, exact),
-            (BEGIN, last, END, 0, exact),
-            (BEGIN, 0, END, last, exact),
+            (END, last, BEGIN, 0),
+            (END, last, END, last),
+            (BEGIN, last, BEGIN, last),
+            (END, last, END, 0),
+            (END, 0, BEGIN, last),
+            (BEGIN, last, END, 0),
+            (BEGIN, 0, END, last),
         ]
     ):
         write, folder = at(*written, rank() == writer, add_one), f"once-{number}"
-        with pytest.raises((ZeroDivisionError, ProcessError), match=note):
+        with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 5"):
             train(write, at(*failed, rank() == failer, divide_by_zero), checkpoint=folder)
         alone = train(at(*written, True, add_one), devices=1, shard_weights=False)
         assert_same_weights(dict(train(write, checkpoint=folder)), dict(alone))

@@ -151,6 +151,24 @@ def a_divergence_names_its_cause():
 
 
 @scenario
+def an_overflow_in_one_shard_alone_halts_all():
+    inputs, start = {"x": data_type.array((512,))}, {"w": np.ones(512, "f")}
+    model = from_function(lambda params, batch: batch["x"] @ params["w"], start, inputs)
+    patterns = {"devices": MESH, "shard_weights": {"w": P("model")}}
+    for where, column, rule in [
+        (patterns, 0, optimizer.Momentum(1e20, 0)),
+        (EVERYWHERE, 511, optimizer.Momentum(1e20, 0)),
+        # Here only the optimizer's state overflows.
+        (patterns, 511, optimizer.AdaGrad(0.1)),
+    ]:
+        rows, pool = np.zeros((24, 512), "f"), parameters.create(model)
+        rows[17, column] = 1e25
+        with pytest.raises(DivergenceError, match="step 5"):
+            SGDTrainer(rule, **where).train([{"x": it} for it in rows], model, pool, batch_size=4)
+        assert (pool["w"] == 1).all()
+
+
+@scenario
 def a_function_starts_from_arrays_that_were_made_in_shards():
     def start():
         return {"net": {"up": jax.random.normal(jax.random.key(0), (16, 8))}}

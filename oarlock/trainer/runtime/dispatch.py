@@ -13,7 +13,7 @@ from oarlock.trainer.metrics import HALTED, Transfer
 from oarlock.trainer.rules.base import Arrays, Hyper
 from oarlock.trainer.runtime.preflight import CheckedJit
 from oarlock.trainer.session import Session
-from oarlock.trainer.step.guard import guard
+from oarlock.trainer.step.guard import Shards, guard
 from oarlock.trainer.step.program import Plan, Program
 from oarlock.trainer.step.repeat import repeat
 from oarlock.trainer.step.state import Batch, TrainState
@@ -169,7 +169,9 @@ class Dispatcher:
     def _jit_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         session, placement = self._session, self._placement
         spread = set(placement.spread_names(session.graph)).difference(session.frozen)
-        return placement.jit(partial(step, undonated=spread), batch=2, donates=True, kept=spread)
+        if (weights := placement.weights) and not weights.are_whole:
+            step = partial(step, shards=Shards(spread, weights.are_finite))
+        return placement.jit(step, batch=2, donates=True, kept=spread)
 
     def _hyper(self, plan: Plan) -> Hyper:
         return Hyper(np.array(plan.numbers, self.real), plan.arrays)

@@ -27,6 +27,8 @@ from oarlock.trainer.step.state import NewRows, TrainState
 _BITS = 32
 # From this many sharded values on, memory counts for more than the number of collectives.
 _LARGE = 1 << 23
+# On the CPU, XLA sums all gradients in one all-reduce, for which each must be held whole.
+_ONE_BY_ONE = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
 
 
 class Vote:
@@ -106,8 +108,7 @@ class MeshProgram:
         self._facts: dict[CheckedJit, tuple[int, bool]] = {}
         self._kept = kept
         function = _voted_on(function) if self._vote else function
-        is_data_parallel = layout.parts == layout.mesh.size and weights.are_whole
-        has_bucket = self._vote and is_data_parallel and is_cpu()
+        suits_bucket = self._vote and layout.parts == layout.mesh.size and is_cpu()
 
         @jax.jit
         def sharded(*arguments: Any) -> Any:
@@ -121,6 +122,7 @@ class MeshProgram:
                 return safely_partitioned(layout, lambda: function(*given))
 
             rows = given[batch], given[-1]
+            has_bucket = suits_bucket and weights.sharded_size(given[0]) < _LARGE
             results = in_one_bucket(layout, with_rows, rows) if has_bucket else with_rows(rows)
             if not self._vote:
                 return results
@@ -192,7 +194,7 @@ class MeshProgram:
         if self._donates:
             *states, _ = self._function.eval_shape(*jax.tree.map(_like, given, list(inputs)))
             outputs = *map(sharding, states), layout.whole
-        states = [[it for it in each if isinstance(it, TrainState)] for each in (given, inputs)]
+        sharded = sum(self._weights.sharded_size(it) for it in given if isinstance(it, TrainState))
         return jax.tree.leaves(inputs), CheckedJit(
             self._function,
             batch=self._batch,
@@ -201,7 +203,7 @@ class MeshProgram:
             devices=len(layout.mesh.local_devices),
             in_shardings=inputs,
             out_shardings=outputs,
-            compiler_options=_options_for(*map(jax.tree.leaves, states)),
+            compiler_options=_ONE_BY_ONE if is_cpu() and sharded >= _LARGE else None,
         )
 
     def _require_same(self, checked: CheckedJit, arguments: Any, given: Any) -> None:
@@ -227,15 +229,6 @@ class MeshProgram:
 @cache
 def _putting_in(sharding: Any) -> Any:
     return jax.jit(NewRows.put_in, donate_argnums=1, out_shardings=sharding)
-
-
-def _options_for(arrays: Sequence[Any], shardings: Sequence[Any]) -> dict[str, Any] | None:
-    """On the CPU, XLA sums all gradients in one all-reduce, for which each must be held whole."""
-    pairs = zip(arrays, shardings, strict=True)
-    sharded = sum(each.size for each, sharding in pairs if not sharding.is_fully_replicated)
-    if is_cpu() and sharded >= _LARGE:
-        return {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
-    return None
 
 
 def _like(leaf: Any, sharding: Any) -> Any:

@@ -49,11 +49,12 @@ class Placement:
 
     Attributes:
         group: The processes that have the devices.
-        place: Gives a weight's sharding on them.
+        weights, place: The shardings of a mesh, and what gives that of one weight.
     """
 
     is_one_device = True
     group: ProcessGroup = SOLO
+    weights: WeightSharding | None = None
     place: Place | None = None
 
     def of(self, graph: Graph) -> "Placement":
@@ -125,6 +126,7 @@ class MeshPlacement(Placement):
     """
 
     is_one_device = False
+    weights: WeightSharding
 
     def __init__(self, mesh: Mesh, patterns: Patterns, specs: Specs) -> None:
         used = () if isinstance(patterns, bool) else [axes for _, axes in patterns]

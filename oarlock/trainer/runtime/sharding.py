@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from oarlock.backend.finite import all_finite
 from oarlock.base.checks import describe
 from oarlock.base.errors import ArgumentError
 from oarlock.distributed.exchange import spec_of
@@ -105,9 +107,27 @@ class WeightSharding:
 
         def of_leaf(path: Any, leaf: Any) -> NamedSharding:
             names = (name for name in _spans(dotted(path).split(".")) if name in self._specs)
-            return self.of_weight(next(names, ""), leaf.shape)
+            return self.of_weight(next(names, ""), jnp.shape(leaf))
 
         return jax.tree.map_with_path(of_leaf, state)
+
+    def are_finite(self, state: Any) -> jax.Array:
+        """In a program. Each device checks its shards, where XLA would all-reduce each array."""
+
+        def faults(shards: Any) -> Any:
+            own = jnp.float32(~all_finite(jax.tree.leaves(shards)))
+            return jax.lax.psum(own, self._mesh.axis_names)  # type: ignore[no-untyped-call]
+
+        specs = jax.tree.map(lambda each: each.spec, self.of_state(state))
+        count = jax.shard_map(
+            faults, mesh=self._mesh, in_specs=(specs,), out_specs=spec_of(), check_vma=False
+        )
+        return jnp.equal(count(state), 0)
+
+    def sharded_size(self, state: Any) -> int:
+        """The number of values in those leaves of a pytree that are not whole on every device."""
+        pairs = zip(*map(jax.tree.leaves, (state, self.of_state(state))), strict=True)
+        return sum(each.size for each, sharding in pairs if not sharding.is_fully_replicated)
 
     def _as_given(self, name: str, shape: Shape) -> Axes:
         declared, axes = self._specs.get(name, ((), ()))

@@ -1,6 +1,6 @@
 """Keeping a step's results only if all of them are finite."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,18 @@ from oarlock.trainer.step.state import Batch, Proposal, TrainState
 # A change that stays finite times this is under half a unit in the last place of float32's largest
 # number, so adding any number of them to a finite row leaves it finite.
 _HEADROOM = 2.0**26
+
+
+class Shards(NamedTuple):
+    """What a step must know of weights that are sharded.
+
+    Attributes:
+        undonated: To update a few rows of such a table would copy it, so the result has `NewRows`.
+        are_finite: For a pytree of arrays under the names of their parameters.
+    """
+
+    undonated: Container[str]
+    are_finite: Callable[[Any], jax.Array]
 
 
 class Checked(NamedTuple):
@@ -41,14 +53,13 @@ def guard(
     frozen: Arrays,
     batch: Batch,
     hyper: Hyper,
-    undonated: Container[str] = (),
+    shards: Shards | None = None,
 ) -> tuple[TrainState, Numbers]:
     """One step. If it is halted, or its results are not finite, which halts it, nothing changes.
 
-    So its state can be donated, and the host may check the report's flag some steps later. To
-    update a few rows of an `undonated` table would copy it, so the result has `NewRows` instead.
+    So its state can be donated, and the host may check the report's flag some steps later.
     """
-    step = partial(_guarded, program, state, frozen, batch, hyper, undonated)
+    step = partial(_guarded, program, state, frozen, batch, hyper, shards)
     return with_updates_in_place(step, state.params)
 
 
@@ -58,14 +69,15 @@ def _guarded(
     frozen: Arrays,
     batch: Batch,
     hyper: Hyper,
-    undonated: Container[str],
+    shards: Shards | None,
 ) -> tuple[TrainState, Numbers]:
     proposal = program.propose(state, frozen, batch, hyper)
     found = checked(state, proposal)
     found = found._replace(costs={name: found.costs[name] for name in program.checked_costs})
     if program.skipping:
         found = found._replace(gradients={})
-    halted = state.halted | proposal.failed | ~jax.jit(all_finite)(jax.tree.leaves(found))
+    is_finite = shards.are_finite(found) if shards else jax.jit(all_finite)(jax.tree.leaves(found))
+    halted = state.halted | proposal.failed | ~is_finite
 
     def kept(old: Any, new: Any) -> Any:
         return _merged(old, new, lambda a, b: a if a is b else jnp.where(halted, a, b))
@@ -80,8 +92,9 @@ def _guarded(
     )
     patches = dict(proposal.patches)
     # An average, like momentum, goes over the whole table anyway.
-    late = [n for n, it in patches.items() if n in undonated and not (it.rest or program.averages)]
-    new = deferred_unless(halted, new, {name: patches.pop(name) for name in late})
+    if shards and not program.averages:
+        late = [name for name, it in patches.items() if name in shards.undonated and not it.rest]
+        new = deferred_unless(halted, new, {name: patches.pop(name) for name in late})
     new = patched_unless(halted, new, patches)
     return program.finish(new, batch, hyper), program.pack(proposal, halted)
 
