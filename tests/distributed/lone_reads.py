@@ -451,6 +451,18 @@ def divide_by_zero(event):
 
 
 @scenario
+def a_handler_frees_a_sharded_weight_and_writes_it_anew():
+    def renew(event):
+        RUN.pool.free([W])
+        RUN.pool[W] = np.full((16, 48), 0.1)
+
+    for place in PLACES[1], END:
+        alone = dict(train(at(*place, True, renew), devices=1, shard_weights=False))
+        for here in True, IS_LAST:
+            assert_same_weights(dict(train(at(*place, here, renew))), alone)
+
+
+@scenario
 def a_write_counts_once_on_a_resume_after_an_error():
     last = world_size() - 1
     for number, (written, writer, failed, failer) in enumerate(

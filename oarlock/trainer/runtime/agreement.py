@@ -1,6 +1,7 @@
 """Keeping several processes' weights the same."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from oarlock.base.shards import is_spread
 from oarlock.distributed.arrays import checksum, packed, unpacked
+from oarlock.distributed.errors import ProcessError
 from oarlock.distributed.group import ProcessGroup
 from oarlock.parameters.store import Store
 
@@ -85,11 +87,17 @@ class Writes:
         with store.lock:
             for name, (version, old) in self._before.items():
                 if store.version(name) != version:
-                    is_gone = isinstance(old, jax.Array) and old.is_deleted()
                     new = checksum(store.peek(name))
-                    if is_gone or new != (old if isinstance(old, int) else checksum(old)):
+                    if new != (old if isinstance(old, int) else _checksum_unless_gone(old)):
                         written[name] = new
         return written
+
+
+def _checksum_unless_gone(array: Any) -> int | None:
+    """A step may have donated it, or a handler have freed its shards."""
+    with suppress(ProcessError):
+        return None if isinstance(array, jax.Array) and array.is_deleted() else checksum(array)
+    return None
 
 
 def share_writes(group: ProcessGroup, store: Store, heard: Sequence[Mapping[str, int]]) -> None:
