@@ -74,7 +74,7 @@ class Trace:
         walk.part(traced)
         self.structure, self.has_own_gradients = walk.structure, walk.has_own_gradients
 
-    @property
+    @cached_property
     def has_callbacks(self) -> bool:
         """Whether it computes a value by calling Python."""
         names = (each[0] for each in self.structure if isinstance(each, tuple) and each)
