@@ -185,12 +185,8 @@ def patched_unless(
 ) -> TrainState:
     """As `patched`, or if training is `halted` just `state`. No table is copied."""
     if not (patches and is_cpu()):
-        # Sending a table's new rows to no place saves a pass over them.
-        def nowhere(patch: RowPatch) -> RowPatch:
-            numbers = jnp.where(halted, _NOWHERE, patch.rows.numbers)
-            return patch._replace(rows=patch.rows._replace(numbers=numbers))
-
-        return patched(state, {name: nowhere(each) for name, each in patches.items()})
+        aimed = {n: it._replace(rows=_nowhere_if(halted, it.rows)) for n, it in patches.items()}
+        return patched(state, aimed)
 
     tables = {name: _table(state, name) for name in patches}
 
@@ -229,12 +225,17 @@ def deferred_unless(
     rows: dict[str, Any] = {}
     of_slots = {}
     for name, patch in patches.items():
-        numbers = jnp.where(halted, _NOWHERE, patch.rows.numbers)
-        rows[name] = NewRows(numbers, patch.new[0], patch.rows.by_use)
+        picked = _nowhere_if(halted, patch.rows)
+        rows[name] = NewRows(picked.numbers, patch.new[0], picked.by_use)
         of_slots[name] = patch._replace(old=(None, patch.old[1]), new=(None, patch.new[1]))
     absent: dict[str, Any] = dict.fromkeys(patches)
     state = patched_unless(halted, state._replace(params=state.params | absent), of_slots)
     return state._replace(params=state.params | rows)
+
+
+def _nowhere_if(halted: jax.Array, rows: Picked) -> Picked:
+    """Sending a table's new rows to no place saves a pass over them."""
+    return rows._replace(numbers=jnp.where(halted, _NOWHERE, rows.numbers))
 
 
 def _widened(ranges: jax.Array, rows: Table) -> jax.Array:
