@@ -1,17 +1,20 @@
-"""Reading weights in one process alone, by requests on the side channel.
+"""What one process alone can learn of the others, by requests on the side channel.
 
-The shards come from a thread of the process that holds them, so a read starts no collective. That
-process may have begun the next step, which leaves them as they are until all have joined it.
+The answers come from a thread, so a request starts no collective. A process that is asked for its
+shards may have begun the next step, which leaves them as they are until all have joined it.
 """
 
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,12 +22,16 @@ from oarlock.base.ranks import rank
 from oarlock.base.shards import Box, LazyArray, box_of, from_pieces, shape_of
 from oarlock.distributed import side_channel
 from oarlock.distributed.errors import ProcessError, lost_peer
-from oarlock.distributed.progress import Position, Progress
+from oarlock.distributed.progress import Position, Progress, Stage
 from oarlock.distributed.serving import Holders
-from oarlock.distributed.side_channel import Address, Answer, Reply
+from oarlock.distributed.side_channel import Address, Reply
 
-# A process that takes longer to come to a step may be waiting for the one that waits for it.
-_ARRIVAL_SECONDS = 10
+
+@dataclass
+class Written:
+    """The weights that a quiet process has written at one event."""
+
+    arrays: dict[str, NDArray[Any]]
 
 
 class Peers:
@@ -32,29 +39,49 @@ class Peers:
 
     Attributes:
         addresses: Each process's, once they are known.
+        written: What this process offers of that, by the event's position.
     """
 
     def __init__(self) -> None:
         self.progress, self.holders = Progress(), Holders()
         self.addresses: Sequence[Address] = ()
+        self.written: WeakValueDictionary[Position, Written] = WeakValueDictionary()
 
     def own_address(self) -> Address:
         """This process listens from the first call on."""
         return self.addresses[rank()] if self.addresses else side_channel.listen(self._reply_to)
 
-    def have_passed(self) -> bool:
-        """Whether all have left out the exchanges that this one has, and so wrote nothing."""
-        return Answer.NO not in [self._wait(other, ["passed"]) for other in self._others()]
+    def some_have_gone_on(self) -> bool:
+        """In a quiet event: whether another process has left it, or ends up doing so."""
+        self.progress.note_pause(Stage.ASKING)
+        return Stage.GONE_ON in self._stages(self.progress.position, Stage.ASKING)
 
-    def wait_at_step(self) -> None:
-        """Return once all have come to the quiet step. Unlike joining it, this can be given up."""
-        self.progress.note_arrival()
-        try:
-            for other in self._others():
-                self._wait(other, ["arrived"], patience=_ARRIVAL_SECONDS)
-        except BaseException:
-            self.progress.note_arrival(False)
-            raise
+    def all_go_on(self) -> bool:
+        """After a quiet event with something to say: whether that must wait until the step.
+
+        All that ask get the same answer. If it is yes, every process has finished the event.
+        """
+        self.progress.note_pause(Stage.FINISHED)
+        stages = set(self._stages(self.progress.position, Stage.FINISHED))
+        return Stage.GONE_ON in stages and Stage.AT_STEP not in stages
+
+    def have_followed(self) -> bool:
+        """Whether all leave the events that this one has left. If not, the run is about to end."""
+        here = self.progress.position
+        latest = here._replace(left_out=here.left_out - 1)
+        return not here.left_out or Stage.AT_STEP not in self._stages(latest, Stage.GONE_ON)
+
+    def written_at(self, event: Position) -> Iterator[tuple[str, NDArray[Any]]]:
+        """What others have written at an event that this one has left. The first writer counts."""
+        seen: set[str] = set()
+        for other in range(len(self.addresses)):
+            question = ["written", event]
+            for name, dtype, shape in self._wait(other, question):
+                if name not in seen and other != rank():
+                    into = np.empty(shape, jnp.dtype(dtype))
+                    self._wait(other, ["weight", event, name], into)
+                    yield name, into
+                seen.add(name)
 
     def whole(self, number: int, name: str, array: jax.Array) -> LazyArray:
         """All of a spread array, which the holder of that number offers under that name."""
@@ -66,7 +93,11 @@ class Peers:
                 values = self.holders.part(*wanted)
             else:
                 into = np.empty(shape_of(box), dtype)
-                values = into if self._wait(owner, ["shard", *wanted], into) == Answer.YES else None
+                values = (
+                    into
+                    if self._wait(owner, ["shard", self.progress.position, *wanted], into)
+                    else None
+                )
             if values is None:
                 raise unreadable(name, f"process {owner} no longer has its pool or its trainer")
             return values
@@ -81,41 +112,48 @@ class Peers:
 
         return LazyArray(shape, dtype, read)
 
-    def _others(self) -> list[int]:
-        return [each for each in range(len(self.addresses)) if each != rank()]
+    def _stages(self, event: Position, least: Stage) -> Iterator[Stage]:
+        """Each other process's, once it has come at least so far."""
+        for other in range(len(self.addresses)):
+            if other != rank():
+                yield Stage(self._wait(other, ["stage", event, least]))
 
-    def _wait(
-        self, other: int, request: list[Any], into: NDArray[Any] | None = None, patience: int = 0
-    ) -> Answer:
-        """The first answer that is not NOT_YET."""
-        start, request = time.monotonic(), [self.progress.position, *request]
-        seconds = patience or _patience()
+    def _wait(self, other: int, request: list[Any], into: NDArray[Any] | None = None) -> Any:
+        """The first answer that is not None."""
+        start, seconds = time.monotonic(), _patience()
         while True:
             try:
-                answer = side_channel.ask(self.addresses[other], request, into, _patience())
+                answer = side_channel.ask(self.addresses[other], request, into, seconds)
             except OSError as error:
                 raise lost_peer(error) from None
-            if answer != Answer.NOT_YET:
+            if answer is not None:
                 return answer
             if (waited := time.monotonic() - start) > seconds:
                 raise ProcessError(
-                    f"Process {rank()} uses the pool, and has waited {seconds} seconds for "
-                    f"process {other}, which is busy or in a collective of your own. Call "
-                    "multihost_utils.sync_global_devices in every process before that use."
+                    f"Process {rank()} has waited {seconds} seconds for process {other}, which is "
+                    "busy or in a collective of your own. Call multihost_utils.sync_global_devices "
+                    "in every process before such a collective."
                 )
             time.sleep(min(0.0005 + waited / 10, 0.1))
 
-    def _reply_to(self, position: list[int], question: str, *wanted: Any) -> Reply:
-        progress, theirs = self.progress, Position(*position)
-        if question == "passed":
-            return progress.has_passed(theirs), None
-        if question == "arrived":
-            return progress.has_arrived(theirs), None
+    def _reply_to(self, question: str, position: list[int], *wanted: Any) -> Reply:
+        """None says to ask again."""
+        progress, at = self.progress, Position(*position)
+        if question == "stage":
+            stage = progress.stage_at(at)
+            return stage if stage >= wanted[0] else None, None
+        if question == "written":
+            if progress.stage_at(at) < Stage.GONE_ON:
+                return None, None
+            arrays = self.written.get(at, Written({})).arrays
+            return [(name, each.dtype.name, each.shape) for name, each in arrays.items()], None
+        if question == "weight":
+            return True, self.written[at].arrays[wanted[0]]
+        if progress.position[:2] < at[:2]:
+            return None, None
         number, name, dtype, *boxes = wanted
-        if progress.position[:2] < theirs[:2]:
-            return Answer.NOT_YET, None
         values = self.holders.part(number, name, dtype, *(tuple(map(tuple, it)) for it in boxes))
-        return Answer.GONE if values is None else Answer.YES, values
+        return values is not None, values
 
 
 def unreadable(name: str, reason: str) -> ProcessError:

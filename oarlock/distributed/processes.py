@@ -87,6 +87,8 @@ class World(ProcessGroup):
         return [each.value for each in messages], payloads
 
     def all_come_to(self, tag: str) -> bool:
+        if self.peers.progress.is_quiet and self.peers.some_have_gone_on():
+            return False
         while True:
             messages, _ = self._send(_Status.OPTIONAL, tag, None)
             first = next(each for each in messages if each.status == _Status.OPTIONAL)
@@ -159,8 +161,10 @@ class World(ProcessGroup):
             self.all_gather(_USERS_COLLECTIVE)
 
     def before_users_array(self) -> None:
-        """End any quiet, since a global array is made for a program of all processes."""
-        if threading.current_thread() is self._training:
+        """A global array is for a program of all processes, which one at the step never joins."""
+        if threading.current_thread() is self._training and not (
+            self.peers.progress.is_quiet and self.peers.have_followed()
+        ):
             self._catch_up(is_failing=False)
 
     def _catch_up(self, *, is_failing: bool) -> None:

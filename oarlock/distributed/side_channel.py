@@ -10,7 +10,6 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -23,17 +22,8 @@ _LONGEST_REQUEST = 1 << 16
 # The limit on silence holds for each `sendall` as a whole.
 _CHUNK = 1 << 22
 
-
-class Answer(IntEnum):
-    """The first byte of a reply. The bytes of an array may follow a YES."""
-
-    YES = 0
-    NO = 1
-    NOT_YET = 2
-    GONE = 3
-
-
-Reply = tuple[Answer, NDArray[Any] | None]
+Reply = tuple[Any, NDArray[Any] | None]
+"""Plain JSON, and any array that has been asked for."""
 Address = tuple[str, int, str]
 """A host, a port, and the token that a request must begin with."""
 
@@ -59,8 +49,8 @@ def ask(
     request: list[Any],
     into: NDArray[Any] | None = None,
     seconds: float = _SILENCE_SECONDS,
-) -> Answer:
-    """Send plain JSON, and after a YES fill `into`. It raises OSError if no whole reply comes.
+) -> Any:
+    """The answer to plain JSON. Any array fills `into`. It raises OSError if no whole reply comes.
 
     Args:
         seconds: The longest silence. A process is silent while one of its calls holds the GIL.
@@ -71,9 +61,9 @@ def ask(
         connection.makefile("rb") as replies,
     ):
         connection.sendall(f"{token}{json.dumps(request)}\n".encode())
-        if first := replies.read(1):
-            answer = Answer(first[0])
-            if answer != Answer.YES or into is None:
+        if (line := replies.readline()).endswith(b"\n"):
+            answer, has_array = json.loads(line)
+            if not has_array or into is None:
                 return answer
             if replies.readinto(_bytes_of(into)) == into.nbytes:
                 return answer
@@ -86,7 +76,7 @@ def _answer(connection: socket.socket, token: str, reply_to: Callable[..., Reply
         line = requests.readline(_LONGEST_REQUEST)
     if secrets.compare_digest(line[: len(token)], token.encode()):
         answer, array = reply_to(*json.loads(line[len(token) :]))
-        connection.sendall(bytes([answer]))
+        connection.sendall(f"{json.dumps([answer, array is not None])}\n".encode())
         data = b"" if array is None else _bytes_of(array)
         for start in range(0, len(data), _CHUNK):
             connection.sendall(data[start : start + _CHUNK])

@@ -77,8 +77,8 @@ class Loop:
         if isinstance(placement, MeshPlacement) and self._group.size > 1:
             self.feeder = GlobalBatchFeeder(self.feeder, placement.dealers, self._guard)
             self._split = new_split
-            saves = self.checkpointer is not None
-            self._lockstep = Lockstep(self.session, placement, self._executor, self._guard, saves)
+            save = self._save_late if self.checkpointer else None
+            self._lockstep = Lockstep(self.session, placement, self._executor, self._guard, save)
         self._copies = CopyWatch(self._store.owner)
         self._watch: Stopwatch | None = None
         self._exits = ExitStack()
@@ -304,6 +304,9 @@ class Loop:
         except Exception as error:
             recovery.undo_step(error)
             raise
+        except Stopped:
+            recovery.undo_plan()
+            raise
 
     def _train_on(self, ahead: ReadAhead, cursor: Cursor) -> None:
         session, executor, clock, pass_id = (
@@ -364,6 +367,11 @@ class Loop:
     def _save_if_due(self) -> None:
         choose = self._lockstep.roots_choice if self._lockstep else None
         if self.checkpointer and self.checkpointer.is_due(choose):
+            self._save()
+
+    def _save_late(self) -> None:
+        assert self._recovery is not None
+        with self._recovery.as_before_plan():
             self._save()
 
     def _save(self, states: Mapping[int, Any] | None = None) -> None:

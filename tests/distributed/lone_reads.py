@@ -25,6 +25,7 @@ from oarlock import OutOfMemoryError, parameters
 from oarlock.distributed import ProcessError, is_root, peers, rank, side_channel, world_size
 from oarlock.distributed.exchange import Exchange
 from oarlock.distributed.processes import WORLD
+from oarlock.distributed.progress import Stage
 from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import (
@@ -124,8 +125,8 @@ def wait_for(file):
 
 def wait_until_begun(other):
     """Until that process is inside the quiet step."""
-    request = [WORLD.peers.progress.position, "arrived"]
-    while side_channel.ask(WORLD.peers.addresses[other], request) != side_channel.Answer.YES:
+    last_event = WORLD.peers.progress.position._replace(left_out=1)
+    while not side_channel.ask(WORLD.peers.addresses[other], ["stage", last_event, Stage.GONE_ON]):
         time.sleep(0.01)
     time.sleep(0.1)
 
@@ -293,30 +294,38 @@ def a_read_in_the_schedule_has_what_a_slower_process_writes_at_the_event_before(
 
 
 @scenario
-def a_read_that_cannot_be_served_fails_and_leaves_the_run_sound():
-    """Process 1 has a write to share, for which it needs the last, which waits for the reader."""
-    if world_size() < 3:
-        return
+def a_read_works_after_what_a_second_process_has_done_while_a_third_waits_for_the_reader():
+    def test(event):
+        event.test(SAMPLES[:6])
 
-    def fail(event):
-        clock = SimpleNamespace(monotonic=itertools.count(step=4).__next__, sleep=time.sleep)
-        wait_until_begun(1)
-        wait_for("waiting")
-        with mock.patch.object(peers, "time", clock):
-            for _ in range(2):
-                with pytest.raises(ProcessError, match="10 seconds for process 2.*sync_global"):
-                    event.parameters[W]
-        Path("failed").touch()
+    def look(folder):
+        seen.append(RUN.pool[W])
+        Path(f"{folder}.read").touch()
 
-    def wait(event):
-        Path("waiting").touch()
-        wait_for("failed")
+    def rate(step):
+        if step == 6 and is_root():
+            look("schedule")
+        return 0.1
 
-    found = train(
-        at(*END, rank() == 1, overwrite), at(*BEGIN, is_root(), fail), at(*BEGIN, IS_LAST, wait)
-    )
-    alone = train(at(*END, True, overwrite), devices=1, shard_weights=False)
-    assert_same_weights(dict(found), dict(alone))
+    for act in overwrite, test, stop:
+        seen, name = [], act.__name__
+        train(
+            at(*END, rank() == 1, act),
+            at(*BEGIN, is_root(), lambda _, name=name: look(name)),
+            at(*BEGIN, IS_LAST, lambda _, name=name: wait_for(f"{name}.read")),
+        )
+        if is_root():
+            expected = 0.25 if act is overwrite else wanted()[5][0][W]
+            np.testing.assert_allclose(seen[0], expected, atol=1e-5)
+    seen = []
+
+    def waiting_rate(step):
+        if step == 6 and IS_LAST:
+            wait_for("schedule.read")
+        return rate(step)
+
+    train(at(*BEGIN, rank() == 1, overwrite), rate=waiting_rate)
+    assert len(seen) == is_root() and all((each == 0.25).all() for each in seen)
 
 
 @scenario
@@ -684,7 +693,7 @@ def the_side_channel_answers_only_with_the_token():
     pool = train()
     host, port, token = WORLD.peers.addresses[rank()]
     with pytest.raises(ConnectionError):
-        side_channel.ask((host, port, "0" * len(token)), [[0, 0, 0], "passed"])
+        side_channel.ask((host, port, "0" * len(token)), ["written", [0, 0, 0]])
     with socket.create_connection((host, port), 30) as stray:
         stray.sendall(b"GET / HTTP/1.0\r\n")
         assert stray.recv(1) == b""

@@ -1,6 +1,7 @@
 """Scenarios for processes that have gone quiet, and so make no exchange between their steps."""
 
 import os
+import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -69,6 +70,10 @@ def stop(event):
 
 def write(event):
     event.parameters[B] = [7, 7, 7]
+
+
+def add(event):
+    event.parameters[B] = event.parameters[B] + 1
 
 
 def terminate(event):
@@ -270,15 +275,12 @@ def the_quiet_root_saves_weights_while_the_others_are_at_a_barrier():
 
 @scenario
 def a_quiet_process_reads_and_then_writes():
-    def write(event):
-        event.parameters[B] = event.parameters[B] + 1
-
     def write_and_fail(event):
-        write(event)
+        add(event)
         raise ZeroDivisionError
 
-    wanted = train(at(EndIteration, 7, True, write), options={"devices": 1})[0]
-    models.assert_close(train(at(EndIteration, 7, not is_root(), write))[0], wanted)
+    wanted = train(at(EndIteration, 7, True, add), options={"devices": 1})[0]
+    models.assert_close(train(at(EndIteration, 7, not is_root(), add))[0], wanted)
     with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
         train(at(EndIteration, 7, is_root(), write_and_fail), checkpoint="written")
     models.assert_identical(parameters.load("written"), train(samples=SAMPLES[:42])[0])
@@ -324,9 +326,6 @@ class Counter:
 
 @scenario
 def a_resume_sends_the_event_again_that_one_quiet_process_has_failed_in():
-    def add(event):
-        event.parameters[B] = event.parameters[B] + 1
-
     def run(*acts, **arguments):
         np.random.seed(0)
         topology, pool, counter = *models.regression(), Counter()
@@ -403,4 +402,43 @@ def the_clock_asks_quiet_processes_for_a_save():
     with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=lambda: now.time)):
         train(at(EndIteration, 7, True, lambda _: setattr(now, "time", 61)), checkpoint=saves)
     steps = [each.name.rpartition("-")[2] for each in list_checkpoints(Path("timed"))]
-    assert steps == ["8", "12"]
+    assert steps == ["7", "12"]
+
+
+@scenario
+def a_late_save_resumes_exactly_though_the_schedule_draws():
+    def rate(step):
+        return 0.05 * np.random.rand()
+
+    def run(*acts, **arguments):
+        np.random.seed(0)
+        writes = at(BeginIteration, 8, not is_root(), add)
+        return events_of(writes, *acts, rate=rate, **arguments)[0]
+
+    def tick(event):
+        now.time = 61
+
+    now, whole = SimpleNamespace(time=0), run()
+    saves = Checkpoints("drawn", None, None, minutes=1)
+    with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=lambda: now.time)):
+        models.assert_identical(run(at(EndIteration, 7, True, tick), checkpoint=saves), whole)
+    if is_root():
+        shutil.rmtree(list_checkpoints(Path("drawn"))[-1])
+    sync_global_devices("removed")
+    models.assert_identical(run(checkpoint=saves), whole)
+
+
+@scenario
+def the_quiet_root_keeps_the_best_of_its_own_tests():
+    def kept(folder, here, **options):
+        tests = [handlers.EvaluateEvery(7, SAMPLES[:6])] * here
+        saves = Checkpoints(folder, None, 1, keep_best=5)
+        topology, pool = models.regression()
+        SGDTrainer(optimizer.Momentum(0.05, 0.5), **options).train(
+            SAMPLES, topology, pool, 1, None, [lambda _: None, *tests], 6, checkpoint=saves
+        )
+        return list_checkpoints(Path(folder))
+
+    found, wanted = kept("best", is_root(), devices="all"), kept(f"best-{rank()}", True, devices=1)
+    assert [each.name for each in found] == [each.name for each in wanted] and len(found) == 2
+    models.assert_close(parameters.load(found[0]), parameters.load(wanted[0]))

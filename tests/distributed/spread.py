@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 from oarlock import DivergenceError, infer, parameters, readers
 from oarlock.base.shards import LazyArray
 from oarlock.distributed import is_root, rank
-from oarlock.distributed.peers import Peers
 from oarlock.distributed.processes import WORLD
+from oarlock.distributed.serving import Holders
 from oarlock.parameters.checkpoints import list_checkpoints
 from oarlock.parameters.pool import store_of
 from oarlock.topology import data_type, from_function
@@ -86,7 +86,7 @@ def a_checkpoint_moves_between_meshes_and_opens_in_one_process():
     train(ON_THE_MESH, stop=2, checkpoint="moving")
     with (
         mock.patch.object(WORLD, "gather", side_effect=AssertionError),
-        mock.patch.object(Peers, "_wait", side_effect=AssertionError),
+        mock.patch.object(Holders, "part", side_effect=AssertionError),
     ):
         train(EVERYWHERE, stop=4, checkpoint="moving")
     assert format_of("moving") == 3

@@ -52,6 +52,12 @@ def test_one_process_reads_whatever_the_others_are_doing(processes, devices, tmp
 
 
 @slow
+def test_quiet_processes_that_act_at_random_give_one_devices_result(tmp_path):
+    done = run(*LAUNCH, "-n", 3, HERE / "at_random.py", 20, cwd=tmp_path)
+    assert_all_agree(done, tmp_path, 3)
+
+
+@slow
 def test_kills_during_a_sharded_save_lose_nothing(tmp_path):
     for step, place in enumerate(["shards", "manifest", "pruning"], 1):
         done = run(*LAUNCH, "-n", 2, killed.__file__, place, cwd=tmp_path)

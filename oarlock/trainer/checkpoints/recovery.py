@@ -19,7 +19,7 @@ from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.inner_handlers import with_wrapped
 from oarlock.trainer.checkpoints.stateful import EquationStates, ReadyMade, Stateful, statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase
-from oarlock.trainer.data.generators import Watch, differing, set_random_state
+from oarlock.trainer.data.generators import Watch, differing, random_state, set_random_state
 from oarlock.trainer.events import (
     BaseEvent,
     BeginIteration,
@@ -96,10 +96,24 @@ class Recovery:
         """Note what an update equation may draw from."""
         self._generators = self._watch()
 
-    def undo_step(self, error: Exception) -> None:
-        """After an error in a step."""
+    def undo_plan(self) -> None:
+        """Take back what schedules and equations have done for a step that is not taken."""
         set_random_state(self._generators)
         self._equations.restore()
+
+    @contextmanager
+    def as_before_plan(self) -> Iterator[None]:
+        """For a save between a step's plan and that step, since a resume plans it again."""
+        generators, equations = random_state(), EquationStates(self._equations.owners)
+        equations.copy()
+        self.undo_plan()
+        yield
+        set_random_state(generators)
+        equations.restore()
+
+    def undo_step(self, error: Exception) -> None:
+        """After an error in a step."""
+        self.undo_plan()
         self.error = error
 
     @contextmanager
@@ -211,7 +225,8 @@ class Recovery:
     ) -> None:
         """Undo those of the latest `unconfirmed` events that another process has not finished.
 
-        That one is `cut_short` at one of the `steps`. None of those events has written weights.
+        That one is `cut_short` at one of the `steps`. None of those events has written weights,
+        since a writer leaves an event only once all have finished it.
         """
         passed = self._passed[-unconfirmed:] if unconfirmed else []
         if not (undone := list(dropwhile(lambda mark: mark.step not in steps, passed))):

@@ -49,9 +49,11 @@ class Rescue:
         with suppress(Exception):
             # Whatever keeps this save from the folder, the weights alone may still get there.
             if lockstep:
-                cut_short = group.all_gather(_TAG, recovery.cut_short)
+                lockstep.share_late_writes()
+                heard = group.all_gather(_TAG, (recovery.cut_short, lockstep.owes_stop))
+                cut_short, owed_stops = zip(*heard, strict=True)
                 recovery.step_back_to(self.error, cut_short, lockstep.unconfirmed, cursor)
-                if lockstep.owes_stop:
+                if any(owed_stops):
                     recovery.note_owed_stop()
             is_exact = recovery.error is self.error
             place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None

@@ -221,8 +221,6 @@ class Executor:
 
     def finish(self) -> None:
         """Settle, and raise a step's error again that a handler has caught."""
-        if self.lockstep:
-            self.lockstep.speak_up()
         self.settle()
         if self._fault:
             raise self._fault
@@ -326,6 +324,8 @@ class Executor:
 
     def _run_to(self, plan: Plan) -> tuple[Any, Any]:
         """For a rule on the host: its state before and after the last stage of a plan."""
+        if self.lockstep:
+            self.lockstep.speak_up()
         self.finish()
         with self._guard, self._holding() as state:
             inputs = plan, state, self._frozen, self._batch

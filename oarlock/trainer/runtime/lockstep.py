@@ -4,13 +4,13 @@ Processes agree after each event on stops and writes, and before each step on it
 has been dull for a while, they go *quiet* from one step to the next: each notes the exchanges that
 it leaves out, and all meet in the next step's own collective, where they vote on that step.
 
-A process that has something to say joins that step at once, and votes against it. The step then
-changes nothing, and all make up for the exchanges that they left out. So a disturbance costs one
-step's time, and has the effect that it would have had anyway.
+A process that has something to say votes against that step. The step then changes nothing, and all
+make up for the exchanges that they left out. So a disturbance costs one step's time.
 
-One thing cannot be made up for. Two events lie between two steps, and so a process that has left
-the end of one batch behind also begins the next. Then all do, and only after that event do they
-act on a stop or a signal, so that all have had the same events.
+Two events lie between two steps, and a process with nothing to say goes from the one to the other.
+Then all do, since its handlers may need them, and what they had to say waits. So a stop or a save
+comes one event late, and all have had the same events. Only if none has gone on do they join the
+step at once.
 
 While a process uses the pool, the others may be in any collective of the user's. So it reads on the
 side channel, and says what it has written only once its handlers are done.
@@ -35,6 +35,7 @@ from oarlock.trainer.events import BaseEvent, CompleteTrainOneBatch
 from oarlock.trainer.metrics import HALTED, Report
 from oarlock.trainer.runtime.agreement import Writes, share_writes
 from oarlock.trainer.runtime.executor import Executor, Held
+from oarlock.trainer.runtime.late_writes import LateWrites
 from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import SignalGuard
 from oarlock.trainer.session import Session
@@ -61,7 +62,7 @@ class Lockstep:
         calm_steps_needed: The undisturbed steps before going quiet. So at most one step in that
             many is run for nothing.
         unconfirmed: How many events this process has left that others may not have finished.
-        owes_stop: One has asked to stop at the latest batch's end, and all stop at the next event.
+        owes_stop: This one has asked to stop at the latest batch's end, but has had to go on.
     """
 
     calm_steps_needed: ClassVar[int] = 16
@@ -72,22 +73,23 @@ class Lockstep:
         placement: MeshPlacement,
         executor: Executor,
         guard: SignalGuard,
-        saves: bool,
+        save_late: Callable[[], None] | None,
     ) -> None:
+        """With a checkpoint folder, `save_late` saves the run as it was before the latest plan."""
         self.unconfirmed, self.owes_stop = 0, False
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
         self._peers = WORLD.peers
-        self._thread, self._generators = threading.current_thread(), Watch(()) if saves else None
+        self._late = LateWrites(self._group, self._peers, self._store)
+        self._thread, self._save_late = threading.current_thread(), save_late
+        self._generators = Watch(()) if save_late else None
         self._next: _Next | None = None
         self._held: Held | None = None
         self._left_out: list[Callable[[], object]] = []
         # The latest plan for each turn of the objectives and each shape of batch.
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
-        self._is_delivering = self._has_exchanged = False
-        # Some process has gone on from the latest batch's end.
-        self._must_begin = False
+        self._is_delivering = self._has_exchanged = self._owes_save = False
         self._writes: Writes | None = None
         # From the first step on, the checksums of weights that no event has seen being written.
         self._strays: dict[str, int] | None = None
@@ -112,10 +114,13 @@ class Lockstep:
         if report is None:
             self.speak_up()
             self._refuse_lone_strays()
+            if self._owes_save and self._save_late:
+                self._owes_save = False
+                self._save_late()
             report = take()
         self._left_out, self._calm_steps = [], self._calm_steps + 1
         self._held = self._executor.held()
-        self.unconfirmed, self._must_begin = 0, False
+        self.unconfirmed = 0
         rules = [each.unwrapped for each in self._session.rules]
         self._is_repeatable = self._vote.is_harmless and not plan.arrays
         self._is_repeatable &= all(it.plans_purely and it.keeps_state_types for it in rules)
@@ -135,6 +140,7 @@ class Lockstep:
             and (plan := self._plans.get(self._key(batch)))
             and not report.fetch()[0][HALTED]
         ):
+            self._late.begin()
             self._begin_quiet(_Next(plan, batch, self._store.edits(), held))
 
     def speak_up(self, is_failing: bool = False) -> None:
@@ -178,10 +184,12 @@ class Lockstep:
             stops = deliver() or self.owes_stop
         writes = self._writes
         written = writes.found() if writes else {}
-        if self._next and not (stops or written or self._guard.requested):
-            self._writes = None
+        if self._next and self._goes_on(event, stops, bool(written)):
+            self._late.leave_event(written)
+            self._left_out.append(partial(self._agree_late, type(event), bool(written)))
+            self._writes, self.owes_stop = None, stops
             self.unconfirmed += 1
-            self._leave_out(partial(self._agree_late, type(event)))
+            self._store.before_next_use(self._on_use)
             return False
         self.speak_up()
         self._writes = None
@@ -191,26 +199,29 @@ class Lockstep:
         return self._agree(type(event), stops, written, is_busy)
 
     def roots_choice(self, tag: str, mine: bool) -> bool:
-        """The root's, or False if some process has gone on too far to act on it."""
+        """Whether the root wants a save. Quiet processes hear of that at the next step."""
 
-        def choose(is_late: bool) -> bool:
-            heard = self._group.all_gather(tag, (mine, is_late))
-            has_gone_on = any(late for _, late in heard)
-            self._must_begin |= has_gone_on
-            return bool(heard[0][0]) and not has_gone_on
+        def choose_late() -> None:
+            self._owes_save = self._group.all_gather(tag, mine)[0]
 
-        if self._next and not (mine and self._group.rank == 0):
-            self._leave_out(partial(choose, True))
-            return False
-        return choose(False)
+        if not self._next:
+            return bool(self._group.all_gather(tag, mine)[0])
+        self._owes_save = mine and self._group.rank == 0
+        self._left_out.append(choose_late)
+        return False
 
     def check_signals(self) -> None:
         """Before a batch begins: raise Interrupted if all know of a signal, and all are here."""
-        if not (self._next or self._must_begin):
+        if not self._next:
             self._guard.check()
 
+    def share_late_writes(self) -> None:
+        """Also after an error, which leaves the exchanges undone. Every process must call this."""
+        with self._agreed_writes():
+            self._late.share()
+
     def _begin_quiet(self, expected: _Next) -> None:
-        self._next = expected
+        self._next, self._peers.progress.is_quiet = expected, True
         self._group.before_next_exchange(self.speak_up)
         self._store.before_next_use(self._on_use)
 
@@ -223,7 +234,7 @@ class Lockstep:
     def _may_be_written(self, expected: _Next) -> bool:
         if not isinstance(self._store, DeviceStore):
             return False
-        if self._strays or expected.edits is None or self._store.edits() != expected.edits:
+        if self._is_written(expected):
             return True
         # Another trainer's steps are no edits, and neither is freeing.
         try:
@@ -239,11 +250,20 @@ class Lockstep:
         return (
             plan.program is expected.plan.program
             and batch is expected.batch
-            and not (plan.arrays or self._guard.requested or self._strays)
+            and not (plan.arrays or self._guard.requested or self._owes_save)
             and all(rule.unwrapped.plans_purely for rule in self._session.rules)
-            and expected.edits is not None
-            and expected.edits == self._store.edits()
+            and not self._is_written(expected)
         )
+
+    def _is_written(self, expected: _Next) -> bool:
+        edits = self._store.edits()
+        return bool(self._strays) or self._late.has_own or edits is None or edits != expected.edits
+
+    def _goes_on(self, event: BaseEvent, stops: bool, has_written: bool) -> bool:
+        """From a quiet event. Should another process fail, a stop's event must be unfinished."""
+        if stops and not isinstance(event, CompleteTrainOneBatch):
+            return False
+        return not (stops or has_written or self._guard.requested) or self._peers.all_go_on()
 
     def _is_carried(self, report: Report) -> bool:
         return not (report.fetch()[0][HALTED] and self._vote.is_lost)
@@ -256,10 +276,6 @@ class Lockstep:
         finally:
             self._vote.mine = None
 
-    def _leave_out(self, exchange: Callable[[], object]) -> None:
-        self._left_out.append(exchange)
-        self._peers.progress.note_left_out()
-
     def _make_up(self) -> None:
         left_out, self._left_out, self._calm_steps = self._left_out, [], 0
         self._executor.settle()
@@ -269,8 +285,10 @@ class Lockstep:
         if self._is_delivering:
             self._watch_writes()
 
-    def _agree_late(self, kind: type[BaseEvent]) -> None:
-        if self._agree(kind, False, {}, is_busy=False, is_late=True):
+    def _agree_late(self, kind: type[BaseEvent], has_written: bool) -> None:
+        stops = self._agree(kind, False, {}, is_busy=False, owes_writes=has_written)
+        self.unconfirmed -= 1
+        if stops:
             raise Stopped
 
     def _agree(
@@ -279,19 +297,18 @@ class Lockstep:
         stops: bool,
         written: dict[str, int],
         is_busy: bool,
-        is_late: bool = False,
+        owes_writes: bool = False,
     ) -> bool:
-        own = stops, written, is_busy, is_late
+        own = stops, written, is_busy, owes_writes
         heard = self._group.all_gather(f"the event {kind.__name__}", own)
-        self.unconfirmed -= is_late
-        all_stops, writes, busy, late = zip(*heard, strict=True)
+        all_stops, writes, busy, owing = zip(*heard, strict=True)
         if any(busy):
             self._calm_steps = 0
+        if any(owing):
+            self.share_late_writes()
         with self._agreed_writes():
             share_writes(self._group, self._store, writes)
-        self._must_begin = any(late) and kind is CompleteTrainOneBatch
-        self.owes_stop = self._must_begin and any(all_stops)
-        return any(all_stops) and not self._must_begin
+        return any(all_stops)
 
     @contextmanager
     def _agreed_writes(self) -> Iterator[None]:
@@ -357,21 +374,15 @@ class Lockstep:
             self._store.before_next_use(self._on_use)
             if threading.current_thread() is not self._thread:
                 return
-            is_current = self._is_current()
             self._store.before_next_use(None)
-            if not is_current:
-                self.speak_up()
+            try:
+                with self._store.lock, self._agreed_writes():
+                    self._late.fetch()
+            except BaseException:
+                self._store.before_next_use(self._on_use)
+                raise
         if self._is_delivering:
             self._watch_writes()
-
-    def _is_current(self) -> bool:
-        """Whether the weights are. If not, all must make up for what they have left out."""
-        if not isinstance(self._store, DeviceStore):
-            return False
-        if not self._left_out or self._peers.have_passed():
-            return True
-        self._peers.wait_at_step()
-        return False
 
     def _watch_writes(self) -> None:
         self._note_strays()
