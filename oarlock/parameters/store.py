@@ -142,10 +142,12 @@ class DeviceStore:
         }
         self.gather: Callable[[str, jax.Array], LazyArray] | None = None
         # Until the next step: shards that were replaced here, which another process may yet ask
-        # for, and the whole arrays that were made of shards for use on one device.
+        # for, those that were last cut from a lent array, and the whole arrays that were made of
+        # shards for use on one device.
         self._retired: Arrays = {}
+        self._cut: Arrays = {}
         self._whole: Arrays = {}
-        self.offered = self._values, self._retired
+        self.offered = self._values, self._cut, self._retired
         self._written: set[str] = set()
         # With several processes, the checksum of each lent array when it was last looked at.
         self._loan_sums: dict[str, int] = {}
@@ -247,6 +249,7 @@ class DeviceStore:
                     self._lent.discard(name)
                 self._replace(name, _Freed(value.shape, value.dtype))
                 self._retired.pop(name, None)
+                self._cut.pop(name, None)
 
     def get(self, names: Sequence[str], place: Place | None = None) -> Arrays:
         with self.lock:
@@ -367,7 +370,9 @@ class DeviceStore:
         """Arrays are placed one at a time, so that no device has to hold all of them whole."""
         value = _held(name, self._values[name])
         if name in self._lent:
-            return copy_on_device(name, value, place)
+            if is_spread(copy := copy_on_device(name, value, place)):
+                self._cut[name] = copy
+            return copy
         is_narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
         home = self._narrowed if is_narrowed else self._values
         value = home.get(name, value)
@@ -376,6 +381,7 @@ class DeviceStore:
             if is_spread(value) and not lies_as(value, sharding):
                 self._retired[name], value = value, self.peek(name)
             home[name] = placed(value, sharding)
+            self._cut.pop(name, None)
         elif is_global(value):
             if name not in self._whole:
                 whole = self.peek(name)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from oarlock.base.leniency import LENIENT
@@ -77,8 +78,8 @@ class Loop:
         if isinstance(placement, MeshPlacement) and self._group.size > 1:
             self.feeder = GlobalBatchFeeder(self.feeder, placement.dealers, self._guard)
             self._split = new_split
-            save = self._save_late if self.checkpointer else None
-            self._lockstep = Lockstep(self.session, placement, self._executor, self._guard, save)
+            saves = self.checkpointer is not None
+            self._lockstep = Lockstep(self.session, placement, self._executor, self._guard, saves)
         self._copies = CopyWatch(self._store.owner)
         self._watch: Stopwatch | None = None
         self._exits = ExitStack()
@@ -208,6 +209,9 @@ class Loop:
     def _rescue(self, error: Exception) -> None:
         """An earlier step's fault may show only now. It is then the error to raise."""
         if not (self.checkpointer and self._recovery) or self._first_step is None:
+            if self._lockstep:
+                with suppress(Exception):
+                    self._lockstep.share_late_writes()
             return
         try:
             self._executor.settle()
@@ -365,14 +369,23 @@ class Loop:
             raise ahead.fault
 
     def _save_if_due(self) -> None:
-        choose = self._lockstep.roots_choice if self._lockstep else None
+        lockstep = self._lockstep
+        choose = (
+            partial(lockstep.roots_choice, for_later=self._save_for_later) if lockstep else None
+        )
         if self.checkpointer and self.checkpointer.is_due(choose):
             self._save()
 
-    def _save_late(self) -> None:
-        assert self._recovery is not None
-        with self._recovery.as_before_plan():
-            self._save()
+    def _save_for_later(self, is_due: bool) -> Callable[[], None]:
+        recovery, cursor = self._recovery, self._cursor
+        assert recovery is not None and cursor is not None
+        recovery.note_batch_end(with_states=is_due)
+
+        def save() -> None:
+            with recovery.as_at_batch_end(cursor) as states:
+                self._save(states)
+
+        return save
 
     def _save(self, states: Mapping[int, Any] | None = None) -> None:
         if self.checkpointer and self._cursor:

@@ -11,19 +11,26 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
 
 from oarlock.distributed import ProcessError, rank, world_size
-from oarlock.trainer import BeginIteration, EndIteration, StopTraining
+from oarlock.trainer import BeginIteration, Checkpoints, EndIteration, StopTraining
+from oarlock.trainer.checkpoints import checkpointer
 from tests.distributed.cases import assert_same_weights
 from tests.distributed.lone_reads import BEGIN, END, RUN, SAMPLES, W, collective, train, wanted
-from tests.distributed.quiet import at, terminate
+from tests.distributed.quiet import at, resumed_from_first, terminate
 
 NAMES, EVENTS, SCHEDULE = (W, "_hidden.wbias"), (END, BEGIN), "the schedule"
 PLACES = *EVENTS, SCHEDULE
 ACTS = "", "", "", "", "read", "read", "add", "add", "edit", "borrow", "test", "stop", "signal"
+
+
+def name_of(kind, step):
+    return f"{kind.__name__} {step}"
 
 
 class Plot:
@@ -34,9 +41,12 @@ class Plot:
 
     def __init__(self, seed, total):
         draw, ranks = random.Random(seed), range(world_size())
-        self.total, self.folder, self.run = total, f"run-{seed}", "first"
+        self.total, self.run = total, "first"
+        self.saves = Checkpoints(f"run-{seed}", None, None, minutes=draw.choice([1, 60]))
         self.shards = draw.random() < 0.6
         self.acts = {it: [(draw.choice(ACTS), draw.choice(NAMES)) for _ in ranks] for it in EVENTS}
+        if draw.random() < 0.2:
+            self.acts[draw.choice(EVENTS)] = [("test", None) for _ in ranks]
         self.acts[SCHEDULE] = [(draw.choice(["", "read"]), None) for _ in ranks]
         self.naps = {it: [draw.choice([0, 0, 0.03]) for _ in ranks] for it in PLACES}
         self.fails_at, self.failer = draw.choice([*PLACES, *[None] * 4]), draw.choice(ranks)
@@ -68,12 +78,20 @@ class Plot:
 
         def handle(event):
             if isinstance(event, BeginIteration | EndIteration):
-                self.events.append(f"{type(event).__name__} {event.step}")
+                self.events.append(name_of(type(event), event.step))
                 if (place := (type(event), event.step)) in EVENTS:
                     self.play(place, event)
 
         self.events = []
-        return dict(train(handle, rate=rate, checkpoint=self.folder, shard_weights=self.shards))
+        clock = SimpleNamespace(monotonic=lambda: 61 * (name_of(*END) in self.events))
+        with mock.patch.object(checkpointer, "time", clock):
+            return dict(train(handle, rate=rate, checkpoint=self.saves, shard_weights=self.shards))
+
+    def resumed(self):
+        self.run, self.events = "resumed", []
+        while name_of(EndIteration, 8) not in self.events:
+            found = self.together()
+        return found
 
     def play(self, place, event=None):
         kind, name = self.acts[place][rank()]
@@ -101,9 +119,8 @@ class Plot:
             assert self.total() == jax.device_count()
 
     def check(self, earlier, found):
-        """An event that has failed does not count, nor does a schedule's call after a stop."""
-        is_stopped = BEGIN in earlier and any("stop" in dict(self.acts[it]) for it in EVENTS)
-        if not (self.fails_at in earlier or is_stopped):
+        # The writes of an event that has failed reach no other process.
+        if self.fails_at not in earlier:
             weights = dict(wanted()[END[1]][0])
             for name, change in [it for place in earlier for it in self.added(place).items()]:
                 weights[name] = weights[name] + change
@@ -119,10 +136,12 @@ def play(plot):
         if "ZeroDivisionError" not in repr(error):
             raise
         assert note == f"The run is saved at step {END[1]}."
-    plot.run = "resumed"
-    while f"{EndIteration.__name__} 8" not in plot.events:
-        found = plot.together()
-    assert_same_weights(found, plot.alone())
+    alone = plot.alone()
+    if name_of(EndIteration, 8) in plot.events:
+        assert_same_weights(found, alone)
+        if plot.saves.minutes > 1:
+            return events
+    assert_same_weights(resumed_from_first(plot.saves.folder, plot.resumed), alone)
     return events
 
 

@@ -235,6 +235,19 @@ def a_loan_from_the_event_before_gets_what_another_process_has_written():
 
 
 @scenario
+def a_read_after_a_test_in_all_has_the_shards_of_an_array_that_is_still_lent():
+    def edit(event):
+        event.parameters.get_parameter(W)[...] = 0.25
+
+    def look(event):
+        assert (event.parameters[W] == 0.25).all()
+
+    for step in 1, 5:
+        test = at(BeginIteration, step + 1, True, lambda event: event.test(SAMPLES[:6]))
+        train(at(EndIteration, step, IS_LAST, edit), test, at(BeginIteration, step + 1, True, look))
+
+
+@scenario
 def all_read_at_every_event_and_in_the_reader_and_the_schedule():
     def samples():
         for sample in SAMPLES:

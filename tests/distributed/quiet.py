@@ -4,7 +4,8 @@ import os
 import shutil
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +75,10 @@ def write(event):
 
 def add(event):
     event.parameters[B] = event.parameters[B] + 1
+
+
+def fail(event):
+    return 1 / 0
 
 
 def terminate(event):
@@ -240,7 +245,7 @@ def a_collective_of_the_users_that_one_process_misses_is_refused():
         with pytest.raises(ProcessError, match="collective of your own.* raise only after it"):
             events_of(at(EndIteration, step, is_root(), stop), barrier)
         with pytest.raises((ZeroDivisionError, ProcessError), match="by zero"):
-            events_of(at(EndIteration, step, is_root(), lambda _: 1 / 0), barrier)
+            events_of(at(EndIteration, step, is_root(), fail), barrier)
 
 
 @scenario
@@ -298,7 +303,7 @@ def an_error_or_a_signal_in_one_quiet_process_is_saved_exactly():
     whole = train()[0]
     for number, here in enumerate([is_root(), not is_root()]):
         with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
-            train(at(EndIteration, 7, here, lambda _: 1 / 0), checkpoint=f"error-{number}")
+            train(at(EndIteration, 7, here, fail), checkpoint=f"error-{number}")
         models.assert_identical(train(checkpoint=f"error-{number}")[0], whole)
     before = signal.signal(signal.SIGTERM, lambda *_: None)
     assert train(at(EndIteration, 7, not is_root(), terminate), checkpoint="term")[1][-1] == 8
@@ -351,7 +356,7 @@ def a_resume_sends_the_event_again_that_one_quiet_process_has_failed_in():
 @scenario
 def a_lone_stop_outlives_errors_at_the_event_that_follows_it():
     for number, here in enumerate([is_root(), not is_root()]):
-        stops, fails = at(EndIteration, 7, here, stop), at(BeginIteration, 8, here, lambda _: 1 / 0)
+        stops, fails = at(EndIteration, 7, here, stop), at(BeginIteration, 8, here, fail)
         for _ in range(2):
             with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 7"):
                 events_of(stops, fails, checkpoint=f"owing-{number}")
@@ -363,7 +368,7 @@ def a_lone_stop_outlives_errors_at_the_event_that_follows_it():
 
 @scenario
 def no_checkpoint_skips_an_event_that_the_quiet_root_cannot_undo():
-    fails = at(EndIteration, 7, not is_root(), lambda _: 1 / 0)
+    fails = at(EndIteration, 7, not is_root(), fail)
     with pytest.raises((ZeroDivisionError, ProcessError), match="No exact checkpoint"):
         events_of(handlers.History(), fails, checkpoint="history")
     rescued = parameters.load("history/rescued-step-7.safetensors")
@@ -405,40 +410,89 @@ def the_clock_asks_quiet_processes_for_a_save():
     assert steps == ["7", "12"]
 
 
+def resumed_from_first(folder, run):
+    if is_root():
+        for later in list_checkpoints(Path(folder))[1:]:
+            shutil.rmtree(later)
+    sync_global_devices("removed")
+    return run()
+
+
 @scenario
-def a_late_save_resumes_exactly_though_the_schedule_draws():
+def a_late_save_holds_the_run_as_it_was_at_the_end_of_its_batch():
     def rate(step):
+        now.time = 61 * (step >= 7)
+        if step == 8:
+            now.pool[B] += 1
         return 0.05 * np.random.rand()
 
-    def run(*acts, **arguments):
+    def slow_down(event):
+        np.random.rand()
+        now.rule.momentum /= 2
+
+    def run(acts, **arguments):
         np.random.seed(0)
-        writes = at(BeginIteration, 8, not is_root(), add)
-        return events_of(writes, *acts, rate=rate, **arguments)[0]
+        (topology, now.pool), now.time = models.regression(), 0
+        now.rule, counter = optimizer.Momentum(rate, 0.5), Counter()
+        SGDTrainer(now.rule, devices="all").train(
+            SAMPLES, topology, now.pool, 1, None, acts and [counter, *acts], 6, **arguments
+        )
+        return dict(now.pool), counter.seen
 
-    def tick(event):
-        now.time = 61
-
-    now, whole = SimpleNamespace(time=0), run()
-    saves = Checkpoints("drawn", None, None, minutes=1)
-    with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=lambda: now.time)):
-        models.assert_identical(run(at(EndIteration, 7, True, tick), checkpoint=saves), whole)
-    if is_root():
-        shutil.rmtree(list_checkpoints(Path("drawn"))[-1])
-    sync_global_devices("removed")
-    models.assert_identical(run(checkpoint=saves), whole)
+    now, begin = SimpleNamespace(), (BeginIteration, 8)
+    for number, acts in enumerate(
+        [None, [at(*begin, True, slow_down)], *([at(*begin, rank() == it, add)] for it in (0, 1))]
+    ):
+        saves, whole = Checkpoints(f"late-{number}", None, None, minutes=1), run(acts)
+        with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=lambda: now.time)):
+            first = run(acts, checkpoint=saves, progress=False)
+        assert list_checkpoints(Path(saves.folder))[0].name.endswith("-7")
+        for found in first, resumed_from_first(saves.folder, partial(run, acts, checkpoint=saves)):
+            models.assert_identical(found[0], whole[0])
+            assert found[1] == whole[1]
 
 
 @scenario
-def the_quiet_root_keeps_the_best_of_its_own_tests():
-    def kept(folder, here, **options):
-        tests = [handlers.EvaluateEvery(7, SAMPLES[:6])] * here
-        saves = Checkpoints(folder, None, 1, keep_best=5)
-        topology, pool = models.regression()
-        SGDTrainer(optimizer.Momentum(0.05, 0.5), **options).train(
-            SAMPLES, topology, pool, 1, None, [lambda _: None, *tests], 6, checkpoint=saves
-        )
-        return list_checkpoints(Path(folder))
+def a_schedule_writes_nothing_for_the_step_that_a_lone_stop_prevents():
+    def rate(step):
+        if step == 8:
+            now.pool[B] += 1
+        return 0.05
 
-    found, wanted = kept("best", is_root(), devices="all"), kept(f"best-{rank()}", True, devices=1)
-    assert [each.name for each in found] == [each.name for each in wanted] and len(found) == 2
-    models.assert_close(parameters.load(found[0]), parameters.load(wanted[0]))
+    def run(handler, **arguments):
+        topology, now.pool = models.regression()
+        SGDTrainer(optimizer.Momentum(rate, 0.5), devices="all").train(
+            SAMPLES, topology, now.pool, 1, None, handler, 6, **arguments
+        )
+        return dict(now.pool)
+
+    now = SimpleNamespace()
+    stopped = run(at(EndIteration, 7, not is_root(), stop), checkpoint="unplanned")
+    models.assert_identical(stopped, train(samples=SAMPLES[:42])[0])
+    models.assert_identical(run(lambda _: None, checkpoint="unplanned"), run(None))
+
+
+@scenario
+def a_lone_write_reaches_all_though_the_next_event_fails_and_nothing_is_saved():
+    topology, pool = models.regression()
+    acts = [at(EndIteration, 7, not is_root(), write), at(BeginIteration, 8, is_root(), fail)]
+    with pytest.raises((ZeroDivisionError, ProcessError), match="by zero"):
+        SGDTrainer(optimizer.Momentum(0.05), devices="all").train(
+            SAMPLES, topology, pool, 1, None, acts, 6
+        )
+    assert pool[B].tolist() == [[7, 7, 7]]
+
+
+@scenario
+def the_quiet_root_keeps_the_best_of_its_own_tests_whatever_the_next_event_does():
+    def borrow(event):
+        event.parameters.get_parameter(B)
+
+    tested = train(samples=SAMPLES[:42])[0]
+    for act, name in product((id, add, borrow, stop, fail), ("all", "root", "others")):
+        here = name == "all" or is_root() == (name == "root")
+        saves = Checkpoints(f"best-{act.__name__}-{name}", None, 1, keep_best=1)
+        tests = [handlers.EvaluateEvery(7, SAMPLES[:6])] * is_root()
+        with pytest.raises((ZeroDivisionError, ProcessError)) if act is fail else nullcontext():
+            events_of(*tests, at(BeginIteration, 8, here, act), checkpoint=saves)
+        models.assert_identical(parameters.load(saves.best()[0]), tested)

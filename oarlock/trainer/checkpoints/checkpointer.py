@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -115,6 +116,11 @@ class Checkpointer:
         """Refuse a state that cannot be stored now, and not at the first save."""
         for name, each in self._statefuls.items():
             encode(each.state_dict(), {}, name)
+
+    def copied_states(self) -> dict[int, Any]:
+        """All that a save would now store, by the ids of their owners."""
+        owners = self._statefuls | self.inner.in_use()
+        return {id(each): _copied_state(name, each) for name, each in owners.items()}
 
     def follow(self, cursor: Cursor) -> None:
         """Have a new pass, whose reader is about to be called, keep what a resume needs."""
@@ -314,6 +320,14 @@ class Checkpointer:
 def _refuse(saved: Saved, difference: str | None) -> None:
     if difference:
         raise CheckpointError(f"Cannot resume from {saved.path}: {difference}. {_WAY_OUT}")
+
+
+def _copied_state(name: str, owner: Stateful) -> Any:
+    if isinstance(owner, ReadyMade):
+        # These never change, and are known by their ids.
+        return deepcopy(owner.state_dict(), {id(it): it for it in owner._final_weights().values()})
+    arrays: dict[str, Any] = {}
+    return decode(encode(owner.state_dict(), arrays, name), arrays)
 
 
 def _states(

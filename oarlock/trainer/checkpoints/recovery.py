@@ -42,20 +42,29 @@ _SHARE_OF_TIME, _SECONDS_AT_FIRST = 0.01, 0.1
 
 
 @dataclass
-class _Mark:
-    """The run as it was at one point of an event. The pool keeps the weights.
+class _Moment:
+    """The run as it was. The pool keeps the weights.
 
     Attributes:
-        done, called: The handlers before it, and those that have been called since.
         settings: The attributes of each built-in rule.
         states: Copies of those of handlers and equations, by the id of their owner.
     """
 
-    event: BaseEvent
-    done: list[str]
     generators: Any
     settings: list[dict[str, Any]]
     states: dict[int, Any]
+
+
+@dataclass
+class _Mark(_Moment):
+    """One in an event.
+
+    Attributes:
+        done, called: The handlers before it, and those that have been called since.
+    """
+
+    event: BaseEvent
+    done: list[str]
     called: list[object] = field(default_factory=list)
 
     @property
@@ -91,6 +100,7 @@ class Recovery:
         # With several processes, those of the latest two events, which another may yet fail in.
         self._passed: list[_Mark] = []
         self._is_held = False
+        self._batch_end: _Moment | None = None
 
     def before_step(self) -> None:
         """Note what an update equation may draw from."""
@@ -100,16 +110,6 @@ class Recovery:
         """Take back what schedules and equations have done for a step that is not taken."""
         set_random_state(self._generators)
         self._equations.restore()
-
-    @contextmanager
-    def as_before_plan(self) -> Iterator[None]:
-        """For a save between a step's plan and that step, since a resume plans it again."""
-        generators, equations = random_state(), EquationStates(self._equations.owners)
-        equations.copy()
-        self.undo_plan()
-        yield
-        set_random_state(generators)
-        equations.restore()
 
     def undo_step(self, error: Exception) -> None:
         """After an error in a step."""
@@ -248,11 +248,27 @@ class Recovery:
         if (mark := self._mark) is None or self._store is None:
             yield {}
             return
-        with self._store.as_marked(), ExitStack() as stack:
-            for optimizer, settings in zip(self._optimizers, mark.settings, strict=True):
-                stack.callback(_replace_vars, optimizer, dict(vars(optimizer)))
-                _replace_vars(optimizer, settings)
+        with self._store.as_marked(), self._settings_of(mark):
             yield mark.states
+
+    def note_batch_end(self, *, with_states: bool) -> None:
+        """For a save that quiet processes will hear of only after the next event."""
+        states = self._checkpointer.copied_states() if with_states else {}
+        self._batch_end = _Moment(self._watch(), self._settings(), states)
+
+    @contextmanager
+    def as_at_batch_end(self, cursor: Cursor) -> Iterator[dict[int, Any]]:
+        """As `as_marked`, for that save. What the next event has written is not yet shared."""
+        moment, self._batch_end = self._batch_end, None
+        assert moment is not None
+        with self._settings_of(moment), ExitStack() as stack:
+            if self._store and self._store.is_marked:
+                stack.enter_context(self._store.as_marked())
+            stack.callback(set_random_state, random_state())
+            stack.callback(setattr, cursor, "begun", cursor.begun)
+            set_random_state(moment.generators)
+            cursor.begun = False
+            yield moment.states
 
     def close(self) -> None:
         """Let go of the weights that a failed handler had replaced."""
@@ -271,11 +287,23 @@ class Recovery:
         return unfinished if unfinished and unfinished["event"] == _identity(event) else {}
 
     def _set_mark(self, event: BaseEvent, done: Sequence[str]) -> _Mark:
-        settings = [dict(vars(each)) for each in self._optimizers]
-        self._mark = _Mark(event, list(done), self._watch(), settings, self._states.copied(event))
+        # A save that is owed must also follow an error in this event.
+        states = (self._batch_end and self._batch_end.states) or self._states.copied(event)
+        self._mark = _Mark(self._watch(), self._settings(), states, event, list(done))
         if self._store:
             self._store.mark()
         return self._mark
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [dict(vars(each)) for each in self._optimizers]
+
+    @contextmanager
+    def _settings_of(self, moment: _Moment) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer, settings in zip(self._optimizers, moment.settings, strict=True):
+                stack.callback(_replace_vars, optimizer, dict(vars(optimizer)))
+                _replace_vars(optimizer, settings)
+            yield
 
     def _can_move(self, mark: _Mark) -> bool:
         """A resume runs a test again, and so needs the weights and the generators that it had."""

@@ -113,10 +113,11 @@ class Executor:
             sent, self._sent = self._sent, None
             self._batch = sent[1] if sent and sent[0] is self._source else self._source.arrays
             try:
-                plan = self.planner.plan(self._run_to)
-                if self.lockstep:
-                    return self.lockstep.step(plan, upcoming[0], lambda: self._take(plan, upcoming))
-                return self._take(plan, upcoming)
+                if not self.lockstep:
+                    return self._take(self.planner.plan(self._run_to), upcoming)
+                with self.lockstep.planning():
+                    plan = self.planner.plan(self._run_to)
+                return self.lockstep.step(plan, upcoming[0], lambda: self._take(plan, upcoming))
             except _BadBatch:
                 return self._report_alone()
             except Exception as error:

@@ -8,9 +8,8 @@ A process that has something to say votes against that step. The step then chang
 make up for the exchanges that they left out. So a disturbance costs one step's time.
 
 Two events lie between two steps, and a process with nothing to say goes from the one to the other.
-Then all do, since its handlers may need them, and what they had to say waits. So a stop or a save
-comes one event late, and all have had the same events. Only if none has gone on do they join the
-step at once.
+Then all do, since its handlers may need them, and what they had to say waits. So a stop comes one
+event late, and all have had the same events. If none has gone on, they join the step at once.
 
 While a process uses the pool, the others may be in any collective of the user's. So it reads on the
 side channel, and says what it has written only once its handlers are done.
@@ -40,6 +39,9 @@ from oarlock.trainer.runtime.placement import MeshPlacement
 from oarlock.trainer.runtime.signals import SignalGuard
 from oarlock.trainer.session import Session
 from oarlock.trainer.step.program import Plan
+
+SaveForLater = Callable[[bool], Callable[[], None]]
+"""Gives what would save the run as it is now. It is told whether this process asks for that."""
 
 
 class Stopped(BaseException):
@@ -73,27 +75,36 @@ class Lockstep:
         placement: MeshPlacement,
         executor: Executor,
         guard: SignalGuard,
-        save_late: Callable[[], None] | None,
+        saves: bool,
     ) -> None:
-        """With a checkpoint folder, `save_late` saves the run as it was before the latest plan."""
         self.unconfirmed, self.owes_stop = 0, False
         self._session, self._store, self._executor = session, session.store, executor
         self._group, self._vote, self._guard = placement.group, placement.vote, guard
         self._peers = WORLD.peers
         self._late = LateWrites(self._group, self._peers, self._store)
-        self._thread, self._save_late = threading.current_thread(), save_late
-        self._generators = Watch(()) if save_late else None
+        self._thread, self._generators = threading.current_thread(), Watch(()) if saves else None
         self._next: _Next | None = None
         self._held: Held | None = None
         self._left_out: list[Callable[[], object]] = []
         # The latest plan for each turn of the objectives and each shape of batch.
         self._plans: dict[Hashable, Plan] = {}
         self._calm_steps, self._is_repeatable = 0, False
-        self._is_delivering = self._has_exchanged = self._owes_save = False
+        self._is_delivering = self._is_planning = self._has_exchanged = self._owes_save = False
         self._writes: Writes | None = None
         # From the first step on, the checksums of weights that no event has seen being written.
         self._strays: dict[str, int] | None = None
         executor.lockstep = self
+
+    @contextmanager
+    def planning(self) -> Iterator[None]:
+        """Surrounds the calls of schedules, which must not use the pool before a stop or a save."""
+        self._is_planning = True
+        try:
+            if self._next and self._store.edits() is None:
+                self._on_use()
+            yield
+        finally:
+            self._is_planning = False
 
     def step(self, plan: Plan, batch: HostBatch, take: Callable[[], Report]) -> Report:
         """The report of this step, which `take` takes as the executor would alone."""
@@ -114,9 +125,6 @@ class Lockstep:
         if report is None:
             self.speak_up()
             self._refuse_lone_strays()
-            if self._owes_save and self._save_late:
-                self._owes_save = False
-                self._save_late()
             report = take()
         self._left_out, self._calm_steps = [], self._calm_steps + 1
         self._held = self._executor.held()
@@ -198,16 +206,23 @@ class Lockstep:
         is_busy = writes is not None or self._has_exchanged or has_drawn
         return self._agree(type(event), stops, written, is_busy)
 
-    def roots_choice(self, tag: str, mine: bool) -> bool:
-        """Whether the root wants a save. Quiet processes hear of that at the next step."""
+    def roots_choice(self, tag: str, mine: bool, for_later: SaveForLater) -> bool:
+        """Whether the root wants a save now. Quiet processes hear of that at the step."""
+        is_due = mine and self._group.rank == 0
+        has_events = self.unconfirmed > 0
+        if not self._next or (is_due and not has_events):
+            return bool(self._group.all_gather(tag, mine)[0])
+        save = for_later(is_due)
 
         def choose_late() -> None:
-            self._owes_save = self._group.all_gather(tag, mine)[0]
+            self._owes_save = False
+            if self._group.all_gather(tag, mine)[0]:
+                save()
 
-        if not self._next:
-            return bool(self._group.all_gather(tag, mine)[0])
-        self._owes_save = mine and self._group.rank == 0
+        self._owes_save = is_due
         self._left_out.append(choose_late)
+        if not has_events:
+            self._peers.progress.note_left_out()
         return False
 
     def check_signals(self) -> None:
@@ -250,7 +265,7 @@ class Lockstep:
         return (
             plan.program is expected.plan.program
             and batch is expected.batch
-            and not (plan.arrays or self._guard.requested or self._owes_save)
+            and not (plan.arrays or self._guard.requested)
             and all(rule.unwrapped.plans_purely for rule in self._session.rules)
             and not self._is_written(expected)
         )
@@ -260,8 +275,8 @@ class Lockstep:
         return bool(self._strays) or self._late.has_own or edits is None or edits != expected.edits
 
     def _goes_on(self, event: BaseEvent, stops: bool, has_written: bool) -> bool:
-        """From a quiet event. Should another process fail, a stop's event must be unfinished."""
-        if stops and not isinstance(event, CompleteTrainOneBatch):
+        """From a quiet event. For a stop or a save, all must be able to undo the last one."""
+        if (stops or self._owes_save) and not isinstance(event, CompleteTrainOneBatch):
             return False
         return not (stops or has_written or self._guard.requested) or self._peers.all_go_on()
 
@@ -381,6 +396,8 @@ class Lockstep:
             except BaseException:
                 self._store.before_next_use(self._on_use)
                 raise
+            if self._is_planning and not self._peers.have_followed():
+                self.speak_up()
         if self._is_delivering:
             self._watch_writes()
 
