@@ -324,11 +324,11 @@ class Loop:
         fill = self._watch.timing("reader")(ahead.fill) if self._watch else ahead.fill
         upcoming = ahead.upcoming
         skips, lockstep = session.options.skip_nonfinite, self._lockstep
-        check_signals = lockstep.check_signals if lockstep else self._guard.check
+        begin_batch = lockstep.begin_batch if lockstep else self._guard.check
         while True:
             if not upcoming:
                 fill(1)
-            check_signals()
+            begin_batch()
             if not upcoming:
                 break
             if singles.layers:

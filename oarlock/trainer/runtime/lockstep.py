@@ -208,27 +208,29 @@ class Lockstep:
 
     def roots_choice(self, tag: str, mine: bool, for_later: SaveForLater) -> bool:
         """Whether the root wants a save now. Quiet processes hear of that at the step."""
-        is_due = mine and self._group.rank == 0
-        has_events = self.unconfirmed > 0
-        if not self._next or (is_due and not has_events):
+        if not self._next:
             return bool(self._group.all_gather(tag, mine)[0])
-        save = for_later(is_due)
+        self._owes_save = mine and self._group.rank == 0
+        save = for_later(self._owes_save)
 
         def choose_late() -> None:
             self._owes_save = False
             if self._group.all_gather(tag, mine)[0]:
                 save()
 
-        self._owes_save = is_due
         self._left_out.append(choose_late)
-        if not has_events:
-            self._peers.progress.note_left_out()
         return False
 
-    def check_signals(self) -> None:
-        """Before a batch begins: raise Interrupted if all know of a signal, and all are here."""
+    def begin_batch(self) -> None:
+        """Raise Interrupted if all know of a signal, and all are here."""
         if not self._next:
             self._guard.check()
+        elif not self.unconfirmed:
+            # With no handlers, this stands for the event at which the root stays for a save.
+            if self._owes_save:
+                self.speak_up()
+            else:
+                self._peers.progress.note_left_out()
 
     def share_late_writes(self) -> None:
         """Also after an error, which leaves the exchanges undone. Every process must call this."""
