@@ -152,9 +152,10 @@ class DeviceStore:
         # With several processes, the checksum of each lent array when it was last looked at.
         self._loan_sums: dict[str, int] = {}
         self._catch_up: Callable[[], None] | None = None
-        # Since `mark`, the values that have been replaced, and the count of edits then.
+        # Since `mark`, the values that have been replaced. The count of edits and `_cut` then.
         self._replaced: dict[str, Any] | None = None
         self._edits_at_mark = 0
+        self._cut_at_mark: Arrays = {}
         _STORES.add(self)
 
     @property
@@ -313,11 +314,11 @@ class DeviceStore:
     def mark(self) -> None:
         """Keep the values that writes replace from now on, until `unmark` or the next step."""
         self._replaced = {name: np.array(self._values[name]) for name in self._lent}
-        self._edits_at_mark = self._edits
+        self._edits_at_mark, self._cut_at_mark = self._edits, dict(self._cut)
 
     def unmark(self) -> None:
         """Let go of what `mark` has kept."""
-        self._replaced = None
+        self._replaced, self._cut_at_mark = None, {}
 
     @property
     def is_marked(self) -> bool:
@@ -333,13 +334,17 @@ class DeviceStore:
     def as_marked(self) -> Iterator[None]:
         """Inside, the values are those of the mark, and are only to be looked at."""
         with self.lock:
-            marked, self._replaced = self._replaced or {}, None
+            marked = self._replaced or {}
+            # Other processes will go back to these too. All that were cut earlier give way.
+            cut = {k: v for k, v in self._cut.items() if v is not self._cut_at_mark.get(k)}
+            self.unmark()
             latest = {name: self._values[name] for name in marked}, self._lent, self._edits
             try:
                 self._swap(marked, set(), self._edits_at_mark)
                 yield
             finally:
                 self._swap(*latest)
+                self._cut.update(cut)
 
     def _count_write(self, name: str) -> None:
         self._edits += 1
@@ -371,6 +376,8 @@ class DeviceStore:
         value = _held(name, self._values[name])
         if name in self._lent:
             if is_spread(copy := copy_on_device(name, value, place)):
+                if name in self._cut and not lies_as(self._cut[name], copy.sharding):
+                    self._retired[name] = self._cut[name]
                 self._cut[name] = copy
             return copy
         is_narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype

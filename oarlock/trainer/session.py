@@ -116,6 +116,14 @@ class Session:
         self._state, self._first_weights = state._replace(params={}, buffers={}), []
         self._offered_averages.update(state.averages)
 
+    def readable_rule_states(self) -> Any:
+        """Whole, in this process. If one is spread, every process must ask."""
+        placement = self.options.placement
+        if any(map(is_spread, jax.tree.leaves(self.get_state().opt_states))):
+            # Quiet processes first take a step for nothing, which donates these arrays.
+            placement.group.all_gather("reading the optimizer's state")
+        return placement.readable(self.get_state().opt_states)
+
     def rewind(self, steps: int) -> None:
         """Go on as after so many batches, with an empty window."""
         self.drop_window()

@@ -376,7 +376,7 @@ class SGDTrainer(ITrainer):
         """
         session = session_of(self, topology, parameters, data_types)
         with session.store.lock:
-            states = self._options.placement.readable(session.get_state().opt_states)
+            states = session.readable_rule_states()
             copies = jax.tree.map(_copy, states)
         costs = unique_names(self._options.costs(session.graph))
         return dict(zip(costs, copies, strict=True)) if costs else copies[0]

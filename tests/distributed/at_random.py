@@ -15,7 +15,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import jax
-import numpy as np
 
 from oarlock.distributed import ProcessError, rank, world_size
 from oarlock.trainer import BeginIteration, Checkpoints, EndIteration, StopTraining
@@ -26,7 +25,8 @@ from tests.distributed.quiet import at, resumed_from_first, terminate
 
 NAMES, EVENTS, SCHEDULE = (W, "_hidden.wbias"), (END, BEGIN), "the schedule"
 PLACES = *EVENTS, SCHEDULE
-ACTS = "", "", "", "", "read", "read", "add", "add", "edit", "borrow", "test", "stop", "signal"
+LOOKS = "", "", "", "", "read", "read", "test"
+ACTS = "", "", "", "", "", "", "add", "add", "edit", "borrow", "stop", "signal"
 
 
 def name_of(kind, step):
@@ -45,15 +45,17 @@ class Plot:
         self.saves = Checkpoints(f"run-{seed}", None, None, minutes=draw.choice([1, 60]))
         self.shards = draw.random() < 0.6
         self.acts = {it: [(draw.choice(ACTS), draw.choice(NAMES)) for _ in ranks] for it in EVENTS}
+        self.acts[SCHEDULE] = [("", None) for _ in ranks]
+        self.looks = {it: [draw.choice(LOOKS) for _ in ranks] for it in EVENTS}
+        self.looks[SCHEDULE] = [draw.choice(["", "read"]) for _ in ranks]
         if draw.random() < 0.2:
-            self.acts[draw.choice(EVENTS)] = [("test", None) for _ in ranks]
-        self.acts[SCHEDULE] = [(draw.choice(["", "read"]), None) for _ in ranks]
+            self.looks[draw.choice(EVENTS)] = ["test" for _ in ranks]
         self.naps = {it: [draw.choice([0, 0, 0.03]) for _ in ranks] for it in PLACES}
         self.fails_at, self.failer = draw.choice([*PLACES, *[None] * 4]), draw.choice(ranks)
         self.meets = {it: draw.choice([None, "before", "after"]) for it in EVENTS}
         for place in EVENTS:
             # No jitted collective may follow a lone test at its own event, or an error.
-            if self.meets[place] and "test" in dict(self.acts[place]):
+            if self.meets[place] and "test" in self.looks[place]:
                 self.meets[place] = "before"
         if self.fails_at == END:
             self.meets[BEGIN] = None
@@ -94,17 +96,17 @@ class Plot:
         return found
 
     def play(self, place, event=None):
-        kind, name = self.acts[place][rank()]
+        look, (kind, name) = self.looks[place][rank()], self.acts[place][rank()]
         self.meet(place, "before")
         time.sleep(self.naps[place][rank()])
+        if look == "test":
+            event.test(SAMPLES[:6])
+        if look and self.run == "first":
+            self.check(PLACES[: PLACES.index(place)], dict(RUN.pool))
         if kind == "add":
             RUN.pool[name] += 0.01 * (rank() + 1)
         elif kind in ("edit", "borrow"):
             RUN.pool.get_parameter(name)[...] += 0.01 * (rank() + 1) * (kind == "edit")
-        elif kind == "read" and self.run == "first":
-            self.check(PLACES[: PLACES.index(place)], dict(RUN.pool))
-        elif kind == "test":
-            assert np.isfinite(event.test(SAMPLES[:6]).cost)
         self.meet(place, "after")
         if self.run == "first":
             if (self.fails_at, self.failer) == (place, rank()):

@@ -38,6 +38,7 @@ from oarlock.trainer import (
     optimizer,
 )
 from oarlock.trainer.events import session_at
+from oarlock.trainer.handlers import History
 from oarlock.trainer.runtime import mesh_program, preflight
 from oarlock.trainer.runtime.dispatch import Dispatcher
 from oarlock.trainer.runtime.lockstep import Lockstep
@@ -116,6 +117,10 @@ def read(event):
 
 def assert_sound(pool):
     assert_same_weights(dict(pool), wanted()[8][0])
+
+
+def fill(event):
+    event.parameters.get_parameter(W)[...] = 0.25
 
 
 def wait_for(file):
@@ -236,15 +241,67 @@ def a_loan_from_the_event_before_gets_what_another_process_has_written():
 
 @scenario
 def a_read_after_a_test_in_all_has_the_shards_of_an_array_that_is_still_lent():
-    def edit(event):
-        event.parameters.get_parameter(W)[...] = 0.25
-
     def look(event):
         assert (event.parameters[W] == 0.25).all()
 
     for step in 1, 5:
         test = at(BeginIteration, step + 1, True, lambda event: event.test(SAMPLES[:6]))
-        train(at(EndIteration, step, IS_LAST, edit), test, at(BeginIteration, step + 1, True, look))
+        train(at(EndIteration, step, IS_LAST, fill), test, at(BeginIteration, step + 1, True, look))
+
+
+@scenario
+def a_lent_array_is_served_on_another_layout_and_to_a_trainer_with_no_shards():
+    pool = train(at(EndTraining, 8, IS_LAST, fill))
+    mesh, spec = Mesh(np.array(jax.devices()), "data"), P() if world_size() == 3 else P("data")
+    rows = SGDTrainer(optimizer.Momentum(0.1), devices=mesh, shard_weights={W: spec})
+    for trainer in RUN.trainer, rows:
+        trainer.test(SAMPLES[:6], TOPOLOGY, pool)
+        assert (pool[W] == 0.25).all()
+    pool = train()
+    if IS_LAST:
+        for name in pool:
+            pool.get_parameter(name)
+    SGDTrainer(optimizer.Momentum(0), devices="all").train(SAMPLES, TOPOLOGY, pool, batch_size=6)
+    assert_sound(pool)
+
+
+@scenario
+def an_error_after_a_write_and_a_test_in_all_mixes_no_shards():
+    def swap(event):
+        fill(event) if IS_LAST else overwrite()
+        event.test(SAMPLES[:6])
+        raise ZeroDivisionError
+
+    borrow = at(*END, IS_LAST, lambda event: event.parameters.get_parameter(W))
+    for name, extra, options, path, step in [
+        ("exact", [], {}, "", 5),
+        ("frozen", [borrow], {"freeze": [W]}, "", 0),
+        ("inexact", [History()], {}, "/rescued-step-5.safetensors", 5),
+    ]:
+        with pytest.raises(ZeroDivisionError):
+            train(*extra, at(*BEGIN, True, swap), checkpoint=name, **options)
+        assert (RUN.pool[W] == 0.25).all()
+        np.testing.assert_allclose(parameters.load(name + path)[W], wanted()[step][0][W], atol=1e-5)
+
+
+@scenario
+def a_lone_write_in_the_schedule_reaches_no_checkpoint():
+    with pytest.raises(ProcessError, match="(?s)outside a handler.*No exact checkpoint"):
+        train(rate=lambda step: (step == 6 and IS_LAST and overwrite()) or 0.1, checkpoint="stray")
+    assert_same_weights(parameters.load("stray/rescued-step-5.safetensors"), wanted()[5][0])
+
+
+@scenario
+def all_quiet_processes_read_the_sharded_state_of_the_optimizer():
+    def run(**where):
+        states = []
+        look = at(
+            *END, True, lambda _: states.append(RUN.trainer.optimizer_state(TOPOLOGY, RUN.pool))
+        )
+        train(look, **where)
+        return {name: state[0] for name, state in states[0].items()}
+
+    assert_same_weights(run(), run(devices=1, shard_weights=False))
 
 
 @scenario

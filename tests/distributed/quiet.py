@@ -268,6 +268,21 @@ def a_write_in_one_quiet_process_is_seen_at_the_next_event_of_all():
 
 
 @scenario
+def a_lone_test_has_the_write_before_it_and_keeps_the_write_after_it():
+    def run(writes, tests, **options):
+        def test(event):
+            costs.append(event.test(SAMPLES[:6]).cost)
+            add(event)
+
+        acts = at(EndIteration, 7, writes, write), at(BeginIteration, 8, tests, test)
+        return events_of(*acts, options=options)[0]
+
+    costs = []
+    models.assert_close(run(not is_root(), is_root()), run(True, True, devices=1))
+    assert costs[0] == pytest.approx(costs[-1], rel=1e-4)
+
+
+@scenario
 def the_quiet_root_saves_weights_while_the_others_are_at_a_barrier():
     def save(event):
         if is_root():
@@ -496,3 +511,7 @@ def the_quiet_root_keeps_the_best_of_its_own_tests_whatever_the_next_event_does(
         with pytest.raises((ZeroDivisionError, ProcessError)) if act is fail else nullcontext():
             events_of(*tests, at(BeginIteration, 8, here, act), checkpoint=saves)
         models.assert_identical(parameters.load(saves.best()[0]), tested)
+    for act in borrow, add:
+        saves = Checkpoints(f"best-after-{act.__name__}", None, 1, keep_best=1)
+        events_of(at(EndIteration, 7, is_root(), act), *tests, checkpoint=saves)
+        assert saves.best()[0].endswith("-7")

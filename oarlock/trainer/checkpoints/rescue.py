@@ -1,7 +1,7 @@
 """What reaches a run's folder after an error: a checkpoint, or else the last whole weights."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,38 +40,54 @@ class Rescue:
         save: Callable[[Mapping[int, Any]], None],
         lockstep: Lockstep | None,
     ) -> None:
-        """With the pool settled. `save` writes a checkpoint, with the states that it is given.
-
-        Quiet processes may be at different events. All go back to the earliest that one of them has
-        not finished.
-        """
-        group, recovery = self.session.options.placement.group, self.recovery
+        """With the pool settled. `save` writes a checkpoint, with the states that it is given."""
+        group, place, note = self.session.options.placement.group, None, None
+        is_agreed = False
+        # Whatever keeps the checkpoint from the folder, the weights alone may still get there.
         with suppress(Exception):
-            # Whatever keeps this save from the folder, the weights alone may still get there.
-            if lockstep:
-                lockstep.share_late_writes()
-                heard = group.all_gather(_TAG, (recovery.cut_short, lockstep.owes_stop))
-                cut_short, owed_stops = zip(*heard, strict=True)
-                recovery.step_back_to(self.error, cut_short, lockstep.unconfirmed, cursor)
-                if any(owed_stops):
-                    recovery.note_owed_stop()
-            is_exact = recovery.error is self.error
-            place = repr(self.checkpointer.place(cursor)) if cursor and is_exact else None
-            places = group.all_gather(_TAG, place)
-            if all(places) and len(set(places)) == 1:
-                with group.together(), recovery.as_marked() as states:
-                    save(states)
-                    self.checkpointer.wait()
-        note = None
-        if folder := self.checkpointer.folder:
-            try:
-                note = self._kept_in(folder)
-            except Exception as failure:
-                note = f"The run could not be saved: {summary(failure)}"
-        with suppress(ProcessError):
-            note = group.all_gather("the note on an error", note)[0]
+            is_agreed = lockstep is None or self._step_back_together(lockstep, cursor)
+            if is_agreed and cursor and self.recovery.error is self.error:
+                place = repr(self.checkpointer.place(cursor))
+        with ExitStack() as stack:
+            states = {} if self.is_lost else stack.enter_context(self.recovery.as_marked())
+            if is_agreed:
+                self._cut_shards()
+            with suppress(Exception):
+                places = group.all_gather(_TAG, place)
+                if all(places) and len(set(places)) == 1:
+                    with group.together():
+                        save(states)
+                        self.checkpointer.wait()
+            if folder := self.checkpointer.folder:
+                try:
+                    note = self._kept_in(folder)
+                except Exception as failure:
+                    note = f"The run could not be saved: {summary(failure)}"
+            with suppress(ProcessError):
+                note = group.all_gather("the note on an error", note)[0]
         if note:
             self.error.add_note(note)
+
+    def _step_back_together(self, lockstep: Lockstep, cursor: Cursor | None) -> bool:
+        """Quiet processes may be at different events. All go to the first that one has not left.
+
+        Returns whether they have the same weights there.
+        """
+        group, recovery = self.session.options.placement.group, self.recovery
+        lockstep.share_late_writes()
+        heard = group.all_gather(_TAG, (recovery.cut_short, lockstep.owes_stop, lockstep.strays))
+        cut_short, owed_stops, strays = zip(*heard, strict=True)
+        recovery.step_back_to(self.error, cut_short, lockstep.unconfirmed, cursor)
+        if any(owed_stops):
+            recovery.note_owed_stop()
+        return all(each == strays[0] for each in strays)
+
+    def _cut_shards(self) -> None:
+        """Of the marked weights, since the root may ask for them."""
+        session, placement = self.session, self.session.options.placement
+        for name in placement.spread_names(session.graph):
+            with suppress(Exception):
+                session.store.get([name], placement.place)
 
     def _kept_in(self, folder: Folder) -> str | None:
         with suppress(Exception):
@@ -85,7 +101,7 @@ class Rescue:
             return f"The run is saved at step {step}."
         if step == self.first_step:
             return None
-        with store.lock, self.recovery.as_marked():
+        with store.lock:
             weights = {name: store.peek(name) for name in store.names()}
             if name := not_finite(session, weights):
                 return f"Nothing was saved, since {name!r} is not finite. A resume {resume}."

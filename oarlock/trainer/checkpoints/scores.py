@@ -9,6 +9,7 @@ from oarlock.base.urls import Location
 from oarlock.parameters.checkpoints import read_manifest
 from oarlock.trainer.events import EndPass, TestResult, session_at
 from oarlock.trainer.handlers.monitor import Monitor
+from oarlock.trainer.runtime.agreement import Writes
 from oarlock.trainer.session import Session
 
 
@@ -25,13 +26,15 @@ class KeepBest(Monitor):
 
     _latest: tuple[tuple[int | None, int | None], float] | None = None
     _edits: int | None = None
+    _writes: Writes | None = None
 
     def score_of(self, session: Session) -> float | None:
         """That of the weights as they are now, if they have one."""
         if self._latest is None or self._latest[0] != (session.clock.steps, session.clock.updates):
+            self._writes = None
             return None
         is_of_averages = self._tests and session.options.ema is not None
-        if session.store.edits() != self._edits and not is_of_averages:
+        if not is_of_averages and self._is_written(session):
             self._latest = None
             warnings.warn(
                 "A handler wrote to the weights between their result and the save, so keep_best "
@@ -57,8 +60,16 @@ class KeepBest(Monitor):
             if self._watches() in (score["watches"], [*score["watches"], score.get("reader")])
         }
 
+    def _is_written(self, session: Session) -> bool:
+        """A loan is no write, nor is one of the same values, as when processes share them."""
+        if self._edits is not None and self._edits == session.store.edits():
+            return False
+        return self._writes is None or bool(self._writes.found())
+
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         value = float(event.cost if self._name == "cost" else event.metrics[self._name])
         place = event.step, self._updates
-        self._edits = session.store.edits() if (session := session_at(event)) else None
+        if (session := session_at(event)) and session.options.placement.group.rank == 0:
+            store = session.store
+            self._edits, self._writes = store.edits(), Writes(store, list(session.graph.parameters))
         self._latest = (place, self._sign * value) if math.isfinite(value) else None

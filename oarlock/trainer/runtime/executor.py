@@ -222,7 +222,10 @@ class Executor:
 
     def finish(self) -> None:
         """Settle, and raise a step's error again that a handler has caught."""
-        self.settle()
+        with self._store.lock:
+            # This is a use of the pool, of which `lockstep` would not hear after settling.
+            self._store.make_current()
+            self.settle()
         if self._fault:
             raise self._fault
 

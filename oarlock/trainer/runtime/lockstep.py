@@ -65,6 +65,8 @@ class Lockstep:
             many is run for nothing.
         unconfirmed: How many events this process has left that others may not have finished.
         owes_stop: This one has asked to stop at the latest batch's end, but has had to go on.
+        strays: From the first step on, the checksums of weights that no event has seen being
+            written.
     """
 
     calm_steps_needed: ClassVar[int] = 16
@@ -91,8 +93,7 @@ class Lockstep:
         self._calm_steps, self._is_repeatable = 0, False
         self._is_delivering = self._is_planning = self._has_exchanged = self._owes_save = False
         self._writes: Writes | None = None
-        # From the first step on, the checksums of weights that no event has seen being written.
-        self._strays: dict[str, int] | None = None
+        self.strays: dict[str, int] | None = None
         executor.lockstep = self
 
     @contextmanager
@@ -233,9 +234,8 @@ class Lockstep:
                 self._peers.progress.note_left_out()
 
     def share_late_writes(self) -> None:
-        """Also after an error, which leaves the exchanges undone. Every process must call this."""
-        with self._agreed_writes():
-            self._late.share()
+        """After an error, which leaves the exchanges undone. Every process must call this."""
+        self._late.share()
 
     def _begin_quiet(self, expected: _Next) -> None:
         self._next, self._peers.progress.is_quiet = expected, True
@@ -274,7 +274,7 @@ class Lockstep:
 
     def _is_written(self, expected: _Next) -> bool:
         edits = self._store.edits()
-        return bool(self._strays) or self._late.has_own or edits is None or edits != expected.edits
+        return bool(self.strays) or self._late.has_own or edits is None or edits != expected.edits
 
     def _goes_on(self, event: BaseEvent, stops: bool, has_written: bool) -> bool:
         """From a quiet event. For a stop or a save, all must be able to undo the last one."""
@@ -321,9 +321,9 @@ class Lockstep:
         all_stops, writes, busy, owing = zip(*heard, strict=True)
         if any(busy):
             self._calm_steps = 0
-        if any(owing):
-            self.share_late_writes()
         with self._agreed_writes():
+            if any(owing):
+                self._late.share()
             share_writes(self._group, self._store, writes)
         return any(all_stops)
 
@@ -342,14 +342,14 @@ class Lockstep:
         if self._is_delivering and self._writes is not None:
             return
         names = self._take_written()
-        if names and self._strays is not None:
-            self._strays |= {name: checksum(self._store.peek(name)) for name in names}
+        if names and self.strays is not None:
+            self.strays |= {name: checksum(self._store.peek(name)) for name in names}
 
     def _refuse_lone_strays(self) -> None:
         """A step cannot compare weights that lie in shards, or that a step for nothing has had."""
-        if self._strays is None:
+        if self.strays is None:
             self._session.options.placement.share(self._session.graph, self._store)
-        strays, self._strays, tag = self._strays, {}, "a write of weights outside a handler"
+        strays, tag = self.strays, "a write of weights outside a handler"
         if strays and not (
             self._group.all_come_to(tag)
             and all(each == strays for each in self._group.all_gather(tag, strays))
@@ -359,6 +359,7 @@ class Lockstep:
                 "handler or on another thread, and the processes would drift apart. Write it in a "
                 "handler itself, or write the same values in every process."
             )
+        self.strays = {}
 
     @contextmanager
     def _delivering(self) -> Iterator[None]:

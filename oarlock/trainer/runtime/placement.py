@@ -206,7 +206,10 @@ class MeshPlacement(Placement):
         WORLD.open_side_channel()
         self.connect()
         own = store if isinstance(store, DeviceStore) else None
-        if own and (self.spread_names(graph) or any(map(own.is_spread, own.names()))):
+        # One that has borrowed or written all its spread weights still has shards that others lack.
+        has_shards = bool(own and any(map(own.is_spread, own.names())))
+        some_have = any(self.group.all_gather("the sharding of the weights", has_shards))
+        if own and (some_have or self.spread_names(graph)):
             own.gather = WORLD.share(own, own.offered)
 
     def _mark(self, store: Store, name: str) -> int | str:

@@ -125,6 +125,18 @@ def test_weights_that_were_written_after_their_test_do_not_get_its_score(tmp_pat
     assert steps(saves.best()) == [2]
 
 
+def test_a_loan_keeps_the_score_and_an_edit_of_it_does_not(tmp_path):
+    def lend(event, factor=1):
+        if isinstance(event, EndIteration | EndPass) and event.step == 3:
+            event.parameters.get_parameter("_f.w0")[...] *= factor ** isinstance(event, EndPass)
+
+    kept, spoiled = (Checkpoints(tmp_path / name, keep=1, keep_best=1) for name in "ab")
+    fit(kept, 4, chosen=lend)
+    with pytest.warns(UserWarning, match="cannot rank that checkpoint"):
+        fit(spoiled, 4, chosen=lambda event: lend(event, 0))
+    assert (steps(kept.best()), steps(spoiled.best())) == ([3], [2])
+
+
 def test_naming_the_reader_that_was_first_keeps_its_ranking(tmp_path):
     fit(Checkpoints(tmp_path, keep=1, keep_best=1), 5, {"three": LIKES_3, "five": LIKES_5})
     saves = Checkpoints(tmp_path, keep=1, keep_best=1, reader="three")
