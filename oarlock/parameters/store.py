@@ -276,15 +276,18 @@ class DeviceStore:
         self._whole = {}
         # A step on one device leaves other processes with the shards that they had.
         retired = {} if place is None else dict(self._retired)
+        whole = {name for name in names if name in retired and not is_global(self._values[name])}
         for name, convert in (conversions or {}).items():
             if isinstance(self._values[name], LazyArray):
                 self._on_device(name, place)
             if (converted := convert(_held(name, self._values[name]))) is not self._values[name]:
                 self._replace(name, converted)
         arrays = {name: self._on_device(name, place) for name in names}
-        # Until their successors were in place, another process could still ask for these.
+        # Until their successors were in place, another process could still ask for these. One that
+        # lacks the whole may yet need them for another layout.
         for name, old in retired.items():
-            if self._retired[name] is old:
+            is_needed = name in whole and not lies_as(old, arrays[name].sharding)
+            if self._retired[name] is old and not is_needed:
                 del self._retired[name]
         return arrays
 
@@ -376,8 +379,7 @@ class DeviceStore:
         value = _held(name, self._values[name])
         if name in self._lent:
             if is_spread(copy := copy_on_device(name, value, place)):
-                if name in self._cut and not lies_as(self._cut[name], copy.sharding):
-                    self._retired[name] = self._cut[name]
+                self._retire_cut(name, copy.sharding)
                 self._cut[name] = copy
             return copy
         is_narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
@@ -388,6 +390,7 @@ class DeviceStore:
             if is_spread(value) and not lies_as(value, sharding):
                 self._retired[name], value = value, self.peek(name)
             home[name] = placed(value, sharding)
+            self._retire_cut(name, sharding)
             self._cut.pop(name, None)
         elif is_global(value):
             if name not in self._whole:
@@ -399,6 +402,11 @@ class DeviceStore:
             home[name] = jax.device_put(np.asarray(value))
         array: jax.Array = home[name]
         return array
+
+    def _retire_cut(self, name: str, sharding: Any) -> None:
+        """Other processes need shards of the old layout to make those of the new."""
+        if name in self._cut and not lies_as(self._cut[name], sharding):
+            self._retired[name] = self._cut[name]
 
     def _find(self, name: str) -> Any:
         self.make_current()

@@ -121,12 +121,10 @@ class Plot:
             assert self.total() == jax.device_count()
 
     def check(self, earlier, found):
-        # The writes of an event that has failed reach no other process.
-        if self.fails_at not in earlier:
-            weights = dict(wanted()[END[1]][0])
-            for name, change in [it for place in earlier for it in self.added(place).items()]:
-                weights[name] = weights[name] + change
-            assert_same_weights(found, weights)
+        weights = dict(wanted()[END[1]][0])
+        for name, change in [it for place in earlier for it in self.added(place).items()]:
+            weights[name] = weights[name] + change
+        assert_same_weights(found, weights)
 
 
 def play(plot):

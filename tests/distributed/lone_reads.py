@@ -8,7 +8,7 @@ import time
 import weakref
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,6 +31,7 @@ from oarlock.topology import data_type, layer, parse_network
 from oarlock.trainer import (
     BeginIteration,
     BeginTraining,
+    Checkpoints,
     EndIteration,
     EndPass,
     EndTraining,
@@ -282,6 +283,50 @@ def an_error_after_a_write_and_a_test_in_all_mixes_no_shards():
             train(*extra, at(*BEGIN, True, swap), checkpoint=name, **options)
         assert (RUN.pool[W] == 0.25).all()
         np.testing.assert_allclose(parameters.load(name + path)[W], wanted()[step][0][W], atol=1e-5)
+
+
+@scenario
+def keep_best_ranks_no_sharded_weights_that_were_written_after_their_test():
+    def spoil(event):
+        fill(event)
+        event.test(SAMPLES[:6])
+
+    pool, saves = parameters.create(TOPOLOGY), Checkpoints("spoiled", keep_best=1)
+    trainer = SGDTrainer(optimizer.Momentum(0.1), devices="all", shard_weights=True)
+    with pytest.warns(UserWarning, match="cannot rank") if is_root() else nullcontext():
+        spoils = at(EndPass, 2, True, spoil)
+        trainer.train(SAMPLES[:6], TOPOLOGY, pool, 2, SAMPLES[:6], spoils, 6, checkpoint=saves)
+    assert [each[-2:] for each in saves.best()] == ["-1"]
+
+
+@scenario
+def a_lone_borrower_serves_the_shards_that_another_trainer_has_cut():
+    def test(event):
+        other.test(SAMPLES[:6], TOPOLOGY, RUN.pool)
+
+    def slowly(array, sharding):
+        time.sleep(0.05 * is_root())
+        return placed(array, sharding)
+
+    placed, place = parameters.store.placed, PLACES[1]
+    other = SGDTrainer(optimizer.Momentum(0.1), devices="all", shard_weights=True)
+    acts = at(*place, True, test), at(*place, IS_LAST, lambda it: it.parameters.get_parameter(W))
+    for order in acts, acts[::-1]:
+        with mock.patch.object(parameters.store, "placed", slowly):
+            assert_sound(train(*order, shard_weights=False))
+
+
+@scenario
+def no_handler_uses_the_pool_after_another_process_has_failed_in_the_event_before():
+    def train_more(event):
+        SGDTrainer(optimizer.Momentum(0.1), devices=1).train(SAMPLES[:6], TOPOLOGY, RUN.pool)
+
+    saves = Checkpoints("doomed", keep_best=1)
+    with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 5"):
+        train(
+            at(*END, IS_LAST, divide_by_zero), at(*BEGIN, is_root(), train_more), checkpoint=saves
+        )
+    assert_same_weights(parameters.load("doomed"), wanted()[5][0])
 
 
 @scenario

@@ -17,6 +17,7 @@ import jax
 from oarlock.parameters.store import DeviceStore
 from oarlock.trainer.checkpoints.checkpointer import Checkpointer
 from oarlock.trainer.checkpoints.inner_handlers import with_wrapped
+from oarlock.trainer.checkpoints.scores import KeepBest
 from oarlock.trainer.checkpoints.stateful import EquationStates, ReadyMade, Stateful, statefuls
 from oarlock.trainer.data.cursor import Cursor, Phase
 from oarlock.trainer.data.generators import Watch, differing, random_state, set_random_state
@@ -157,7 +158,9 @@ class Recovery:
         """This handler is about to get an event, from whoever calls it."""
         if mark := self._mark:
             mark.called.append(handler)
-            if isinstance(mark.event, _OF_A_PASS):
+            # Several processes undo the whole event, also for a handler that the user never gave.
+            is_hidden = self._group.size > 1 and isinstance(handler, KeepBest)
+            if is_hidden or isinstance(mark.event, _OF_A_PASS):
                 self._states.add(getattr(handler, "__self__", handler), mark.states)
 
     def owes_stop(self, event: BaseEvent) -> bool:

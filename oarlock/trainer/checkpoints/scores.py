@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oarlock.base.urls import Location
 from oarlock.parameters.checkpoints import read_manifest
+from oarlock.parameters.store import DeviceStore, Store
 from oarlock.trainer.events import EndPass, TestResult, session_at
 from oarlock.trainer.handlers.monitor import Monitor
 from oarlock.trainer.runtime.agreement import Writes
@@ -21,20 +22,37 @@ def scored(checkpoints: Iterable[Location]) -> dict[Location, dict[str, Any]]:
     }
 
 
+class _Weights:
+    """A pool's, as they are now."""
+
+    def __init__(self, store: Store, names: Sequence[str]) -> None:
+        own = store if isinstance(store, DeviceStore) else None
+        self._store, self._edits = store, store.edits()
+        # Their values could not be compared later, since other processes serve the newest.
+        self._spread = {name: store.version(name) for name in names if own and own.is_spread(name)}
+        self._writes = Writes(store, [name for name in names if name not in self._spread])
+
+    def have_changed(self) -> bool:
+        """A loan is no change, nor is a write of the same values, as when processes share them."""
+        if self._edits is not None and self._edits == self._store.edits():
+            return False
+        is_replaced = any(self._store.version(name) != it for name, it in self._spread.items())
+        return is_replaced or bool(self._writes.found())
+
+
 class KeepBest(Monitor):
     """The handler that notes the latest result. Of two scores, the lower is the better."""
 
     _latest: tuple[tuple[int | None, int | None], float] | None = None
-    _edits: int | None = None
-    _writes: Writes | None = None
+    _tested: _Weights | None = None
 
     def score_of(self, session: Session) -> float | None:
         """That of the weights as they are now, if they have one."""
         if self._latest is None or self._latest[0] != (session.clock.steps, session.clock.updates):
-            self._writes = None
+            self._tested = None
             return None
         is_of_averages = self._tests and session.options.ema is not None
-        if not is_of_averages and self._is_written(session):
+        if not is_of_averages and (self._tested is None or self._tested.have_changed()):
             self._latest = None
             warnings.warn(
                 "A handler wrote to the weights between their result and the save, so keep_best "
@@ -60,16 +78,9 @@ class KeepBest(Monitor):
             if self._watches() in (score["watches"], [*score["watches"], score.get("reader")])
         }
 
-    def _is_written(self, session: Session) -> bool:
-        """A loan is no write, nor is one of the same values, as when processes share them."""
-        if self._edits is not None and self._edits == session.store.edits():
-            return False
-        return self._writes is None or bool(self._writes.found())
-
     def _judged(self, event: TestResult | EndPass, improved: bool) -> None:
         value = float(event.cost if self._name == "cost" else event.metrics[self._name])
         place = event.step, self._updates
         if (session := session_at(event)) and session.options.placement.group.rank == 0:
-            store = session.store
-            self._edits, self._writes = store.edits(), Writes(store, list(session.graph.parameters))
+            self._tested = _Weights(session.store, list(session.graph.parameters))
         self._latest = (place, self._sign * value) if math.isfinite(value) else None

@@ -399,7 +399,7 @@ class Lockstep:
             except BaseException:
                 self._store.before_next_use(self._on_use)
                 raise
-            if self._is_planning and not self._peers.have_followed():
+            if (self._is_planning or self._is_delivering) and not self._peers.have_followed():
                 self.speak_up()
         if self._is_delivering:
             self._watch_writes()
