@@ -20,7 +20,7 @@ from oarlock.distributed import ProcessError, rank, world_size
 from oarlock.trainer import BeginIteration, Checkpoints, EndIteration, StopTraining
 from oarlock.trainer.checkpoints import checkpointer
 from tests.distributed.cases import assert_same_weights
-from tests.distributed.lone_reads import BEGIN, END, RUN, SAMPLES, W, collective, train, wanted
+from tests.distributed.lone import BEGIN, END, RUN, SAMPLES, W, collective, train, wanted
 from tests.distributed.quiet import at, resumed_from_first, terminate
 
 NAMES, EVENTS, SCHEDULE = (W, "_hidden.wbias"), (END, BEGIN), "the schedule"

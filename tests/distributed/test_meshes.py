@@ -45,9 +45,9 @@ def test_weights_sharded_across_two_processes(tmp_path):
 
 @slow
 @pytest.mark.parametrize(("processes", "devices"), [(2, 2), (3, 1)])
-def test_one_process_reads_whatever_the_others_are_doing(processes, devices, tmp_path):
-    script = HERE / "lone_reads.py"
-    done = run(*LAUNCH, "-n", processes, script, "--but", cwd=tmp_path, devices=devices)
+@pytest.mark.parametrize("script", ["lone_reads.py", "lone_writes.py"])
+def test_one_process_acts_whatever_the_others_are_doing(script, processes, devices, tmp_path):
+    done = run(*LAUNCH, "-n", processes, HERE / script, "--but", cwd=tmp_path, devices=devices)
     assert_all_agree(done, tmp_path, processes)
 
 
