@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 from numpy.typing import NDArray
@@ -60,4 +61,5 @@ class Holders:
 
     def _find(self, number: int, name: str) -> list[Any]:
         _, offer = self._offers.get(number, (None, ()))
-        return [arrays.get(name) for arrays in offer]
+        # No Python runs between the lookups, so the owner's thread cannot move an array past them.
+        return list(map(methodcaller("get", name), offer))
