@@ -1,11 +1,12 @@
 """A step's scratch memory is kept for the next step."""
 
-import gc
 import platform
 import re
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import jax
@@ -67,24 +68,29 @@ def test_arrays_keep_their_values_while_others_take_and_free_blocks():
             assert (np.asarray(held.pop(value)) == value).all()
 
 
-@pytest.mark.parametrize("size", [SIZE, SIZE // 8])
-def test_only_a_block_that_is_used_often_gets_huge_pages(size):
-    if not _is_allowed() or "[always]" in _SETTING.read_text():
-        pytest.skip("the system does not leave huge pages to a program")
+def advised():
+    mappings = re.findall(
+        r"\nSize: +(\d+) kB.*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text(), re.S
+    )
+    return sum(int(kib) << 10 for kib, flags in mappings if "hg" in flags.split())
 
-    def advised():
-        mappings = re.findall(
-            r"\nSize: +(\d+) kB.*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text(), re.S
-        )
-        return sum(int(kib) << 10 for kib, flags in mappings if "hg" in flags.split())
 
+def advised_after_each_use(size):
     keep_scratch()
-    release_scratch()
-    gc.collect()
     sizes = [advised()]
     for _ in range(10):
         run(size)
         sizes.append(advised())
+    return sizes
+
+
+@pytest.mark.parametrize("size", [SIZE, SIZE // 8])
+def test_only_a_block_that_is_used_often_gets_huge_pages(size):
+    if not _is_allowed() or "[always]" in _SETTING.read_text():
+        pytest.skip("the system does not leave huge pages to a program")
+    # In this process, the block could lie in a part of the heap that NumPy has advised already.
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        sizes = fresh.submit(advised_after_each_use, size).result()
     assert sizes[3] <= sizes[0] and sizes[-1] - sizes[3] > 0.9 * size
 
 
