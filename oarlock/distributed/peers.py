@@ -66,7 +66,7 @@ class Peers:
         return Stage.GONE_ON in stages and Stage.AT_STEP not in stages
 
     def have_followed(self) -> bool:
-        """Whether all leave the events that this one has left. If not, the run is about to end."""
+        """Whether all leave the events that this one has left. If not, one waits at the step."""
         here = self.progress.position
         latest = here._replace(left_out=here.left_out - 1)
         return not here.left_out or Stage.AT_STEP not in self._stages(latest, Stage.GONE_ON)
@@ -93,11 +93,8 @@ class Peers:
                 values = self.holders.part(*wanted)
             else:
                 into = np.empty(shape_of(box), dtype)
-                values = (
-                    into
-                    if self._wait(owner, ["shard", self.progress.position, *wanted], into)
-                    else None
-                )
+                request = ["shard", self.progress.position, *wanted]
+                values = into if self._wait(owner, request, into) else None
             if values is None:
                 raise unreadable(name, f"process {owner} no longer has its pool or its trainer")
             return values

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 from oarlock.base.leniency import LENIENT
@@ -369,12 +368,13 @@ class Loop:
             raise ahead.fault
 
     def _save_if_due(self) -> None:
-        lockstep = self._lockstep
-        choose = (
-            partial(lockstep.roots_choice, for_later=self._save_for_later) if lockstep else None
-        )
+        choose = self._roots_choice if self._lockstep else None
         if self.checkpointer and self.checkpointer.is_due(choose):
             self._save()
+
+    def _roots_choice(self, tag: str, mine: bool) -> bool:
+        assert self._lockstep is not None
+        return self._lockstep.roots_choice(tag, mine, self._save_for_later)
 
     def _save_for_later(self, is_due: bool) -> Callable[[], None]:
         recovery, cursor = self._recovery, self._cursor

@@ -120,7 +120,3 @@ def overwrite(event=None):
 
 def add_one(event):
     event.parameters[W] += 1
-
-
-def divide_by_zero(event):
-    raise ZeroDivisionError

@@ -52,7 +52,6 @@ from tests.distributed.lone import (
     assert_sound,
     averaged,
     collective,
-    divide_by_zero,
     fill,
     overwrite,
     read,
@@ -62,7 +61,7 @@ from tests.distributed.lone import (
     wait_until_begun,
     wanted,
 )
-from tests.distributed.quiet import at, stop, voted_down
+from tests.distributed.quiet import at, fail, stop, voted_down
 
 
 @scenario
@@ -310,7 +309,7 @@ def a_pool_keeps_nothing_of_the_trainer_after_an_error():
 
     sessions = weakref.WeakSet()
     with pytest.raises(ZeroDivisionError):
-        train(at(*END, True, note), at(*END, True, divide_by_zero))
+        train(at(*END, True, note), at(*END, True, fail))
     assert len(sessions) == 1
     del RUN.trainer
     gc.collect()

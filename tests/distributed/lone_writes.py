@@ -39,14 +39,13 @@ from tests.distributed.lone import (
     add_one,
     assert_sound,
     collective,
-    divide_by_zero,
     fill,
     overwrite,
     scenario,
     train,
     wanted,
 )
-from tests.distributed.quiet import at
+from tests.distributed.quiet import at, fail
 from tests.trainer.models import OwnPool
 
 
@@ -161,9 +160,7 @@ def no_handler_uses_the_pool_after_another_process_has_failed_in_the_event_befor
 
     saves = Checkpoints("doomed", keep_best=1)
     with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 5"):
-        train(
-            at(*END, IS_LAST, divide_by_zero), at(*BEGIN, is_root(), train_more), checkpoint=saves
-        )
+        train(at(*END, IS_LAST, fail), at(*BEGIN, is_root(), train_more), checkpoint=saves)
     assert_same_weights(parameters.load("doomed"), wanted()[5][0])
 
 
@@ -266,7 +263,7 @@ def a_write_counts_once_on_a_resume_after_an_error():
     ):
         write, folder = at(*written, rank() == writer, add_one), f"once-{number}"
         with pytest.raises((ZeroDivisionError, ProcessError), match="saved at step 5"):
-            train(write, at(*failed, rank() == failer, divide_by_zero), checkpoint=folder)
+            train(write, at(*failed, rank() == failer, fail), checkpoint=folder)
         alone = train(at(*written, True, add_one), devices=1, shard_weights=False)
         assert_same_weights(dict(train(write, checkpoint=folder)), dict(alone))
 
